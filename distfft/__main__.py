@@ -1,0 +1,5 @@
+import sys
+
+from distfft.cli.main import main
+
+sys.exit(main())

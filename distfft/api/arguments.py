@@ -1,0 +1,67 @@
+"""Checks on the arguments that define a problem."""
+
+import math
+import operator
+import os
+from typing import Any
+
+import numpy as np
+
+from distfft.errors import DistFFTError
+from distfft.planning.problem import NORMS, Problem
+
+MOST_AXES = 64
+# Byte offsets must fit in 64 bits.
+MOST_ELEMENTS = 2**56
+DTYPES = ("float32", "float64", "complex64", "complex128")
+TRANSPORTS = ("auto", "mpi")
+
+
+def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any) -> Problem:
+    lengths = _integers("shape", shape)
+    if not 1 <= len(lengths) <= MOST_AXES:
+        raise DistFFTError(f"shape must have 1 to {MOST_AXES} axes, not {len(lengths)}")
+    if min(lengths) < 1:
+        raise DistFFTError(f"every length must be at least 1, but shape is {lengths}")
+    if math.prod(lengths) > MOST_ELEMENTS:
+        raise DistFFTError(f"shape {lengths} has more than 2^56 elements")
+    try:
+        name = np.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = repr(dtype)
+    if name not in DTYPES or dtype is None:
+        raise DistFFTError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype and name}")
+    given = tuple(range(len(lengths))) if axes is None else _integers("axes", axes)
+    if not all(-len(lengths) <= axis < len(lengths) for axis in given):
+        raise DistFFTError(f"axes {given} are out of range for an array of {len(lengths)} axes")
+    transformed = tuple(axis % len(lengths) for axis in given)
+    if not transformed or len(set(transformed)) < len(transformed):
+        raise DistFFTError(f"axes must name at least one axis, and none twice, but are {given}")
+    norm = "backward" if norm is None else norm
+    if norm not in NORMS:
+        raise DistFFTError(f"norm must be one of {', '.join(NORMS)}, not {norm!r}")
+    return Problem(lengths, np.dtype(name), transformed, norm)
+
+
+def transport_from(transport: Any) -> str:
+    chosen: str = transport or os.environ.get("DISTFFT_TRANSPORT") or "auto"
+    if chosen not in TRANSPORTS:
+        raise DistFFTError(f"transport must be one of {', '.join(TRANSPORTS)}, not {chosen!r}")
+    return chosen
+
+
+def scale_from(scale: Any) -> float | None:
+    """None unless it is a finite real number."""
+    if isinstance(scale, np.ndarray) and scale.ndim == 0:
+        scale = scale[()]
+    try:
+        return float(scale) if isinstance(scale, int | float | np.integer | np.floating) and math.isfinite(scale) else None
+    except OverflowError:
+        return None
+
+
+def _integers(name: str, given: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, given if np.iterable(given) else [given]))
+    except TypeError:
+        raise DistFFTError(f"{name} must be a sequence of integers, not {given!r}") from None

@@ -1,0 +1,76 @@
+"""Helpers around a job rather than a plan: its communicator, failing together, and planning for one that is not there."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from distfft.api.arguments import problem_from, transport_from
+from distfft.api.blueprint import Blueprint
+from distfft.api.layouts import LayoutRequest, layout_request, resolve_layouts
+from distfft.api.report import report
+from distfft.backends.selection import select_backend
+from distfft.errors import DistFFTError, LayoutError
+from distfft.geometry.box import Shape
+from distfft.planning.problem import Topology
+from distfft.transport import mpi
+from distfft.transport.aborting import abort_on_uncaught_exceptions
+from distfft.transport.team import Team
+
+MOST_EXPLAINED_RANKS = 2**20
+
+
+def world() -> Any:
+    """`MPI.COMM_WORLD`, after checking that the launcher belongs to the MPI library."""
+    comm = mpi.world()
+    if comm.size > 1:
+        abort_on_uncaught_exceptions()
+    return comm
+
+
+def together(comm: Any = None) -> AbstractContextManager[None]:
+    """Collective. An exception in the block on any rank is raised as a `DistFFTError` on all.
+
+    The block itself must not communicate.
+    """
+    return Team.of(comm).agree("together")
+
+
+def explain(
+    shape: Any,
+    dtype: Any,
+    *,
+    ranks: int,
+    ranks_per_node: int | None = None,
+    axes: Any = None,
+    norm: str | None = "backward",
+    space: Any = None,
+    spectrum: Any = None,
+    backend: str = "cpu",
+    engine: str | None = None,
+    transport: str | None = None,
+) -> str:
+    """What rank 0's `plan(...).explain()` would say in a job of `ranks`, without MPI and without allocating.
+
+    Bricks are given as a mapping from each rank that has some to its list of them.
+    """
+    per_node = ranks if ranks_per_node is None else ranks_per_node
+    if not all(isinstance(count, int) and 1 <= count <= MOST_EXPLAINED_RANKS for count in (ranks, per_node)):
+        raise DistFFTError(f"ranks and ranks per node must be from 1 to {MOST_EXPLAINED_RANKS}, not {ranks} and {per_node}")
+    problem = problem_from(shape, dtype, axes, norm)
+    unshared = transport_from(transport) == "mpi"
+    topology = Topology(np.arange(ranks) // (1 if unshared else per_node))
+    spaces = _requests("space", space, problem.shape, ranks)
+    spectra = _requests("spectrum", spectrum, problem.spectrum_shape, ranks)
+    route, _, _ = resolve_layouts(problem, spaces, spectra, topology, 0)
+    why_unshared = "it was asked for" if unshared else ""
+    return report(Blueprint(problem, route, topology, 0, select_backend(backend, engine), why_unshared))
+
+
+def _requests(name: str, given: Any, shape: Shape, ranks: int) -> list[LayoutRequest]:
+    if not isinstance(given, Mapping):
+        return [layout_request(name, given, shape, ranks)] * ranks
+    if not all(rank in range(ranks) for rank in given):
+        raise LayoutError(f"the {name} bricks need {max(given) + 1} ranks, but there are {ranks}")
+    return [layout_request(name, given.get(rank, []), shape, ranks) for rank in range(ranks)]

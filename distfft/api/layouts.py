@@ -1,0 +1,105 @@
+"""From each rank's `space` and `spectrum` arguments to a route and the layout of both sides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from distfft.api.side import Layout, Side
+from distfft.errors import LayoutError
+from distfft.geometry.box import Box, Shape
+from distfft.geometry.bricks import Brick, Grid
+from distfft.geometry.cuts import grid
+from distfft.geometry.partition import Partition
+from distfft.geometry.strides import Order
+from distfft.geometry.tiling import tiling_fault
+from distfft.planning.layouts import default_partition
+from distfft.planning.problem import Problem, Topology
+from distfft.planning.route import Route, find_route
+
+DEFAULT, ANY, BRICKS = "None", '"any"', "bricks"
+
+
+@dataclass(frozen=True)
+class LayoutRequest:
+    """One rank's argument for one side."""
+
+    kind: str  # the same on all ranks
+    counts: Shape = ()
+    boxes: tuple[Box, ...] = ()
+    devices: tuple[int, ...] = (0,)
+    listed: bool = False
+    order: Order | None = None
+
+
+def layout_request(name: str, given: Any, shape: Shape, ranks: int) -> LayoutRequest:
+    if given is None:
+        return LayoutRequest(DEFAULT)
+    if isinstance(given, str):
+        if given != "any":
+            raise LayoutError(f'the only layout with a name is "any", but {name} is {given!r}')
+        return LayoutRequest(ANY)
+    if isinstance(given, Grid):
+        counts = given.resolve(len(shape), ranks)
+        return LayoutRequest(repr(Grid(*counts)), counts)
+    if isinstance(given, Side):
+        return _as_in(name, given, shape)
+    listed = isinstance(given, list) or (
+        isinstance(given, tuple) and all(isinstance(entry, tuple | Brick) for entry in given)
+    )
+    bricks = [entry if isinstance(entry, Brick) else Brick(entry) for entry in (given if listed else [given])]
+    for brick in bricks:
+        if brick.device is not None and not (isinstance(brick.device, Integral) and brick.device >= 0):
+            raise LayoutError(f"a brick's device must be a number from 0, not {brick.device!r}")
+    boxes, devices = tuple(brick.box(shape) for brick in bricks), tuple(int(brick.device or 0) for brick in bricks)
+    return LayoutRequest(BRICKS, boxes=boxes, devices=devices, listed=listed)
+
+
+def _as_in(name: str, other: Side, shape: Shape) -> LayoutRequest:
+    extra = len(shape) - len(other.shape)
+    if extra < 0 or shape[extra:] != other.shape:
+        raise LayoutError(f"{name} has shape {shape}, so it cannot follow a layout of shape {other.shape}")
+    boxes = tuple(Brick((..., *brick.slices)).box(shape) for brick in other.bricks)
+    order = (*range(extra), *(axis + extra for axis in other.layout.order))
+    return LayoutRequest(BRICKS, boxes=boxes, devices=other.layout.devices, listed=other.layout.listed, order=order)
+
+
+def resolve_layouts(
+    problem: Problem, spaces: Sequence[LayoutRequest], spectra: Sequence[LayoutRequest], topology: Topology, rank: int
+) -> tuple[Route, Layout, Layout]:
+    """Takes every rank's requests, and returns the route and both sides as `rank` sees them."""
+    space_request, spectrum_request = spaces[rank], spectra[rank]
+    space = _partition("space", spaces, problem, problem.shape)
+    spectrum = _partition("spectrum", spectra, problem, problem.spectrum_shape)
+    if space is None and (space_request.kind == DEFAULT or spectrum is None):
+        space = default_partition(problem, problem.shape, topology.ranks)
+    if space is not None and spectrum_request.kind == DEFAULT:
+        spectrum = space.resized(problem.spectrum_shape)
+        spectrum_request = replace(space_request, order=None)
+    route = find_route(problem, space, spectrum, topology)
+
+    def layout(request: LayoutRequest, fixed: Partition | None, found: Partition, line_axes: Shape) -> Layout:
+        # A free side lies as the neighbouring pass reads or writes it, with that pass's lines contiguous.
+        fastest = () if fixed else line_axes
+        order = request.order or (*(axis for axis in range(len(found.shape)) if axis not in fastest), *fastest)
+        return Layout(fixed or found.one_box_each(topology.ranks), request.devices, request.listed, order)
+
+    return (
+        route,
+        layout(space_request, space, route[0].before, route[0].axes[:1]),
+        layout(spectrum_request, spectrum, route[-1].after, route[-1].axes[-1:]),
+    )
+
+
+def _partition(name: str, requests: Sequence[LayoutRequest], problem: Problem, shape: Shape) -> Partition | None:
+    if requests[0].kind in (DEFAULT, ANY):
+        return None
+    if requests[0].kind != BRICKS:
+        return grid(shape, requests[0].counts)
+    partition = Partition.of(shape, [request.boxes for request in requests])
+    if fault := tiling_fault(partition):
+        axis, hint = problem.halved_axis, ""
+        if name == "spectrum" and axis is not None:
+            hint = f". A real transform of length {problem.shape[axis]} has n/2 + 1 = {shape[axis]} along axis {axis}"
+        raise LayoutError(f"the {name} bricks must cover {shape} exactly once, but {fault}{hint}")
+    return partition

@@ -1,0 +1,132 @@
+"""`fft.space` and `fft.spectrum`: who holds what, and arrays to match."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.api.arrays import Array, check_disjoint, readable, writable
+from distfft.backends.host_memory import aligned_empty
+from distfft.callbacks.expression import Place
+from distfft.errors import DistFFTError
+from distfft.geometry.box import Box
+from distfft.geometry.bricks import Brick
+from distfft.geometry.partition import Partition
+from distfft.geometry.strides import Order
+from distfft.planning.problem import DType, Problem
+from distfft.transport.messages import Region, exchange
+from distfft.transport.team import Team
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All ranks' boxes on one side, and how this rank holds its own."""
+
+    partition: Partition
+    devices: tuple[int, ...]
+    listed: bool
+    order: Order
+
+
+class Side:
+    """Where this rank's bricks were given as a list, every per-brick result is a list too."""
+
+    def __init__(self, name: str, layout: Layout, dtype: DType, problem: Problem, team: Team) -> None:
+        self.layout = layout
+        self.shape = layout.partition.shape
+        self.dtype = dtype
+        self._name, self._team = name, team
+        boxes = layout.partition.boxes_of(team.rank)
+        self.placed = list(zip(boxes, layout.devices, strict=True))
+        signed = set(problem.axes) - {problem.halved_axis if dtype != problem.dtype else None}
+        negative_from = tuple((n + 1) // 2 if axis in signed else n for axis, n in enumerate(self.shape))
+        self.places = [Place(box, number, len(boxes), self.shape, negative_from) for number, box in enumerate(boxes)]
+
+    def __repr__(self) -> str:
+        return f"<{self._name}: {self.dtype} {self.shape}, here {', '.join(str(box) for box, _ in self.placed)}>"
+
+    @property
+    def bricks(self) -> list[Brick]:
+        """This rank's bricks."""
+        return [Brick(box.slices, device) for box, device in self.placed]
+
+    @property
+    def slices(self) -> Any:
+        """This rank's part of the whole array is `whole[slices]`."""
+        return self._each(lambda place: place.box.slices)
+
+    def empty(self) -> Any:
+        """A new array for this rank's part."""
+        return self._each(lambda place: aligned_empty(place.box.shape, self.dtype, self.layout.order))
+
+    def indices(self) -> Any:
+        """Global indices, as one array per axis, shaped to broadcast."""
+        return self._each(lambda place: _indices(place.box))
+
+    def frequencies(self) -> Any:
+        """Signed integer wave numbers, shaped like `indices()`. A batch axis has its plain index."""
+
+        def wave_numbers(place: Place) -> tuple[NDArray[np.int64], ...]:
+            axes = zip(_indices(place.box), place.negative_from, self.shape, strict=True)
+            return tuple(np.where(index < negative_from, index, index - length) for index, negative_from, length in axes)
+
+        return self._each(wave_numbers)
+
+    def scatter(self, whole: Any) -> Any:
+        """Collective. Hands each rank its part of rank 0's array."""
+        with self._team.agree(f"scatter on {self._name}"):
+            local = self.empty()
+            parts = []
+            if self._team.rank == 0:
+                whole = readable("the whole array", whole, self.shape, self.dtype).astype(self.dtype, copy=False)
+                parts = list(self._parts_of(whole))
+        exchange(self._team.comm, parts, self._own_regions(self.unlisted("", local)))
+        return local
+
+    def gather(self, local: Any) -> NDArray[Any] | None:
+        """Collective. The whole array on rank 0, and None elsewhere."""
+        with self._team.agree(f"gather on {self._name}"):
+            arrays = [array.astype(self.dtype, copy=False) for array in self.inputs("the local array", local)]
+            whole = np.empty(self.shape, self.dtype) if self._team.rank == 0 else None
+        exchange(self._team.comm, self._own_regions(arrays), [] if whole is None else self._parts_of(whole))
+        return whole
+
+    def inputs(self, name: str, given: Any) -> list[Array]:
+        """The caller's arrays, one per brick, checked for reading."""
+        return [readable(label, array, shape, self.dtype) for label, array, shape in self._labelled(name, given)]
+
+    def outputs(self, name: str, given: Any) -> list[Array]:
+        """The caller's arrays, one per brick, checked for writing."""
+        arrays = [writable(label, array, shape, self.dtype) for label, array, shape in self._labelled(name, given)]
+        check_disjoint(name, arrays)
+        return arrays
+
+    def unlisted(self, name: str, given: Any) -> Sequence[Any]:
+        if not self.layout.listed:
+            return [given]
+        if not isinstance(given, list | tuple) or len(given) != len(self.places):
+            got = f"{len(given)} entries" if isinstance(given, list | tuple) else f"type {type(given).__name__}"
+            raise DistFFTError(f"{name} must be a list of {len(self.places)} arrays, one per brick, but has {got}")
+        return given
+
+    def _labelled(self, name: str, given: Any) -> Iterator[tuple[str, Any, tuple[int, ...]]]:
+        for place, array in zip(self.places, self.unlisted(name, given), strict=True):
+            yield f"{name}[{place.number}]" if self.layout.listed else name, array, place.box.shape
+
+    def _each(self, make: Callable[[Place], Any]) -> Any:
+        results = [make(place) for place in self.places]
+        return results if self.layout.listed else results[0]
+
+    def _own_regions(self, arrays: Sequence[Array]) -> list[Region]:
+        return [Region.of(0, array) for array in arrays if array.size]
+
+    def _parts_of(self, whole: Array) -> Iterator[Region]:
+        occupied = self.layout.partition.occupied
+        for row, owner in enumerate(occupied.owner.tolist()):
+            yield Region.of(owner, whole[occupied.box(row).slices])
+
+
+def _indices(box: Box) -> tuple[NDArray[np.int64], ...]:
+    return np.ix_(*(np.arange(low, high) for low, high in zip(box.lower, box.upper, strict=True)))

@@ -1,0 +1,126 @@
+"""Prepares passes for the CPU, keeping what it builds for the next call with arrays of the same kind."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from distfft.backends import Binding
+from distfft.backends.cpu.compiling import compiled_loop, line_kernel
+from distfft.backends.cpu.emit import pack_parameters
+from distfft.backends.cpu.engine import Engine, LineGroup, LineTransform
+from distfft.backends.cpu.mkl_engine import MklEngine, find_mkl
+from distfft.backends.cpu.program import End, Program
+from distfft.backends.cpu.scipy_engine import ScipyEngine
+from distfft.backends.cpu.tiles import Access, tile_pass
+from distfft.backends.host_memory import aligned_bytes
+from distfft.errors import DistFFTError
+from distfft.geometry.box import Shape
+from distfft.geometry.strides import lay_out
+from distfft.planning.steps import Arena, CallerBrick, Pass, Port
+
+# A box larger than this will have left the cache before the next pass reads it.
+COLD_BYTES = int(os.environ.get("X_COLD", 4096)) * 1024
+# Each pass keeps its programs for this many combinations of strides, types and callbacks.
+KEPT_PROGRAMS = 16
+
+
+class _ArrayKind(NamedTuple):
+    """All that a program depends on in the caller's array."""
+
+    strides: Shape
+    itemsize: int
+    aligned: bool
+    kernel: int
+
+
+class CpuBackend:
+    name = "cpu"
+    cache_bytes = int(os.environ.get("X_CACHE", 4200)) * 1024
+
+    def __init__(self, engine: object) -> None:
+        self._engine = _select_engine(engine)
+        self.engine_name = self._engine.name
+        self.release()
+
+    def release(self) -> None:
+        self._programs: dict[Pass, dict[tuple[Any, ...], Program]] = {}
+        self._transforms: dict[LineGroup, LineTransform] = {}
+        self._scratch = aligned_bytes(0)
+
+    def scratch_bytes(self, step: Pass) -> int:
+        return tile_pass(step, _usual_access(step.source), _usual_access(step.target), self._engine).scratch_bytes
+
+    def prepare(
+        self, step: Pass, source: Binding | None, target: Binding | None, arenas: Mapping[Arena, int]
+    ) -> Callable[[], None]:
+        bindings = [(end, binding) for end, binding in ((0, source), (-1, target)) if binding]
+        addresses = [binding.array.ctypes.data for _, binding in bindings]
+        in_place = addresses[0] == addresses[1] if len(addresses) == 2 else step.in_place
+        key = (_kind(source), _kind(target), in_place)
+        programs = self._programs.setdefault(step, {})
+        program = programs[key] = programs.pop(key, None) or self._build(step, *key, arenas)
+        if len(programs) > KEPT_PROGRAMS:
+            del programs[next(iter(programs))]
+        alive: list[object] = [bindings]
+        for (end, binding), address in zip(bindings, addresses, strict=True):
+            parameters = binding.expression and pack_parameters(binding.expression)
+            program.bind(end, address, 0 if parameters is None else parameters.ctypes.data)
+            alive.append(parameters)
+        loop = compiled_loop()
+
+        def run(_alive: object = alive) -> None:
+            if status := loop(program.address):
+                raise program.failure(status)
+
+        return run
+
+    def _build(
+        self, step: Pass, source: _ArrayKind | None, target: _ArrayKind | None, in_place: bool, arenas: Mapping[Arena, int]
+    ) -> Program:
+        # In place, a tile is stored where it has just been read, which is in cache and must not be written early.
+        # Otherwise a cold target is written from scratch, with stores that bypass the cache.
+        cold = step.target.box.volume * step.target.dtype.itemsize > COLD_BYTES
+        reading = _end(step.source, source, arenas, direct=True, cold=cold)
+        writing = _end(step.target, target, arenas, direct=not (cold or in_place), cold=cold and not in_place)
+        tiling = tile_pass(step, reading.access, writing.access, self._engine)
+        if len(self._scratch) < tiling.scratch_bytes:
+            self._scratch = aligned_bytes(tiling.scratch_bytes)
+        return Program(step, tiling, reading, writing, self._scratch, self._plan_lines)
+
+    def _plan_lines(self, group: LineGroup) -> LineTransform:
+        if group not in self._transforms:
+            self._transforms[group] = self._engine.plan(group)
+        return self._transforms[group]
+
+
+def _select_engine(name: object) -> Engine:
+    if name not in ("auto", "mkl", "scipy"):
+        raise DistFFTError(f"engine must be auto, mkl or scipy, not {name!r}")
+    library = None if name == "scipy" else find_mkl()
+    if library is None and name == "mkl":
+        raise DistFFTError("MKL was asked for but not found; install distfft's mkl extra, or set MKLROOT")
+    return ScipyEngine() if library is None else MklEngine(library)
+
+
+def _kind(binding: Binding | None) -> _ArrayKind | None:
+    if binding is None:
+        return None
+    array, expression = binding.array, binding.expression
+    kernel = line_kernel(tuple(expression.nodes)).address if expression else 0
+    return _ArrayKind(array.strides, array.itemsize, array.flags.aligned, kernel)
+
+
+def _usual_access(port: Port) -> Access:
+    itemsize = port.dtype.itemsize
+    if isinstance(port.memory, CallerBrick):
+        return Access(lay_out(port.box.shape, tuple(range(len(port.box.shape))), itemsize, pad=False)[0], itemsize)
+    return Access(max(port.memory, key=lambda segment: segment.box.volume).strides, itemsize)
+
+
+def _end(port: Port, kind: _ArrayKind | None, arenas: Mapping[Arena, int], *, direct: bool, cold: bool) -> End:
+    if kind:
+        access = Access(kind.strides, kind.itemsize, kind.kernel != 0)
+        return End(((0, port.box, kind.strides),), access, direct and kind.aligned, cold, kind.kernel)
+    assert isinstance(port.memory, tuple)
+    segments = tuple((arenas[segment.arena] + segment.offset, segment.box, segment.strides) for segment in port.memory)
+    return End(segments, _usual_access(port), direct, cold)

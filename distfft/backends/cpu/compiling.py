@@ -1,0 +1,90 @@
+"""Compiles generated source with Numba, through a disk cache that many ranks may fill at once.
+
+Numba caches only functions that live in files, and notices changes only to that one file. So each source is saved
+under a hash of all that its machine code depends on, and a name never stands for two things.
+"""
+
+import hashlib
+import os
+import sys
+import types
+import uuid
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from distfft.backends.cpu.emit import line_source
+from distfft.callbacks.expression import Node
+from distfft.errors import CallbackError
+
+_LOOP_SOURCE = "from distfft.backends.cpu.sweep import run_pass\n\ndef entry(job):\n    return run_pass(job)\n"
+_COMPILED_MODULES = ("compiling", "elementwise", "intrinsics", "jobs", "mover", "sweep")
+
+
+@cache
+def compiled_loop() -> Callable[[int], int]:
+    function = _compile(_LOOP_SOURCE, arguments=1)
+    loop: Any = function.ctypes
+    loop.code = function  # the machine code lives as long as this object
+    return loop  # type: ignore[no-any-return]
+
+
+@cache
+def line_kernel(nodes: tuple[Node, ...]) -> Any:
+    from numba.core.errors import NumbaError
+
+    try:
+        return _compile(line_source(nodes), arguments=6)
+    except NumbaError as error:
+        raise CallbackError(f"the callback uses an operation on a type that cannot be compiled: {error}") from error
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("DISTFFT_CACHE_DIR") or Path(home, "distfft")).expanduser().absolute()
+
+
+def _compile(source: str, arguments: int) -> Any:
+    import numba  # late, so that planning and `distfft explain` do not wait for it
+
+    name = "distfft_" + hashlib.sha256(_toolchain() + source.encode()).hexdigest()[:32]
+    signature = numba.int64(*[numba.int64] * arguments)
+
+    def build(filename: str, cached: bool) -> Any:
+        module = sys.modules[name] = types.ModuleType(name)
+        exec(compile(source, filename, "exec"), vars(module))
+        return numba.cfunc(signature, cache=cached, error_model="numpy")(module.entry)
+
+    try:
+        return build(str(_saved(source, cache_folder() / f"{name}.py")), cached=True)
+    except numba.core.errors.NumbaError:
+        raise
+    except Exception:  # a read-only, full or damaged cache costs time, nothing else
+        return build(f"<{name}>", cached=False)
+
+
+def _saved(source: str, path: Path) -> Path:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            draft.write_text(source)
+            # Numba compares modification times, and ranks that race to write this must leave the same one.
+            os.utime(draft, (0, 0))
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    return path
+
+
+@cache
+def _toolchain() -> bytes:
+    import numba
+    import numpy
+    from llvmlite import binding
+    from numba.core.codegen import get_host_cpu_features
+
+    processor = numba.config.CPU_NAME or binding.get_host_cpu_name(), numba.config.CPU_FEATURES or get_host_cpu_features()
+    sources = [Path(__file__).with_name(f"{module}.py").read_bytes() for module in _COMPILED_MODULES]
+    return repr((sys.version, numba.__version__, numpy.__version__, processor, sources)).encode()

@@ -1,0 +1,70 @@
+"""Scalar functions for generated code, where Numba's own differ from NumPy's or are slow."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload, register_jitable
+
+_OPTIONS = {"error_model": "numpy"}
+
+
+@register_jitable
+def wrap(index: int, length: int) -> int:
+    """Indices were checked with NumPy. The clamp keeps a last-bit difference in rounding from leaving the table."""
+    return min(max(index + length if index < 0 else index, 0), length - 1)
+
+
+def _by_kind(*, integer: Any = None, real: Any = None, imaginary: Any = None) -> Any:
+    """A function that compiles to the version for its first argument's kind."""
+
+    def function(*args: Any) -> Any:
+        raise NotImplementedError("only for compiled code")
+
+    versions = [(types.Complex, imaginary), (types.Float, real), (types.Integer, integer)]
+
+    @overload(function, jit_options=_OPTIONS, strict=False)
+    def choose(*args: Any) -> Any:
+        return next(version for kind, version in versions if isinstance(args[0], kind))
+
+    return function
+
+
+def _integer_power(base: Any, exponent: Any) -> Any:
+    return base * base if exponent == 2 else np.power(base, exponent)
+
+
+def _real_power(base: Any, exponent: Any) -> Any:
+    # The exponent is a parameter, so the common ones are told apart at run time.
+    if exponent == 2:
+        return base * base
+    return np.sqrt(base) if exponent == 0.5 else np.power(base, exponent)
+
+
+def _complex_power(base: Any, exponent: Any) -> Any:
+    count = abs(exponent.real)
+    if exponent.imag != 0 or count > 100 or count != math.floor(count):
+        return complex(np.power(base, exponent))
+    result, square, bits = 1 + 0j, complex(base), int(count)
+    while bits:
+        if bits & 1:
+            result *= square
+        square *= square
+        bits >>= 1
+    return np.divide(1 + 0j, result) if exponent.real < 0 else result
+
+
+def _complex_sign(z: Any) -> Any:
+    size = abs(z)
+    return complex(z.real / size, z.imag / size) if size != 0 else z
+
+
+def _complex_expm1(z: Any) -> Any:
+    half = math.sin(z.imag / 2)
+    return complex(math.expm1(z.real) * math.cos(z.imag) - 2 * half * half, math.exp(z.real) * math.sin(z.imag))
+
+
+power = _by_kind(integer=_integer_power, real=_real_power, imaginary=_complex_power)
+sign = _by_kind(integer=lambda x: np.sign(x), real=lambda x: np.sign(x), imaginary=_complex_sign)
+expm1 = _by_kind(real=lambda x: np.expm1(x), imaginary=_complex_expm1)

@@ -1,0 +1,106 @@
+"""A tiled pass written out as the records that the compiled loop reads."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.backends.cpu.engine import LineGroup, LineTransform
+from distfft.backends.cpu.jobs import PASS, SWEEP
+from distfft.backends.cpu.tiles import Access, Sweep, Tiling
+from distfft.geometry.box import Box, Shape
+from distfft.planning.steps import Pass
+
+# Lines are requested this far before their turn.
+PREFETCH_BYTES = int(os.environ.get("X_PF", 4096))
+
+
+@dataclass(frozen=True)
+class End:
+    """A pass's source or target: its segments as (address, box, strides), and how they may be used."""
+
+    segments: tuple[tuple[int, Box, Shape], ...]
+    access: Access
+    direct: bool
+    cold: bool
+    kernel: int = 0
+    is_block: bool = False
+
+
+class Program:
+    """Owns all memory that its records point to, except the arenas and the caller's arrays."""
+
+    def __init__(
+        self,
+        step: Pass,
+        tiling: Tiling,
+        source: End,
+        target: End,
+        scratch: NDArray[np.uint8],
+        plan_lines: Callable[[LineGroup], LineTransform],
+    ) -> None:
+        self._scratch = scratch
+        self._tables: list[NDArray[np.int64]] = []
+        self._sweeps = np.zeros(len(tiling.sweeps), SWEEP)
+        self._transforms: list[LineTransform] = []
+        box, ndim, start = step.source.box, len(tiling.block), scratch.ctypes.data
+        for number, (record, sweep) in enumerate(zip(self._sweeps, tiling.sweeps, strict=True)):
+            written = target
+            if number + 1 < len(tiling.sweeps):
+                anywhere = Box(box.lower, (2**62,) * ndim)
+                segment = (start + number % 2 * tiling.block_bytes, anywhere, sweep.target.strides)
+                written = End((segment,), sweep.target, direct=True, cold=False, is_block=True)
+            for operation in step.operations:
+                record["lengths"][operation.axis] = sweep.extents[operation.axis]
+            self._write_sweep(record, sweep, source, written, start + tiling.block_buffers * tiling.block_bytes)
+            if sweep.operation:
+                self._transforms.append(plan_lines(LineGroup(sweep.operation, sweep.group, sweep.pitch)))
+                record["engine"], record["handle"] = self._transforms[-1].function, self._transforms[-1].handle
+            source = written
+        self._job = np.zeros((), PASS)
+        self._job["ndim"], self._job["sweep_count"] = ndim, len(tiling.sweeps)
+        self._job["sweeps"] = self._sweeps.ctypes.data
+        for name, values in ("lower", box.lower), ("upper", box.upper), ("block", tiling.block), ("order", tiling.order):
+            self._job[name][:ndim] = values
+        self.address = self._job.ctypes.data
+        self._parameters = self._sweeps["source"]["parameters"], self._sweeps["target"]["parameters"]
+
+    def bind(self, end: int, address: int, parameters: int) -> None:
+        """Points the source (0) or target (-1) at this call's array and callback parameters."""
+        self._tables[end][0, 0] = address
+        self._parameters[end][end] = parameters
+
+    def failure(self, status: int) -> BaseException:
+        return self._transforms[int(self._job["failed_sweep"])].failure(status)
+
+    def _write_sweep(self, record: Any, sweep: Sweep, source: End, target: End, rows: int) -> None:
+        operation, ndim = sweep.operation, len(sweep.tile)
+        record["axis"], record["group"], record["pitch"] = sweep.axis, sweep.group, sweep.pitch
+        record["tile"][:ndim], record["order"][:ndim] = sweep.tile, sweep.order
+        if ndim > 1:
+            lines_ahead = -(-PREFETCH_BYTES // (sweep.tile[sweep.axis] * source.access.itemsize))
+            record["prefetch_distance"] = lines_ahead * source.access.strides[sweep.order[1]]
+        reads_in_place = writes_in_place = True
+        if operation:
+            record["length_out"] = operation.length_out
+            # The engine strides through a group by the scratch's pitch, and one that works in place spoils its input.
+            reads_in_place = writes_in_place = sweep.group == 1 and sweep.shift > 0
+            if operation.kind == "rfft" and operation.inverse:
+                part = operation.dtype_out.itemsize
+                nyquist = operation.length_in - 1 if operation.length % 2 == 0 else 0
+                record["zeroed_first"], record["zeroed_last"] = part, (2 * nyquist + 1) * part
+                reads_in_place &= source.is_block
+        kernel_rows = rows + sweep.rows_bytes
+        self._write_end(record["source"], source, reads_in_place, rows + sweep.shift, kernel_rows)
+        self._write_end(record["target"], target, writes_in_place, rows, kernel_rows + sweep.kernel_rows_bytes)
+
+    def _write_end(self, record: Any, end: End, engine_can: bool, rows: int, kernel_rows: int) -> None:
+        table = np.array([(address, *box.lower, *box.upper, *strides) for address, box, strides in end.segments])
+        self._tables.append(table)
+        record["segments"], record["segment_count"], record["is_block"] = table.ctypes.data, len(table), end.is_block
+        record["itemsize"], record["cold"], record["kernel"] = end.access.itemsize, end.cold, end.kernel
+        record["direct"] = end.direct and (engine_can or end.kernel != 0)
+        record["rows"], record["kernel_rows"] = rows, kernel_rows

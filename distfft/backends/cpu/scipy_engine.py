@@ -1,0 +1,60 @@
+"""Lines by SciPy. The sweep calls back into Python, so it hands over a whole tile at a time."""
+
+import ctypes
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.backends.cpu.engine import LineGroup
+from distfft.planning.problem import DType
+
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+class ScipyEngine:
+    name = "SciPy"
+    points_per_call = 16384
+    works_in_place = True
+
+    def plan(self, group: LineGroup) -> "ScipyLines":
+        return ScipyLines(group)
+
+
+class ScipyLines:
+    handle = 0
+
+    def __init__(self, group: LineGroup) -> None:
+        import scipy.fft  # takes a tenth of a second, which users of MKL need not pay
+
+        operation = group.operation
+        name = ("i" if operation.inverse else "") + operation.kind
+        options = {"norm": "forward" if operation.inverse else "backward", "overwrite_x": True, "workers": 1}
+        if name == "irfft":
+            options["n"] = operation.length
+        transform = partial(getattr(scipy.fft, name), **options)
+        errors: list[BaseException] = []
+
+        def run(handle: int, source: int, target: int) -> int:
+            try:
+                lines = _lines(source, group, operation.length_in, operation.dtype_in)
+                result = transform(lines)
+                if source != target or not np.may_share_memory(result, lines):
+                    _lines(target, group, operation.length_out, operation.dtype_out)[...] = result
+            except BaseException as error:  # ctypes would print it and carry on
+                errors.append(error)
+                return 1
+            return 0
+
+        self._errors = errors
+        self._callback = _SIGNATURE(run)
+        self.function = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+
+    def failure(self, status: int) -> BaseException:
+        return self._errors.pop()
+
+
+def _lines(address: int, group: LineGroup, length: int, dtype: DType) -> NDArray[Any]:
+    memory = (ctypes.c_char * (group.count * group.pitch)).from_address(address)
+    return np.ndarray((group.count, length), dtype, memory, 0, (group.pitch, dtype.itemsize))

@@ -1,0 +1,71 @@
+"""A traced callback: typed nodes in evaluation order, with every constant lifted out.
+
+Compiled code is cached by the nodes alone, so new values never recompile and are never stale.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.geometry.box import Box, Shape
+
+INT64 = np.dtype(np.int64)
+
+
+class Node(NamedTuple):
+    """`op` is a NumPy ufunc's name or one of:
+
+    value               the element, as it lies in memory
+    index               the global index along axis `slot`
+    constant            constants[slot]
+    lookup              tables[slot][args]; negative indices count from the end
+    cast, real, imag    of args[0]
+    where               args[1] if args[0] else args[2]
+    """
+
+    op: str
+    dtype: np.dtype[Any]
+    args: tuple[int, ...] = ()
+    slot: int = 0
+
+
+@dataclass
+class Expression:
+    """The last node is the result."""
+
+    nodes: list[Node] = field(default_factory=list)
+    constants: list[np.generic] = field(default_factory=list)
+    tables: list[NDArray[Any]] = field(default_factory=list)
+
+    def add(self, node: Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def constant(self, value: np.generic) -> int:
+        self.constants.append(value)
+        return self.add(Node("constant", value.dtype, slot=len(self.constants) - 1))
+
+    def cast(self, node: int, dtype: np.dtype[Any]) -> int:
+        return node if self.nodes[node].dtype == dtype else self.add(Node("cast", dtype, (node,)))
+
+    def needed_for(self, node: int) -> list[int]:
+        """The node and all that it depends on, in evaluation order."""
+        needed = {node}
+        for number in range(node, -1, -1):
+            if number in needed:
+                needed.update(self.nodes[number].args)
+        return sorted(needed)
+
+
+@dataclass(frozen=True)
+class Place:
+    """The brick that a callback is traced for."""
+
+    box: Box
+    number: int
+    bricks: int
+    lengths: Shape
+    # Per axis, the first index that stands for a negative wave number.
+    negative_from: Shape

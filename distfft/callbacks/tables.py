@@ -1,0 +1,143 @@
+"""Arrays in a callback's data, which it may index by position.
+
+Compiled code never raises, so every index is checked here, before any data moves.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.callbacks.expression import INT64, Expression, Node, Place
+from distfft.callbacks.symbols import Symbol, compiled_dtype, lift
+from distfft.errors import CallbackError
+from distfft.geometry.box import Box
+
+# Indices are evaluated this many at a time, so that checking needs no array of the brick's size.
+CHECK_ELEMENTS = 1 << 16
+
+
+class Table(np.ndarray[Any, Any]):
+    """An ordinary array, except that indexing it with a position records a lookup."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return _lookup(np.asarray(self), _as_tuple(key)) if _is_traced(key) else super().__getitem__(key)
+
+
+class TableList(list[Any]):
+    """Several arrays. Indexed with a position, it stands for the current brick's."""
+
+    def __init__(self, name: str, tables: list[Any], place: Place) -> None:
+        super().__init__(tables)
+        self._name, self._place = name, place
+
+    def __getitem__(self, key: Any) -> Any:
+        if not _is_traced(key):
+            return super().__getitem__(key)
+        if len(self) != self._place.bricks:
+            raise CallbackError(
+                f"data[{self._name!r}] lists {len(self)} tables, but needs one for each of {self._place.bricks} bricks"
+            )
+        return self[self._place.number][key]
+
+
+@dataclass(frozen=True)
+class _Row:
+    """table[i], waiting for the rest of its indices."""
+
+    table: NDArray[Any]
+    key: tuple[Any, ...]
+
+    def __getitem__(self, key: Any) -> Any:
+        return _lookup(self.table, self.key + _as_tuple(key))
+
+    def __array__(self, *args: Any, **options: Any) -> Any:
+        raise CallbackError(f"a table of shape {self.table.shape} needs {self.table.ndim} indices, not {len(self.key)}")
+
+
+def indexable(name: str, value: Any, place: Place) -> Any:
+    """A value of the callback's data, as the traced function sees it."""
+    if isinstance(value, list):
+        return TableList(name, [indexable(name, item, place) for item in value], place)
+    if isinstance(value, tuple):
+        return tuple(indexable(name, item, place) for item in value)
+    return value.view(Table) if isinstance(value, np.ndarray) and value.ndim else value
+
+
+def _as_tuple(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _is_traced(key: Any) -> bool:
+    return any(isinstance(index, Symbol) for index in _as_tuple(key))
+
+
+def _lookup(table: NDArray[Any], key: tuple[Any, ...]) -> Any:
+    if len(key) < table.ndim:
+        return _Row(table, key)
+    if len(key) > table.ndim:
+        raise CallbackError(f"a table of shape {table.shape} was given {len(key)} indices")
+    if not all((index.dtype if isinstance(index, Symbol) else np.asarray(index).dtype).kind in "iu" for index in key):
+        raise CallbackError("a table's indices must be integers; write x.astype(int), or x // 2 for x / 2")
+    expression = next(index.expression for index in key if isinstance(index, Symbol))
+    indices = tuple(lift(expression, index, INT64).node for index in key)
+    expression.tables.append(np.asarray(table, compiled_dtype(table.dtype)))
+    node = Node("lookup", expression.tables[-1].dtype, indices, len(expression.tables) - 1)
+    return Symbol(expression, expression.add(node))
+
+
+def check_lookups(expression: Expression, box: Box) -> None:
+    for node in expression.nodes:
+        if node.op != "lookup":
+            continue
+        shape = expression.tables[node.slot].shape
+        for axis, (index, length) in enumerate(zip(node.args, shape, strict=True)):
+            for values in _values(expression, index, box):
+                low, high = values.min(), values.max()
+                if low < -length or high >= length:
+                    raise CallbackError(
+                        f"index {high if high >= length else low} is out of range for axis {axis} "
+                        f"of a table of shape {shape}, in the brick {box}"
+                    )
+
+
+def _values(expression: Expression, node: int, box: Box) -> Iterator[NDArray[Any]]:
+    """All that a node comes to within the box, in portions."""
+    needed = expression.needed_for(node)
+    if any(expression.nodes[number].op == "value" for number in needed):
+        raise CallbackError(
+            "a table's index cannot depend on the element's value, since its range could not be checked beforehand; "
+            "index by position, or choose with np.where"
+        )
+    axes = sorted({expression.nodes[number].slot for number in needed if expression.nodes[number].op == "index"})
+    portions: list[list[range]] = []
+    room = CHECK_ELEMENTS
+    for axis in reversed(axes):
+        indices = range(box.lower[axis], box.upper[axis])
+        portions.insert(0, [indices[start : start + room] for start in range(0, len(indices), room)])
+        room = max(1, room // len(indices))
+    for portion in itertools.product(*portions):
+        grid = dict(zip(axes, np.ix_(*(np.arange(part.start, part.stop) for part in portion)), strict=True))
+        values: dict[int, Any] = {}
+        with np.errstate(all="ignore"):
+            for number in needed:
+                step = expression.nodes[number]
+                values[number] = _evaluate(expression, step, [values[arg] for arg in step.args], grid)
+        yield np.asarray(values[node])
+
+
+def _evaluate(expression: Expression, node: Node, args: list[Any], grid: dict[int, NDArray[Any]]) -> Any:
+    match node.op:
+        case "index":
+            return grid[node.slot]
+        case "constant":
+            return expression.constants[node.slot]
+        case "lookup":
+            return expression.tables[node.slot][tuple(args)]
+        case "cast":
+            return np.asarray(args[0]).astype(node.dtype)
+        case _:
+            return getattr(np, node.op)(*args)

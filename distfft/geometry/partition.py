@@ -1,0 +1,119 @@
+"""All ranks' boxes as NumPy columns, so that a rank finds its own overlaps without a loop over the job."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.geometry.box import Box, Shape
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """A row per box, sorted by owner. A rank may own any number of rows, and a row may be empty."""
+
+    shape: Shape
+    lower: Integers
+    upper: Integers
+    owner: Integers
+
+    @classmethod
+    def of(cls, shape: Shape, boxes_by_rank: Sequence[Sequence[Box]]) -> "Partition":
+        corners = [(box.lower, box.upper) for boxes in boxes_by_rank for box in boxes]
+        table = np.array(corners, np.int64).reshape(-1, 2, len(shape))
+        owner = np.repeat(np.arange(len(boxes_by_rank)), [len(boxes) for boxes in boxes_by_rank])
+        return cls(shape, table[:, 0], table[:, 1], owner)
+
+    def box(self, row: int) -> Box:
+        return Box(tuple(self.lower[row].tolist()), tuple(self.upper[row].tolist()))
+
+    def rows_of(self, rank: int) -> range:
+        return range(*np.searchsorted(self.owner, (rank, rank + 1)))
+
+    def boxes_of(self, rank: int) -> list[Box]:
+        return [self.box(row) for row in self.rows_of(rank)]
+
+    def overlaps(self, box: Box) -> Iterator[tuple[int, Box]]:
+        """Each row that meets `box`, with the part they have in common."""
+        lower, upper = np.maximum(self.lower, box.lower), np.minimum(self.upper, box.upper)
+        for row in np.flatnonzero((lower < upper).all(axis=1)).tolist():
+            yield row, Box(tuple(lower[row].tolist()), tuple(upper[row].tolist()))
+
+    @cached_property
+    def volumes(self) -> Integers:
+        volumes: Integers = (self.upper - self.lower).prod(axis=1)
+        return volumes
+
+    @cached_property
+    def loads(self) -> Integers:
+        """Elements per rank, up to the last rank that has a row."""
+        loads = np.zeros(self.owner[-1] + 1, np.int64)
+        np.add.at(loads, self.owner, self.volumes)
+        return loads
+
+    @property
+    def busy_ranks(self) -> int:
+        return int(np.count_nonzero(self.loads))
+
+    @property
+    def occupied(self) -> "Partition":
+        keep = self.volumes > 0
+        return self if keep.all() else Partition(self.shape, self.lower[keep], self.upper[keep], self.owner[keep])
+
+    @cached_property
+    def least_extents(self) -> Shape:
+        return tuple((self.upper - self.lower)[self.volumes > 0].min(axis=0).tolist())
+
+    @cached_property
+    def cut_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, extent in enumerate(self.least_extents) if extent < self.shape[axis])
+
+    @cached_property
+    def ownership(self) -> bytes:
+        """Equal for partitions that give each rank the same non-empty boxes."""
+        occupied = self.occupied
+        return np.column_stack((occupied.lower, occupied.upper, occupied.owner)).tobytes()
+
+    def resized(self, shape: Shape) -> "Partition":
+        """The same cuts on another shape, each axis in proportion."""
+        if shape == self.shape:
+            return self
+        lower, upper = self.lower.copy(), self.upper.copy()
+        for axis, (old, new) in enumerate(zip(self.shape, shape, strict=True)):
+            for corner in lower, upper:
+                corner[:, axis] = _in_proportion(corner[:, axis], old, new)
+        return Partition(shape, lower, upper, self.owner)
+
+    def recut(self, cut_axis: int, whole_axis: int) -> "Partition":
+        """Moves the cuts of one axis to a whole one. Other cuts stay, so ranks trade only within their row."""
+        occupied = self.occupied
+        lower, upper = occupied.lower.copy(), occupied.upper.copy()
+        for corner, edge in (lower, 0), (upper, self.shape[cut_axis]):
+            corner[:, whole_axis] = _in_proportion(corner[:, cut_axis], self.shape[cut_axis], self.shape[whole_axis])
+            corner[:, cut_axis] = edge
+        return Partition(self.shape, lower, upper, occupied.owner)
+
+    def one_box_each(self, ranks: int) -> "Partition":
+        """Gives an empty box to each rank without one. No rank may have several."""
+        occupied = self.occupied
+        lower = np.zeros((ranks, len(self.shape)), np.int64)
+        upper = np.tile(np.array(self.shape, np.int64), (ranks, 1))
+        upper[:, min(self.cut_axes, default=0)] = 0
+        lower[occupied.owner], upper[occupied.owner] = occupied.lower, occupied.upper
+        return Partition(self.shape, lower, upper, np.arange(ranks))
+
+    def dealt_to(self, ranks: Integers) -> "Partition":
+        """Hands the boxes of rank i to ranks[i]."""
+        owner = ranks[self.owner]
+        rows = np.argsort(owner, kind="stable")
+        return Partition(self.shape, self.lower[rows], self.upper[rows], owner[rows])
+
+
+def _in_proportion(bounds: Integers, old: int, new: int) -> Integers:
+    # Python integers, since the product of two lengths may pass 64 bits.
+    values, where = np.unique(bounds, return_inverse=True)
+    return np.array([-(-value * new // old) for value in values.tolist()], np.int64)[where]

@@ -1,0 +1,31 @@
+"""Byte strides for arrays that distfft lays out itself."""
+
+from distfft.geometry.box import Shape
+
+CACHE_LINE = 64
+
+# Axes from the slowest to the fastest in memory.
+Order = tuple[int, ...]
+
+
+def round_up(size: int, multiple: int = CACHE_LINE) -> int:
+    return -(-size // multiple) * multiple
+
+
+def padded(stride: int) -> int:
+    """A stride that starts rows on cache lines and does not map them all to the same few cache sets."""
+    if stride < 8 * CACHE_LINE:
+        return stride
+    stride = round_up(stride)
+    return stride + CACHE_LINE if stride % 1024 == 0 else stride
+
+
+def lay_out(shape: Shape, order: Order, itemsize: int, *, pad: bool) -> tuple[Shape, int]:
+    """The strides, and the bytes that the array takes."""
+    strides, size = [0] * len(shape), itemsize
+    for axis in reversed(order):
+        strides[axis] = size
+        size *= shape[axis]
+        if pad and shape[axis] > 1:
+            size = padded(size)
+    return tuple(strides), size

@@ -1,0 +1,76 @@
+"""Where data lies between passes.
+
+The first and last pass have the caller's arrays on one side. Every other pass has a home: an array in plan memory
+for each of its boxes, which ranks of the same group read and write directly. Homes alternate between two arenas,
+and a pass works in its predecessor's home when it can reach all of it, so one node needs one array.
+"""
+
+import os
+from dataclasses import dataclass
+
+from distfft.geometry.box import Box, Shape, with_length
+from distfft.geometry.partition import Partition
+from distfft.geometry.strides import Order, lay_out, round_up
+from distfft.planning.problem import DType, Topology
+from distfft.planning.route import Leg, Route
+from distfft.planning.steps import Arena, Segment
+
+# Shorter contiguous runs waste most of the memory bandwidth.
+GOOD_RUN_BYTES = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Home:
+    leg: Leg
+    order: Order
+    field: int
+    arena_number: int
+
+    def segment(self, partition: Partition, row: int, dtype: DType) -> Segment:
+        """The array of one box. A real line and its half spectrum take the same place, one after the other."""
+        owner = int(partition.owner[row])
+        offset = sum(self._lay_out(earlier)[1] for earlier in range(partition.rows_of(owner).start, row))
+        strides = with_length(self._lay_out(row)[0], self.order[-1], dtype.itemsize)
+        return Segment(partition.box(row), Arena(owner, self.field, self.arena_number), offset, strides)
+
+    def size(self, rank: int) -> int:
+        return sum(self._lay_out(row)[1] for row in self.leg.after.rows_of(rank))
+
+    def is_one_span(self, whole: Box, part: Box) -> bool:
+        """Whether a part is cut from its array along the slowest axis alone, so that it can travel as it lies."""
+        return all(whole.shape[axis] == part.shape[axis] for axis in self.order[1:])
+
+    def _lay_out(self, row: int) -> tuple[Shape, int]:
+        strides, size = lay_out(self.leg.after.box(row).shape, self.order, self.leg.dtype_out.itemsize, pad=True)
+        return strides, round_up(size)
+
+
+def find_homes(route: Route, topology: Topology, field: int) -> list[Home | None]:
+    """Each leg's home. With two legs, the second has one only to read from."""
+    homes: list[Home | None] = [None] * len(route)
+    for position in range(1, max(len(route) - 1, min(len(route), 2))):
+        leg, earlier = route[position], homes[position - 1]
+        reachable = topology.groups == 1 or (earlier and earlier.leg.after.ownership == leg.before.ownership)
+        if earlier and reachable and not leg.reshaping:
+            homes[position] = earlier
+        else:
+            order = _order(leg, route[position - 1], topology)
+            homes[position] = Home(leg, order, field, 1 - earlier.arena_number if earlier else 0)
+    return homes
+
+
+def _order(leg: Leg, previous: Leg, topology: Topology) -> Order:
+    extents = leg.after.least_extents
+    axes = range(len(extents))
+    if leg.reshaping:
+        fastest = leg.reshaping.axis
+    else:
+        # Best is the axis that the previous pass did last, whose lines it can then write as they are.
+        wishes = [*previous.axes[-1:], *reversed(axes)]
+        if os.environ.get("X_FAST"):
+            wishes.insert(0, int(os.environ["X_FAST"]))
+        fastest = max(wishes, key=lambda axis: min(extents[axis] * leg.dtype_out.itemsize, GOOD_RUN_BYTES))
+    # Axes that are gathered here go slowest: each peer's part is then one span.
+    gathered = [axis for axis in previous.after.cut_axes if axis not in leg.before.cut_axes]
+    slower = sorted((axis for axis in axes if axis != fastest), key=lambda axis: (axis not in gathered) ^ bool(os.environ.get("X_ORD")))
+    return (*slower, fastest)

@@ -1,0 +1,113 @@
+"""What is to be computed, and on what machine, as data."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from distfft.geometry.box import Shape, with_length
+from distfft.geometry.partition import Integers
+
+DType = np.dtype[Any]
+NORMS = ("backward", "ortho", "forward", "none")
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A one-dimensional transform of every line along `axis`, never normalised."""
+
+    axis: int
+    kind: Literal["fft", "rfft"]
+    length_in: int
+    length_out: int
+    dtype_in: DType
+    dtype_out: DType
+    inverse: bool = False
+
+    @property
+    def length(self) -> int:
+        """The logical length, which is that of the space side."""
+        return self.length_out if self.inverse else self.length_in
+
+    @property
+    def reshapes(self) -> bool:
+        return (self.length_in, self.dtype_in) != (self.length_out, self.dtype_out)
+
+    @property
+    def line_bytes(self) -> int:
+        return max(self.length_in * self.dtype_in.itemsize, self.length_out * self.dtype_out.itemsize)
+
+    def reversed(self) -> "Operation":
+        return Operation(
+            self.axis, self.kind, self.length_out, self.length_in, self.dtype_out, self.dtype_in, not self.inverse
+        )
+
+
+@dataclass(frozen=True)
+class Problem:
+    shape: Shape
+    dtype: DType
+    axes: tuple[int, ...]
+    norm: str
+
+    @property
+    def halved_axis(self) -> int | None:
+        return self.axes[-1] if self.dtype.kind == "f" else None
+
+    @property
+    def spectrum_dtype(self) -> DType:
+        return np.promote_types(self.dtype, np.complex64)
+
+    @property
+    def spectrum_shape(self) -> Shape:
+        axis = self.halved_axis
+        return self.shape if axis is None else with_length(self.shape, axis, self.shape[axis] // 2 + 1)
+
+    @cached_property
+    def operations(self) -> tuple[Operation, ...]:
+        """The forward transform: the real axis first, then the others from the fastest in C order."""
+        halved, spectral = self.halved_axis, self.spectrum_dtype
+        operations = [
+            Operation(axis, "fft", self.shape[axis], self.shape[axis], spectral, spectral)
+            for axis in sorted(self.axes, reverse=True)
+            if axis != halved and self.shape[axis] > 1
+        ]
+        if halved is not None:
+            real = Operation(halved, "rfft", self.shape[halved], self.spectrum_shape[halved], self.dtype, spectral)
+            operations.insert(0, real)
+        return tuple(operations)
+
+    def norm_factor(self, inverse: bool) -> float:
+        points = math.prod(self.shape[axis] for axis in self.axes)
+        if self.norm == "ortho":
+            return 1 / math.sqrt(points)
+        return 1 / points if self.norm == ("backward" if inverse else "forward") else 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    """Ranks with the same group number can reach each other's stage memory; the rest need messages."""
+
+    group: Integers
+
+    @classmethod
+    def unshared(cls, ranks: int) -> "Topology":
+        return cls(np.arange(ranks))
+
+    @property
+    def ranks(self) -> int:
+        return len(self.group)
+
+    @cached_property
+    def groups(self) -> int:
+        return len(np.unique(self.group))
+
+    @cached_property
+    def ranks_by_group(self) -> Integers:
+        return np.argsort(self.group, kind="stable")
+
+    def sharers(self, rank: int) -> int:
+        """The size of this rank's group."""
+        return int(np.count_nonzero(self.group == self.group[rank]))

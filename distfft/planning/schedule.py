@@ -1,0 +1,82 @@
+"""One rank's flat list of steps, for any number of fields. No rank builds another's."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from distfft.planning.homes import find_homes
+from distfft.planning.moves import Move
+from distfft.planning.problem import Topology
+from distfft.planning.route import Route
+from distfft.planning.steps import Arena, Barrier, CallerBrick, Message, Pass, Port, Segment, Start, Step, Wait
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A rank's passes on one leg, and the messages that follow them."""
+
+    passes: tuple[Pass, ...]
+    sends: tuple[Message, ...]
+    receives: tuple[Message, ...]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    forward: tuple[Step, ...]
+    inverse: tuple[Step, ...]
+    arenas: dict[Arena, int]  # this rank's own, with their sizes in bytes
+
+
+def build_schedule(fields: Sequence[Route], topology: Topology, rank: int) -> Schedule:
+    """Fields advance together, so they share barriers and rounds of messages."""
+    arenas: Counter[Arena] = Counter()
+    stages = [list(_stages(route, field, topology, rank, arenas)) for field, route in enumerate(fields)]
+    barriers = int(topology.sharers(rank) > 1)
+    forward: list[Step] = []
+    inverse: list[Step] = []
+    for number, together in enumerate(itertools.zip_longest(*stages, fillvalue=Stage((), (), ()))):
+        passes = [step for stage in together for step in stage.passes]
+        forward += passes
+        inverse[:0] = [step.reversed() for step in passes]
+        if number + 1 < max(map(len, stages)):
+            sends = tuple(message for stage in together for message in stage.sends)
+            receives = tuple(message for stage in together for message in stage.receives)
+            forward += _handover(Start(number, sends, receives), barriers, topology)
+            inverse[:0] = _handover(Start(number, receives, sends), barriers, topology)
+    return Schedule(tuple(forward), tuple(inverse), dict(arenas))
+
+
+def _handover(start: Start, barriers: int, topology: Topology) -> list[Step]:
+    fence: list[Step] = [Barrier(start.stage)] * barriers
+    if topology.groups == 1:
+        return fence
+    # Arenas are reused. Before the messages, a neighbour may still be reading where they will land;
+    # after them, it must not write where they have yet to leave from.
+    exchange: list[Step] = [start, Wait(start.stage)] if start.sends or start.receives else []
+    return [*fence, *exchange, *fence]
+
+
+def _stages(route: Route, field: int, topology: Topology, rank: int, arenas: Counter[Arena]) -> Iterator[Stage]:
+    homes = find_homes(route, topology, field)
+    for home in filter(None, homes):
+        arenas |= Counter({Arena(rank, field, home.arena_number): home.size(rank)})
+    sources: Sequence[CallerBrick | tuple[Segment, ...]]
+    targets: Sequence[CallerBrick | tuple[Segment, ...]]
+    sources = [CallerBrick("space", field, number) for number in range(len(route[0].before.rows_of(rank)))]
+    for position, leg in enumerate(route):
+        boxes = list(zip(leg.before.boxes_of(rank), leg.after.boxes_of(rank), strict=True))
+        if position + 1 < len(route):
+            move = Move(leg, route[position + 1], homes[position], homes[position + 1], topology)
+            outgoing, incoming = move.outgoing(rank), move.incoming(rank)
+            arenas |= Counter({move.spare_arena(rank): outgoing.packed_bytes + incoming.packed_bytes})
+            targets, sends, receives = outgoing.segments, outgoing.messages, incoming.messages
+        else:
+            targets, sends, receives = [CallerBrick("spectrum", field, number) for number in range(len(boxes))], [], []
+        passes = tuple(
+            Pass(position, Port(before, leg.dtype_in, source), leg.operations, Port(after, leg.dtype_out, target))
+            for (before, after), source, target in zip(boxes, sources, targets, strict=True)
+        )
+        yield Stage(passes, tuple(sends), tuple(receives))
+        if position + 1 < len(route):
+            sources = incoming.segments

@@ -1,0 +1,1 @@
+"""Moving bytes between peers, and agreeing with them. Nothing here knows about axes."""

@@ -1,0 +1,65 @@
+"""Point-to-point messages of strided bytes, which MPI reads and writes where they lie."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from distfft.transport.mpi import mpi, wait
+
+# Counts stay below this, since some MPI libraries still hold them in 32 bits.
+LARGEST_COUNT = 2**30
+
+
+class Region(NamedTuple):
+    """Memory to exchange with `peer`. Elements travel in C order of `shape`."""
+
+    peer: int
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @classmethod
+    def of(cls, peer: int, array: NDArray[Any]) -> "Region":
+        return cls(peer, array.ctypes.data, array.shape, array.strides, array.itemsize)
+
+
+def start(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> list[Any]:
+    """Messages between a pair of ranks match in the order given. The memory must outlive the requests."""
+    # Each rank begins with its neighbour, so that they do not all send to rank 0 first.
+    staggered = sorted(sends, key=lambda region: (region.peer - comm.rank) % comm.size)
+    return [_post(comm.Irecv, region) for region in receives] + [_post(comm.Isend, region) for region in staggered]
+
+
+def exchange(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> None:
+    wait(start(comm, sends, receives))
+
+
+def _post(function: Any, region: Region) -> Any:
+    run, repeats = region.itemsize, list(zip(region.shape, region.strides, strict=True))
+    while repeats and (repeats[-1][0] == 1 or repeats[-1][1] == run):
+        run *= repeats.pop()[0]
+    memory = mpi().buffer.fromaddress(region.address, run)
+    if not repeats and run <= LARGEST_COUNT:
+        return function([memory, run, mpi().BYTE], region.peer)
+    made = [_repeated(mpi().BYTE, run, 1)]
+    for count, stride in reversed(repeats):
+        made.append(_repeated(made[-1], count, stride))
+    try:
+        return function([memory, 1, made[-1].Commit()], region.peer)
+    finally:
+        for datatype in made:  # MPI keeps a type until the messages that use it are done
+            datatype.Free()
+
+
+def _repeated(element: Any, count: int, stride: int) -> Any:
+    if count <= LARGEST_COUNT:
+        return element.Create_contiguous(count) if element is mpi().BYTE else element.Create_hvector(count, 1, stride)
+    chunks, rest = divmod(count, LARGEST_COUNT)
+    chunk = _repeated(element, LARGEST_COUNT, stride)
+    parts = [chunk.Create_hvector(chunks, 1, LARGEST_COUNT * stride), _repeated(element, rest, stride)]
+    whole = mpi().Datatype.Create_struct([1, 1], [0, (count - rest) * stride], parts)
+    for datatype in chunk, *parts:
+        datatype.Free()
+    return whole

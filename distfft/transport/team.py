@@ -1,0 +1,97 @@
+"""distfft's private view of a communicator, and agreement between its ranks.
+
+It is made once per communicator and kept as its attribute, so plans create no MPI objects and closing one never
+communicates.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from distfft import errors
+from distfft.errors import DistFFTError
+from distfft.transport.mpi import mpi, wait, world
+
+
+class Team:
+    def __init__(self, comm: Any) -> None:
+        self.comm = comm.Dup()
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+        self.node = self.comm.Split_type(mpi().COMM_TYPE_SHARED, key=self.rank)
+        # For each rank, the lowest rank on its node.
+        self.node_of = np.array(self.comm.allgather(self.node.bcast(self.rank)))
+        self.plans_made = 0
+
+    @staticmethod
+    def of(comm: Any) -> "Team":
+        """Collective the first time."""
+        comm = world() if comm is None else comm
+        if not isinstance(comm, mpi().Intracomm) or not comm:
+            raise DistFFTError(f"comm must be an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
+        team: Team | None = comm.Get_attr(_team_key())
+        if team is None:
+            team = Team(comm)
+            comm.Set_attr(_team_key(), team)
+        return team
+
+    @contextmanager
+    def agree(self, call: str) -> Iterator[None]:
+        """Runs local work, then raises on every rank if it failed on any, or if they are in different calls.
+
+        No rank leaves before all have entered, so this also fences the previous call's use of shared memory.
+        """
+        if not self.comm or mpi().Is_finalized():
+            raise DistFFTError("the plan's communicator has been freed")
+        try:
+            yield
+        except BaseException as error:
+            self._settle(call, error)
+        self._settle(call, None)
+
+    def _settle(self, call: str, failure: BaseException | None) -> None:
+        if self.size > 1:
+            digest = int.from_bytes(hashlib.blake2b(call.encode(), digest_size=7).digest())
+            votes = np.array([failure is not None, digest, -digest])
+            wait([self.comm.Iallreduce(mpi().IN_PLACE, votes, mpi().MAX)])
+            if not votes[0] and votes[1] == -votes[2]:
+                return
+        elif failure is None:
+            return
+        reports = self.comm.allgather((call, None if failure is None else _describe(failure)))
+        if failure is not None and not isinstance(failure, Exception):
+            raise failure
+        raise _common_error(reports) from failure
+
+
+def _describe(failure: BaseException) -> tuple[str, str]:
+    """The error's class among distfft's, and its text. The error itself might not survive pickling."""
+    known = [kind.__name__ for kind in type(failure).__mro__ if kind.__module__ == errors.__name__]
+    return (known[0], str(failure)) if known else (DistFFTError.__name__, f"{type(failure).__name__}: {failure}")
+
+
+def _common_error(reports: list[tuple[str, tuple[str, str] | None]]) -> Exception:
+    failures = [(rank, *failure) for rank, (_, failure) in enumerate(reports) if failure]
+    if not failures:
+        rank = next(rank for rank, (call, _) in enumerate(reports) if call != reports[0][0])
+        return DistFFTError(f"ranks disagree: rank 0 called {reports[0][0]}, but rank {rank} called {reports[rank][0]}")
+    rank, kind, text = failures[0]
+    if not re.search(rf"\brank {rank}\b", text):
+        text = f"rank {rank}: {text}"
+    if len(failures) > 1:
+        text += f" ({len(failures)} of {len(reports)} ranks failed)"
+    return getattr(errors, kind)(text)  # type: ignore[no-any-return]
+
+
+@cache
+def _team_key() -> int:
+    def free(comm: Any, key: int, team: Team) -> None:
+        team.node.Free()
+        team.comm.Free()
+
+    return mpi().Comm.Create_keyval(delete_fn=free)  # type: ignore[no-any-return]
