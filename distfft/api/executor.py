@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from distfft.api.arrays import Array
 from distfft.api.binding import Bindings, safe_to_read
 from distfft.api.blueprint import Blueprint
-from distfft.backends.host_memory import aligned_bytes
+from distfft.backends.host_memory import workspace_memory
 from distfft.geometry.strides import round_up
 from distfft.planning.steps import Arena, Barrier, CallerBrick, Message, Pass, Start, Step
 from distfft.transport import messages, shared_memory
@@ -61,7 +61,7 @@ class Executor:
         else:
             memory, starts, arenas, shared = None, [0], [own], None
         with team.agree("the allocation of a plan's memory"):
-            memory = aligned_bytes(size) if memory is None else memory
+            memory = workspace_memory(size) if memory is None else memory
         self.memory, self.allocated = memory, True
         self._addresses = {
             arena: memory.ctypes.data + start + offset

@@ -60,6 +60,7 @@ def find_route(problem: Problem, space: Partition | None, spectrum: Partition | 
         if route:
             cost += costs.move_cost(route[-1].after, partition, topology)
         left = tuple(operation for operation in left if operation not in operations)
+        cost += len(left)  # among equals, work early: a copy is better last, where it can take over an axis
         heapq.heappush(frontier, (cost, next(ties), (*route, leg), left))
 
     @cache

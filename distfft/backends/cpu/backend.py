@@ -12,7 +12,7 @@ from distfft.backends.cpu.mkl_engine import MklEngine, find_mkl
 from distfft.backends.cpu.program import End, Program
 from distfft.backends.cpu.scipy_engine import ScipyEngine
 from distfft.backends.cpu.tiles import Access, tile_pass
-from distfft.backends.host_memory import aligned_bytes
+from distfft.backends.host_memory import workspace_memory
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
 from distfft.geometry.strides import lay_out
@@ -45,7 +45,7 @@ class CpuBackend:
     def release(self) -> None:
         self._programs: dict[Pass, dict[tuple[Any, ...], Program]] = {}
         self._transforms: dict[LineGroup, LineTransform] = {}
-        self._scratch = aligned_bytes(0)
+        self._scratch = workspace_memory(0)
 
     def scratch_bytes(self, step: Pass) -> int:
         return tile_pass(step, _usual_access(step.source), _usual_access(step.target), self._engine).scratch_bytes
@@ -84,7 +84,7 @@ class CpuBackend:
         writing = _end(step.target, target, arenas, direct=not (cold or in_place), cold=cold and not in_place)
         tiling = tile_pass(step, reading.access, writing.access, self._engine)
         if len(self._scratch) < tiling.scratch_bytes:
-            self._scratch = aligned_bytes(tiling.scratch_bytes)
+            self._scratch = workspace_memory(tiling.scratch_bytes)
         return Program(step, tiling, reading, writing, self._scratch, self._plan_lines)
 
     def _plan_lines(self, group: LineGroup) -> LineTransform:

@@ -90,15 +90,6 @@ def drain_stores(typing: Any) -> Any:
     return types.void(), emit
 
 
-@intrinsic
-def copy_bytes(typing: Any, source: Any, target: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        source, target = (builder.inttoptr(address, I8.as_pointer()) for address in args[:2])
-        cgutils.raw_memcpy(builder, target, source, args[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), emit
-
-
 def copier(size: int, stream_alignment: int = 0) -> Callable[[int, int], None]:
     """`copy(source, target)` of `size` bytes. Given the target's alignment, it writes past the cache."""
     word = ir.IntType(8 * size) if size <= 8 else ir.VectorType(I64, size // 8)

@@ -32,7 +32,7 @@ END = _record("segments segment_count is_block itemsize direct cold rows kernel 
 #   pitch                     between lines in scratch
 #   zeroed_*                  offsets in a line of the imaginary parts that a real inverse must ignore, or 0
 SWEEP = _record(
-    "axis length_out engine handle group pitch prefetch_distance zeroed_first zeroed_last",
+    "axis length_out engine handle group pitch zeroed_first zeroed_last",
     "lengths tile order",
     source=END,
     target=END,

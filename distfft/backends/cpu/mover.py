@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import njit
 
-from distfft.backends.cpu.intrinsics import copier, copy_bytes, prefetch, stack_integers, transposer
+from distfft.backends.cpu.intrinsics import copier, prefetch, stack_integers, transposer
 from distfft.backends.cpu.jobs import MAX_AXES
 from distfft.geometry.strides import CACHE_LINE
 
@@ -16,19 +16,38 @@ Integers = Any  # a pointer to int64, indexed like an array
 CACHED, COLD_SOURCE, COLD_TARGET = 0, 1, 2
 # How far ahead of a transposing copy its rows are requested. Hardware does not follow such strides.
 PREFETCH_BYTES = 4096
+PAGE = 4096
+# A longer run would push itself out of the cache before it is used.
+LONGEST_PREFETCH = 128 * 1024
 
-_copy_1, _copy_2, _copy_4, _copy_8, _copy_16 = (copier(size) for size in (1, 2, 4, 8, 16))
+_copy_1, _copy_2, _copy_4, _copy_8, _copy_16, _copy_64 = (copier(size) for size in (1, 2, 4, 8, 16, 64))
 _stream_4, _stream_16, _stream_64 = copier(4, 4), copier(16, 16), copier(64, 32)
 
 
 @native
-def prefetch_run(address: int, size: int) -> None:
-    for offset in range(0, size, CACHE_LINE):
-        prefetch(address + offset)
+def prefetch_ahead(address: int, size: int, stride: int) -> None:
+    """Called at each run of a walk in steps of `stride`, requests those that come next."""
+    if size > LONGEST_PREFETCH:
+        return
+    start = address + stride * (1 + PREFETCH_BYTES // (2 * size))
+    end = start + size
+    if size <= stride <= size + size // 2:
+        # Memory answers much faster to whole pages than to runs that straddle two.
+        start, end = (address + 2 * PAGE - 1) & -PAGE, (address + stride + 2 * PAGE - 1) & -PAGE
+    for line in range(start, end, CACHE_LINE):
+        prefetch(line)
 
 
 @native
-def stream_run(source: int, target: int, size: int) -> None:
+def _copy_run(source: int, target: int, size: int) -> None:
+    """At least a cache line. The C library's memcpy is several times slower at some distances between the two."""
+    for done in range(0, size, CACHE_LINE):
+        offset = min(done, size - CACHE_LINE)
+        _copy_64(source + offset, target + offset)
+
+
+@native
+def _stream_run(source: int, target: int, size: int) -> None:
     """Writes past the cache, which saves reading the target first. The target is aligned to 4 bytes."""
     done = 0
     while done < size and (target + done) % 16:
@@ -112,14 +131,16 @@ def _copy_elements(source: int, source_stride: int, target: int, target_stride: 
 @native
 def _copy_plane(source: int, target: int, counts: Integers, reads: Integers, writes: Integers, itemsize: int, cold: int) -> None:
     """The first two axes: the target's fastest, then the source's."""
-    if reads[0] == itemsize == writes[0]:
+    if reads[0] == itemsize == writes[0] and counts[0] * itemsize >= CACHE_LINE:
         size = counts[0] * itemsize
         streaming = cold == COLD_TARGET and size >= 4 * CACHE_LINE and (target | writes[1] | size) % 4 == 0
         for row in range(counts[1]):
+            if cold == COLD_SOURCE:
+                prefetch_ahead(source + row * reads[1], size, reads[1])
             if streaming:
-                stream_run(source + row * reads[1], target + row * writes[1], size)
+                _stream_run(source + row * reads[1], target + row * writes[1], size)
             else:
-                copy_bytes(source + row * reads[1], target + row * writes[1], size)
+                _copy_run(source + row * reads[1], target + row * writes[1], size)
     elif reads[1] == itemsize == writes[0] and itemsize >= 8 and min(counts[0], counts[1]) * itemsize >= CACHE_LINE:
         if itemsize == 16:
             _transpose_plane_16(source, reads[0], target, writes[1], counts[0], counts[1], cold)

@@ -1,6 +1,5 @@
 """A tiled pass written out as the records that the compiled loop reads."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +12,6 @@ from distfft.backends.cpu.jobs import PASS, SWEEP
 from distfft.backends.cpu.tiles import Access, Sweep, Tiling
 from distfft.geometry.box import Box, Shape
 from distfft.planning.steps import Pass
-
-# Lines are requested this far before their turn.
-PREFETCH_BYTES = int(os.environ.get("X_PF", 4096))
 
 
 @dataclass(frozen=True)
@@ -80,9 +76,6 @@ class Program:
         operation, ndim = sweep.operation, len(sweep.tile)
         record["axis"], record["group"], record["pitch"] = sweep.axis, sweep.group, sweep.pitch
         record["tile"][:ndim], record["order"][:ndim] = sweep.tile, sweep.order
-        if ndim > 1:
-            lines_ahead = -(-PREFETCH_BYTES // (sweep.tile[sweep.axis] * source.access.itemsize))
-            record["prefetch_distance"] = lines_ahead * source.access.strides[sweep.order[1]]
         reads_in_place = writes_in_place = True
         if operation:
             record["length_out"] = operation.length_out

@@ -10,12 +10,10 @@ from numba import from_dtype, int32, int64
 
 from distfft.backends.cpu.intrinsics import address_of, call, drain_stores, pointer, stack_integers
 from distfft.backends.cpu.jobs import MAX_AXES, PASS, SWEEP
-from distfft.backends.cpu.mover import CACHED, COLD_SOURCE, COLD_TARGET, Integers, copy_box, native, prefetch_run
+from distfft.backends.cpu.mover import CACHED, COLD_SOURCE, COLD_TARGET, Integers, copy_box, native, prefetch_ahead
 
 Record = Any
 _PASS, _SWEEP, _SWEEP_BYTES = from_dtype(PASS), from_dtype(SWEEP), SWEEP.itemsize
-# A longer line would push itself out of the cache before it is used.
-LONGEST_PREFETCH = 128 * 1024
 
 
 @native
@@ -161,8 +159,7 @@ def _run_lines(
     for axis in range(ndim):
         loading[axis] = storing[axis] = corner[axis]
         lines *= 1 if axis == sweep.axis else extent[axis]
-    line_bytes = length_in * source.itemsize
-    fetching = source.cold and read_from != source.rows and line_bytes <= LONGEST_PREFETCH
+    fetching = source.cold and read_from != source.rows and ndim > 1
     for first in range(0, lines, sweep.group):
         count = min(sweep.group, lines - first)
         current, output = read_from, write_to
@@ -170,7 +167,7 @@ def _run_lines(
             current = source.kernel_rows if sweep.engine or target.kernel else output
         for line in range(count):
             if fetching:
-                prefetch_run(read_from + sweep.prefetch_distance, line_bytes)
+                prefetch_ahead(read_from, length_in * source.itemsize, reads[sweep.order[1]])
             if source.kernel:
                 into = current + line * sweep.pitch
                 call(source.kernel, (read_from, into, length_in, address_of(loading), sweep.axis, source.parameters))
