@@ -1,7 +1,7 @@
 """Checks on the caller's arrays."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,13 @@ def check_disjoint(name: str, arrays: Sequence[Array]) -> None:
     for (first, one), (second, other) in itertools.combinations(enumerate(arrays), 2):
         if np.shares_memory(one, other):
             raise DistFFTError(f"{name}[{first}] and {name}[{second}] overlap in memory")
+
+
+def identity(call: str, x: Any, out: Any) -> Hashable:
+    """All that the checks and a prepared call depend on, or None unless both are plain arrays."""
+    if type(x) is not np.ndarray or type(out) is not np.ndarray:
+        return None
+    return call, out.flags.writeable, *((a.ctypes.data, a.shape, a.strides, a.dtype) for a in (x, out))
 
 
 def same_view(one: Array, other: Array) -> bool:

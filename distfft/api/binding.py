@@ -1,7 +1,6 @@
 """Ties one call's arrays and callbacks to the bricks that a schedule names."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,29 +15,29 @@ Bindings = dict[CallerBrick, Binding]
 _NO_CALLBACKS = DeviceCallbacks()
 
 
-def bind_side(
-    name: Literal["space", "spectrum"],
-    side: Side,
-    arrays: Sequence[Array],
-    callbacks: Mapping[int, DeviceCallbacks],
+def bind(
+    source: Side,
+    inputs: Sequence[Array],
+    target: Side,
     outputs: Sequence[Array],
-    *,
-    scale: float | None,
-) -> Iterator[tuple[CallerBrick, Binding]]:
-    """The side is stored to when it has a scale, and otherwise loaded from."""
-    occupied = [entry for entry in zip(side.places, side.layout.devices, arrays, strict=True) if entry[2].size]
-    for number, (place, device, array) in enumerate(occupied):
-        entry = callbacks.get(device, _NO_CALLBACKS)
-        function, data = (entry.load_fn, entry.load_data) if scale is None else (entry.store_fn, entry.store_data)
-        factor = 1.0 if scale is None else scale
-        expression = trace(function, data, place, stored=array.dtype, computed=side.dtype, scale=factor)
-        if expression:
-            # A table must read as it was at the call, even if the result is about to overwrite it.
-            expression.tables = [
-                table.copy() if not table.flags.aligned or _may_overlap(table, outputs) else table
-                for table in expression.tables
-            ]
-        yield CallerBrick(name, 0, number), Binding(array, expression)
+    callbacks: Mapping[int, DeviceCallbacks],
+    scale: float,
+) -> Bindings:
+    bindings = {}
+    for side, arrays, factor in (source, inputs, 1.0), (target, outputs, scale):
+        bricks = zip(side.places, side.layout.devices, arrays, strict=True)
+        for number, (place, device, array) in enumerate(brick for brick in bricks if brick[-1].size):
+            entry = callbacks.get(device, _NO_CALLBACKS)
+            function, data = (entry.load_fn, entry.load_data) if side is source else (entry.store_fn, entry.store_data)
+            expression = trace(function, data, place, stored=array.dtype, computed=side.dtype, scale=factor)
+            if expression:
+                # A table must read as it was at the call, even if the result is about to overwrite it.
+                expression.tables = [
+                    table.copy() if not table.flags.aligned or _may_overlap(table, outputs) else table
+                    for table in expression.tables
+                ]
+            bindings[CallerBrick(side.name, 0, number)] = Binding(array, expression)
+    return bindings
 
 
 def safe_to_read(source: Binding, target: Binding, outputs: Sequence[Array]) -> Binding:

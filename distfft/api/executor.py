@@ -79,7 +79,7 @@ class Executor:
         self.blueprint.backend.release()
 
     def prepare(self, inverse: bool, bindings: Bindings, outputs: Sequence[Array]) -> list[Action]:
-        """Local. Does all that can fail, and touches none of the caller's data."""
+        """Local. Does all that can fail, and touches none of the caller's data. `bindings` must outlive the run."""
         schedule = self.blueprint.schedule
         steps = schedule.inverse if inverse else schedule.forward
         return [(step, self._action(step, bindings, outputs)) for step in steps]
@@ -91,7 +91,8 @@ class Executor:
                 for port in (step.source, step.target)
             )
             if source and target:
-                source = safe_to_read(source, target, outputs)
+                assert isinstance(step.source.memory, CallerBrick)
+                source = bindings[step.source.memory] = safe_to_read(source, target, outputs)
             return self.blueprint.backend.prepare(step, source, target, self._addresses)
         if isinstance(step, Barrier):
             return lambda: wait([self._team.node.Ibarrier()])

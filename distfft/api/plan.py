@@ -3,13 +3,14 @@
 import math
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 from distfft.api.arguments import problem_from, scale_from, transport_from
-from distfft.api.binding import Bindings, bind_side
+from distfft.api.arrays import identity
+from distfft.api.binding import bind
 from distfft.api.blueprint import Blueprint
-from distfft.api.executor import Executor
+from distfft.api.executor import Action, Executor
 from distfft.api.layouts import layout_request, resolve_layouts
 from distfft.api.report import report
 from distfft.api.side import Layout, Side
@@ -22,6 +23,7 @@ from distfft.transport.team import Team
 
 # A plan warns when it has to bring more than this onto a single rank.
 QUIET_GATHER_BYTES = 2**26
+REMEMBERED_CALLS = 32
 
 
 def plan(
@@ -93,10 +95,11 @@ class Plan:
         self._problem = problem = executor.blueprint.problem
         self._name = f"plan {team.plans_made}"
         self._closed = False
+        self._repeats: dict[Hashable, list[Action]] = {}
         # Calls share the plan's memory, and run without the interpreter's lock.
         self._lock = threading.RLock()
-        self.space = Side(f"the space of {self._name}", space, problem.dtype, problem, team)
-        self.spectrum = Side(f"the spectrum of {self._name}", spectrum, problem.spectrum_dtype, problem, team)
+        self.space = Side("space", self._name, space, problem, team)
+        self.spectrum = Side("spectrum", self._name, spectrum, problem, team)
         self.backend = executor.blueprint.backend.name
 
     def forward(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
@@ -130,6 +133,7 @@ class Plan:
         """Frees the plan's memory. Results stay valid."""
         with self._lock:
             self._closed = True
+            self._repeats.clear()
             self._executor.release()
 
     def __enter__(self) -> Self:
@@ -138,13 +142,15 @@ class Plan:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _sides(self, inverse: bool) -> tuple[Side, Side]:
+        return (self.spectrum, self.space) if inverse else (self.space, self.spectrum)
+
     def _callback_map(self, load: Any, store: Any, inverse: bool) -> dict[int, DeviceCallbacks]:
-        source, target = (self.spectrum, self.space) if inverse else (self.space, self.spectrum)
+        source, target = self._sides(inverse)
         return callback_map(load, store, source.placed, target.placed, self._team.rank)
 
     def _transform(self, inverse: bool, x: Any, out: Any, scale: Any, load: Any, store: Any) -> Any:
         executor, factor = self._executor, scale_from(scale)
-        source, target = (self.spectrum, self.space) if inverse else (self.space, self.spectrum)
         call = f"{'inverse' if inverse else 'forward'} with scale {factor} on {self._name}"
         with self._lock:
             with self._team.agree(call):
@@ -152,21 +158,28 @@ class Plan:
                     raise DistFFTError("the plan is closed")
                 if factor is None:
                     raise DistFFTError(f"scale must be a finite real number, not {scale!r}")
-                inputs = source.inputs("x", x)
+                source, target = self._sides(inverse)
                 out = target.empty() if out is None else out
-                outputs = target.outputs("out", out)
-                callbacks = self._callback_map(load, store, inverse)
-                factor *= self._problem.norm_factor(inverse)
-                bindings: Bindings = dict(
-                    [
-                        *bind_side("spectrum" if inverse else "space", source, inputs, callbacks, outputs, scale=None),
-                        *bind_side("space" if inverse else "spectrum", target, outputs, callbacks, outputs, scale=factor),
-                    ]
-                )
-                actions = executor.prepare(inverse, bindings, outputs) if executor.allocated else None
+                # Solvers repeat a few calls on the same arrays, where preparing would rival a small transform.
+                repeat = load is None and store is None and identity(call, x, out)
+                actions = self._repeats.get(repeat)
+                if actions is None:
+                    outputs = target.outputs("out", out)
+                    callbacks = self._callback_map(load, store, inverse)
+                    factor *= self._problem.norm_factor(inverse)
+                    bindings = bind(source, source.inputs("x", x), target, outputs, callbacks, factor)
+                    if executor.allocated:
+                        actions = executor.prepare(inverse, bindings, outputs)
+                        if repeat and all(binding.array is x or binding.array is out for binding in bindings.values()):
+                            self._remember(repeat, actions)
             if actions is None:
                 executor.allocate()
                 with self._team.agree(call):
                     actions = executor.prepare(inverse, bindings, outputs)
             executor.run(actions)
         return out
+
+    def _remember(self, repeat: Hashable, actions: list[Action]) -> None:
+        if len(self._repeats) >= REMEMBERED_CALLS:
+            del self._repeats[next(iter(self._repeats))]
+        self._repeats[repeat] = actions

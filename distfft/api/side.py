@@ -15,7 +15,8 @@ from distfft.geometry.box import Box
 from distfft.geometry.bricks import Brick
 from distfft.geometry.partition import Partition
 from distfft.geometry.strides import Order
-from distfft.planning.problem import DType, Problem
+from distfft.planning.problem import Problem
+from distfft.planning.steps import SideName
 from distfft.transport.messages import Region, exchange
 from distfft.transport.team import Team
 
@@ -33,19 +34,20 @@ class Layout:
 class Side:
     """Where this rank's bricks were given as a list, every per-brick result is a list too."""
 
-    def __init__(self, name: str, layout: Layout, dtype: DType, problem: Problem, team: Team) -> None:
+    def __init__(self, name: SideName, plan: str, layout: Layout, problem: Problem, team: Team) -> None:
+        self.name = name
         self.layout = layout
         self.shape = layout.partition.shape
-        self.dtype = dtype
-        self._name, self._team = name, team
+        self.dtype = problem.dtype if name == "space" else problem.spectrum_dtype
+        self._title, self._team = f"the {name} of {plan}", team
         boxes = layout.partition.boxes_of(team.rank)
         self.placed = list(zip(boxes, layout.devices, strict=True))
-        signed = set(problem.axes) - {problem.halved_axis if dtype != problem.dtype else None}
+        signed = set(problem.axes) - {problem.halved_axis if name == "spectrum" else None}
         negative_from = tuple((n + 1) // 2 if axis in signed else n for axis, n in enumerate(self.shape))
         self.places = [Place(box, number, len(boxes), self.shape, negative_from) for number, box in enumerate(boxes)]
 
     def __repr__(self) -> str:
-        return f"<{self._name}: {self.dtype} {self.shape}, here {', '.join(str(box) for box, _ in self.placed)}>"
+        return f"<{self._title}: {self.dtype} {self.shape}, here {', '.join(str(box) for box, _ in self.placed)}>"
 
     @property
     def bricks(self) -> list[Brick]:
@@ -76,7 +78,7 @@ class Side:
 
     def scatter(self, whole: Any) -> Any:
         """Collective. Hands each rank its part of rank 0's array."""
-        with self._team.agree(f"scatter on {self._name}"):
+        with self._team.agree(f"scatter on {self._title}"):
             local = self.empty()
             parts = []
             if self._team.rank == 0:
@@ -87,7 +89,7 @@ class Side:
 
     def gather(self, local: Any) -> NDArray[Any] | None:
         """Collective. The whole array on rank 0, and None elsewhere."""
-        with self._team.agree(f"gather on {self._name}"):
+        with self._team.agree(f"gather on {self._title}"):
             arrays = [array.astype(self.dtype, copy=False) for array in self.inputs("the local array", local)]
             whole = np.empty(self.shape, self.dtype) if self._team.rank == 0 else None
         exchange(self._team.comm, self._own_regions(arrays), [] if whole is None else self._parts_of(whole))

@@ -30,7 +30,10 @@ class Backend(Protocol):
     def prepare(
         self, step: Pass, source: Binding | None, target: Binding | None, arenas: Mapping[Arena, int]
     ) -> Callable[[], None]:
-        """Does all that can fail, given each arena's address, and returns the function that runs the pass."""
+        """Does all that can fail, given each arena's address, and returns the function that runs the pass.
+
+        The function holds only the addresses of the bound arrays and tables.
+        """
 
     def release(self) -> None:
         """Frees scratch memory and vendor plans."""

@@ -5,7 +5,6 @@ for each of its boxes, which ranks of the same group read and write directly. Ho
 and a pass works in its predecessor's home when it can reach all of it, so one node needs one array.
 """
 
-import os
 from dataclasses import dataclass
 
 from distfft.geometry.box import Box, Shape, with_length
@@ -67,10 +66,8 @@ def _order(leg: Leg, previous: Leg, topology: Topology) -> Order:
     else:
         # Best is the axis that the previous pass did last, whose lines it can then write as they are.
         wishes = [*previous.axes[-1:], *reversed(axes)]
-        if os.environ.get("X_FAST"):
-            wishes.insert(0, int(os.environ["X_FAST"]))
         fastest = max(wishes, key=lambda axis: min(extents[axis] * leg.dtype_out.itemsize, GOOD_RUN_BYTES))
     # Axes that are gathered here go slowest: each peer's part is then one span.
     gathered = [axis for axis in previous.after.cut_axes if axis not in leg.before.cut_axes]
-    slower = sorted((axis for axis in axes if axis != fastest), key=lambda axis: (axis not in gathered) ^ bool(os.environ.get("X_ORD")))
+    slower = sorted((axis for axis in axes if axis != fastest), key=lambda axis: axis not in gathered)
     return (*slower, fastest)

@@ -7,12 +7,14 @@ from typing import Literal
 from distfft.geometry.box import Box, Shape
 from distfft.planning.problem import DType, Operation
 
+SideName = Literal["space", "spectrum"]
+
 
 @dataclass(frozen=True)
 class CallerBrick:
     """The caller's array for one of this rank's non-empty bricks."""
 
-    side: Literal["space", "spectrum"]
+    side: SideName
     field: int
     number: int
 

@@ -6,6 +6,7 @@ communicates.
 
 import hashlib
 import re
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -57,8 +58,8 @@ class Team:
     def _settle(self, call: str, failure: BaseException | None) -> None:
         if self.size > 1:
             digest = int.from_bytes(hashlib.blake2b(call.encode(), digest_size=7).digest())
-            votes = np.array([failure is not None, digest, -digest])
-            wait([self.comm.Iallreduce(mpi().IN_PLACE, votes, mpi().MAX)])
+            votes = array("q", (failure is not None, digest, -digest))
+            wait([self.comm.Iallreduce(mpi().IN_PLACE, [votes, mpi().INT64_T], mpi().MAX)])
             if not votes[0] and votes[1] == -votes[2]:
                 return
         elif failure is None:

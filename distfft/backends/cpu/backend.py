@@ -1,7 +1,7 @@
 """Prepares passes for the CPU, keeping what it builds for the next call with arrays of the same kind."""
 
-import os
 from collections.abc import Callable, Mapping
+from ctypes import addressof
 from typing import Any, NamedTuple
 
 from distfft.backends import Binding
@@ -18,8 +18,8 @@ from distfft.geometry.box import Shape
 from distfft.geometry.strides import lay_out
 from distfft.planning.steps import Arena, CallerBrick, Pass, Port
 
-# A box larger than this will have left the cache before the next pass reads it.
-COLD_BYTES = int(os.environ.get("X_COLD", 4096)) * 1024
+# A larger box will have left the cache before anyone reads it, so it is written past the cache.
+COLD_BYTES = 4 * 2**20
 # Each pass keeps its programs for this many combinations of strides, types and callbacks.
 KEPT_PROGRAMS = 16
 
@@ -35,7 +35,7 @@ class _ArrayKind(NamedTuple):
 
 class CpuBackend:
     name = "cpu"
-    cache_bytes = int(os.environ.get("X_CACHE", 4200)) * 1024
+    cache_bytes = 4 * 2**20
 
     def __init__(self, engine: object) -> None:
         self._engine = _select_engine(engine)
@@ -53,23 +53,17 @@ class CpuBackend:
     def prepare(
         self, step: Pass, source: Binding | None, target: Binding | None, arenas: Mapping[Arena, int]
     ) -> Callable[[], None]:
-        bindings = [(end, binding) for end, binding in ((0, source), (-1, target)) if binding]
-        addresses = [binding.array.ctypes.data for _, binding in bindings]
-        in_place = addresses[0] == addresses[1] if len(addresses) == 2 else step.in_place
-        key = (_kind(source), _kind(target), in_place)
+        source_array, target_array = (binding.array.ctypes.data if binding else 0 for binding in (source, target))
+        key = (_kind(source), _kind(target), source_array == target_array if source and target else step.in_place)
         programs = self._programs.setdefault(step, {})
         program = programs[key] = programs.pop(key, None) or self._build(step, *key, arenas)
         if len(programs) > KEPT_PROGRAMS:
             del programs[next(iter(programs))]
-        alive: list[object] = [bindings]
-        for (end, binding), address in zip(bindings, addresses, strict=True):
-            parameters = binding.expression and pack_parameters(binding.expression)
-            program.bind(end, address, 0 if parameters is None else parameters.ctypes.data)
-            alive.append(parameters)
+        load, store = (pack_parameters(binding.expression if binding else None) for binding in (source, target))
         loop = compiled_loop()
 
-        def run(_alive: object = alive) -> None:
-            if status := loop(program.address):
+        def run() -> None:
+            if status := loop(program.address, source_array, addressof(load), target_array, addressof(store)):
                 raise program.failure(status)
 
         return run
@@ -77,11 +71,11 @@ class CpuBackend:
     def _build(
         self, step: Pass, source: _ArrayKind | None, target: _ArrayKind | None, in_place: bool, arenas: Mapping[Arena, int]
     ) -> Program:
-        # In place, a tile is stored where it has just been read, which is in cache and must not be written early.
-        # Otherwise a cold target is written from scratch, with stores that bypass the cache.
+        # A source is at best in another core's cache. In place, a tile goes back where it has just been read, which
+        # is then in cache, and must not be written early.
         cold = step.target.box.volume * step.target.dtype.itemsize > COLD_BYTES
-        reading = _end(step.source, source, arenas, direct=True, cold=cold)
-        writing = _end(step.target, target, arenas, direct=not (cold or in_place), cold=cold and not in_place)
+        reading = _end(step.source, source, arenas, direct=True, cold=True)
+        writing = _end(step.target, target, arenas, direct=not in_place, cold=cold and not in_place)
         tiling = tile_pass(step, reading.access, writing.access, self._engine)
         if len(self._scratch) < tiling.scratch_bytes:
             self._scratch = workspace_memory(tiling.scratch_bytes)

@@ -18,13 +18,13 @@ from distfft.backends.cpu.emit import line_source
 from distfft.callbacks.expression import Node
 from distfft.errors import CallbackError
 
-_LOOP_SOURCE = "from distfft.backends.cpu.sweep import run_pass\n\ndef entry(job):\n    return run_pass(job)\n"
+_LOOP_SOURCE = "from distfft.backends.cpu.sweep import run_pass\n\ndef entry(a, b, c, d, e):\n    return run_pass(a, b, c, d, e)\n"
 _COMPILED_MODULES = ("compiling", "elementwise", "intrinsics", "jobs", "mover", "sweep")
 
 
 @cache
-def compiled_loop() -> Callable[[int], int]:
-    function = _compile(_LOOP_SOURCE, arguments=1)
+def compiled_loop() -> Callable[..., int]:
+    function = _compile(_LOOP_SOURCE, arguments=5)
     loop: Any = function.ctypes
     loop.code = function  # the machine code lives as long as this object
     return loop  # type: ignore[no-any-return]

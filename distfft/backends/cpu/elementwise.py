@@ -31,10 +31,6 @@ def _by_kind(*, integer: Any = None, real: Any = None, imaginary: Any = None) ->
     return function
 
 
-def _integer_power(base: Any, exponent: Any) -> Any:
-    return base * base if exponent == 2 else np.power(base, exponent)
-
-
 def _real_power(base: Any, exponent: Any) -> Any:
     # The exponent is a parameter, so the common ones are told apart at run time.
     if exponent == 2:
@@ -65,6 +61,6 @@ def _complex_expm1(z: Any) -> Any:
     return complex(math.expm1(z.real) * math.cos(z.imag) - 2 * half * half, math.exp(z.real) * math.sin(z.imag))
 
 
-power = _by_kind(integer=_integer_power, real=_real_power, imaginary=_complex_power)
+power = _by_kind(integer=lambda base, exponent: np.power(base, exponent), real=_real_power, imaginary=_complex_power)
 sign = _by_kind(integer=lambda x: np.sign(x), real=lambda x: np.sign(x), imaginary=_complex_sign)
 expm1 = _by_kind(real=lambda x: np.expm1(x), imaginary=_complex_expm1)

@@ -3,11 +3,9 @@
 Only operation names, types and numbers of nodes reach the source; none of the user's text does.
 """
 
+import ctypes
 import struct
 from collections.abc import Sequence
-
-import numpy as np
-from numpy.typing import NDArray
 
 from distfft.callbacks.expression import Expression, Node
 
@@ -18,8 +16,9 @@ _OWN_FUNCTIONS = {"power", "sign", "expm1"}
 
 def line_source(nodes: Sequence[Node]) -> str:
     """Defines `entry(source, target, count, start, axis, parameters)`, where `start` points to the global index."""
-    before, within = [], []
-    word = sum(node.op == "constant" for node in nodes) * _CONSTANT_BYTES // 8
+    before, within, squaring = [], [], {}
+    constants = {number for number, node in enumerate(nodes) if node.op == "constant"}
+    word = len(constants) * _CONSTANT_BYTES // 8
     for number, node in enumerate(nodes):
         name, dtype = f"v{number}", _type(node)
         if node.op == "constant":
@@ -35,16 +34,33 @@ def line_source(nodes: Sequence[Node]) -> str:
             word += 1 + 2 * count
         else:
             within.append(f"{name} = {dtype}({_formula(node, nodes)})")
+            if node.op == "power" and (exponent := _uncast(node.args[1], nodes)) in constants:
+                squaring[within[-1]] = f"{name} = {dtype}(v{node.args[0]} * v{node.args[0]})", f"v{exponent} == 2"
     within.append(f"pointer(target, {_type(nodes[-1])})[j] = v{len(nodes) - 1}")
-    body = [*before, "for j in range(count):", *(f"    {line}" for line in within), "return 0"]
+    if squaring:
+        # Exponents are parameters, but nearly always 2, and a loop without a general power can be vectorised.
+        squares = _loop([squaring[line][0] if line in squaring else line for line in within])
+        before += [f"if {' and '.join(test for _, test in squaring.values())}:", *_indented(squares)]
     return (
         "import numpy as np\n"
         f"from numba.types import {', '.join(sorted({'int64', *map(_type, nodes)}))}\n"
         "from distfft.backends.cpu import elementwise\n"
         "from distfft.backends.cpu.elementwise import wrap\n"
         "from distfft.backends.cpu.intrinsics import pointer\n\n"
-        "def entry(source, target, count, start, axis, parameters):\n" + "".join(f"    {line}\n" for line in body)
+        "def entry(source, target, count, start, axis, parameters):\n" + "\n".join(_indented(before + _loop(within)))
     )
+
+
+def _loop(body: list[str]) -> list[str]:
+    return ["for j in range(count):", *_indented(body), "return 0"]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _uncast(number: int, nodes: Sequence[Node]) -> int:
+    return nodes[number].args[0] if nodes[number].op == "cast" else number
 
 
 def _type(node: Node) -> str:
@@ -66,13 +82,14 @@ def _formula(node: Node, nodes: Sequence[Node]) -> str:
             # A real factor needs two operations rather than six, and a real divisor no scaling against overflow.
             symbol = "*" if node.op == "multiply" else "/"
             for whole, factor in [node.args, node.args[::-1]][: 2 if node.op == "multiply" else 1]:
-                if nodes[factor].op == "cast" and nodes[nodes[factor].args[0]].dtype.kind != "c":
+                if nodes[_uncast(factor, nodes)].dtype.kind != "c":
                     return f"complex(v{whole}.real {symbol} v{factor}.real, v{whole}.imag {symbol} v{factor}.real)"
     return f"{'elementwise' if node.op in _OWN_FUNCTIONS else 'np'}.{node.op}({', '.join(args)})"
 
 
-def pack_parameters(expression: Expression) -> NDArray[np.uint8]:
+def pack_parameters(expression: Expression | None) -> "ctypes.Array[ctypes.c_char]":
+    expression = expression or Expression()
     parts = [constant.tobytes().ljust(_CONSTANT_BYTES, b"\0") for constant in expression.constants]
     for table in expression.tables:
         parts.append(struct.pack(f"{1 + 2 * table.ndim}q", table.ctypes.data, *table.shape, *table.strides))
-    return np.frombuffer(b"".join(parts), np.uint8)
+    return ctypes.create_string_buffer(b"".join(parts))

@@ -78,6 +78,16 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def touch(typing: Any, address: Any) -> Any:
+    """A load whose value is not used. Unlike a prefetch, the processor cannot drop it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.load_atomic(builder.inttoptr(args[0], I8.as_pointer()), "monotonic", 1)
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
 def drain_stores(typing: Any) -> Any:
     """Streaming stores are weakly ordered; this makes them visible before a barrier says they are."""
 

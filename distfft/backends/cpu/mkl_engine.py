@@ -44,7 +44,7 @@ def _candidates() -> Iterator[Path]:
 
 class MklEngine:
     name = "MKL"
-    points_per_call = 96
+    points_per_call = 48
     works_in_place = False
 
     def __init__(self, library: ctypes.CDLL) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import njit
 
-from distfft.backends.cpu.intrinsics import copier, prefetch, stack_integers, transposer
+from distfft.backends.cpu.intrinsics import copier, prefetch, stack_integers, touch, transposer
 from distfft.backends.cpu.jobs import MAX_AXES
 from distfft.geometry.strides import CACHE_LINE
 
@@ -14,28 +14,24 @@ Integers = Any  # a pointer to int64, indexed like an array
 
 # Which side of a copy lies outside the cache, if any.
 CACHED, COLD_SOURCE, COLD_TARGET = 0, 1, 2
-# How far ahead of a transposing copy its rows are requested. Hardware does not follow such strides.
-PREFETCH_BYTES = 4096
-PAGE = 4096
-# A longer run would push itself out of the cache before it is used.
-LONGEST_PREFETCH = 128 * 1024
+# How much is requested ahead of a strided walk, which hardware does not follow. Further requests would be dropped.
+PREFETCH_BYTES = 2048
+# A longer line would push itself out of the cache before it is used.
+LONGEST_FETCH = 256 * 1024
 
 _copy_1, _copy_2, _copy_4, _copy_8, _copy_16, _copy_64 = (copier(size) for size in (1, 2, 4, 8, 16, 64))
 _stream_4, _stream_16, _stream_64 = copier(4, 4), copier(16, 16), copier(64, 32)
 
 
 @native
-def prefetch_ahead(address: int, size: int, stride: int) -> None:
-    """Called at each run of a walk in steps of `stride`, requests those that come next."""
-    if size > LONGEST_PREFETCH:
-        return
-    start = address + stride * (1 + PREFETCH_BYTES // (2 * size))
-    end = start + size
-    if size <= stride <= size + size // 2:
-        # Memory answers much faster to whole pages than to runs that straddle two.
-        start, end = (address + 2 * PAGE - 1) & -PAGE, (address + stride + 2 * PAGE - 1) & -PAGE
-    for line in range(start, end, CACHE_LINE):
-        prefetch(line)
+def fetch_line(address: int, size: int, stride: int) -> None:
+    """Reads a line in order before an FFT reads it out of order, and requests the next to arrive meanwhile."""
+    if size <= LONGEST_FETCH:
+        for offset in range(0, size, CACHE_LINE):
+            touch(address + offset)
+        touch(address + size - 1)
+        for offset in range(0, min(size, PREFETCH_BYTES), CACHE_LINE):
+            prefetch(address + stride + offset)
 
 
 @native
@@ -47,7 +43,7 @@ def _copy_run(source: int, target: int, size: int) -> None:
 
 
 @native
-def _stream_run(source: int, target: int, size: int) -> None:
+def stream_run(source: int, target: int, size: int) -> None:
     """Writes past the cache, which saves reading the target first. The target is aligned to 4 bytes."""
     done = 0
     while done < size and (target + done) % 16:
@@ -135,12 +131,12 @@ def _copy_plane(source: int, target: int, counts: Integers, reads: Integers, wri
         size = counts[0] * itemsize
         streaming = cold == COLD_TARGET and size >= 4 * CACHE_LINE and (target | writes[1] | size) % 4 == 0
         for row in range(counts[1]):
-            if cold == COLD_SOURCE:
-                prefetch_ahead(source + row * reads[1], size, reads[1])
             if streaming:
-                _stream_run(source + row * reads[1], target + row * writes[1], size)
+                stream_run(source + row * reads[1], target + row * writes[1], size)
             else:
                 _copy_run(source + row * reads[1], target + row * writes[1], size)
+            for offset in range(0, min(size, PREFETCH_BYTES) if cold == COLD_SOURCE else 0, CACHE_LINE):
+                prefetch(source + (row + 1) * reads[1] + offset)
     elif reads[1] == itemsize == writes[0] and itemsize >= 8 and min(counts[0], counts[1]) * itemsize >= CACHE_LINE:
         if itemsize == 16:
             _transpose_plane_16(source, reads[0], target, writes[1], counts[0], counts[1], cold)

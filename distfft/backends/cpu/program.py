@@ -1,7 +1,7 @@
 """A tiled pass written out as the records that the compiled loop reads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from distfft.backends.cpu.engine import LineGroup, LineTransform
 from distfft.backends.cpu.jobs import PASS, SWEEP
 from distfft.backends.cpu.tiles import Access, Sweep, Tiling
 from distfft.geometry.box import Box, Shape
+from distfft.geometry.strides import CACHE_LINE
 from distfft.planning.steps import Pass
 
 
@@ -62,12 +63,6 @@ class Program:
         for name, values in ("lower", box.lower), ("upper", box.upper), ("block", tiling.block), ("order", tiling.order):
             self._job[name][:ndim] = values
         self.address = self._job.ctypes.data
-        self._parameters = self._sweeps["source"]["parameters"], self._sweeps["target"]["parameters"]
-
-    def bind(self, end: int, address: int, parameters: int) -> None:
-        """Points the source (0) or target (-1) at this call's array and callback parameters."""
-        self._tables[end][0, 0] = address
-        self._parameters[end][end] = parameters
 
     def failure(self, status: int) -> BaseException:
         return self._transforms[int(self._job["failed_sweep"])].failure(status)
@@ -86,6 +81,10 @@ class Program:
                 nyquist = operation.length_in - 1 if operation.length % 2 == 0 else 0
                 record["zeroed_first"], record["zeroed_last"] = part, (2 * nyquist + 1) * part
                 reads_in_place &= source.is_block
+        if target.cold:
+            # Streaming goes through the rows that the shift leaves free, and needs whole cache lines to pay.
+            writes_in_place = sweep.shift > 0 and sweep.pitch >= 4 * CACHE_LINE
+            target = replace(target, direct=target.direct and writes_in_place)
         kernel_rows = rows + sweep.rows_bytes
         self._write_end(record["source"], source, reads_in_place, rows + sweep.shift, kernel_rows)
         self._write_end(record["target"], target, writes_in_place, rows, kernel_rows + sweep.kernel_rows_bytes)

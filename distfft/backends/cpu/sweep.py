@@ -10,16 +10,18 @@ from numba import from_dtype, int32, int64
 
 from distfft.backends.cpu.intrinsics import address_of, call, drain_stores, pointer, stack_integers
 from distfft.backends.cpu.jobs import MAX_AXES, PASS, SWEEP
-from distfft.backends.cpu.mover import CACHED, COLD_SOURCE, COLD_TARGET, Integers, copy_box, native, prefetch_ahead
+from distfft.backends.cpu.mover import CACHED, COLD_SOURCE, COLD_TARGET, Integers, copy_box, fetch_line, native, stream_run
 
 Record = Any
 _PASS, _SWEEP, _SWEEP_BYTES = from_dtype(PASS), from_dtype(SWEEP), SWEEP.itemsize
 
 
 @native
-def run_pass(address: int) -> int:
-    """Returns the engine's status."""
+def run_pass(address: int, source_array: int, load_parameters: int, target_array: int, store_parameters: int) -> int:
+    """The arrays are the caller's, or 0 at an end in plan memory. Returns the engine's status."""
     job = pointer(address, _PASS)
+    _bind(_sweep(job, 0).source, source_array, load_parameters)
+    _bind(_sweep(job, job.sweep_count - 1).target, target_array, store_parameters)
     ndim = job.ndim
     lower, upper = stack_integers(MAX_AXES), stack_integers(MAX_AXES)
     for axis in range(ndim):
@@ -28,13 +30,25 @@ def run_pass(address: int) -> int:
         for axis in range(ndim):
             upper[axis] = min(lower[axis] + job.block[axis], job.upper[axis])
         for number in range(job.sweep_count):
-            status = _run_sweep(pointer(job.sweeps + number * _SWEEP_BYTES, _SWEEP), ndim, lower, upper)
+            status = _run_sweep(_sweep(job, number), ndim, lower, upper)
             if status:
                 job.failed_sweep = number
                 return status
         if not _advance(lower, job.lower, job.upper, job.block, job.order, ndim):
             drain_stores()
             return 0
+
+
+@native
+def _sweep(job: Record, number: int) -> Record:
+    return pointer(job.sweeps + number * _SWEEP_BYTES, _SWEEP)
+
+
+@native
+def _bind(end: Record, array: int, parameters: int) -> None:
+    if array:
+        pointer(end.segments, int64)[0] = array
+        end.parameters = parameters
 
 
 @native
@@ -160,14 +174,17 @@ def _run_lines(
         loading[axis] = storing[axis] = corner[axis]
         lines *= 1 if axis == sweep.axis else extent[axis]
     fetching = source.cold and read_from != source.rows and ndim > 1
+    # A finished line is streamed out at once, while it is in the nearest cache, and drains during the next FFT.
+    streaming = target.cold and write_to != target.rows
+    length_out = extent[sweep.axis]
     for first in range(0, lines, sweep.group):
         count = min(sweep.group, lines - first)
-        current, output = read_from, write_to
+        current, output = read_from, target.rows if streaming else write_to
         if source.kernel:
             current = source.kernel_rows if sweep.engine or target.kernel else output
         for line in range(count):
             if fetching:
-                prefetch_ahead(read_from, length_in * source.itemsize, reads[sweep.order[1]])
+                fetch_line(read_from, length_in * source.itemsize, reads[sweep.order[1]])
             if source.kernel:
                 into = current + line * sweep.pitch
                 call(source.kernel, (read_from, into, length_in, address_of(loading), sweep.axis, source.parameters))
@@ -182,9 +199,13 @@ def _run_lines(
                 return status  # type: ignore[no-any-return]
             current = transformed
         for line in range(count):
+            row = current + line * sweep.pitch
             if target.kernel:
-                row, length = current + line * sweep.pitch, extent[sweep.axis]
-                call(target.kernel, (row, write_to, length, address_of(storing), sweep.axis, target.parameters))
+                into = output if streaming else write_to
+                call(target.kernel, (row, into, length_out, address_of(storing), sweep.axis, target.parameters))
+                row = into
+            if streaming:
+                stream_run(row, write_to, length_out * target.itemsize)
             write_to += _next_line(sweep, ndim, storing, corner, extent, writes)
     return 0
 

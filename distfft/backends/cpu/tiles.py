@@ -6,7 +6,6 @@ written in long runs, and small enough for the second-level cache.
 
 import itertools
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,9 +15,9 @@ from distfft.geometry.strides import CACHE_LINE, lay_out, padded, round_up
 from distfft.planning.problem import Operation
 from distfft.planning.steps import Pass
 
-RUN_BYTES = int(os.environ.get("X_RUN", 512))
-LEAST_TILE_BYTES = int(os.environ.get("X_LT", 16)) * 1024
-MOST_TILE_BYTES = int(os.environ.get("X_MT", 256)) * 1024
+RUN_BYTES = 512
+LEAST_TILE_BYTES = 64 * 1024
+MOST_TILE_BYTES = 512 * 1024
 LEAST_BLOCK_BYTES = 128 * 1024
 # A copy with a callback calls it once per line, so it looks for an axis at least this long.
 SHORT_LINE = 16
