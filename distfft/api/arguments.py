@@ -55,7 +55,9 @@ def scale_from(scale: Any) -> float | None:
     if isinstance(scale, np.ndarray) and scale.ndim == 0:
         scale = scale[()]
     try:
-        return float(scale) if isinstance(scale, int | float | np.integer | np.floating) and math.isfinite(scale) else None
+        return (
+            float(scale) if isinstance(scale, int | float | np.integer | np.floating) and math.isfinite(scale) else None
+        )
     except OverflowError:
         return None
 

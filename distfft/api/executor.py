@@ -99,7 +99,9 @@ class Executor:
         return partial(self._start, step) if isinstance(step, Start) else self._wait
 
     def _start(self, step: Start) -> None:
-        self._requests += messages.start(self._team.comm, map(self._region, step.sends), map(self._region, step.receives))
+        self._requests += messages.start(
+            self._team.comm, map(self._region, step.sends), map(self._region, step.receives)
+        )
 
     def _wait(self) -> None:
         wait(self._requests)

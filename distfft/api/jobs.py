@@ -1,4 +1,4 @@
-"""Helpers around a job rather than a plan: its communicator, failing together, and planning for one that is not there."""
+"""What concerns a job rather than a plan: its communicator, failing together, and planning without one."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -57,7 +57,9 @@ def explain(
     """
     per_node = ranks if ranks_per_node is None else ranks_per_node
     if not all(isinstance(count, int) and 1 <= count <= MOST_EXPLAINED_RANKS for count in (ranks, per_node)):
-        raise DistFFTError(f"ranks and ranks per node must be from 1 to {MOST_EXPLAINED_RANKS}, not {ranks} and {per_node}")
+        raise DistFFTError(
+            f"ranks and ranks per node must be from 1 to {MOST_EXPLAINED_RANKS}, not {ranks} and {per_node}"
+        )
     problem = problem_from(shape, dtype, axes, norm)
     unshared = transport_from(transport) == "mpi"
     topology = Topology(np.arange(ranks) // (1 if unshared else per_node))

@@ -101,6 +101,7 @@ class Plan:
         self.space = Side("space", self._name, space, problem, team)
         self.spectrum = Side("spectrum", self._name, spectrum, problem, team)
         self.backend = executor.blueprint.backend.name
+        self.engine = executor.blueprint.backend.engine_name
 
     def forward(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
         """Space to spectrum: load, transform, scale, store. `out` may overlap `x`; otherwise `x` is unchanged."""

@@ -72,7 +72,9 @@ class Side:
 
         def wave_numbers(place: Place) -> tuple[NDArray[np.int64], ...]:
             axes = zip(_indices(place.box), place.negative_from, self.shape, strict=True)
-            return tuple(np.where(index < negative_from, index, index - length) for index, negative_from, length in axes)
+            return tuple(
+                np.where(index < negative_from, index, index - length) for index, negative_from, length in axes
+            )
 
         return self._each(wave_numbers)
 

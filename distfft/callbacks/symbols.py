@@ -116,11 +116,10 @@ class Symbol(NDArrayOperatorsMixin):
 
     __index__ = __array__
 
-    def __getitem__(self, key: Any) -> NoReturn:
+    def __getitem__(self, *key: Any) -> NoReturn:
         raise CallbackError("a callback sees one element, which cannot be indexed; write np.where(condition, a, b)")
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        self[key]
+    __setitem__ = __getitem__
 
 
 def lift(expression: Expression, operand: Any, dtype: DType) -> Symbol:

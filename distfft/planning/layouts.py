@@ -39,6 +39,8 @@ def balanced_with_whole(shape: Shape, whole_axis: int, topology: Topology) -> It
 def recut_with_whole(partition: Partition, axis: int) -> Iterator[Partition]:
     """The partition with its cuts along `axis` moved elsewhere."""
     if axis in partition.cut_axes:
-        whole = [other for other, length in enumerate(partition.shape) if other not in partition.cut_axes and length > 1]
+        whole = [
+            other for other, length in enumerate(partition.shape) if other not in partition.cut_axes and length > 1
+        ]
         for other in sorted(whole, key=lambda other: -partition.shape[other])[:PENCIL_AXES]:
             yield partition.recut(axis, other)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from distfft.planning.homes import find_homes
 from distfft.planning.moves import Move
 from distfft.planning.problem import Topology
-from distfft.planning.route import Route
-from distfft.planning.steps import Arena, Barrier, CallerBrick, Message, Pass, Port, Segment, Start, Step, Wait
+from distfft.planning.route import Leg, Route
+from distfft.planning.steps import Arena, Barrier, CallerBrick, Memory, Message, Pass, Port, SideName, Start, Step, Wait
 
 
 @dataclass(frozen=True)
@@ -58,25 +58,30 @@ def _handover(start: Start, barriers: int, topology: Topology) -> list[Step]:
 
 
 def _stages(route: Route, field: int, topology: Topology, rank: int, arenas: Counter[Arena]) -> Iterator[Stage]:
+    """Also raises each of `arenas` to the size that the field needs."""
     homes = find_homes(route, topology, field)
     for home in filter(None, homes):
         arenas |= Counter({Arena(rank, field, home.arena_number): home.size(rank)})
-    sources: Sequence[CallerBrick | tuple[Segment, ...]]
-    targets: Sequence[CallerBrick | tuple[Segment, ...]]
-    sources = [CallerBrick("space", field, number) for number in range(len(route[0].before.rows_of(rank)))]
-    for position, leg in enumerate(route):
-        boxes = list(zip(leg.before.boxes_of(rank), leg.after.boxes_of(rank), strict=True))
-        if position + 1 < len(route):
-            move = Move(leg, route[position + 1], homes[position], homes[position + 1], topology)
-            outgoing, incoming = move.outgoing(rank), move.incoming(rank)
-            arenas |= Counter({move.spare_arena(rank): outgoing.packed_bytes + incoming.packed_bytes})
-            targets, sends, receives = outgoing.segments, outgoing.messages, incoming.messages
-        else:
-            targets, sends, receives = [CallerBrick("spectrum", field, number) for number in range(len(boxes))], [], []
+    sources: list[Sequence[Memory]] = [_caller_bricks("space", field, route[0], rank)]
+    targets: list[Sequence[Memory]] = []
+    messages: list[tuple[tuple[Message, ...], tuple[Message, ...]]] = []
+    for legs, their_homes in zip(itertools.pairwise(route), itertools.pairwise(homes), strict=True):
+        move = Move(*legs, *their_homes, topology)
+        outgoing, incoming = move.outgoing(rank), move.incoming(rank)
+        arenas |= Counter({move.spare_arena(rank): outgoing.packed_bytes + incoming.packed_bytes})
+        targets.append(outgoing.segments)
+        sources.append(incoming.segments)
+        messages.append((tuple(outgoing.messages), tuple(incoming.messages)))
+    targets.append(_caller_bricks("spectrum", field, route[-1], rank))
+    messages.append(((), ()))
+    for stage, leg in enumerate(route):
+        ends = zip(leg.before.boxes_of(rank), sources[stage], leg.after.boxes_of(rank), targets[stage], strict=True)
         passes = tuple(
-            Pass(position, Port(before, leg.dtype_in, source), leg.operations, Port(after, leg.dtype_out, target))
-            for (before, after), source, target in zip(boxes, sources, targets, strict=True)
+            Pass(stage, Port(before, leg.dtype_in, source), leg.operations, Port(after, leg.dtype_out, target))
+            for before, source, after, target in ends
         )
-        yield Stage(passes, tuple(sends), tuple(receives))
-        if position + 1 < len(route):
-            sources = incoming.segments
+        yield Stage(passes, *messages[stage])
+
+
+def _caller_bricks(side: SideName, field: int, leg: Leg, rank: int) -> list[CallerBrick]:
+    return [CallerBrick(side, field, number) for number in range(len(leg.before.rows_of(rank)))]

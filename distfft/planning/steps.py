@@ -43,13 +43,16 @@ class Segment:
         return Segment(box, self.arena, offset, self.strides)
 
 
+Memory = CallerBrick | tuple[Segment, ...]
+
+
 @dataclass(frozen=True)
 class Port:
     """One end of a pass: a box, and the memory that holds it."""
 
     box: Box
     dtype: DType
-    memory: CallerBrick | tuple[Segment, ...]
+    memory: Memory
 
 
 @dataclass(frozen=True, eq=False)

@@ -86,7 +86,7 @@ def _common_error(reports: list[tuple[str, tuple[str, str] | None]]) -> Exceptio
         text = f"rank {rank}: {text}"
     if len(failures) > 1:
         text += f" ({len(failures)} of {len(reports)} ranks failed)"
-    return getattr(errors, kind)(text)  # type: ignore[no-any-return]
+    return getattr(errors, kind)(text)
 
 
 @cache
@@ -95,4 +95,4 @@ def _team_key() -> int:
         team.node.Free()
         team.comm.Free()
 
-    return mpi().Comm.Create_keyval(delete_fn=free)  # type: ignore[no-any-return]
+    return mpi().Comm.Create_keyval(delete_fn=free)

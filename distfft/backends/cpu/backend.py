@@ -56,7 +56,7 @@ class CpuBackend:
         source_array, target_array = (binding.array.ctypes.data if binding else 0 for binding in (source, target))
         key = (_kind(source), _kind(target), source_array == target_array if source and target else step.in_place)
         programs = self._programs.setdefault(step, {})
-        program = programs[key] = programs.pop(key, None) or self._build(step, *key, arenas)
+        program = programs[key] = programs.pop(key) if key in programs else self._build(step, *key, arenas)
         if len(programs) > KEPT_PROGRAMS:
             del programs[next(iter(programs))]
         load, store = (pack_parameters(binding.expression if binding else None) for binding in (source, target))
@@ -69,7 +69,12 @@ class CpuBackend:
         return run
 
     def _build(
-        self, step: Pass, source: _ArrayKind | None, target: _ArrayKind | None, in_place: bool, arenas: Mapping[Arena, int]
+        self,
+        step: Pass,
+        source: _ArrayKind | None,
+        target: _ArrayKind | None,
+        in_place: bool,
+        arenas: Mapping[Arena, int],
     ) -> Program:
         # A source is at best in another core's cache. In place, a tile goes back where it has just been read, which
         # is then in cache, and must not be written early.

@@ -18,7 +18,9 @@ from distfft.backends.cpu.emit import line_source
 from distfft.callbacks.expression import Node
 from distfft.errors import CallbackError
 
-_LOOP_SOURCE = "from distfft.backends.cpu.sweep import run_pass\n\ndef entry(a, b, c, d, e):\n    return run_pass(a, b, c, d, e)\n"
+_LOOP_SOURCE = (
+    "from distfft.backends.cpu.sweep import run_pass\n\ndef entry(a, b, c, d, e):\n    return run_pass(a, b, c, d, e)\n"
+)
 _COMPILED_MODULES = ("compiling", "elementwise", "intrinsics", "jobs", "mover", "sweep")
 
 
@@ -27,7 +29,7 @@ def compiled_loop() -> Callable[..., int]:
     function = _compile(_LOOP_SOURCE, arguments=5)
     loop: Any = function.ctypes
     loop.code = function  # the machine code lives as long as this object
-    return loop  # type: ignore[no-any-return]
+    return loop
 
 
 @cache
@@ -85,6 +87,9 @@ def _toolchain() -> bytes:
     from llvmlite import binding
     from numba.core.codegen import get_host_cpu_features
 
-    processor = numba.config.CPU_NAME or binding.get_host_cpu_name(), numba.config.CPU_FEATURES or get_host_cpu_features()
+    processor = (
+        numba.config.CPU_NAME or binding.get_host_cpu_name(),
+        numba.config.CPU_FEATURES or get_host_cpu_features(),
+    )
     sources = [Path(__file__).with_name(f"{module}.py").read_bytes() for module in _COMPILED_MODULES]
     return repr((sys.version, numba.__version__, numpy.__version__, processor, sources)).encode()

@@ -108,7 +108,7 @@ def copier(size: int, stream_alignment: int = 0) -> Callable[[int, int], None]:
         value = builder.load(_at(builder, args[0], I64(0), word), align=1)
         _store(builder, value, _at(builder, args[1], I64(0), word), stream_alignment)
 
-    return intrinsic(lambda typing, source, target: (types.void(types.int64, types.int64), emit))  # type: ignore[no-any-return]
+    return intrinsic(lambda typing, source, target: (types.void(types.int64, types.int64), emit))
 
 
 def transposer(itemsize: int, *, stream: bool) -> Callable[[int, int, int, int], None]:
@@ -132,18 +132,23 @@ def transposer(itemsize: int, *, stream: bool) -> Callable[[int, int, int, int],
         return rows
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        source, source_pitch, target, target_pitch = args
+
         def place(base: Any, pitch: Any, row: int, column: int) -> Any:
             return _at(builder, base, builder.add(builder.mul(pitch, I64(row)), I64(column * itemsize)), vector)
 
         for column in 0, side:
             halves = [
-                in_registers(builder, [builder.load(place(*args[:2], top + row, column), align=1) for row in range(side)])
+                in_registers(
+                    builder,
+                    [builder.load(place(source, source_pitch, top + row, column), align=1) for row in range(side)],
+                )
                 for top in (0, side)
             ]
             # Both halves of a line are written together, so that a streamed line leaves whole.
             for row in range(side):
                 for top, rows in zip((0, side), halves, strict=True):
-                    _store(builder, rows[row], place(*args[2:], column + row, top), VECTOR_BYTES * stream)
+                    _store(builder, rows[row], place(target, target_pitch, column + row, top), VECTOR_BYTES * stream)
 
     signature = types.void(*[types.int64] * 4)
-    return intrinsic(lambda typing, source, source_pitch, target, target_pitch: (signature, emit))  # type: ignore[no-any-return]
+    return intrinsic(lambda typing, source, source_pitch, target, target_pitch: (signature, emit))

@@ -68,7 +68,9 @@ def _plane_transposer(itemsize: int) -> Callable[..., None]:
     transpose, transpose_streaming = transposer(itemsize, stream=False), transposer(itemsize, stream=True)
 
     @native
-    def transpose_plane(source: int, source_pitch: int, target: int, target_pitch: int, rows: int, columns: int, cold: int) -> None:
+    def transpose_plane(
+        source: int, source_pitch: int, target: int, target_pitch: int, rows: int, columns: int, cold: int
+    ) -> None:
         """Walks the longer-strided side row by row. A last square overlaps its neighbour rather than being ragged."""
         if cold == COLD_TARGET and (target | target_pitch | rows * itemsize) % CACHE_LINE == 0:
             for start in range(0, columns, side):
@@ -101,7 +103,7 @@ def _plane_transposer(itemsize: int) -> Callable[..., None]:
                     target_pitch,
                 )
 
-    return transpose_plane  # type: ignore[no-any-return]
+    return transpose_plane
 
 
 _transpose_plane_8, _transpose_plane_16 = _plane_transposer(8), _plane_transposer(16)
@@ -125,7 +127,9 @@ def _copy_elements(source: int, source_stride: int, target: int, target_stride: 
 
 
 @native
-def _copy_plane(source: int, target: int, counts: Integers, reads: Integers, writes: Integers, itemsize: int, cold: int) -> None:
+def _copy_plane(
+    source: int, target: int, counts: Integers, reads: Integers, writes: Integers, itemsize: int, cold: int
+) -> None:
     """The first two axes: the target's fastest, then the source's."""
     if reads[0] == itemsize == writes[0] and counts[0] * itemsize >= CACHE_LINE:
         size = counts[0] * itemsize
@@ -157,7 +161,9 @@ def _swap_axes(counts: Integers, reads: Integers, writes: Integers, first: int, 
 
 
 @native
-def copy_box(source: int, target: int, ndim: int, counts: Integers, reads: Integers, writes: Integers, itemsize: int, cold: int) -> None:
+def copy_box(
+    source: int, target: int, ndim: int, counts: Integers, reads: Integers, writes: Integers, itemsize: int, cold: int
+) -> None:
     """`reads` and `writes` are byte strides. All three arrays are rearranged, and need two spare entries."""
     used = 0
     for axis in range(ndim):

@@ -60,7 +60,12 @@ class Program:
         self._job = np.zeros((), PASS)
         self._job["ndim"], self._job["sweep_count"] = ndim, len(tiling.sweeps)
         self._job["sweeps"] = self._sweeps.ctypes.data
-        for name, values in ("lower", box.lower), ("upper", box.upper), ("block", tiling.block), ("order", tiling.order):
+        for name, values in (
+            ("lower", box.lower),
+            ("upper", box.upper),
+            ("block", tiling.block),
+            ("order", tiling.order),
+        ):
             self._job[name][:ndim] = values
         self.address = self._job.ctypes.data
 

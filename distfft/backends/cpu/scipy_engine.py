@@ -57,4 +57,4 @@ class ScipyLines:
 
 def _lines(address: int, group: LineGroup, length: int, dtype: DType) -> NDArray[Any]:
     memory = (ctypes.c_char * (group.count * group.pitch)).from_address(address)
-    return np.ndarray((group.count, length), dtype, memory, 0, (group.pitch, dtype.itemsize))
+    return np.ndarray((group.count, length), dtype, memoryview(memory), 0, (group.pitch, dtype.itemsize))

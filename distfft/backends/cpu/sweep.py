@@ -10,7 +10,16 @@ from numba import from_dtype, int32, int64
 
 from distfft.backends.cpu.intrinsics import address_of, call, drain_stores, pointer, stack_integers
 from distfft.backends.cpu.jobs import MAX_AXES, PASS, SWEEP
-from distfft.backends.cpu.mover import CACHED, COLD_SOURCE, COLD_TARGET, Integers, copy_box, fetch_line, native, stream_run
+from distfft.backends.cpu.mover import (
+    CACHED,
+    COLD_SOURCE,
+    COLD_TARGET,
+    Integers,
+    copy_box,
+    fetch_line,
+    native,
+    stream_run,
+)
 
 Record = Any
 _PASS, _SWEEP, _SWEEP_BYTES = from_dtype(PASS), from_dtype(SWEEP), SWEEP.itemsize
@@ -76,7 +85,7 @@ def _run_sweep(sweep: Record, ndim: int, lower: Integers, block_upper: Integers)
             extent[axis] = min(sweep.tile[axis], upper[axis] - corner[axis])
         status = _run_tile(sweep, ndim, corner, extent)
         if status or not _advance(corner, lower, upper, sweep.tile, sweep.order, ndim):
-            return status  # type: ignore[no-any-return]
+            return status
 
 
 @native
@@ -104,7 +113,7 @@ def _run_tile(sweep: Record, ndim: int, corner: Integers, extent: Integers) -> i
     status = _run_lines(sweep, ndim, corner, extent, length_in, read_from, reads, write_to, writes)
     if write_to == target.rows and not status:
         _copy_segments(target, ndim, corner, extent, write_to, writes, False)
-    return status  # type: ignore[no-any-return]
+    return status
 
 
 @native
@@ -120,7 +129,7 @@ def _find_lines(sweep: Record, end: Record, ndim: int, corner: Integers, extent:
             strides[axis] = segment[1 + 2 * ndim + axis]
             address += inset * strides[axis]
         if usable:
-            return address  # type: ignore[no-any-return]
+            return address
     stride = sweep.pitch
     for position in range(ndim):
         axis = sweep.order[position]
@@ -129,11 +138,13 @@ def _find_lines(sweep: Record, end: Record, ndim: int, corner: Integers, extent:
         else:
             strides[axis] = stride
             stride *= extent[axis]
-    return end.rows  # type: ignore[no-any-return]
+    return end.rows
 
 
 @native
-def _copy_segments(end: Record, ndim: int, corner: Integers, extent: Integers, lines: int, strides: Integers, gather: bool) -> None:
+def _copy_segments(
+    end: Record, ndim: int, corner: Integers, extent: Integers, lines: int, strides: Integers, gather: bool
+) -> None:
     """Copies between a tile's lines and each segment that holds a part of it."""
     counts, reads, writes = stack_integers(MAX_AXES), stack_integers(MAX_AXES), stack_integers(MAX_AXES)
     in_segment, in_lines = (reads, writes) if gather else (writes, reads)
@@ -196,7 +207,7 @@ def _run_lines(
             transformed = target.kernel_rows if target.kernel else output
             status = call(sweep.engine, (sweep.handle, current, transformed))
             if status:
-                return status  # type: ignore[no-any-return]
+                return status
             current = transformed
         for line in range(count):
             row = current + line * sweep.pitch
@@ -219,7 +230,7 @@ def _next_line(sweep: Record, ndim: int, index: Integers, corner: Integers, exte
         if axis != sweep.axis:
             if index[axis] + 1 < corner[axis] + extent[axis]:
                 index[axis] += 1
-                return distance + strides[axis]  # type: ignore[no-any-return]
+                return distance + strides[axis]
             distance -= (extent[axis] - 1) * strides[axis]
             index[axis] = corner[axis]
     return distance

@@ -105,7 +105,9 @@ def tile_pass(step: Pass, source: Access, target: Access, engine: Engine) -> Til
     return Tiling(block, order, tuple(sweeps), block_bytes)
 
 
-def _in_memory_order(operations: Sequence[Operation], extents: Shape, source: Access, target: Access) -> list[Operation]:
+def _in_memory_order(
+    operations: Sequence[Operation], extents: Shape, source: Access, target: Access
+) -> list[Operation]:
     """Starts with the source's fastest axis and ends with the target's, which then need no transposing."""
     first, last = source.fastest_first(extents)[:1], target.fastest_first(extents)[:1]
 

@@ -1,0 +1,148 @@
+"""Typed access to YAML nodes, with errors that give file, line and key.
+
+A scalar is read by what its key needs, not by YAML's own guess, which takes 1e-2 for text and 010 for eight.
+"""
+
+import difflib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import yaml
+
+from distfft import CaseError
+
+# Aliases can make a small file stand for a vast one.
+MOST_VALUES = 10**6
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Entry:
+    node: yaml.Node
+    file: str
+    key: str = ""
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.node.start_mark.line + 1}" + (f": {self.key}" if self.key else "")
+
+    @property
+    def blank(self) -> bool:
+        return bool(self.node.tag == "tag:yaml.org,2002:null")
+
+    def error(self, message: str) -> CaseError:
+        return CaseError(f"{self.where}: {message}")
+
+    def _expected(self, what: str) -> CaseError:
+        kind = "a list" if isinstance(self.node, yaml.SequenceNode) else "a mapping"
+        found = repr(self.node.value[:60]) if isinstance(self.node, yaml.ScalarNode) else kind
+        return self.error(f"expected {what}, but found {found}")
+
+    def text(self, what: str = "text") -> str:
+        if not isinstance(self.node, yaml.ScalarNode):
+            raise self._expected(what)
+        return str(self.node.value).strip()
+
+    def number(self) -> float:
+        try:
+            value = float(self.text("a number"))
+        except ValueError:
+            raise self._expected("a number such as 0.5 or 1e-2") from None
+        if not math.isfinite(value):
+            raise self._expected("a finite number")
+        return value
+
+    def integer(self, least: int | None = None) -> int:
+        text = self.text("an integer")
+        try:
+            value: float = int(text) if re.fullmatch(r"[-+]?\d+", text) else float(text)
+        except ValueError:
+            raise self._expected("an integer") from None
+        if not (abs(value) < 2**63 and value == int(value)) or (least is not None and value < least):
+            raise self._expected("an integer" if least is None else f"an integer of at least {least}")
+        return int(value)
+
+    def integers(self, least: int | None = None, count: int | None = None) -> tuple[int, ...]:
+        if isinstance(self.node, yaml.ScalarNode) and re.fullmatch(r"[-+]?\d+", self.text()):
+            items = [self]
+        else:
+            items = self.items("a list of integers such as [8, 8, 8]")
+        if count is not None and len(items) != count:
+            raise self.error(f"expected {count} integers, one per axis of shape, but found {len(items)}")
+        return tuple(item.integer(least) for item in items)
+
+    def flag(self) -> bool:
+        return _FLAGS[self.choice(list(_FLAGS), "true or false")]
+
+    def choice(self, options: Sequence[str], what: str | None = None) -> str:
+        what = what or f"one of {', '.join(options)}"
+        word = _spelling(self.text(what))
+        if word not in options:
+            raise CaseError(f"{self._expected(what)}{_suggestion(word, options)}")
+        return word
+
+    def items(self, what: str = "a list") -> list["Entry"]:
+        if not isinstance(self.node, yaml.SequenceNode):
+            raise self._expected(what)
+        return [Entry(node, self.file, f"{self.key}[{number}]") for number, node in enumerate(self.node.value)]
+
+    def mapping(self, known: Sequence[str] | None = None) -> dict[str, "Entry"]:
+        """Keys with no value count as absent. With `known`, no other key may appear."""
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self._expected("keys and values, each as `key: value`")
+        merged: dict[str, Entry] = {}
+        own: dict[str, Entry] = {}
+        lines: dict[str, int] = {}
+        for key_node, value_node in self.node.value:
+            written = Entry(key_node, self.file, self.key).text("a key")
+            name = _spelling(written) if known else written
+            path = f"{self.key}.{written}" if self.key else written
+            key = Entry(key_node, self.file, path)
+            if name in lines:
+                raise key.error(f"this key is repeated; it was first given on line {lines[name]}")
+            lines[name] = key_node.start_mark.line + 1
+            if name == "<<":
+                value = Entry(value_node, self.file, self.key)
+                for base in reversed(value.items() if isinstance(value_node, yaml.SequenceNode) else [value]):
+                    merged |= base.mapping(known)
+            elif known and name not in known:
+                hint = "; put a space after the colon" if ":" in name else _suggestion(name, known)
+                raise key.error("unknown key" + (hint or f"; the keys here are {', '.join(known)}"))
+            else:
+                own[name] = Entry(value_node, self.file, path)
+        return {name: entry for name, entry in (merged | own).items() if not entry.blank}
+
+    def datum(self) -> Any:
+        """A number, a flag, or nested lists of them as an array."""
+        budget = iter(range(MOST_VALUES))
+        value = self._nested(budget)
+        try:
+            return np.array(value) if isinstance(value, list) else value
+        except ValueError:
+            raise self.error("the rows of a table must be of equal length") from None
+
+    def _nested(self, budget: Iterator[int]) -> Any:
+        if next(budget, None) is None:
+            raise self.error(f"a table may hold at most {MOST_VALUES} values")
+        if isinstance(self.node, yaml.SequenceNode):
+            return [item._nested(budget) for item in self.items()]
+        text = self.text("a number or a list of numbers").lower()
+        for kind in int, float, complex, _FLAGS.__getitem__:
+            try:
+                return kind(text.replace(" ", "") if kind is complex else text)
+            except (ValueError, KeyError):
+                continue
+        raise self._expected("a number or a list of numbers")
+
+
+def _spelling(word: str) -> str:
+    return re.sub(r"[-\s]+", "_", word.lower())
+
+
+def _suggestion(word: str, options: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(word, options, 1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,78 @@
+"""What a case should give: one serial transform in double by `numpy.fft`, with callbacks run by plain NumPy.
+
+It shares no arithmetic with the library, and none of its code for wave numbers, norms or callbacks.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft import Position
+from distfft.cases.callbacks import CallbackMaker
+from distfft.cases.case import Case
+from distfft.cases.trial import Piece
+from distfft.cases.values import fill
+
+Array = NDArray[Any]
+
+
+class Reference:
+    def __init__(self, case: Case, inputs: Sequence[Piece], outputs: Sequence[Piece], maker: CallbackMaker) -> None:
+        self._case, self._inputs, self._outputs, self._maker = case, inputs, outputs, maker
+        self.before_store = self._transformed(self._loaded())
+
+    def output(self) -> Array:
+        return self._stored(self.before_store.copy())
+
+    def output_of_zeros(self) -> Array:
+        """What a transform that returned zeros would give."""
+        return self._stored(np.zeros_like(self.before_store))
+
+    def round_trip(self) -> Array:
+        """The input, less what a real inverse ignores in a spectrum that is not Hermitian."""
+        case = self._case
+        if not (case.real and case.inverse):
+            return self._input()
+        hermitian = np.fft.rfftn(self.before_store, axes=case.axes) / (case.scale * case.norm_factor * case.points)
+        return self._apply(hermitian, self._inputs, spectral=True, undo=True)
+
+    def _input(self) -> Array:
+        case = self._case
+        shape = case.spectrum_shape if case.inverse else case.shape
+        whole = np.empty(shape, np.promote_types(case.dtype, np.complex64) if case.inverse else case.dtype)
+        fill(whole, tuple(slice(0, length) for length in shape), shape, case)
+        return whole.astype(np.promote_types(whole.dtype, np.float64), copy=False)
+
+    def _loaded(self) -> Array:
+        return self._apply(self._input(), self._inputs, spectral=self._case.inverse)
+
+    def _stored(self, whole: Array) -> Array:
+        return self._apply(whole, self._outputs, spectral=not self._case.inverse)
+
+    def _transformed(self, whole: Array) -> Array:
+        case = self._case
+        transform = getattr(np.fft, ("i" if case.inverse else "") + ("rfftn" if case.real else "fftn"))
+        unscaled = "forward" if case.inverse else "backward"
+        result: Array = transform(whole, [case.shape[axis] for axis in case.axes], case.axes, unscaled)
+        result *= case.scale * case.norm_factor
+        return result
+
+    def _apply(self, whole: Array, pieces: Sequence[Piece], *, spectral: bool, undo: bool = False) -> Array:
+        for piece in pieces:
+            callback, part = self._maker.make(piece.callback, undo=undo), whole[piece.slices]
+            if callback and callback.function and part.size:
+                part[...] = callback.function(part.copy(), self._position(piece, whole.shape, spectral), callback.data)
+        return whole
+
+    def _position(self, piece: Piece, shape: tuple[int, ...], spectral: bool) -> Position:
+        case = self._case
+        index, freq, local = [], [], []
+        for axis, (length, part) in enumerate(zip(shape, piece.slices, strict=True)):
+            plain = np.arange(length)
+            signed = axis in case.axes and not (spectral and case.real and axis == case.axes[-1])
+            index.append(plain[part])
+            freq.append((np.fft.ifftshift(plain - length // 2) if signed else plain)[part])
+            local.append(plain[part] - part.start)
+        return Position(*(tuple(np.broadcast_arrays(*np.ix_(*axes))) for axes in (index, freq, local)))

@@ -1,0 +1,82 @@
+"""Runs one case on all ranks, and gives each the same result."""
+
+import math
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+import distfft
+from distfft import CallbackConflictError, DistFFTError, LayoutError, Plan
+from distfft.cases.case import Case, Unreadable
+from distfft.cases.layouts import plan_options
+from distfft.cases.reference import Reference
+from distfft.cases.trial import Trial
+from distfft.cases.validation import Verdict, judge
+
+EXPECTED = {"callback_conflict": CallbackConflictError, "layout_error": LayoutError}
+# The gathered arrays, the reference and their temporaries, per element of the spectrum.
+VALIDATION_BYTES = 7 * 16
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    status: str
+    l2_error: float | None
+    linf_error: float | None
+    ranks: int
+    backend: str
+    engine: str | None
+    seconds: float | None
+    message: str
+
+
+def run_case(case: Case | Unreadable, comm: Any, backend: str) -> Result:
+    seconds = engine = None
+    if isinstance(case, Unreadable):
+        verdict = Verdict("error", case.message)
+    else:
+        try:
+            with plan_case(case, comm, backend) as fft:
+                backend, engine = fft.backend, fft.engine
+                verdict, seconds = _run(case, fft, comm)
+            if case.expect:
+                verdict = Verdict("failed", f"expected a {case.expect}, but the case ran")
+        except DistFFTError as error:
+            if case.expect and isinstance(error, EXPECTED[case.expect]):
+                verdict = Verdict("passed", f"refused as expected: {error}")
+            else:
+                verdict = Verdict("error", located(case, error))
+    return Result(case.name, ranks=comm.size, backend=backend, engine=engine, seconds=seconds, **asdict(verdict))
+
+
+def plan_case(case: Case, comm: Any, backend: str) -> Plan:
+    return distfft.plan(comm=comm, backend=backend, **plan_options(case, comm.size, comm.rank))
+
+
+def located(case: Case, error: Exception) -> str:
+    file = case.where.rpartition(":")[0]
+    return str(error) if f"{file}:" in str(error) else f"{case.where}: {error}"
+
+
+def _run(case: Case, fft: Plan, comm: Any) -> tuple[Verdict, float]:
+    validating = case.validate != "none"
+    trial = Trial(case, fft, comm, reserve_on_root=validating * VALIDATION_BYTES * math.prod(case.spectrum_shape))
+    began = time.perf_counter()
+    trial.transform()
+    seconds = max(comm.allgather(time.perf_counter() - began))
+    output = trial.output.side.gather(trial.output.argument) if validating else None
+    if case.round_trip:
+        trial.undo()
+    if not validating:
+        return Verdict("unchecked", "validate is none"), seconds
+    returned = trial.input.side.gather(trial.input.argument) if case.round_trip else None
+    inputs, outputs = (comm.gather(held.pieces) for held in (trial.input, trial.output))
+    verdict = None
+    with distfft.together(comm), np.errstate(all="ignore"):
+        if output is not None:
+            pieces = ([piece for own in everyone for piece in own] for everyone in (inputs, outputs))
+            verdict = judge(case, Reference(case, next(pieces), next(pieces), trial.maker), output, returned)
+    return comm.bcast(verdict), seconds

@@ -1,0 +1,131 @@
+"""The keys of a case file."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseCallback, CaseSide, PythonCallback
+from distfft.cases.entries import Entry
+
+TRANSFORMS = ("complex_forward", "complex_inverse", "real_forward", "real_inverse")
+OPS = ("multiply", "add", "subtract", "divide")
+
+_OPTIONS: dict[str, Callable[[Entry], Any]] = {
+    "transform": lambda entry: entry.choice(TRANSFORMS),
+    "precision": lambda entry: _available(entry, ("double", "single"), "half"),
+    "placement": lambda entry: entry.choice(("out_of_place", "in_place")),
+    "norm": lambda entry: entry.choice(("backward", "ortho", "forward", "none")),
+    "scale": Entry.number,
+    "seed": lambda entry: entry.integer(least=0),
+    "round_trip": Entry.flag,
+    "validate": lambda entry: _available(entry, ("auto", "gather", "none"), "distributed"),
+    "expect": lambda entry: entry.choice(("callback_conflict", "layout_error")),
+}
+
+
+def read_case(document: Entry, default_name: str) -> Case:
+    keys = document.mapping(["name", "shape", "axes", "input", "output", *_OPTIONS])
+    shape = _required(document, keys, "shape").integers(least=1)
+    if not shape:
+        raise keys["shape"].error("expected at least one length")
+    sides: dict[str, Any] = {
+        name: _side(keys[name], direction, len(shape))
+        for name, direction in (("input", "load"), ("output", "store"))
+        if name in keys
+    }
+    case = Case(
+        where=document.where,
+        name=keys["name"].text() if "name" in keys else default_name,
+        shape=shape,
+        axes=_axes(keys["axes"], len(shape)) if "axes" in keys else tuple(range(len(shape))),
+        **{name: read(keys[name]) for name, read in _OPTIONS.items() if name in keys},
+        **sides,
+    )
+    if case.round_trip:
+        _check_reversible(case, keys["round_trip"])
+    return case
+
+
+def _required(parent: Entry, keys: dict[str, Entry], name: str) -> Entry:
+    if name not in keys:
+        raise parent.error(f"the key {name!r} is missing")
+    return keys[name]
+
+
+def _available(entry: Entry, options: tuple[str, ...], not_yet: str) -> str:
+    if entry.text().lower() == not_yet:
+        raise entry.error(f"{not_yet} is not supported in this version; use {' or '.join(options)}")
+    return entry.choice(options)
+
+
+def _refuse(keys: dict[str, Entry], *names: str) -> None:
+    for name in names:
+        if name in keys:
+            raise keys[name].error("this key is not supported in this version")
+
+
+def _axes(entry: Entry, ndim: int) -> tuple[int, ...]:
+    given = entry.integers()
+    axes = tuple(axis % ndim for axis in given)
+    if not axes or len(set(axes)) < len(axes) or not all(-ndim <= axis < ndim for axis in given):
+        raise entry.error(f"expected different axes from 0 to {ndim - 1}, but found {list(given)}")
+    return axes
+
+
+def _side(entry: Entry, direction: str, ndim: int) -> CaseSide:
+    keys = entry.mapping(["grid", "bricks", "layout", "file", direction])
+    _refuse(keys, "file")
+    layouts = [name for name in ("grid", "bricks", "layout") if name in keys]
+    if len(layouts) > 1:
+        raise keys[layouts[1]].error(f"give either {layouts[0]} or {layouts[1]}, not both")
+    grid = keys["grid"].integers(least=-1, count=ndim) if "grid" in keys else None
+    if grid and (0 in grid or grid.count(-1) > 1):
+        raise keys["grid"].error("expected positive numbers of ranks, and at most one -1")
+    bricks = keys["bricks"].items("a list of bricks") if "bricks" in keys else None
+    return CaseSide(
+        grid=grid,
+        bricks=None if bricks is None else tuple(_brick(brick, direction, ndim) for brick in bricks),
+        free="layout" in keys and bool(keys["layout"].choice(["any"])),
+        callback=_callback(keys[direction]) if direction in keys else None,
+    )
+
+
+def _brick(entry: Entry, direction: str, ndim: int) -> CaseBrick:
+    keys = entry.mapping(["rank", "device", "lower", "upper", "stride", direction])
+    return CaseBrick(
+        where=entry.where,
+        rank=keys["rank"].integer(least=0) if "rank" in keys else 0,
+        device=keys["device"].integer(least=0) if "device" in keys else 0,
+        lower=_required(entry, keys, "lower").integers(count=ndim),
+        upper=_required(entry, keys, "upper").integers(count=ndim),
+        stride=keys["stride"].integers(least=0, count=ndim) if "stride" in keys else None,
+        callback=_callback(keys[direction]) if direction in keys else None,
+    )
+
+
+def _callback(entry: Entry) -> CaseCallback:
+    keys = entry.mapping(["op", "scalar", "python", "data", "source", "symbol"])
+    _refuse(keys, "source", "symbol")
+    if keys.keys() & {"op", "scalar"} and keys.keys() & {"python", "data"}:
+        raise entry.error("a callback has either op and scalar, or python and data")
+    if not keys.keys() & {"python", "data"}:
+        op, scalar = _required(entry, keys, "op").choice(OPS), _required(entry, keys, "scalar").number()
+        if op == "divide" and scalar == 0:
+            raise keys["scalar"].error("cannot divide by 0")
+        return ArithmeticCallback(op, scalar)
+    python = _required(entry, keys, "python")
+    file, _, function = (part.strip() for part in python.text().rpartition(":"))
+    if not file or not function.isidentifier():
+        raise python.error(f'expected "file.py:function", but found {python.text()!r}')
+    data = {name: value.datum() for name, value in keys["data"].mapping().items()} if "data" in keys else {}
+    return PythonCallback(python.where, Path(entry.file).parent / Path(file).expanduser(), function, data)
+
+
+def _check_reversible(case: Case, entry: Entry) -> None:
+    if case.scale == 0:
+        raise entry.error("a scale of 0 cannot be undone")
+    for callback in case.input.callbacks + case.output.callbacks:
+        if isinstance(callback, PythonCallback):
+            raise entry.error("only op callbacks can be undone, not Python ones")
+        if callback == ArithmeticCallback("multiply", 0):
+            raise entry.error("a multiplication by 0 cannot be undone")

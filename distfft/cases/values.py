@@ -1,0 +1,55 @@
+"""Generated input. It depends only on the seed and the global index, so any rank can make any part of it."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.cases.case import ArithmeticCallback, Case, Shape
+
+# SplitMix64's constants (Steele, Lea and Flood, 2014).
+_STEP, _FIRST_MIX, _SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_PORTION = 2**16
+
+
+def fill(array: NDArray[Any], slices: tuple[slice, ...], shape: Shape, case: Case) -> None:
+    """Writes the part `slices` of the case's input, whose global shape is `shape`."""
+    if array.size > _PORTION:
+        # In halves, so that the temporaries stay small.
+        axis = next(axis for axis, extent in enumerate(array.shape) if extent > 1)
+        start = slices[axis].start
+        for half in np.array_split(array, 2, axis):
+            part = slice(start, start := start + half.shape[axis])
+            fill(half, (*slices[:axis], part, *slices[axis + 1 :]), shape, case)
+        return
+    indices = np.ix_(*(np.arange(part.start, part.stop) for part in slices))
+    position = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(indices))
+    counter = 2 * np.asarray(position, np.uint64) + _mixed(np.array([case.seed], np.uint64))
+    size = amplitude(case)
+    array.real[...] = size * _uniform(counter)
+    if array.dtype.kind == "c":
+        array.imag[...] = size * _uniform(counter + np.uint64(1))
+
+
+def amplitude(case: Case) -> float:
+    """Sizes the input so that the output is of order 1 before the store callback, which cannot then drown it."""
+    loads = [callback for callback in case.input.callbacks if isinstance(callback, ArithmeticCallback)]
+    gains = [
+        abs(load.scalar) ** (1 if load.op == "multiply" else -1) for load in loads if load.op in ("multiply", "divide")
+    ]
+    gain = math.sqrt(case.points) * case.norm_factor * abs(case.scale) * max(gains, default=1)
+    # An added constant sets the output's size by itself, and must not drown the input either.
+    offsets = [abs(load.scalar) for load in loads if load.op in ("add", "subtract")]
+    return min(max([4 / gain if gain else 1, *offsets]), float(np.finfo(case.dtype).max))
+
+
+def _mixed(counter: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    bits = (counter + np.uint64(1)) * np.uint64(_STEP)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(_FIRST_MIX)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(_SECOND_MIX)
+    return bits ^ bits >> np.uint64(31)
+
+
+def _uniform(counter: NDArray[np.uint64]) -> NDArray[np.float64]:
+    return (_mixed(counter) >> np.uint64(11)) * 2.0**-53 - 0.5

@@ -1,0 +1,55 @@
+"""The command line."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from distfft import DistFFTError
+from distfft.cli import commands
+from distfft.cli.launcher import relaunch
+
+BACKENDS = ("auto", "cpu", "cuda", "rocm", "rocm-native")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="distfft", description="Fast Fourier transforms spread over MPI ranks.")
+    parser.add_argument("--version", action="version", version=f"distfft {metadata.version('distfft')}")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    run = subparsers.add_parser("run", help="run cases and validate their results")
+    run.add_argument("cases", nargs="*", type=Path, metavar="CASE", help="files or folders (default: a built-in case)")
+    bench = subparsers.add_parser("bench", help="time cases")
+    bench.add_argument("--repeats", type=_positive, default=10, help="timed calls (default: %(default)s)")
+    explain = subparsers.add_parser("explain", help="show a case's plan and memory, without starting a job")
+    explain.add_argument("--ranks", "-n", type=_positive, help="default: as many as the case names")
+    explain.add_argument("--ranks-per-node", type=_positive, default=64, help="default: %(default)s")
+    for command in bench, explain:
+        command.add_argument("cases", nargs="+", type=Path, metavar="CASE", help="files or folders")
+    for command in run, bench:
+        command.add_argument("-n", dest="launch", type=_positive, metavar="RANKS", help="start this many ranks")
+        command.add_argument("--json", type=Path, metavar="FILE", help="write the results there")
+    for command in run, bench, explain:
+        command.add_argument("--backend", choices=BACKENDS, default="auto")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        if getattr(options, "launch", None):
+            relaunch(options.launch, arguments)
+        return {"run": commands.run, "bench": commands.bench, "explain": commands.explain}[options.command](options)
+    except DistFFTError as error:
+        print(f"distfft: {error}", file=sys.stderr)
+        return commands.BAD_INPUT

@@ -1,0 +1,77 @@
+"""Results as text and as JSON."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from distfft import DistFFTError
+from distfft.cases.files import SUFFIXES
+from distfft.cases.running import Result
+from distfft.cases.timing import Timing
+
+
+def printable(text: str) -> str:
+    """Users' text cannot break a line or steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def result_text(result: Result) -> str:
+    facts = [_ranks(result.ranks), *filter(None, [result.engine])]
+    if result.l2_error is not None:
+        facts.append(f"L2 error {result.l2_error:.1e}, largest {result.linf_error:.1e}")
+    message = f"\n{'':10}{printable(result.message)}" if result.message else ""
+    return f"{result.status:10}{printable(result.name)} ({', '.join(facts)}){message}"
+
+
+def error_text(name: str, message: str) -> str:
+    return f"{'error':10}{printable(name)}\n{'':10}{printable(message)}"
+
+
+def timing_text(timing: Timing) -> str:
+    lines = [
+        f"{printable(timing.name)} ({_ranks(timing.ranks)}, {timing.engine})",
+        f"  {'median':12} {timing.seconds * 1e3:10.3f} ms, {timing.gflops:.2f} GFlop/s",
+        *(f"    {phase:10} {seconds * 1e3:10.3f} ms" for phase, seconds in timing.phases.items()),
+        f"  {'peak memory':12} {timing.peak_memory_bytes / 2**20:10.1f} MiB per rank, "
+        f"with {timing.workspace_bytes / 2**20:.1f} MiB of workspace",
+    ]
+    return "\n".join(lines)
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count != 1)}"
+
+
+def check_destination(file: Path, cases: Sequence[Path]) -> None:
+    """Before the run, so that its results are not lost, and a forgotten argument does not overwrite a case."""
+    if file.suffix.lower() in SUFFIXES or file.resolve() in [case.resolve() for case in cases]:
+        raise DistFFTError(f"--json would overwrite the case file {file}; name a file such as results.json")
+    if file.is_dir() or not os.access(file if _is_stream(file) else file.resolve().parent, os.W_OK):
+        raise DistFFTError(f"--json cannot write {file}; name a file in a folder that exists and is writable")
+
+
+def write_json(file: Path, records: list[dict[str, Any]]) -> None:
+    """Whole or not at all. JSON has no NaN, so an error that is not finite is null."""
+    finite = [
+        {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()}
+        for record in records
+    ]
+    text = json.dumps(finite, indent=2) + "\n"
+    if _is_stream(file):
+        file.write_text(text)
+        return
+    file = file.resolve()
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        draft.write_text(text)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_stream(file: Path) -> bool:
+    """A pipe or a device, which must be written to rather than replaced."""
+    return file.exists() and not file.is_file()
