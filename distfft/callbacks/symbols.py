@@ -130,7 +130,7 @@ def lift(expression: Expression, operand: Any, dtype: DType) -> Symbol:
         node = operand.node
     else:
         # A real constant stays real up to the cast, so that back ends can multiply by it without a complex product.
-        real = dtype.kind == "c" and np.dtype(_promotion_type(operand)).kind != "c"
+        real = np.dtype(_promotion_type(operand)).kind != "c" and dtype.kind == "c"
         node = expression.constant((np.finfo(dtype).dtype if real else dtype).type(np.asarray(operand).item()))
     return Symbol(expression, expression.cast(node, dtype))
 

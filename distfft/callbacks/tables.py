@@ -5,7 +5,6 @@ Compiled code never raises, so every index is checked here, before any data move
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -44,20 +43,6 @@ class TableList(list[Any]):
         return self[self._place.number][key]
 
 
-@dataclass(frozen=True)
-class _Row:
-    """table[i], waiting for the rest of its indices."""
-
-    table: NDArray[Any]
-    key: tuple[Any, ...]
-
-    def __getitem__(self, key: Any) -> Any:
-        return _lookup(self.table, self.key + _as_tuple(key))
-
-    def __array__(self, *args: Any, **options: Any) -> Any:
-        raise CallbackError(f"a table of shape {self.table.shape} needs {self.table.ndim} indices, not {len(self.key)}")
-
-
 def indexable(name: str, value: Any, place: Place) -> Any:
     """A value of the callback's data, as the traced function sees it."""
     if isinstance(value, list):
@@ -76,10 +61,8 @@ def _is_traced(key: Any) -> bool:
 
 
 def _lookup(table: NDArray[Any], key: tuple[Any, ...]) -> Any:
-    if len(key) < table.ndim:
-        return _Row(table, key)
-    if len(key) > table.ndim:
-        raise CallbackError(f"a table of shape {table.shape} was given {len(key)} indices")
+    if len(key) != table.ndim:
+        raise CallbackError(f"a table of shape {table.shape} takes {table.ndim} indices in one [], not {len(key)}")
     if not all((index.dtype if isinstance(index, Symbol) else np.asarray(index).dtype).kind in "iu" for index in key):
         raise CallbackError("a table's indices must be integers; write x.astype(int), or x // 2 for x / 2")
     expression = next(index.expression for index in key if isinstance(index, Symbol))

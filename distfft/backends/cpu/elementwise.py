@@ -1,5 +1,6 @@
 """Scalar functions for generated code, where Numba's own differ from NumPy's or are slow."""
 
+import cmath
 import math
 from typing import Any
 
@@ -39,6 +40,8 @@ def _real_power(base: Any, exponent: Any) -> Any:
 
 
 def _complex_power(base: Any, exponent: Any) -> Any:
+    if base == 0 and exponent.real > 0:
+        return 0j
     count = abs(exponent.real)
     if exponent.imag != 0 or count > 100 or count != math.floor(count):
         return complex(np.power(base, exponent))
@@ -61,6 +64,16 @@ def _complex_expm1(z: Any) -> Any:
     return complex(math.expm1(z.real) * math.cos(z.imag) - 2 * half * half, math.exp(z.real) * math.sin(z.imag))
 
 
+def _integer_fmod(a: Any, b: Any) -> Any:
+    return np.sign(a) * np.remainder(np.abs(a), np.abs(b))
+
+
+floor_divide = _by_kind(integer=lambda a, b: np.floor_divide(a, b), real=lambda a, b: a // b if b else a / b)
+left_shift = _by_kind(integer=lambda a, count: a << count if 0 <= count < 64 else a ^ a)
+right_shift = _by_kind(integer=lambda a, count: a >> count if 0 <= count < 64 else a >> 63 >> 1)
+tanh = _by_kind(real=lambda x: np.tanh(x), imaginary=lambda z: cmath.tanh(z))
+fmod = _by_kind(integer=_integer_fmod, real=lambda a, b: np.fmod(a, b))
 power = _by_kind(integer=lambda base, exponent: np.power(base, exponent), real=_real_power, imaginary=_complex_power)
+float_power = power
 sign = _by_kind(integer=lambda x: np.sign(x), real=lambda x: np.sign(x), imaginary=_complex_sign)
 expm1 = _by_kind(real=lambda x: np.expm1(x), imaginary=_complex_expm1)

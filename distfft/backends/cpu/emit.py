@@ -11,7 +11,7 @@ from distfft.callbacks.expression import Expression, Node
 
 # Parameters are int64 words: two per constant, then for each table its address, shape and strides.
 _CONSTANT_BYTES = 16
-_OWN_FUNCTIONS = {"power", "sign", "expm1"}
+_OWN_FUNCTIONS = {"expm1", "float_power", "floor_divide", "fmod", "left_shift", "power", "right_shift", "sign", "tanh"}
 
 
 def line_source(nodes: Sequence[Node]) -> str:

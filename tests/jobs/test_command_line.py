@@ -1,0 +1,107 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from launching import DISTFFT, PYTHON, ROOT, is_mpich, mpiexec, run, succeed
+
+FIELDS = {"name", "status", "l2_error", "linf_error", "ranks", "backend", "seconds", "message"}
+CASES = {
+    "good": "shape: [6, 5]",
+    "bad": "shape: [6, 5]\nprecission: single",
+    "wrong": "shape: [6, 5]\nexpect: layout_error",
+    "nan": "shape: [6, 5]\ninput: {load: {python: 'own.py:spoil'}}",
+    "unchecked": "shape: [6, 5]\nvalidate: none",
+    "no_function": "shape: [6, 5]\ninput: {load: {python: 'own.py:absent'}}",
+    "conflict": (ROOT / "yaml_cases/conflict.yaml").read_text().replace("expect: callback_conflict", ""),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, text in CASES.items():
+        (tmp_path / f"{name}.yaml").write_text(text)
+    (tmp_path / "own.py").write_text("def spoil(value, at, data):\n    return value / at.index[0]\n")
+    return tmp_path
+
+
+@pytest.mark.parametrize("engine", ["auto", "scipy"])
+def test_the_shipped_cases_pass(tmp_path, engine):
+    succeed([*DISTFFT, "run", "-n", 4, "yaml_cases", "--json", tmp_path / "out.json"], DISTFFT_ENGINE=engine)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert len(results) >= 12
+    assert {(result["status"], result["ranks"]) for result in results} == {("passed", 4)}
+    assert all(result.keys() >= FIELDS for result in results)
+
+
+@pytest.mark.parametrize("ranks", [None, 3])
+def test_the_built_in_case(ranks, tmp_path):
+    assert f"passed    built-in ({ranks or 1} rank" in succeed([*DISTFFT, "run"], ranks=ranks, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "statuses", "exit_status", "message"),
+    [
+        (["unchecked", "good"], ["unchecked", "passed"], 0, "validate is none"),
+        (["bad", "missing", "good"], ["error", "error", "passed"], 2, "bad.yaml:2: precission: unknown key"),
+        (
+            ["conflict", "no_function", "good"],
+            ["error", "error", "passed"],
+            2,
+            "Conflicting load callbacks for device 1",
+        ),
+        (["bad", "wrong", "nan"], ["error", "failed", "failed"], 1, "NaN"),
+    ],
+)
+def test_exit_status_and_later_cases(folder, names, statuses, exit_status, message):
+    command = [*DISTFFT, "run", *(f"{name}.yaml" for name in names), "--json", "out.json"]
+    status, output = run(command, ranks=2, cwd=folder)
+    assert (status, "Traceback" in output) == (exit_status, False), output
+    assert message in output
+    assert [result["status"] for result in json.loads((folder / "out.json").read_text())] == statuses
+
+
+@pytest.mark.parametrize("destination", ["good.yaml", "absent/out.json", "."])
+def test_json_is_checked_before_the_run_and_never_replaces_a_case(folder, destination):
+    status, output = run([*DISTFFT, "run", "--json", destination], cwd=folder)
+    assert (status, "--json" in output, "passed" in output) == (2, True, False)
+    assert (folder / "good.yaml").read_text() == CASES["good"]
+
+
+def test_a_name_stays_text(tmp_path):
+    (tmp_path / "case.yaml").write_text('shape: [4]\nname: "a\\npassed \\e[2J"')
+    assert "a\\npassed \\x1b[2J (1 rank" in succeed([*DISTFFT, "run", tmp_path])
+
+
+def test_a_gpu_back_end_is_never_replaced_by_the_cpu():
+    status, output = run([*DISTFFT, "run", "--backend", "rocm"])
+    assert (status, "no rocm back end" in output) == (2, True)
+
+
+def test_launching_from_inside_a_job_is_refused():
+    status, output = run([*DISTFFT, "run", "-n", 2], ranks=2)
+    assert (status, "already running in one" in output) == (2, True)
+
+
+def test_bench(folder):
+    output = succeed([*DISTFFT, "bench", "-n", 2, "good.yaml", "--repeats", 3, "--json", "out.json"], cwd=folder)
+    assert all(topic in output for topic in ("median", "GFlop/s", "stage 1", "peak memory"))
+    (timing,) = json.loads((folder / "out.json").read_text())
+    assert (timing["name"], timing["ranks"], "stage 1" in timing["phases"]) == ("good", 2, True)
+
+
+def test_explain_needs_no_job_and_no_memory(tmp_path):
+    (tmp_path / "huge.yaml").write_text("shape: [4096, 4096, 4096]")
+    output = succeed([*DISTFFT, "explain", tmp_path, "--ranks", 4096], MPI4PY_LIBMPI="none")
+    assert "4096 bricks of up to (1, 4096, 4096)" in output
+    assert "workspace per rank" in output
+    assert "4 ranks" in succeed([*DISTFFT, "explain", "yaml_cases/uneven_bricks.yaml"])
+    status, output = run([*DISTFFT, "explain", "yaml_cases/uneven_bricks.yaml", "--ranks", 2])
+    assert (status, "needs 4 ranks, but the job has 2" in output) == (2, True)
+
+
+def test_the_launch_script():
+    path = f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}"
+    flags = {} if is_mpich() else {"MPIRUN_FLAGS": "--oversubscribe"}
+    output = succeed(["launch/mpirun.sh", 2, "yaml_cases/pencils.yaml"], PATH=path, MPIRUN=mpiexec()[0], **flags)
+    assert "1 passed" in output

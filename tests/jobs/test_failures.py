@@ -1,0 +1,81 @@
+"""Faults that need a job of their own."""
+
+import pytest
+from launching import PYTHON, run, succeed
+
+PLAN = "import numpy as np, distfft\nrank = distfft.world().rank\nfft = distfft.plan((16, 8), complex)\n"
+TRANSFORM = "fft.forward(np.ones_like(fft.space.empty()))\n"
+NEW_CALLBACK = (
+    PLAN
+    + "y = fft.forward(np.ones_like(fft.space.empty()), load=lambda value, at, data: value * at.index[1])\n"
+    + "assert np.allclose(y, np.fft.fftn(np.indices((16, 8))[1])[fft.spectrum.slices])\n"
+)
+
+
+@pytest.mark.parametrize("inside_with", [False, True])
+def test_an_uncaught_exception_on_one_rank_ends_the_job(inside_with):
+    block = (
+        f"{'with fft' if inside_with else 'if True'}:\n  if rank == 1: raise ValueError('lost my mesh')\n  {TRANSFORM}"
+    )
+    status, output = run([PYTHON, "-c", PLAN + block], ranks=3, seconds=120)
+    assert status != 0
+    assert "Traceback" in output
+    assert "ValueError: lost my mesh" in output
+
+
+def test_a_caught_exception_never_aborts():
+    program = PLAN + "try: fft.forward(np.ones(rank))\nexcept distfft.DistFFTError: print('caught')\n" + TRANSFORM
+    assert succeed([PYTHON, "-c", program], ranks=2).count("caught") == 2
+
+
+@pytest.mark.parametrize(("setting", "hooked"), [("0", False), ("", True)])
+def test_the_hook_can_be_turned_off(setting, hooked):
+    program = PLAN + f"import sys; assert (sys.excepthook is not sys.__excepthook__) == {hooked}"
+    succeed([PYTHON, "-c", program], ranks=2, DISTFFT_ABORT=setting)
+
+
+def test_a_failure_while_data_is_moving_ends_the_job():
+    sabotage = "import scipy.fft\nif rank == 1: scipy.fft.fft = lambda *args, **options: 1 / 0\n"
+    program = f"{PLAN}{sabotage}try: {TRANSFORM}except Exception: pass"
+    status, output = run([PYTHON, "-c", program], ranks=2, seconds=120, DISTFFT_ENGINE="scipy")
+    assert status != 0
+    assert "rank 1 failed during a transform" in output
+    assert "ZeroDivisionError" in output
+
+
+def test_a_launcher_from_another_mpi_is_refused():
+    # What such a launcher leaves behind: a one-rank world, and its own idea of the job's size.
+    status, output = run([PYTHON, "-c", PLAN], SLURM_STEP_NUM_TASKS=4)
+    assert status != 0
+    assert "started 4 processes" in output
+    assert "distfft run -n N" in output
+
+
+def test_eight_ranks_fill_an_empty_cache_and_survive_a_useless_one(tmp_path):
+    cache = tmp_path / "cache"
+    succeed([PYTHON, "-c", NEW_CALLBACK], ranks=8, seconds=600, DISTFFT_CACHE_DIR=cache)
+    compiled = {file: file.stat().st_mtime_ns for file in cache.rglob("*.nbc")}
+    assert len(compiled) == 2  # the loop and the callback
+
+    succeed([PYTHON, "-c", NEW_CALLBACK], ranks=8, DISTFFT_CACHE_DIR=cache)
+    assert {file: file.stat().st_mtime_ns for file in cache.rglob("*.nbc")} == compiled
+
+    # Permissions do not bind root, so writing is refused from inside.
+    read_only = (
+        "import sys\n"
+        "def refuse(event, args):\n"
+        f"    if event == 'open' and str(args[0]).startswith({str(cache)!r}) and args[2] & 3:\n"
+        "        raise OSError(30, 'Read-only file system')\n"
+        "sys.addaudithook(refuse)\n"
+    )
+    succeed(
+        [PYTHON, "-c", read_only + NEW_CALLBACK.replace("value *", "0 +")],
+        ranks=8,
+        seconds=600,
+        DISTFFT_CACHE_DIR=cache,
+    )
+    assert set(cache.rglob("*.nbc")) == set(compiled)
+
+    for file in compiled:
+        file.write_bytes(file.read_bytes()[:100])
+    succeed([PYTHON, "-c", NEW_CALLBACK], DISTFFT_CACHE_DIR=cache)

@@ -1,0 +1,138 @@
+"""Validation must be able to fail: a sabotaged transform is caught, in both precisions."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from drawing import draw, draw_axes, draw_boxes, draw_shape
+
+from distfft import Plan
+from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide
+from distfft.cases.running import run_case
+from distfft.cases.schema import OPS, TRANSFORMS
+
+pytestmark = pytest.mark.mpi
+FORWARD, INVERSE = Plan.forward, Plan.inverse
+PLAIN = Case("case.yaml:1", "case", (10, 6, 7), (0, 1, 2))
+
+
+def brick(rank, lower, upper, device=0, callback=None):
+    return CaseBrick("case.yaml:2", rank, device, lower, upper, None, callback)
+
+
+@pytest.fixture(params=["double", "single"])
+def case(comm, request):
+    halves = brick(comm.size - 1, (0, 0, 0), (5, 6, 7)), brick(comm.size - 1, (5, 0, 0), (10, 6, 7))
+    return replace(
+        PLAIN,
+        precision=request.param,
+        input=CaseSide(callback=ArithmeticCallback("multiply", 0.457813941)),
+        output=CaseSide(bricks=halves, callback=ArithmeticCallback("add", 0.391504938)),
+    )
+
+
+def wrong_sign(fft, x, out, **options):
+    FORWARD(fft, x.conj(), out, **options)
+    for array in out:
+        np.conjugate(array, out=array)
+
+
+def swapped_bricks(fft, x, out, **options):
+    FORWARD(fft, x, out[::-1], **options)
+
+
+def load_twice(fft, x, out, *, load, **options):
+    FORWARD(fft, load.function(x, None, load.data), out, load=load, **options)
+
+
+def store_twice(fft, x, out, *, store, **options):
+    for array in FORWARD(fft, x, out, store=store, **options):
+        array[...] = store.function(array, None, store.data)
+
+
+def one_nan(fft, x, out, **options):
+    for array in FORWARD(fft, x, out, **options)[1:]:
+        array[2, 3, 4] = np.nan
+
+
+def nothing_written(fft, x, out, **options):
+    pass
+
+
+@pytest.mark.parametrize("sabotage", [wrong_sign, swapped_bricks, load_twice, store_twice, one_nan, nothing_written])
+def test_a_wrong_transform_fails(comm, case, monkeypatch, sabotage):
+    assert run_case(case, comm, "cpu").status == "passed"
+    monkeypatch.setattr(Plan, "forward", sabotage)
+    result = run_case(case, comm, "cpu")
+    assert result.status == "failed"
+    assert sabotage is not one_nan or "at (7, 3, 4)" in result.message
+
+
+def test_a_wrong_way_back_fails_the_round_trip(comm, case, monkeypatch):
+    monkeypatch.setattr(Plan, "inverse", lambda *args, scale, **options: INVERSE(*args, scale=1.001 * scale, **options))
+    result = run_case(replace(case, round_trip=True), comm, "cpu")
+    assert (result.status, result.message[:20]) == ("failed", "after the round trip")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"scale": 0.0},
+        {"validate": "none"},
+        {"output": CaseSide(callback=ArithmeticCallback("add", 1e20))},
+        {"input": CaseSide(callback=ArithmeticCallback("multiply", 0))},
+    ],
+)
+def test_a_check_that_could_not_fail_is_unchecked(comm, change):
+    result = run_case(replace(PLAIN, **change), comm, "cpu")
+    assert result.status == "unchecked"
+    assert result.message
+
+
+def test_expectations(comm):
+    outside = CaseSide(bricks=(brick(0, (0, 0, 0), (11, 6, 7)),))
+    assert run_case(replace(PLAIN, input=outside, expect="layout_error"), comm, "cpu").status == "passed"
+    assert run_case(replace(PLAIN, input=outside, expect="callback_conflict"), comm, "cpu").status == "error"
+    assert run_case(replace(PLAIN, expect="layout_error"), comm, "cpu").status == "failed"
+
+
+def test_cases_that_do_not_fit_the_job(comm):
+    result = run_case(replace(PLAIN, input=CaseSide(bricks=(brick(7, (0, 0, 0), PLAIN.shape),))), comm, "cpu")
+    assert (result.status, result.message) == (
+        "error",
+        f"case.yaml:1: the case needs 8 ranks, but the job has {comm.size}",
+    )
+    result = run_case(replace(PLAIN, shape=(2**14,) * 3), comm, "cpu")
+    assert result.status == "error"
+    assert "GiB on this node" in result.message
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_cases_pass(comm, engine, seed):
+    rng = np.random.default_rng([seed, comm.size])
+    shape = draw_shape(rng, 5000)
+    case = replace(
+        PLAIN,
+        shape=shape,
+        axes=draw_axes(rng, len(shape)),
+        transform=draw(rng, TRANSFORMS),
+        precision=draw(rng, ["single", "double"]),
+        placement=draw(rng, ["in_place", "out_of_place"]),
+        norm=draw(rng, ["backward", "ortho", "forward", "none"]),
+        scale=draw(rng, [1.0, 0.1239, -3.0]),
+        round_trip=True,
+    )
+
+    def side(shape):
+        callbacks = [ArithmeticCallback(draw(rng, OPS), rng.uniform(0.3, 2)) for _ in range(2)] + [None]
+        bricks = [
+            brick(rank, box.lower, box.upper, number % 2, draw(rng, callbacks) if number < 2 else None)
+            for rank, boxes in enumerate(draw_boxes(rng, shape, comm.size))
+            for number, box in enumerate(boxes)
+        ]
+        return CaseSide(bricks=tuple(bricks)) if rng.random() < 0.7 else CaseSide(callback=draw(rng, callbacks))
+
+    space, spectrum = side(shape), side(case.spectrum_shape)
+    sides = {"input": spectrum, "output": space} if case.inverse else {"input": space, "output": spectrum}
+    result = run_case(replace(case, **sides), comm, "cpu")
+    assert result.status == "passed", result.message

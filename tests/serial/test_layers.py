@@ -1,0 +1,54 @@
+"""Imports go one way."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import distfft
+
+PACKAGE = Path(distfft.__file__).parent
+PUBLIC = "distfft"
+MAY_IMPORT = {
+    "geometry": {"errors"},
+    "planning": {"errors", "geometry"},
+    "callbacks": {"errors", "geometry"},
+    "backends": {"errors", "geometry", "planning", "callbacks", "numba", "llvmlite", "scipy"},
+    "transport": {"errors", "mpi4py"},
+    "api": {"errors", "geometry", "planning", "callbacks", "backends", "transport"},
+    "cases": {PUBLIC, "yaml"},
+    "cli": {PUBLIC, "cases", "mpi4py"},
+}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module == PUBLIC:
+            yield from (PUBLIC if alias.name in distfft.__all__ else f"distfft.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def test_every_folder_is_a_layer():
+    assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} == set(MAY_IMPORT)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports(layer):
+    used = {
+        name.removeprefix("distfft.").split(".")[0]
+        for file in (PACKAGE / layer).rglob("*.py")
+        for name in imports(file)
+    }
+    assert used - sys.stdlib_module_names - {"numpy", layer} <= MAY_IMPORT[layer]
+
+
+def test_importing_and_explaining_start_neither_mpi_nor_numba():
+    program = (
+        "import sys, distfft; distfft.explain((8, 8), float, ranks=4); print({'mpi4py', 'numba'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -1,0 +1,202 @@
+"""Every rank's schedule is played out here with NumPy, so topologies can be tested that no job here could have."""
+
+from collections import defaultdict, deque
+
+import numpy as np
+import pytest
+from drawing import (
+    DTYPES,
+    assert_close,
+    draw,
+    draw_axes,
+    draw_boxes,
+    draw_shape,
+    draw_values,
+    numpy_forward,
+    numpy_inverse,
+)
+
+import distfft
+from distfft.geometry.cuts import grid
+from distfft.geometry.partition import Partition
+from distfft.planning.blocking import fit_to_cache
+from distfft.planning.layouts import default_partition
+from distfft.planning.problem import Problem, Topology
+from distfft.planning.route import find_route
+from distfft.planning.schedule import build_schedule
+from distfft.planning.steps import Barrier, CallerBrick, Pass, Start, Wait
+
+COMPLEX = np.dtype(complex)
+
+
+class Machine:
+    """Runs ranks in a random order, as far apart as barriers allow, and moves a message's bytes as late as it may."""
+
+    def __init__(self, schedules, topology, rng):
+        self.schedules, self.topology, self.rng = schedules, topology, rng
+        self.arenas = {
+            arena: np.full(size, 0xFF, np.uint8) for each in schedules for arena, size in each.arenas.items()
+        }
+
+    def run(self, direction, inputs, outputs):
+        self.barriers = np.zeros(self.topology.ranks, int)
+        self.sends, self.receives = defaultdict(deque), defaultdict(deque)
+        steps = [getattr(schedule, direction) for schedule in self.schedules]
+        running = [self.play(rank, own, inputs, outputs) for rank, own in enumerate(steps)]
+        for _ in range(100_000):
+            chosen = draw(self.rng, running)
+            if next(chosen, "done") == "done":
+                running.remove(chosen)
+            if not running:
+                return
+        pytest.fail("the ranks are deadlocked")
+
+    def play(self, rank, steps, inputs, outputs):
+        for step in steps:
+            if isinstance(step, Pass):
+                self.transform(rank, step, inputs, outputs)
+            elif isinstance(step, Barrier):
+                self.barriers[rank] += 1
+                while self.barriers[self.topology.group == self.topology.group[rank]].min() < self.barriers[rank]:
+                    yield
+            elif isinstance(step, Start):
+                for message in step.sends:
+                    self.sends[rank, message.peer].append(message)
+                for message in step.receives:
+                    self.receives[message.peer, rank].append(message)
+            else:
+                while self.deliver(rank):
+                    yield
+            yield
+
+    def deliver(self, rank):
+        """Returns whether any of the rank's messages is still unmatched."""
+        pairs = [pair for pair in {*self.sends, *self.receives} if rank in pair]
+        for pair in pairs:
+            while self.sends[pair] and self.receives[pair]:
+                source, target = (self.bytes_of(queue[pair].popleft()) for queue in (self.sends, self.receives))
+                target[...] = source.reshape(target.shape)
+        return any((self.sends if pair[0] == rank else self.receives)[pair] for pair in pairs)
+
+    def bytes_of(self, message):
+        shape, strides = (*message.shape, message.itemsize), (*message.strides, 1)
+        return np.ndarray(shape, np.uint8, self.arenas[message.arena], message.offset, strides)
+
+    def parts(self, rank, port, wholes):
+        if isinstance(port.memory, CallerBrick):
+            yield ..., wholes[port.memory.field][port.box.slices]
+            return
+        assert sum(segment.box.volume for segment in port.memory) == port.box.volume
+        for segment in port.memory:
+            assert self.topology.group[segment.arena.owner] == self.topology.group[rank]
+            inside = tuple(
+                map(slice, *(np.subtract(c, port.box.lower) for c in (segment.box.lower, segment.box.upper)))
+            )
+            yield (
+                inside,
+                np.ndarray(segment.box.shape, port.dtype, self.arenas[segment.arena], segment.offset, segment.strides),
+            )
+
+    def transform(self, rank, step, inputs, outputs):
+        data = np.empty(step.source.box.shape, np.promote_types(step.source.dtype, np.float64))
+        for inside, part in self.parts(rank, step.source, inputs):
+            data[inside] = part
+        for operation in step.operations:
+            assert data.shape[operation.axis] == operation.length_in
+            function = getattr(np.fft, "i" * operation.inverse + operation.kind)
+            data = function(data, operation.length, operation.axis, "forward" if operation.inverse else "backward")
+        for inside, part in self.parts(rank, step.target, outputs):
+            part[...] = data[inside]
+
+
+def draw_partition(rng, problem, shape, ranks):
+    kind = draw(rng, ["free", "default", "bricks", "bricks"])
+    if kind == "bricks":
+        return Partition.of(shape, draw_boxes(rng, shape, ranks))
+    return default_partition(problem, shape, ranks) if kind == "default" else None
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_schedules_compute_the_transform(seed):
+    rng = np.random.default_rng(seed)
+    shape, ranks = draw_shape(rng, 3000), int(rng.integers(1, 13))
+    problem = Problem(shape, draw(rng, DTYPES), draw_axes(rng, len(shape)), "none")
+    topology = draw(rng, [Topology.unshared(ranks), *(Topology(rng.integers(n, size=ranks)) for n in (1, 2, 4))])
+    routes = []
+    for _ in range(draw(rng, [1, 1, 2])):
+        space, spectrum = (draw_partition(rng, problem, side, ranks) for side in (shape, problem.spectrum_shape))
+        route = fit_to_cache(find_route(problem, space, spectrum, topology), draw(rng, [1, 500, 2**22]))
+        assert space is None or route[0].before.ownership == space.ownership
+        assert spectrum is None or route[-1].after.ownership == spectrum.ownership
+        routes.append(route)
+    machine = Machine([build_schedule(routes, topology, rank) for rank in range(ranks)], topology, rng)
+
+    spaces = [draw_values(rng, shape, problem.dtype) for _ in routes]
+    spectra = [np.full(problem.spectrum_shape, np.nan, problem.spectrum_dtype) for _ in routes]
+    machine.run("forward", spaces, spectra)
+    for space, spectrum in zip(spaces, spectra, strict=True):
+        assert_close(spectrum, numpy_forward(space, problem.axes))
+        space[...] = np.nan
+    machine.run("inverse", spectra, spaces)
+    for space, spectrum in zip(spaces, spectra, strict=True):
+        assert_close(space, numpy_inverse(spectrum, shape, problem.dtype, problem.axes, "none"))
+
+
+def route_of(shape, ranks, *, axes=None, counts=None, free=False, group=None, dtype=COMPLEX):
+    problem = Problem(shape, dtype, axes or tuple(range(len(shape))), "backward")
+    topology = Topology(np.zeros(ranks, int) if group is None else group)
+    space = grid(shape, counts) if counts else default_partition(problem, shape, ranks)
+    spectrum = None if free else space.resized(problem.spectrum_shape)
+    return fit_to_cache(find_route(problem, space, spectrum, topology), 2**22), topology
+
+
+def test_slabs_take_planes_then_lines_and_a_free_spectrum_saves_the_copy():
+    assert [leg.axes for leg in route_of((256, 256, 256), 2)[0]] == [(2, 1), (0,), ()]
+    assert [leg.axes for leg in route_of((256, 256, 256), 2, free=True)[0]] == [(2, 1), (0,)]
+
+
+def test_planes_too_large_for_the_cache_need_no_extra_pass():
+    assert [leg.axes for leg in route_of((1024, 1024, 1024), 8)[0]] == [(2,), (0,), (1,)]
+
+
+def test_a_batch_split_exchanges_nothing():
+    route, topology = route_of((8, 32, 32), 4, axes=(1, 2), counts=(4, 1, 1), group=np.arange(4))
+    assert [type(step) for step in build_schedule([route], topology, 1).forward] == [Pass]
+
+
+def test_pencils_trade_within_their_row_and_column():
+    route, topology = route_of((128, 128, 128), 4096, counts=(64, 64, 1), free=True, group=np.arange(4096))
+    steps = build_schedule([route], topology, 9).forward
+    assert [type(step) for step in steps] == [Pass, Start, Wait, Pass, Start, Wait, Pass]
+    assert [len(step.sends) for step in steps if isinstance(step, Start)] == [63, 63]
+
+
+@pytest.mark.parametrize("free", [False, True])
+def test_a_vector_stays_together_unless_ranks_would_idle(free):
+    route, _ = route_of((4, 16, 16), 4, axes=(1, 2), free=free)
+    assert 0 not in route[0].before.cut_axes + route[-1].after.cut_axes
+    route, _ = route_of((12, 3), 4, axes=(1,), free=free)
+    assert route[0].before.busy_ranks == route[-1].after.busy_ranks == 4
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("counts", [(2, 1, 1), (5, 1, 1), (4, 4, 1), (2, 2, 2), (1, 1, 4)])
+@pytest.mark.parametrize(("shared", "most"), [(True, 1.15), (False, 2.2)])
+def test_stage_memory(dtype, counts, shared, most):
+    ranks = int(np.prod(counts))
+    route, topology = route_of(
+        (256,) * 3, ranks, counts=counts, dtype=dtype, group=None if shared else np.arange(ranks)
+    )
+    used = sum(sum(build_schedule([route], topology, rank).arenas.values()) for rank in range(ranks))
+    assert used <= most * np.prod(route[-1].after.shape) * route[-1].dtype_out.itemsize
+
+
+def test_counts_past_32_bits():
+    text = distfft.explain(np.array([2048, 1024, 1024], np.int32), complex, ranks=2, transport="mpi", spectrum="any")
+    assert "8.0 GiB sent in 1 message" in text
+    assert Problem((2048, 1024, 1024), COMPLEX, (0, 1, 2), "backward").norm_factor(inverse=True) == 2.0**-31
+
+
+def test_many_dimensions_and_many_ranks():
+    assert "on 16 ranks" in distfft.explain((2,) * 20, complex, ranks=16, ranks_per_node=4)
+    assert "within each of 64 nodes" in distfft.explain((1024,) * 3, float, ranks=4096, ranks_per_node=64)
