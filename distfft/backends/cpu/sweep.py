@@ -102,14 +102,19 @@ def _run_tile(sweep: Record, ndim: int, corner: Integers, extent: Integers) -> i
     reads, writes = stack_integers(MAX_AXES), stack_integers(MAX_AXES)
     length_in = extent[sweep.axis]
     read_from = _find_lines(sweep, source, ndim, corner, extent, reads)
+    length_out = extent[sweep.axis] = sweep.length_out if sweep.engine else length_in
+    write_to = _find_lines(sweep, target, ndim, corner, extent, writes)
+    extent[sweep.axis] = length_in
+    copying = not (sweep.engine or source.kernel or target.kernel)
+    if copying and write_to != target.rows and not target.cold:
+        _copy_segments(source, ndim, corner, extent, write_to, writes, True)
+        return 0
     if read_from == source.rows:
         _copy_segments(source, ndim, corner, extent, read_from, reads, True)
-    if not (sweep.engine or source.kernel or target.kernel):
+    if copying:
         _copy_segments(target, ndim, corner, extent, read_from, reads, False)
         return 0
-    if sweep.engine:
-        extent[sweep.axis] = sweep.length_out
-    write_to = _find_lines(sweep, target, ndim, corner, extent, writes)
+    extent[sweep.axis] = length_out
     status = _run_lines(sweep, ndim, corner, extent, length_in, read_from, reads, write_to, writes)
     if write_to == target.rows and not status:
         _copy_segments(target, ndim, corner, extent, write_to, writes, False)
