@@ -9,13 +9,11 @@ of the slowest rank's mean of forward and inverse; a ratio is the median of the 
 import argparse
 import math
 import statistics
-import time
-from collections.abc import Callable
 
 import numpy as np
 import scipy.fft
-from contestants import COMM, ENTRANTS, Contestant
-from mpi4py import MPI
+from clock import COMM, say, seconds
+from contestants import ENTRANTS, Contestant
 
 WORK = [
     "256x256x256:complex128",
@@ -35,18 +33,6 @@ RATIOS = {
     "any layout, over the best peer": (PEERS, "any"),
     "time with callbacks, over without": (["callbacks"], "distfft"),
 }
-
-
-def say(text: str) -> None:
-    if COMM.rank == 0:
-        print(text, flush=True)
-
-
-def seconds(function: Callable[[], object]) -> float:
-    COMM.Barrier()
-    began = time.perf_counter()
-    function()
-    return COMM.allreduce(time.perf_counter() - began, MPI.MAX)
 
 
 def check(name: str, got: np.ndarray, expected: np.ndarray) -> None:

@@ -8,11 +8,10 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
+from clock import COMM
 
 import distfft
 
-COMM = MPI.COMM_WORLD
 Shape = tuple[int, ...]
 
 

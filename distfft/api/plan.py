@@ -74,8 +74,10 @@ def plan(
     team.plans_made += 1
     made = Plan(Executor(blueprint, team), space_layout, spectrum_layout, team)
     gathers = route[0].before.busy_ranks > 1 and any(leg.before.busy_ranks == 1 for leg in route[1:-1])
-    if gathers and team.rank == 0 and math.prod(problem.shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
-        warnings.warn(f"one rank will hold all of {problem.shape}: a single line is never split", stacklevel=2)
+    if gathers and math.prod(problem.shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
+        with team.agree("plan"):  # a warning may be set to raise
+            if team.rank == 0:
+                warnings.warn(f"one rank will hold all of {problem.shape}: a line is never split", stacklevel=2)
     return made
 
 

@@ -19,6 +19,8 @@ RUN_BYTES = 512
 LEAST_TILE_BYTES = 64 * 1024
 MOST_TILE_BYTES = 512 * 1024
 LEAST_BLOCK_BYTES = 128 * 1024
+# Lines that pass through scratch at both ends lose nothing by being grouped, and short ones save calls.
+SCRATCH_POINTS_PER_CALL = 256
 # A copy with a callback calls it once per line, so it looks for an axis at least this long.
 SHORT_LINE = 16
 
@@ -131,7 +133,10 @@ def _block(operations: Sequence[Operation], extents: Shape, source: Access, targ
 
 def _transform_sweep(operation: Operation, extents: Shape, source: Access, target: Access, engine: Engine) -> Sweep:
     pitch = padded(round_up(operation.line_bytes, max(operation.dtype_in.itemsize, operation.dtype_out.itemsize)))
-    per_call = -(-engine.points_per_call // operation.length)
+    points = engine.points_per_call
+    if all(end.faster_than([operation.axis], extents) for end in (source, target)):
+        points = max(points, SCRATCH_POINTS_PER_CALL)
+    per_call = -(-points // operation.length)
     tile, order = _tile(operation.axis, operation.length_in, extents, source, target, pitch, per_call)
     lines = math.prod(tile) // operation.length_in
     group = -(-lines // max(1, lines // per_call))
