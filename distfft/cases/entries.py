@@ -6,6 +6,7 @@ A scalar is read by what its key needs, not by YAML's own guess, which takes 1e-
 import difflib
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -140,7 +141,7 @@ class Entry:
 
 
 def _spelling(word: str) -> str:
-    return re.sub(r"[-\s]+", "_", word.lower())
+    return re.sub(r"[-\s]+", "_", unicodedata.normalize("NFKC", word).lower())
 
 
 def _suggestion(word: str, options: Sequence[str]) -> str:

@@ -66,10 +66,18 @@ def _documents(file: Path) -> Iterator[Entry]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         began = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
-        tab = "; YAML takes spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        raise CaseError(f"{file}:{line}: not valid YAML: {error.problem}{began}{tab}") from None
+        raise CaseError(f"{file}:{line}: not valid YAML: {error.problem}{began}{_blank_hint(content)}") from None
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         raise CaseError(f"{file}:{line}: not UTF-8 text ({error.reason}); save the file as UTF-8") from None
     except RecursionError:
         raise CaseError(f"{file}: the file is nested too deeply") from None
+
+
+def _blank_hint(content: bytes) -> str:
+    """Names a character that looks like a space, but is not one to YAML."""
+    for blank, name in (b"\t", "tab"), ("\N{NO-BREAK SPACE}".encode(), "no-break space"):
+        if blank in content:
+            line = content.count(b"\n", 0, content.index(blank)) + 1
+            return f"; line {line} has a {name}, where YAML takes only plain spaces"
+    return ""

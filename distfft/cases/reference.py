@@ -1,6 +1,6 @@
 """What a case should give: one serial transform in double by `numpy.fft`, with callbacks run by plain NumPy.
 
-It shares no arithmetic with the library, and none of its code for wave numbers, norms or callbacks.
+It uses none of the library's code for layouts, wave numbers, norms or callbacks.
 """
 
 from collections.abc import Sequence

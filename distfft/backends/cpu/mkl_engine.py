@@ -13,7 +13,8 @@ from pathlib import Path
 from distfft.backends.cpu.engine import LineGroup
 from distfft.errors import DistFFTError
 
-# From mkl_dfti.h.
+# From mkl_dfti.h and mkl_service.h.
+THREADING_SEQUENTIAL = 1
 CONJUGATE_EVEN_STORAGE, NUMBER_OF_TRANSFORMS, PLACEMENT, THREAD_LIMIT = 10, 7, 11, 27
 INPUT_DISTANCE, OUTPUT_DISTANCE = 14, 15
 COMPLEX, REAL, COMPLEX_COMPLEX, NOT_INPLACE = 32, 33, 39, 44
@@ -22,13 +23,20 @@ COMPLEX, REAL, COMPLEX_COMPLEX, NOT_INPLACE = 32, 33, 39, 44
 @cache
 def find_mkl() -> ctypes.CDLL | None:
     for path in _candidates():
-        try:
-            library = ctypes.CDLL(str(path))
-        except OSError:
-            continue
-        library.DftiErrorMessage.restype = c_char_p
-        return library
+        if library := _load(path):
+            library.DftiErrorMessage.restype = c_char_p
+            # MKL ends the process if it cannot find its OpenMP runtime, which distfft has no use for.
+            if not (_load(path.with_name("libiomp5.so")) or _load(Path("libiomp5.so"))):
+                library.MKL_Set_Threading_Layer(THREADING_SEQUENTIAL)
+            return library
     return None
+
+
+def _load(path: Path) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:
+        return None
 
 
 def _candidates() -> Iterator[Path]:
