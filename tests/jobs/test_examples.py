@@ -39,3 +39,16 @@ def test_cases_in_the_docs(case, tmp_path):
 def test_links_in_the_docs(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_benchmark_checks_and_reports():
+    command = [
+        PYTHON,
+        "benchmarks/compare.py",
+        "40x30x20:float32",
+        "--rounds",
+        1,
+        "--only",
+        "distfft,any,callbacks,mpi",
+    ]
+    assert "time with callbacks, over without" in succeed(command, ranks=2)
