@@ -7,6 +7,7 @@ from distfft.callbacks.forms import Callback, Position
 from distfft.errors import CallbackConflictError, CallbackError, CaseError, DistFFTError, LayoutError
 from distfft.geometry.bricks import Brick, Grid
 
+__version__ = "0.1.0.dev0"
 __all__ = [
     "Brick",
     "Callback",

@@ -1,10 +1,10 @@
 """Checks on the caller's arrays."""
 
-import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from distfft.errors import DistFFTError
@@ -27,7 +27,7 @@ def readable(name: str, given: Any, shape: Shape, dtype: DType) -> Array:
 
 def writable(name: str, array: Any, shape: Shape, dtype: DType) -> Array:
     if not isinstance(array, np.ndarray):
-        raise DistFFTError(f"{name} must be a NumPy array, not {type(array).__name__}")
+        raise DistFFTError(f"{name} must be a NumPy array, not {type(array).__module__}.{type(array).__name__}")
     _check_shape(name, array, shape)
     if array.dtype != dtype:
         raise DistFFTError(f"{name} has dtype {array.dtype}, but the result is {dtype}")
@@ -39,9 +39,14 @@ def writable(name: str, array: Any, shape: Shape, dtype: DType) -> Array:
 
 
 def check_disjoint(name: str, arrays: Sequence[Array]) -> None:
-    for (first, one), (second, other) in itertools.combinations(enumerate(arrays), 2):
-        if np.shares_memory(one, other):
-            raise DistFFTError(f"{name}[{first}] and {name}[{second}] overlap in memory")
+    """Only arrays whose spans of memory meet are compared, so many bricks stay cheap."""
+    reaching: list[tuple[int, int]] = []
+    for (start, end), number in sorted((byte_bounds(array), number) for number, array in enumerate(arrays)):
+        reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
+        for _, other in reaching:
+            if np.shares_memory(arrays[other], arrays[number]):
+                raise DistFFTError(f"{name}[{other}] and {name}[{number}] overlap in memory")
+        reaching.append((end, number))
 
 
 def identity(call: str, x: Any, out: Any) -> Hashable:

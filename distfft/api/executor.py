@@ -5,7 +5,7 @@ Memory is taken at the first transform, so a plan that is only inspected costs n
 
 import itertools
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -56,12 +56,11 @@ class Executor:
             shared = shared_memory.share(team.node, self._own_offsets()[1]) if team.node.size > 1 else None
             self._fall_back_unless(shared is not None or team.node.size == 1)
         own, size = self._own_offsets()
-        if shared and self._shares:
-            memory, starts, arenas = np.frombuffer(shared[0], np.uint8), shared[1], team.node.allgather(own)
-        else:
-            memory, starts, arenas, shared = None, [0], [own], None
+        if not self._shares:
+            shared = None
         with team.agree("the allocation of a plan's memory"):
-            memory = workspace_memory(size) if memory is None else memory
+            memory = np.frombuffer(shared[0], np.uint8) if shared else workspace_memory(size)
+        starts, arenas = (shared[1], team.node.allgather(own)) if shared else ([0], [own])
         self.memory, self.allocated = memory, True
         self._addresses = {
             arena: memory.ctypes.data + start + offset
@@ -124,7 +123,7 @@ class Executor:
             raise
 
     def timings(self) -> dict[str, float]:
-        phases: dict[str, float] = Counter()  # type: ignore[assignment]
+        phases: dict[str, float] = defaultdict(float)
         for step, seconds in self._timings:
             waiting = "barriers" if isinstance(step, Barrier) else "messages"
             phases[f"stage {step.stage + 1}" if isinstance(step, Pass) else waiting] += seconds

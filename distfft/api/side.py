@@ -104,7 +104,8 @@ class Side:
     def outputs(self, name: str, given: Any) -> list[Array]:
         """The caller's arrays, one per brick, checked for writing."""
         arrays = [writable(label, array, shape, self.dtype) for label, array, shape in self._labelled(name, given)]
-        check_disjoint(name, arrays)
+        if len(arrays) > 1:
+            check_disjoint(name, arrays)
         return arrays
 
     def unlisted(self, name: str, given: Any) -> Sequence[Any]:

@@ -110,7 +110,7 @@ class Symbol(NDArrayOperatorsMixin):
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         raise CallbackError(
-            'to look up by position, put the array in the callback\'s data and write data["table"][at.index[0]]; '
+            'to look up by position, put a NumPy array in the callback\'s data and write data["table"][at.index[0]]; '
             "to convert a type, write x.astype(np.float32)"
         )
 

@@ -30,6 +30,7 @@ class Held:
 
     def __init__(self, side: Side, described: CaseSide, direction: str, rank: int) -> None:
         self.side, self._described = side, described
+        self._name = "input.bricks" if direction == "load" else "output.bricks"
         self.listed = isinstance(side.slices, list)
         self.arrays: list[NDArray[Any]] = []
         self._own: list[CaseBrick] = [brick for brick in described.bricks or () if brick.rank == rank]
@@ -57,6 +58,8 @@ class Held:
         for model, stride, buffer in zip(models, self._strides, buffers, strict=False):
             strides = model.strides if stride is None else tuple(step * dtype.itemsize for step in stride)
             self.arrays.append(np.ndarray(model.shape, dtype, buffer, 0, strides) if model.size else model)
+        # The input is written too, so its strides must also keep elements apart.
+        self.side.outputs(self._name, self.argument)
 
     @property
     def argument(self) -> Any:

@@ -4,9 +4,9 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
+import distfft
 from distfft import DistFFTError
 from distfft.cli import commands
 from distfft.cli.launcher import relaunch
@@ -22,7 +22,7 @@ def _positive(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="distfft", description="Fast Fourier transforms spread over MPI ranks.")
-    parser.add_argument("--version", action="version", version=f"distfft {metadata.version('distfft')}")
+    parser.add_argument("--version", action="version", version=f"distfft {distfft.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     run = subparsers.add_parser("run", help="run cases and validate their results")
     run.add_argument("cases", nargs="*", type=Path, metavar="CASE", help="files or folders (default: a built-in case)")

@@ -5,6 +5,7 @@ for each of its boxes, which ranks of the same group read and write directly. Ho
 and a pass works in its predecessor's home when it can reach all of it, so one node needs one array.
 """
 
+import dataclasses
 from dataclasses import dataclass
 
 from distfft.geometry.box import Box, Shape, with_length
@@ -17,6 +18,9 @@ from distfft.planning.steps import Arena, Segment
 # Shorter contiguous runs waste most of the memory bandwidth.
 GOOD_RUN_BYTES = 512
 
+# One owner's offset and strides by row, and the bytes that they take together.
+Arrays = tuple[dict[int, tuple[int, Shape]], int]
+
 
 @dataclass(frozen=True, eq=False)
 class Home:
@@ -24,24 +28,31 @@ class Home:
     order: Order
     field: int
     arena_number: int
+    _laid_out: dict[int, Arrays] = dataclasses.field(default_factory=dict, init=False)
 
     def segment(self, partition: Partition, row: int, dtype: DType) -> Segment:
         """The array of one box. A real line and its half spectrum take the same place, one after the other."""
         owner = int(partition.owner[row])
-        offset = sum(self._lay_out(earlier)[1] for earlier in range(partition.rows_of(owner).start, row))
-        strides = with_length(self._lay_out(row)[0], self.order[-1], dtype.itemsize)
+        offset, strides = self._arrays(owner)[0][row]
+        strides = with_length(strides, self.order[-1], dtype.itemsize)
         return Segment(partition.box(row), Arena(owner, self.field, self.arena_number), offset, strides)
 
     def size(self, rank: int) -> int:
-        return sum(self._lay_out(row)[1] for row in self.leg.after.rows_of(rank))
+        return self._arrays(rank)[1]
 
     def is_one_span(self, whole: Box, part: Box) -> bool:
         """Whether a part is cut from its array along the slowest axis alone, so that it can travel as it lies."""
         return all(whole.shape[axis] == part.shape[axis] for axis in self.order[1:])
 
-    def _lay_out(self, row: int) -> tuple[Shape, int]:
-        strides, size = lay_out(self.leg.after.box(row).shape, self.order, self.leg.dtype_out.itemsize, pad=True)
-        return strides, round_up(size)
+    def _arrays(self, owner: int) -> Arrays:
+        if owner not in self._laid_out:
+            places, end, boxes = {}, 0, self.leg.after
+            for row in boxes.rows_of(owner):
+                strides, size = lay_out(boxes.box(row).shape, self.order, self.leg.dtype_out.itemsize, pad=True)
+                places[row] = end, strides
+                end += round_up(size)
+            self._laid_out[owner] = places, end
+        return self._laid_out[owner]
 
 
 def find_homes(route: Route, topology: Topology, field: int) -> list[Home | None]:

@@ -96,6 +96,12 @@ def test_expectations(comm):
     assert run_case(replace(PLAIN, expect="layout_error"), comm, "cpu").status == "failed"
 
 
+def test_input_strides_that_collide_are_bad_input_not_a_wrong_result(comm):
+    folded = replace(brick(0, (0, 0, 0), PLAIN.shape), stride=(7, 7, 1))
+    result = run_case(replace(PLAIN, input=CaseSide(bricks=(folded,))), comm, "cpu")
+    assert (result.status, "several elements in the same place" in result.message) == ("error", True)
+
+
 def test_cases_that_do_not_fit_the_job(comm):
     result = run_case(replace(PLAIN, input=CaseSide(bricks=(brick(7, (0, 0, 0), PLAIN.shape),))), comm, "cpu")
     assert (result.status, result.message) == (

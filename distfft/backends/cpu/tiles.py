@@ -64,7 +64,7 @@ class Sweep:
 
     @property
     def kernel_rows_bytes(self) -> int:
-        return round_up(self.group * self.pitch)
+        return round_up(self.group * self.pitch) if self.source.has_kernel or self.target.has_kernel else 0
 
 
 @dataclass(frozen=True)
