@@ -86,7 +86,7 @@ class Side:
             if self._team.rank == 0:
                 whole = readable("the whole array", whole, self.shape, self.dtype).astype(self.dtype, copy=False)
                 parts = list(self._parts_of(whole))
-        exchange(self._team.comm, parts, self._own_regions(self.unlisted("", local)))
+        exchange(self._team.comm, parts, self._own_regions(self._unlisted("", local)))
         return local
 
     def gather(self, local: Any) -> NDArray[Any] | None:
@@ -108,7 +108,7 @@ class Side:
             check_disjoint(name, arrays)
         return arrays
 
-    def unlisted(self, name: str, given: Any) -> Sequence[Any]:
+    def _unlisted(self, name: str, given: Any) -> Sequence[Any]:
         if not self.layout.listed:
             return [given]
         if not isinstance(given, list | tuple) or len(given) != len(self.places):
@@ -117,7 +117,7 @@ class Side:
         return given
 
     def _labelled(self, name: str, given: Any) -> Iterator[tuple[str, Any, tuple[int, ...]]]:
-        for place, array in zip(self.places, self.unlisted(name, given), strict=True):
+        for place, array in zip(self.places, self._unlisted(name, given), strict=True):
             yield f"{name}[{place.number}]" if self.layout.listed else name, array, place.box.shape
 
     def _each(self, make: Callable[[Place], Any]) -> Any:

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,6 @@ def _run(case: Case, fft: Plan, comm: Any) -> tuple[Verdict, float]:
     verdict = None
     with distfft.together(comm), np.errstate(all="ignore"):
         if output is not None:
-            pieces = ([piece for own in everyone for piece in own] for everyone in (inputs, outputs))
-            verdict = judge(case, Reference(case, next(pieces), next(pieces), trial.maker), output, returned)
+            reference = Reference(case, list(chain(*inputs)), list(chain(*outputs)), trial.maker)
+            verdict = judge(case, reference, output, returned)
     return comm.bcast(verdict), seconds

@@ -64,12 +64,12 @@ def find_homes(route: Route, topology: Topology, field: int) -> list[Home | None
         if earlier and reachable and not leg.reshaping:
             homes[position] = earlier
         else:
-            order = _order(leg, route[position - 1], topology)
+            order = _order(leg, route[position - 1])
             homes[position] = Home(leg, order, field, 1 - earlier.arena_number if earlier else 0)
     return homes
 
 
-def _order(leg: Leg, previous: Leg, topology: Topology) -> Order:
+def _order(leg: Leg, previous: Leg) -> Order:
     extents = leg.after.least_extents
     axes = range(len(extents))
     if leg.reshaping:
