@@ -40,7 +40,7 @@ def is_interchangeable(nodes: Nodes) -> bool:
 
 def callback_source(direction: str, nodes: Nodes) -> str:
     dtype = nodes[-1].dtype
-    parts = header("numerics"), f"typedef {dtype.name} Value;", function_source(direction, nodes, dtype, {})
+    parts = header("numerics"), f"typedef {dtype.name} Value;", function_source(direction, nodes, dtype, {}, {})
     return "\n".join([*parts, _FUNCTIONS[direction], 'extern "C" { __device__ auto function_pointer = callback; }'])
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distfft.callbacks.expression import Expression, Node
+from distfft.callbacks.foreign import ORIGIN
 from distfft.geometry.elements import DType
 from distfft.geometry.strides import round_up
 
@@ -33,8 +34,13 @@ def index_axes(nodes: Nodes) -> set[int]:
     return {node.slot for number, node in enumerate(nodes) if node.op == "index" and number in used}
 
 
-def function_source(direction: str, nodes: Nodes, given: DType, place_of: Mapping[int, int]) -> str:
-    """Defines `on_load` or `on_store`. Array axis `a` has the global index `lower[a] + at[place_of[a]]`."""
+def function_source(
+    direction: str, nodes: Nodes, given: DType, place_of: Mapping[int, int], strides: Mapping[int, int]
+) -> str:
+    """Defines `on_load` or `on_store`. Array axis `a` has the global index `lower[a] + at[place_of[a]]`.
+
+    A C++ callback's offset has the byte `strides` of those axes compiled in.
+    """
     nodes, name, needed = nodes or (Node("value", given),), direction.title(), index_axes(nodes)
     members = [f"alignas(16) {node.dtype.name} c{node.slot};" for node in nodes if node.op == "constant"]
     members += [f"Table<{len(node.args)}> t{node.slot};" for node in nodes if node.op in _TABLE_OPS]
@@ -46,8 +52,12 @@ def function_source(direction: str, nodes: Nodes, given: DType, place_of: Mappin
         f"const int64* lower, const {name}Parameters& parameters) {{",
         f"    const {name}Values& p = {'' if inline else '*'}parameters.values;",
     ]
+    code = nodes[-1].code
+    known = {ORIGIN + 1 + axis: stride // code.itemsize for axis, stride in strides.items()} if code else {}
     for number, node in enumerate(nodes):
-        if node.op != "index":
+        if node.op == "constant" and node.slot in known:
+            formula = f"{known[node.slot]}ll"
+        elif node.op != "index":
             formula = _formula(node, nodes)
         elif node.slot in needed:
             formula = f"lower[{node.slot}]" + (f" + at[{place_of[node.slot]}]" if node.slot in place_of else "")

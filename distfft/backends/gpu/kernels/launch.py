@@ -105,9 +105,15 @@ def _defined(settings: Mapping[str, object]) -> list[str]:
 
 
 def kernel_source(
-    body: str, source: End, target: End, axes: Sequence[int], digits: Sequence[Digit], settings: Mapping[str, object]
+    body: str,
+    source: End,
+    target: End,
+    axes: Sequence[int],
+    digits: Sequence[Digit],
+    settings: Mapping[str, object],
+    fixed_axes: Sequence[int] = (),
 ) -> str:
-    """Extents are arguments, so one kernel serves every box of its kind."""
+    """Extents are arguments, so one kernel serves every box with the same strides along `fixed_axes`."""
     place_of = {axis: place for place, axis in enumerate(axes)}
     settings = {"AXES": len(axes), "DIGITS": len(digits), "ARRAY_AXES": _indexed_axes(source, target), **settings}
     digit_places = ", ".join(str(place_of[digit.axis]) for digit in digits)
@@ -115,8 +121,10 @@ def kernel_source(
         *_defined(settings),
         f"typedef {source.dtype.name} Stored;\ntypedef {target.dtype.name} Result;",
         f"INLINE constexpr int axis_of_digit(int d) {{ constexpr int axes[] = {{{digit_places}}}; return axes[d]; }}",
-        function_source("load", source.nodes, source.dtype, place_of),
-        function_source("store", target.nodes, target.dtype, place_of),
+        *(
+            function_source(name, end.nodes, end.dtype, place_of, {axis: end.main.strides[axis] for axis in fixed_axes})
+            for name, end in (("load", source), ("store", target))
+        ),
         header("frame"),
         body,
         *(f"#undef {name}" for name in settings),

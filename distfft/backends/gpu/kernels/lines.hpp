@@ -54,10 +54,13 @@ template <class T> struct alignas(2 * sizeof(T)) Pair { T first, second; };
 // An inverse transform is a forward one with the parts exchanged on the way in and out.
 INLINE Value oriented(Value value) { return INVERSE ? Value{value.im, value.re} : value; }
 
+// A spare seat reads another's line, but a C++ callback might count its calls. Asked before each load, this would
+// make a thread wait for one element before it requests the next.
+template <int END>
+INLINE bool may_load(const Seat<END>& seat) { return !FOREIGN_LOAD || seat.used; }
+
 INLINE auto load(const Arguments& a, Seat<SOURCE>& seat, int position) {
     Stored stored = *seat.element<const Stored>(a, position);
-    // A spare seat reads another's line, but a C++ callback might count its calls.
-    if (FOREIGN_LOAD && !seat.used) return decltype(on_load(stored, seat.at, a.lower, a.load)){};
     return on_load(stored, seat.at, a.lower, a.load);
 }
 
@@ -131,6 +134,11 @@ INLINE void stages(const Arguments& a, Share lines, Value* shared) {
     Seat<first || !last ? SOURCE : TARGET> seat(a, lines);
     Value values[(COUNT + THREADS - 1) / THREADS][RADIX];
     for_lane<COUNT>(seat.lane, [&](int e, int j) {
+        if (first && !may_load(seat)) {
+#pragma unroll
+            for (int r = 0; r < RADIX; r++) values[e][r] = {};
+            return;
+        }
 #pragma unroll
         for (int r = 0; r < RADIX; r++)
             if constexpr (first) values[e][r] = first_input(a, seat, shared, turns, j + r * COUNT);
@@ -167,11 +175,12 @@ INLINE void stages(const Arguments& a, Share lines, Value* shared) {
 INLINE void transform(const Arguments& a, Share lines, Value* shared) {
 #if TO_REAL
     Seat<SOURCE> reader(a, lines);
-    for_lane<SPECTRUM>(reader.lane, [&](int, int k) {
-        Value value = load(a, reader, k);
-        if (k == 0 || 2 * k == LENGTH) value.im = 0;
-        shared[reader.slot(k)] = value;
-    });
+    if (may_load(reader))
+        for_lane<SPECTRUM>(reader.lane, [&](int, int k) {
+            Value value = load(a, reader, k);
+            if (k == 0 || 2 * k == LENGTH) value.im = 0;
+            shared[reader.slot(k)] = value;
+        });
     __syncthreads();
 #endif
     stages<1, RADICES>(a, lines, shared);

@@ -115,7 +115,7 @@ def _launch(lines: Lines, source: End, target: End, shared_limit: int, block: in
     count = math.prod(digit.radix for digit in digits)
     turns = operation.length if lines.first_half else lines.points * (length > lines.points)
     return Launch(
-        kernel_source("\n".join(body), source, target, axes, digits, settings),
+        kernel_source("\n".join(body), source, target, axes, digits, settings, [line_axis]),
         source,
         target,
         axes,
