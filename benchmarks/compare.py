@@ -9,11 +9,12 @@ of the slowest rank's mean of forward and inverse; a ratio is the median of the 
 import argparse
 import math
 import statistics
+from collections.abc import Callable
 
 import numpy as np
 import scipy.fft
 from clock import COMM, say, seconds
-from contestants import ENTRANTS, Contestant
+from contestants import ENTRANTS, Contestant, Shape
 
 WORK = [
     "256x256x256:complex128",
@@ -35,31 +36,40 @@ RATIOS = {
 }
 
 
-def check(name: str, got: np.ndarray, expected: np.ndarray) -> None:
+def check(name: str, got: np.ndarray, expected: np.ndarray, precision: np.dtype | None) -> None:
     wrong, size = (COMM.allreduce(float(np.sum(np.abs(part) ** 2))) for part in (got - expected, expected))
-    if not math.sqrt(wrong / size) <= 20 * np.finfo(got.dtype).eps:
+    if not math.sqrt(wrong / size) <= 20 * np.finfo(got.dtype if precision is None else precision).eps:
         raise SystemExit(f"{name} is wrong: relative error {math.sqrt(wrong / size):.1e}")
 
 
-def race(work: str, names: list[str], rounds: int) -> dict[str, list[float]]:
+def parse(work: str) -> tuple[Shape, np.dtype]:
     lengths, _, dtype_name = work.partition(":")
-    shape, dtype = tuple(map(int, lengths.split("x"))), np.dtype(dtype_name or "complex128")
+    return tuple(map(int, lengths.split("x"))), np.dtype(dtype_name or "complex128")
+
+
+def race(
+    work: str, entrants: dict[str, Callable], rounds: int, yardsticks: dict[str, Callable]
+) -> dict[str, list[float]]:
+    """Yardsticks take turns too, but compute nothing."""
+    shape, dtype = parse(work)
     real = dtype.kind == "f"
     whole = np.random.default_rng(0).random(math.prod(shape) * (1 if real else 2), np.finfo(dtype).dtype) - 0.5
     whole = whole.view(dtype).reshape(shape)
     spectrum = (scipy.fft.rfftn if real else scipy.fft.fftn)(whole.astype(np.promote_types(dtype, np.float64)))
-    contestants: dict[str, Contestant] = {name: ENTRANTS[name](shape, dtype) for name in names}
+    contestants: dict[str, Contestant] = {name: enter(shape, dtype) for name, enter in entrants.items()}
     for name, each in contestants.items():
         each.x[...] = whole[each.x_slices]
         each.forward()
-        check(f"{name} forward", each.y, each.expected_y(spectrum[each.y_slices]))
+        check(f"{name} forward", each.y, each.expected_y(spectrum[each.y_slices]), each.precision)
         each.inverse()
-        check(f"{name} inverse", each.back, each.expected_back(whole[each.x_slices]))
+        check(f"{name} inverse", each.back, each.expected_back(whole[each.x_slices]), each.precision)
 
-    times: dict[str, list[float]] = {name: [] for name in names}
+    times: dict[str, list[float]] = {name: [] for name in [*entrants, *yardsticks]}
     # Small arrays run several times in a turn, so that they are timed in cache, as a solver would find them.
     repeats = max(1, 2**23 // whole.size)
     for _ in range(rounds):
+        for name, run in yardsticks.items():
+            times[name].append(statistics.median(seconds(run) for _ in range(2 * repeats)))
         for name, each in contestants.items():
             turn = []
             for _ in range(repeats):
@@ -67,7 +77,9 @@ def race(work: str, names: list[str], rounds: int) -> dict[str, list[float]]:
                 turn.append((seconds(each.forward) + seconds(each.inverse)) / 2)
             times[name].append(statistics.median(turn))
 
-    say(f"\n{lengths} {dtype}, {COMM.size} ranks")
+    say(f"\n{work}, {COMM.size} ranks")
+    for name in yardsticks:
+        say(f"  {name:16} {statistics.median(times[name]) * 1e3:9.2f} ms")
     for name, each in contestants.items():
         workspace = COMM.allreduce(each.workspace_bytes) / (spectrum.size * each.y.itemsize)
         note = f"   workspace {workspace:.2f} of the complex array" if workspace else ""
@@ -83,7 +95,7 @@ def main() -> None:
     options = parser.parse_args()
     ratios: dict[str, list[float]] = {}
     for work in options.work:
-        times = race(work, options.only.split(","), options.rounds)
+        times = race(work, {name: ENTRANTS[name] for name in options.only.split(",")}, options.rounds, {})
         for label, (rivals, name) in RATIOS.items():
             present = [times[rival] for rival in rivals if rival in times]
             if present and name in times:

@@ -30,6 +30,7 @@ class Contestant:
     expected_y: Callable[[np.ndarray], np.ndarray] = lambda y: y
     expected_back: Callable[[np.ndarray], np.ndarray] = lambda x: x
     workspace_bytes: int = 0
+    precision: np.dtype | None = None  # where it is not the arrays' own
 
 
 def distfft_plain(shape: Shape, dtype: np.dtype, **options: Any) -> Contestant:

@@ -2,6 +2,9 @@
 
 import math
 import operator
+import os
+from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ from distfft.geometry.elements import complex32, computed_as, name_of
 from distfft.planning.problem import NORMS, Problem
 
 MOST_AXES = 64
+MOST_THREADS = 1024
 # Byte offsets must fit in 64 bits.
 MOST_ELEMENTS = 2**56
 DTYPES = ("float16", "float32", "float64", "complex32", "complex64", "complex128")
@@ -53,6 +57,31 @@ def scale_from(scale: Any) -> float | None:
         )
     except OverflowError:
         return None
+
+
+def timeout_from(timeout: Any) -> float:
+    """In seconds; infinite if there is none."""
+    given = os.environ.get("DISTFFT_TIMEOUT") or math.inf if timeout is None else timeout
+    return positive("timeout (or DISTFFT_TIMEOUT)", given)
+
+
+def positive(name: str, given: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if float(given) > 0:
+            return float(given)
+    raise DistFFTError(f"{name} must be a positive number, not {given!r}")
+
+
+def threads_from(threads: Any) -> int | None:
+    if threads is not None and not (isinstance(threads, Integral) and 1 <= int(threads) <= MOST_THREADS):
+        raise DistFFTError(f"threads must be a number from 1 to {MOST_THREADS}, not {threads!r}")
+    return None if threads is None else int(threads)
+
+
+def single_on_wire(wire: Any) -> bool:
+    if wire not in (None, "single"):
+        raise DistFFTError(f'wire must be None or "single", not {wire!r}')
+    return wire is not None
 
 
 def _integers(name: str, given: Any) -> tuple[int, ...]:

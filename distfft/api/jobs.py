@@ -1,17 +1,19 @@
 """What concerns a job rather than a plan: its communicator, failing together, and planning without one."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from distfft.api.arguments import problem_from
+from distfft.api.arguments import positive, problem_from, single_on_wire, threads_from, timeout_from
 from distfft.api.layouts import LayoutRequest, devices_in_use, layout_request, resolve_layouts
 from distfft.backends.selection import candidates, select_backend, select_transport
 from distfft.errors import DistFFTError, LayoutError
 from distfft.execution.blueprint import Blueprint
 from distfft.execution.choosing import explain_offline
+from distfft.execution.forecast import Network, forecast
 from distfft.execution.linking import Equipment, link
 from distfft.geometry.box import Shape
 from distfft.transport import mpi
@@ -29,12 +31,25 @@ def world() -> Any:
     return comm
 
 
-def together(comm: Any = None) -> AbstractContextManager[None]:
+@contextmanager
+def collectively(comm: Any, call: str, timeout: Any) -> Iterator[tuple[Team, float]]:
+    """An agreement that may be the communicator's first. A bad timeout is an error within it, like any other."""
+    seconds = math.inf
+    with suppress(DistFFTError):
+        seconds = timeout_from(timeout)
+    team = Team.of(comm, seconds)
+    with team.agree(call, seconds):
+        yield team, timeout_from(timeout)
+
+
+@contextmanager
+def together(comm: Any = None) -> Iterator[None]:
     """Collective. An exception in the block on any rank is raised as a `DistFFTError` on all.
 
     The block itself must not communicate.
     """
-    return Team.of(comm).agree("together")
+    with collectively(comm, "together", None):
+        yield
 
 
 def explain(
@@ -50,10 +65,15 @@ def explain(
     backend: str = "cpu",
     engine: str | None = None,
     transport: str | None = None,
+    threads: int | None = None,
+    wire: str | None = None,
+    bandwidth: float = 12.5e9,
+    latency: float = 2e-6,
 ) -> str:
     """What rank 0's `plan(...).explain()` would say in a job of `ranks`, without MPI and without allocating.
 
-    Bricks are given as a mapping from each rank that has some to its list of them.
+    Bricks are given as a mapping from each rank that has some to its list of them. The time is predicted from
+    each node's `bandwidth` in bytes per second, and the `latency` of a message in seconds.
     """
     per_node = ranks if ranks_per_node is None else ranks_per_node
     if not all(isinstance(count, int) and 1 <= count <= MOST_EXPLAINED_RANKS for count in (ranks, per_node)):
@@ -63,6 +83,8 @@ def explain(
     problem = problem_from(shape, dtype, axes, norm)
     name = candidates(backend, engine, transport)[0]
     chosen, transport = select_backend(name, engine, offline=True), select_transport(name, transport)
+    network = Network(positive("bandwidth", bandwidth), 0.0 if latency == 0 else positive("latency", latency))
+    chosen.threads = (threads_from(threads) or 1) if name == "cpu" else 1
     spaces = _requests("space", space, problem.shape, ranks)
     spectra = _requests("spectrum", spectrum, problem.spectrum_shape, ranks)
     # A job that is not running may have any number of GPUs, and its MPI is taken to know of them.
@@ -70,11 +92,11 @@ def explain(
         MOST_EXPLAINED_RANKS if name != "cpu" and any(isinstance(side, Mapping) for side in (space, spectrum)) else None
     )
     in_use = [devices_in_use([pair], 0, count) for pair in zip(spaces, spectra, strict=True)]
-    topology, links = link(
-        chosen, transport, np.arange(ranks) // per_node, [Equipment(own, gpu_aware_mpi=True) for own in in_use]
-    )
+    node_of = np.arange(ranks) // per_node
+    topology, links = link(chosen, transport, node_of, [Equipment(own, gpu_aware_mpi=True) for own in in_use])
     route, _, _ = resolve_layouts(problem, spaces, spectra, in_use, topology, 0, chosen.dense)
-    return explain_offline(Blueprint(problem, (route,), topology, 0, chosen, links))
+    blueprint = Blueprint(problem, (route,), topology, 0, chosen, links, node_of, single_on_wire=single_on_wire(wire))
+    return f"{explain_offline(blueprint)}\n{forecast(blueprint, network)}"
 
 
 def _requests(name: str, given: Any, shape: Shape, ranks: int) -> list[LayoutRequest]:

@@ -145,6 +145,7 @@ def resolve_layouts(
     topology: Topology,
     rank: int,
     dense: bool,
+    place: int = 0,
 ) -> tuple[Route, Layout, Layout]:
     """Takes every rank's requests and devices in use, and returns the route and both sides as `rank` sees them."""
     space = _partition("space", spaces, problem, problem.shape)
@@ -165,7 +166,7 @@ def resolve_layouts(
             return side
         return side.owned_by(np.array([worker for pair in enumerate(requests) for worker in workers(*pair)]))
 
-    route = find_route(problem, by_worker(space, spaces), by_worker(spectrum, spectra), topology)
+    route = find_route(problem, by_worker(space, spaces), by_worker(spectrum, spectra), topology, place)
 
     def layout(request: LayoutRequest, fixed: Partition | None, found: Partition, line_axes: Shape) -> Layout:
         # A free side lies as the neighbouring pass reads or writes it, with that pass's lines contiguous.

@@ -4,6 +4,7 @@ import itertools
 import math
 import threading
 from collections.abc import Hashable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -41,9 +42,16 @@ class Plan:
     """Made by `distfft.plan`. Transforms and `callback_map` are collective; the rest is local."""
 
     def __init__(
-        self, executor: Executor, layouts: Sequence[Sequence[Layout]], has_fields: bool, team: Team, device: int
+        self,
+        executor: Executor,
+        layouts: Sequence[Sequence[Layout]],
+        has_fields: bool,
+        team: Team,
+        device: int,
+        timeout: float,
     ) -> None:
         self._executor, self._team, self._device = executor, team, device
+        self._agree = partial(team.agree, timeout=timeout)
         self._backend = backend = executor.blueprint.backend
         self._problem = executor.blueprint.problem
         self._name = f"plan {team.plans_made}"
@@ -67,10 +75,11 @@ class Plan:
                 self._problem,
                 self._team,
                 self._backend,
+                self._agree,
             )
             for field, (layout, start) in enumerate(zip(layouts, starts, strict=False))
         ]
-        return FieldSides(fields, self._team.agree) if has_fields else fields[0]
+        return FieldSides(fields, self._agree) if has_fields else fields[0]
 
     def forward(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
         """Space to spectrum: load, transform, scale, store. `out` may overlap `x`; otherwise `x` is unchanged."""
@@ -94,20 +103,20 @@ class Plan:
         """A transform on buffers that `pack` gives by unique id. Nothing is written unless all ranks' checks pass."""
         team, call, sides = self._team, f"execute with inverse={inverse} on {self._name}", self._sides(inverse)
         with self._lock:
-            with team.agree(call):
+            with self._agree(call):
                 self._check_open()
                 checked = Pack(pack, overrides, sides, self._problem.axes)
             upper = batch_upper(self._problem.shape, team.comm.allgather(checked.batch_ends))
             if self._executor.blueprint.borrows and not self._executor.is_ready(inverse):
                 self._executor.make_ready(inverse)
-            with team.agree(call):
+            with self._agree(call):
                 x, out = (checked.arrays(side, upper) for side in sides)
                 self._take_workspace(workspace)
             self._transform(inverse, x, out, scale, load, store, upper)
 
     def callback_map(self, load: Any = None, store: Any = None, inverse: bool = False) -> dict[int, DeviceCallbacks]:
         """This rank's callbacks by device, as a transform with these arguments would use them."""
-        with self._team.agree(f"callback_map on {self._name}"):
+        with self._agree(f"callback_map on {self._name}"):
             return self._callback_map(load, store, inverse)
 
     def explain(self) -> str:
@@ -191,7 +200,7 @@ class Plan:
         executor, factor = self._executor, scale_from(scale)
         call = f"{'inverse' if inverse else 'forward'} with scale {factor} on {self._name}"
         with self._lock:
-            with self._team.agree(call):
+            with self._agree(call):
                 self._check_open()
                 if factor is None:
                     raise DistFFTError(f"scale must be a finite real number, not {scale!r}")
@@ -201,7 +210,7 @@ class Plan:
                 prepared = self._prepare(inverse, x, out, factor, load, store, upper)
             if isinstance(prepared, _Bound):
                 executor.make_ready(inverse)
-                with self._team.agree(call):
+                with self._agree(call):
                     prepared = executor.prepare(inverse, prepared.bindings, upper) + prepared.closing
             executor.run(prepared)
         return out

@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from distfft.api.arguments import problem_from
+import numpy as np
+
+from distfft.api.arguments import problem_from, single_on_wire, threads_from
+from distfft.api.jobs import collectively
 from distfft.api.layouts import (
     DEFAULT,
     LayoutRequest,
@@ -17,14 +20,17 @@ from distfft.api.layouts import (
     split_over_devices,
 )
 from distfft.api.plan import Plan
+from distfft.api.tuning import tuned
 from distfft.backends.selection import candidates, select_backend, select_transport
 from distfft.errors import DistFFTError, LayoutError
-from distfft.execution.blueprint import Blueprint
+from distfft.execution.blueprint import Blueprint, Choices
 from distfft.execution.choosing import check_equipment, executor_for
 from distfft.execution.linking import equipment, link
 from distfft.geometry.elements import name_of
 from distfft.planning.problem import Problem
+from distfft.transport import cores
 from distfft.transport.aborting import abort_on_uncaught_exceptions
+from distfft.transport.mpi import mpi
 from distfft.transport.team import Team
 
 # A plan warns when it has to bring more than this onto a single rank.
@@ -46,16 +52,22 @@ def plan(
     transport: str | None = None,
     devices: int | None = None,
     workspace: str = "own",
+    threads: int | None = None,
+    wire: str | None = None,
+    tune: bool = False,
+    timeout: float | None = None,
 ) -> Plan:
     """Plans a transform of an array that is spread over the ranks of `comm`. Collective.
 
     `shape` and `dtype` describe the space side; a real dtype means `rfftn`. `space` and `spectrum` say who holds
     what: None, "any", a Grid, this rank's slices, a list of its bricks, a side of another plan, or Fields of these.
     """
-    team = Team.of(comm)
-    if team.size > 1:
-        abort_on_uncaught_exceptions()
-    with team.agree("plan"):
+    with collectively(comm, "plan", timeout) as (team, seconds):
+        if team.size > 1:
+            abort_on_uncaught_exceptions()
+        threads, narrow = threads_from(threads), single_on_wire(wire)
+        if not isinstance(tune, bool | np.bool):
+            raise DistFFTError(f"tune must be True or False, not {tune!r}")
         problem = problem_from(shape, dtype, axes, norm)
         usable = candidates(backend, engine, transport, team.node.rank)
     asked, usable_by_rank = zip(*team.comm.allgather(({"backend": backend}, usable)), strict=True)
@@ -80,27 +92,51 @@ def plan(
         "engine": chosen.engine_name if count else None,  # on a GPU it shapes the schedule
         "transport": transport,
         "workspace": workspace,
+        "wire": wire,
+        "tune": tune,
         "space": ", ".join(request.kind for request, _ in fields),
         "spectrum": ", ".join(request.kind for _, request in fields),
     }
     commons, fields_by_rank, equipments = zip(*team.comm.allgather((common, fields, own_equipment)), strict=True)
     _check_same(commons)
-    # All ranks now know the same, so a faulty layout is the same error on each.
-    topology, links = link(chosen, transport, team.node_of, equipments, borrows=workspace == "caller")
-    all_devices, resolved = [each.devices for each in equipments], []
-    for pairs in zip(*fields_by_rank, strict=True):
-        spaces, spectra = zip(*pairs, strict=True)
-        resolved.append(resolve_layouts(problem, spaces, spectra, all_devices, topology, team.rank, chosen.dense))
-    routes, space_layouts, spectrum_layouts = zip(*resolved, strict=True)
-    blueprint = Blueprint(problem, routes, topology, team.rank, chosen, links, borrows=workspace == "caller")
-    executor = executor_for(blueprint, team, own_equipment)
-    team.plans_made += 1
-    made = Plan(executor, (space_layouts, spectrum_layouts), given is not None, team, in_use[0])
+    threads, borrows = _threads(threads, team), workspace == "caller"
+
+    def build(choices: Choices) -> Plan:
+        # All ranks now know the same, so a faulty layout is the same error on each.
+        worker = select_backend(name, engine)
+        worker.threads = 1 if count else threads
+        topology, links = link(worker, transport, team.node_of, equipments, borrows, choices.sharing)
+        all_devices, resolved = [each.devices for each in equipments], []
+        for pairs in zip(*fields_by_rank, strict=True):
+            spaces, spectra = zip(*pairs, strict=True)
+            resolved.append(
+                resolve_layouts(problem, spaces, spectra, all_devices, topology, team.rank, worker.dense, choices.route)
+            )
+        routes, *layouts = zip(*resolved, strict=True)
+        blueprint = Blueprint(
+            problem, routes, topology, team.rank, worker, links, team.node_of, borrows, narrow, choices
+        )
+        team.plans_made += 1
+        return Plan(executor_for(blueprint, team, own_equipment), layouts, given is not None, team, in_use[0], seconds)
+
+    made = (
+        tuned(build, team, (common, name, chosen.engine_name, fields_by_rank, equipments, threads))
+        if tune
+        else build(Choices())
+    )
+    executor = made._executor
     if executor.gathers and math.prod(problem.shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
         with team.agree("plan"):  # a warning may be set to raise
             if team.rank == 0:
                 warnings.warn(f"one rank will hold all of {problem.shape}: {executor.gathers}", stacklevel=2)
     return made
+
+
+def _threads(wanted: int | None, team: Team) -> int:
+    """Collective. Ranks outside the communicator cannot be asked, and may be on the same cores."""
+    mine = cores.bound_cpus()
+    node = team.node.allgather(mine)
+    return wanted or (cores.own_cores(mine, node) if team.size == mpi().COMM_WORLD.size else 1)
 
 
 def _requests(

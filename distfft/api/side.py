@@ -67,8 +67,9 @@ class Side:
         problem: Problem,
         team: Team,
         backend: Backend,
+        agree: Callable[[str], Any],
     ) -> None:
-        self.name = name
+        self.name, self._agree = name, agree
         self.layout = layout
         self.shape = layout.partition.shape
         self.dtype = problem.stored(problem.dtype if name == "space" else problem.spectrum_dtype)
@@ -196,7 +197,7 @@ class Side:
 
     def scatter(self, whole: Any) -> Any:
         """Collective. Hands each rank its part of rank 0's array."""
-        with self._team.agree(f"scatter on {self._title}"):
+        with self._agree(f"scatter on {self._title}"):
             local = self.empty()
             arrays = self._unlisted("", local)
             landing = [
@@ -209,7 +210,7 @@ class Side:
                 )
                 parts = list(self._parts_of(whole))
         exchange(self._team.comm, parts, self._own_regions(landing))
-        with self._team.agree(f"scatter on {self._title}"):
+        with self._agree(f"scatter on {self._title}"):
             for array, values in zip(arrays, landing, strict=True):
                 if array is not values:
                     array[...] = values
@@ -217,7 +218,7 @@ class Side:
 
     def gather(self, local: Any) -> NDArray[Any] | None:
         """Collective. The whole array on rank 0, and None elsewhere."""
-        with self._team.agree(f"gather on {self._title}"):
+        with self._agree(f"gather on {self._title}"):
             inputs = self.inputs("the local array", local)
             arrays = [converted(held.array if isinstance(held, Interleaved) else held, self.dtype) for held in inputs]
             whole = np.empty(self.shape, self.dtype) if self._team.rank == 0 else None

@@ -28,12 +28,16 @@ class Backend(Protocol):
     # Whether arrays keep C order without padding, rather than follow the lines of a pass.
     dense: bool
     transports: tuple[str, ...]
+    threads: int  # of the host, that share a pass
 
     def legs(self, route: Route) -> Route:
         """The route, regrouped into the passes that suit the hardware."""
 
     def scratch_bytes(self, step: Pass) -> int:
         """The memory that a pass needs beside the arenas. Allocates nothing."""
+
+    def usual_seconds(self, step: Pass) -> float:
+        """What the pass takes on the hardware that distfft was measured on."""
 
     def fusion(self, passes: Sequence[Pass], stages: int) -> str:
         """How callbacks are applied in these forward passes, in words."""

@@ -73,6 +73,10 @@ def trace(
     return expression
 
 
+def conversion(given: DType, wanted: DType) -> tuple[Node, ...]:
+    return Node("value", given), Node("cast", wanted, (0,))
+
+
 def _call(function: Function, data: Mapping[str, Any], place: Place, value: Symbol) -> Symbol:
     name = getattr(function, "__name__", type(function).__name__)
     position = cast(Position, _TracedPosition(value.expression, place))
@@ -87,7 +91,7 @@ def _call(function: Function, data: Mapping[str, Any], place: Place, value: Symb
         raise CallbackError(f"callback {name} cannot be compiled: {error}") from error
     except KeyError as error:
         raise CallbackError(f"callback {name} asked for the key {error}; its data has {list(data)}") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise CallbackError(
             f"callback {name} raised {type(error).__name__}: {error}. It is called as {name}(value, at, data); "
             + SUPPORTED

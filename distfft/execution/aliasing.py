@@ -51,9 +51,9 @@ def bound(step: Pass, bindings: Bindings) -> tuple[Binding | None, Binding | Non
     ends = [
         bindings[port.memory] if isinstance(port.memory, CallerBrick) else None for port in (step.source, step.target)
     ]
-    for end in ends:
+    for end, port in zip(ends, (step.source, step.target), strict=True):
         if end and end.expression and is_foreign(end):
-            aim(end.expression, address_of(end.array), step.source.box.lower, end.array.strides, end.array.itemsize)
+            aim(end.expression, address_of(end.array), port.origin, end.array.strides, end.array.itemsize)
     return ends[0], ends[1]
 
 

@@ -1,11 +1,17 @@
 """One rank's schedule with all that led to it. It holds no memory, so it also serves to explain a plan offline."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from distfft.backends import Backend
+from distfft.geometry.partition import Integers
 from distfft.geometry.strides import round_up
+from distfft.planning.delivery import Delivery, stays, usual_delivery
 from distfft.planning.problem import Problem, Topology
 from distfft.planning.route import Route, find_route
 from distfft.planning.schedule import Schedule, build_schedule
@@ -24,6 +30,15 @@ class Links:
     must_share: bool = False
 
 
+class Choices(NamedTuple):
+    """What tuning may change. None leaves it to the usual rule."""
+
+    route: int = 0  # places behind the cheapest
+    sharing: Literal["domain", "node", "none"] = "domain"
+    chunks: int | None = None
+    combined: bool | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Blueprint:
     problem: Problem
@@ -32,7 +47,27 @@ class Blueprint:
     rank: int
     backend: Backend
     links: Links
+    node_of: Integers  # by rank
     borrows: bool = False  # its workspace, from the caller
+    single_on_wire: bool = False
+    choices: Choices = Choices()  # noqa: RUF009
+
+    @cached_property
+    def nodes(self) -> int:
+        return len(np.unique(self.node_of))
+
+    @cached_property
+    def delivery(self) -> Delivery:
+        if self.topology.groups == 1:
+            return Delivery()
+        moves = any(not stays(*legs) for route in self.legs for legs in itertools.pairwise(route))
+        narrow = self.single_on_wire and moves and self.problem.spectrum_dtype.itemsize == 16
+        if self.backend.dense:
+            return Delivery(narrow=narrow)
+        # Within a node the cores themselves move the messages, so there is nothing to overlap.
+        usual = usual_delivery(self.legs, self.topology) if self.nodes > 1 else Delivery()
+        combined = usual.combined if self.choices.combined is None else self.choices.combined
+        return Delivery(1 if combined else self.choices.chunks or usual.chunks, combined, narrow)
 
     @cached_property
     def legs(self) -> list[Route]:
@@ -40,11 +75,11 @@ class Blueprint:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return build_schedule(self.legs, self.topology, self.rank, dense=self.backend.dense)
+        return build_schedule(self.legs, self.topology, self.rank, dense=self.backend.dense, delivery=self.delivery)
 
     @property
     def shares(self) -> bool:
-        return self.topology.groups < self.topology.workers
+        return self.topology.shares
 
     @property
     def arena_bytes(self) -> int:

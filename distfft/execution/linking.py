@@ -13,6 +13,7 @@ from distfft.execution.blueprint import Links
 from distfft.execution.carriers import GPU_AWARE_MPI, HOST_STAGING, NCCL
 from distfft.geometry.partition import Integers
 from distfft.planning.problem import Topology
+from distfft.transport import cores
 from distfft.transport.gpu_awareness import mpi_takes_device_pointers
 
 
@@ -23,11 +24,12 @@ class Equipment(NamedTuple):
     location: str = ""  # of its first device
     gpu_aware_mpi: bool = False
     nccl: bool = False
+    numa_domain: int = -1
 
 
 def equipment(backend: Backend, devices: tuple[int, ...], transport: str, nodes: int) -> Equipment:
     if not isinstance(backend, GpuBackend):
-        return Equipment()
+        return Equipment(numa_domain=cores.numa_domain(cores.bound_cpus()))
     aware = mpi_takes_device_pointers(backend.vendor.mpi_queries)
     has_nccl = False
     # The library is large, so it is loaded only where it might be used.
@@ -43,10 +45,17 @@ def equipment(backend: Backend, devices: tuple[int, ...], transport: str, nodes:
 
 
 def link(
-    backend: Backend, transport: str, node_of: Integers, ranks: Sequence[Equipment], borrows: bool = False
+    backend: Backend,
+    transport: str,
+    node_of: Integers,
+    ranks: Sequence[Equipment],
+    borrows: bool = False,
+    sharing: str = "domain",
 ) -> tuple[Topology, Links]:
     further = tuple(rank for rank, own in enumerate(ranks) for _ in own.devices[1:])
     why_unshared = "" if transport in ("auto", "ipc") else "it was asked for"
+    if sharing == "none" and transport == "auto":
+        why_unshared = "tuning found that faster"
     if borrows:
         why_unshared = "the workspace is the caller's"
     links = Links(why_unshared=why_unshared)
@@ -62,7 +71,9 @@ def link(
         links = Links("IPC", _carrier(transport, node_of, ranks), why_unshared, must_share=transport == "ipc")
     if why_unshared:
         return Topology.unshared(len(ranks), further), links
-    return Topology(np.concatenate([node_of, node_of[list(further)]]), further), links
+    domains = np.array([own.numa_domain + 1 if sharing == "domain" else 0 for own in ranks])
+    group = np.unique(node_of * (domains.max() + 1) + domains, return_inverse=True)[1]
+    return Topology(np.concatenate([group, group[list(further)]]), further), links
 
 
 def _carrier(transport: str, node_of: Integers, ranks: Sequence[Equipment]) -> str:

@@ -15,6 +15,7 @@ from distfft.geometry.box import Shape
 from distfft.planning.steps import Arena, Barrier, Message, Pass, Start, Step
 from distfft.transport import messages, shared_memory
 from distfft.transport.mpi import mpi, wait
+from distfft.transport.pacing import Pacer
 from distfft.transport.team import Team
 
 TOO_LITTLE_SHARED_MEMORY = "there is too little shared memory"
@@ -27,6 +28,7 @@ class HostExecutor(Executor):
         self.memory: NDArray[np.uint8] | None = None
         self._addresses: dict[Arena, int] = {}
         self._requests: list[Any] = []
+        self._pacer = Pacer(team.comm)
         if blueprint.shares:
             fits = team.node.allreduce(blueprint.arena_bytes) <= shared_memory.room() or team.node.size == 1
             self._fall_back_unless(fits)
@@ -77,21 +79,32 @@ class HostExecutor(Executor):
 
     def _action(self, step: Step, bindings: Bindings) -> Action:
         if isinstance(step, Pass):
+            poll = self._pacer.poll if self._overlaps else 0
             return Action(
-                f"stage {step.stage + 1}", self._backend.prepare(step, *bound(step, bindings), self._addresses)
+                f"stage {step.stage + 1}", self._backend.prepare(step, *bound(step, bindings), self._addresses, poll)
             )
         if isinstance(step, Barrier):
             return Action("barriers", lambda: wait([self._team.node.Ibarrier()]))
-        return Action("messages", partial(self._start, step) if isinstance(step, Start) else self._wait)
-
-    def _start(self, step: Start) -> None:
-        self._requests += messages.start(
-            self._team.comm, map(self._region, step.sends), map(self._region, step.receives)
+        return Action(
+            "messages", partial(self._start, step) if isinstance(step, Start) else partial(self._wait, step.start)
         )
 
-    def _wait(self) -> None:
-        wait(self._requests)
-        self._requests = []
+    @property
+    def _overlaps(self) -> bool:
+        return self.blueprint.delivery.chunks > 1
+
+    def _start(self, step: Start) -> None:
+        sends, receives = map(self._region, step.sends), map(self._region, step.receives)
+        if self._overlaps:
+            self._pacer.start(step, sends, receives)
+        else:
+            self._requests = messages.start(self._team.comm, sends, receives)
+
+    def _wait(self, step: Start) -> None:
+        if self._overlaps:
+            self._pacer.finish(step)
+        else:
+            wait(self._requests)
 
     def _region(self, message: Message) -> messages.Region:
         address = self._addresses[message.arena] + message.offset

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from distfft.execution.blueprint import Blueprint
 from distfft.geometry.elements import name_of
 from distfft.geometry.partition import Partition
+from distfft.planning.delivery import Delivery
 from distfft.planning.problem import Topology
 from distfft.planning.route import Leg
 from distfft.planning.steps import Pass, Start
@@ -34,8 +35,9 @@ def compose(parts: Sequence[Blueprint], stages: Sequence[str], workspace_bytes: 
         f"plan: {name_of(problem.stored(problem.dtype))} {problem.shape} to "
         f"{name_of(problem.stored(problem.spectrum_dtype))} {problem.spectrum_shape}, "
         f"axes {problem.axes}, norm {problem.norm}, {_count(parts[0].topology.ranks, 'rank')}",
-        f"engine: {backend.engine_name}, on back end {backend.name}",
-        f"transport: {_transport(parts[0])}",
+        f"engine: {backend.engine_name}, on back end {backend.name}"
+        + f", {backend.threads} threads" * (backend.threads > 1),
+        f"transport: {_transport(parts[0])}{_delivery(parts[0].delivery)}",
         "stages, which the inverse runs backwards:",
         *(f"  {number}. {stage}" for number, stage in enumerate(stages, 1)),
         f"bytes exchanged by rank {rank}: {_size(sum(message.size for message in sends))} sent in "
@@ -54,9 +56,19 @@ def _transport(blueprint: Blueprint) -> str:
         return "peer access between its devices" if blueprint.shares else "copies between its devices"
     if topology.groups == 1:
         return links.sharing
+    place = "node" if topology.groups == blueprint.nodes else "NUMA domain"
     if blueprint.shares:
-        return f"{links.sharing} within each of {topology.groups} nodes, {links.messages} between them"
-    return f"{links.messages}, since {links.why_unshared or 'each rank has a node to itself'}"
+        return f"{links.sharing} within each of {topology.groups} {place}s, {links.messages} between them"
+    return f"{links.messages}, since {links.why_unshared or f'each rank has a {place} to itself'}"
+
+
+def _delivery(delivery: Delivery) -> str:
+    chunks = f"; passes go in up to {delivery.chunks} chunks, which overlap the messages" * (delivery.chunks > 1)
+    return (
+        chunks
+        + "; ranks that share memory combine their messages" * delivery.combined
+        + "; stages and messages are in single precision" * delivery.narrow
+    )
 
 
 def _stage(leg: Leg, topology: Topology) -> str:
@@ -76,7 +88,7 @@ def _bytes_in_neighbours(step: Pass) -> Iterator[int]:
     for port in step.source, step.target:
         for segment in port.memory if isinstance(port.memory, tuple) else ():
             if segment.arena.owner != step.worker:
-                yield segment.box.volume * port.dtype.itemsize
+                yield segment.box.volume * port.stored.itemsize
 
 
 def _count(number: int, noun: str) -> str:

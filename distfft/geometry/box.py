@@ -1,6 +1,7 @@
 """The half-open box of global indices, from which every brick, segment and message is made."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 Shape = tuple[int, ...]
@@ -17,7 +18,7 @@ class Box:
 
     @property
     def shape(self) -> Shape:
-        return tuple(high - low for low, high in zip(self.lower, self.upper, strict=True))
+        return tuple(map(operator.sub, self.upper, self.lower))
 
     @property
     def volume(self) -> int:

@@ -18,6 +18,10 @@ def in_half(computed: DType) -> DType:
     return complex32 if computed.kind == "c" else float16
 
 
+def in_single(computed: DType) -> DType:
+    return np.dtype(np.complex64 if computed.kind == "c" else np.float32)
+
+
 def part_of(stored: DType) -> DType:
     """The type of a complex number's real part."""
     return float16 if stored == complex32 else np.finfo(stored).dtype

@@ -1,5 +1,6 @@
 """All ranks' boxes as NumPy columns, so that a rank finds its own overlaps without a loop over the job."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,16 +33,27 @@ class Partition:
         return Box(tuple(self.lower[row].tolist()), tuple(self.upper[row].tolist()))
 
     def rows_of(self, rank: int) -> range:
-        return range(*np.searchsorted(self.owner, (rank, rank + 1)))
+        return range(bisect_left(self._owners, rank), bisect_left(self._owners, rank + 1))
+
+    @cached_property
+    def _owners(self) -> list[int]:
+        return self.owner.tolist()
 
     def boxes_of(self, rank: int) -> list[Box]:
         return [self.box(row) for row in self.rows_of(rank)]
 
     def overlaps(self, box: Box) -> Iterator[tuple[int, Box]]:
         """Each row that meets `box`, with the part they have in common."""
-        lower, upper = np.maximum(self.lower, box.lower), np.minimum(self.upper, box.upper)
-        for row in np.flatnonzero((lower < upper).all(axis=1)).tolist():
-            yield row, Box(tuple(lower[row].tolist()), tuple(upper[row].tolist()))
+        rows = self.rows_meeting(box)
+        lower, upper = np.maximum(self.lower[rows], box.lower), np.minimum(self.upper[rows], box.upper)
+        for row, low, high in zip(rows.tolist(), lower.tolist(), upper.tolist(), strict=True):
+            yield row, Box(tuple(low), tuple(high))
+
+    def rows_meeting(self, box: Box) -> Integers:
+        rows = np.flatnonzero(self.volumes) if box.volume else np.zeros(0, np.int64)
+        for axis, (low, high) in enumerate(zip(box.lower, box.upper, strict=True)):
+            rows = rows[(self.lower[rows, axis] < high) & (self.upper[rows, axis] > low)]
+        return rows
 
     @cached_property
     def volumes(self) -> Integers:
@@ -96,6 +108,13 @@ class Partition:
             corner[:, whole_axis] = _in_proportion(corner[:, cut_axis], self.shape[cut_axis], self.shape[whole_axis])
             corner[:, cut_axis] = edge
         return Partition(self.shape, lower, upper, occupied.owner)
+
+    def in_chunks(self, axis: int, count: int) -> "Partition":
+        """Row r becomes rows r * count and up."""
+        lower, upper, owner = (np.repeat(column, count, axis=0) for column in (self.lower, self.upper, self.owner))
+        start, extent, chunk = lower[:, axis].copy(), upper[:, axis] - lower[:, axis], np.arange(len(owner)) % count
+        lower[:, axis], upper[:, axis] = start + extent * chunk // count, start + extent * (chunk + 1) // count
+        return Partition(self.shape, lower, upper, owner)
 
     def one_box_each(self, ranks: int) -> "Partition":
         """Gives an empty box to each rank without one. No rank may have several."""

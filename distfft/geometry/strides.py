@@ -1,5 +1,7 @@
 """Byte strides for arrays that distfft lays out itself."""
 
+from functools import lru_cache
+
 from distfft.geometry.box import Shape
 
 CACHE_LINE = 64
@@ -20,6 +22,7 @@ def padded(stride: int) -> int:
     return stride + CACHE_LINE if stride % 1024 == 0 else stride
 
 
+@lru_cache(maxsize=1024)
 def lay_out(shape: Shape, order: Order, itemsize: int, *, pad: bool) -> tuple[Shape, int]:
     """The strides, and the bytes that the array takes."""
     strides, size = [0] * len(shape), itemsize

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from distfft.geometry.box import Box, Shape
-from distfft.planning.steps import CallerBrick, Pass, Port, Step
+from distfft.planning.steps import Pass, Step
 
 
 def clipped(steps: Sequence[Step], upper: Shape) -> tuple[Step, ...]:
@@ -14,12 +14,6 @@ def clipped(steps: Sequence[Step], upper: Shape) -> tuple[Step, ...]:
         if not isinstance(step, Pass):
             kept.append(step)
         elif (step.source.box & limit).volume:
-            kept.append(replace(step, source=_port(step.source, limit), target=_port(step.target, limit)))
+            source, target = (port.part(port.box & limit) for port in (step.source, step.target))
+            kept.append(replace(step, source=source, target=target))
     return tuple(kept)
-
-
-def _port(port: Port, limit: Box) -> Port:
-    if isinstance(port.memory, CallerBrick):
-        return replace(port, box=port.box & limit)
-    segments = tuple(segment.part(common) for segment in port.memory if (common := segment.box & limit).volume)
-    return Port(port.box & limit, port.dtype, segments)

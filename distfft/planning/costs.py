@@ -1,5 +1,7 @@
 """What a route costs, in rough nanoseconds. Integers, so that every worker finds the same route."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from distfft.geometry.partition import Integers, Partition
@@ -26,6 +28,7 @@ def move_cost(source: Partition, target: Partition, topology: Topology) -> int:
     return SYNCHRONISATION + MESSAGE_PER_ELEMENT * busiest * topology.groups // topology.workers
 
 
+@lru_cache(maxsize=32)
 def _group_bounds(partition: Partition, topology: Topology) -> tuple[Integers, Integers, Integers]:
     """Each group's bounding box, and the elements that it holds."""
     occupied = partition.occupied

@@ -9,9 +9,10 @@ import dataclasses
 from dataclasses import dataclass
 
 from distfft.geometry.box import Box, Shape, with_length
-from distfft.geometry.elements import DType
+from distfft.geometry.elements import DType, in_single
 from distfft.geometry.partition import Partition
 from distfft.geometry.strides import Order, lay_out, round_up
+from distfft.planning.delivery import stays
 from distfft.planning.problem import Topology
 from distfft.planning.route import Leg, Route
 from distfft.planning.steps import Arena, Segment
@@ -30,13 +31,17 @@ class Home:
     field: int
     arena_number: int
     padded: bool
+    narrow: bool
     _laid_out: dict[int, Arrays] = dataclasses.field(default_factory=dict, init=False)
+
+    def itemsize(self, dtype: DType) -> int:
+        return (in_single(dtype) if self.narrow else dtype).itemsize
 
     def segment(self, partition: Partition, row: int, dtype: DType) -> Segment:
         """The array of one box. A real line and its half spectrum take the same place, one after the other."""
         owner = int(partition.owner[row])
         offset, strides = self._arrays(owner)[0][row]
-        strides = with_length(strides, self.order[-1], dtype.itemsize)
+        strides = with_length(strides, self.order[-1], self.itemsize(dtype))
         return Segment(partition.box(row), Arena(owner, self.field, self.arena_number), offset, strides)
 
     def size(self, worker: int) -> int:
@@ -44,20 +49,22 @@ class Home:
 
     def is_one_span(self, whole: Box, part: Box) -> bool:
         """Whether a part is cut from its array along the slowest axis alone, so that it can travel as it lies."""
-        return all(whole.shape[axis] == part.shape[axis] for axis in self.order[1:])
+        return with_length(whole.shape, self.order[0], 1) == with_length(part.shape, self.order[0], 1)
 
     def _arrays(self, owner: int) -> Arrays:
         if owner not in self._laid_out:
             places, end, boxes = {}, 0, self.leg.after
             for row in boxes.rows_of(owner):
-                strides, size = lay_out(boxes.box(row).shape, self.order, self.leg.dtype_out.itemsize, pad=self.padded)
+                strides, size = lay_out(
+                    boxes.box(row).shape, self.order, self.itemsize(self.leg.dtype_out), pad=self.padded
+                )
                 places[row] = end, strides
                 end += round_up(size)
             self._laid_out[owner] = places, end
         return self._laid_out[owner]
 
 
-def find_homes(route: Route, topology: Topology, field: int, dense: bool) -> list[Home | None]:
+def find_homes(route: Route, topology: Topology, field: int, dense: bool, narrow: bool) -> list[Home | None]:
     """Each leg's home. With two legs, the second has one only to read from.
 
     Dense homes suit GPUs: no padding, and no transposing unless the last axis is short.
@@ -65,12 +72,12 @@ def find_homes(route: Route, topology: Topology, field: int, dense: bool) -> lis
     homes: list[Home | None] = [None] * len(route)
     for position in range(1, max(len(route) - 1, min(len(route), 2))):
         leg, earlier = route[position], homes[position - 1]
-        reachable = topology.groups == 1 or (earlier and earlier.leg.after.ownership == leg.before.ownership)
+        reachable = topology.groups == 1 or (earlier and stays(earlier.leg, leg))
         if earlier and reachable and not leg.reshaping:
             homes[position] = earlier
         else:
             order = _order(leg, route[position - 1], dense)
-            homes[position] = Home(leg, order, field, 1 - earlier.arena_number if earlier else 0, padded=not dense)
+            homes[position] = Home(leg, order, field, 1 - earlier.arena_number if earlier else 0, not dense, narrow)
     return homes
 
 

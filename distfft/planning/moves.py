@@ -4,6 +4,7 @@ Within a group, a piece lies in a home that both workers reach. Between groups i
 home to the consumer's; a pass without a home packs or unpacks it on the way, in the spare arena.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from distfft.geometry.box import Box
@@ -18,11 +19,11 @@ from distfft.planning.steps import Arena, Message, Segment
 
 @dataclass
 class Traffic:
-    """One side of a move: segments for each of the worker's boxes, and its messages."""
+    """One side of a move: segments for each of the worker's boxes, and its messages by the two boxes' rows."""
 
     segments: list[tuple[Segment, ...]] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)
-    packed_bytes: int = 0
+    messages: dict[tuple[int, int], Message] = field(default_factory=dict)
+    room: Counter[Arena] = field(default_factory=Counter)  # the bytes that it takes outside the homes
 
 
 @dataclass(frozen=True)
@@ -44,22 +45,14 @@ class Move:
     def dtype(self) -> DType:
         return self.producer.dtype_out
 
-    def spare_arena(self, worker: int) -> Arena:
-        return Arena(worker, self.home.field, 1 - self.home.arena_number)
+    @property
+    def itemsize(self) -> int:
+        return self.home.itemsize(self.dtype)
 
-    def outgoing(self, worker: int) -> Traffic:
-        return self._traffic(worker, producing=True)
-
-    def incoming(self, worker: int) -> Traffic:
-        return self._traffic(worker, producing=False)
-
-    def _traffic(self, worker: int, *, producing: bool) -> Traffic:
-        mine, theirs = self.producer.after, self.consumer.before
-        my_home, their_home = self.producer_home, self.consumer_home
-        if not producing:
-            mine, theirs, my_home, their_home = theirs, mine, their_home, my_home
+    def traffic(self, worker: int, *, producing: bool) -> Traffic:
+        mine, theirs = self._partitions(producing)
+        my_home, their_home = (self.producer_home, self.consumer_home)[:: 1 if producing else -1]
         traffic = Traffic()
-        messages: dict[tuple[int, int], Message] = {}
         for row in mine.rows_of(worker):
             box = mine.box(row)
             if self.topology.groups == 1 or (my_home is self.home and my_home is their_home):
@@ -69,8 +62,7 @@ class Move:
             for their_row, piece in theirs.overlaps(box):
                 peer = int(theirs.owner[their_row])
                 if self.topology.group[peer] == self.topology.group[worker]:
-                    holder = (mine, row) if my_home is self.home else (theirs, their_row)
-                    segments.append(self.home.segment(*holder, self.dtype).part(piece))
+                    segments.append(self._within_group(row, their_row, piece, producing))
                     continue
                 if my_home:
                     whole = my_home.segment(mine, row, self.dtype)
@@ -78,11 +70,20 @@ class Move:
                 else:
                     segment, as_span = self._pack(traffic, worker, piece, theirs, their_row)
                 segments.append(segment)
-                messages[(row, their_row) if producing else (their_row, row)] = self._message(peer, segment, as_span)
+                rows = (row, their_row) if producing else (their_row, row)
+                traffic.messages[rows] = self._message(peer, segment, as_span)
             in_one_array = my_home is self.home
             traffic.segments.append((self.home.segment(mine, row, self.dtype),) if in_one_array else tuple(segments))
-        traffic.messages = [messages[rows] for rows in sorted(messages)]
         return traffic
+
+    def _partitions(self, producing: bool) -> tuple[Partition, ...]:
+        """This side's, and the other's."""
+        return (self.producer.after, self.consumer.before)[:: 1 if producing else -1]
+
+    def _within_group(self, row: int, their_row: int, piece: Box, producing: bool) -> Segment:
+        mine, theirs = self._partitions(producing)
+        holder = (mine, row) if producing == (self.producer_home is not None) else (theirs, their_row)
+        return self.home.segment(*holder, self.dtype).part(piece)
 
     def _in_home(self, home: Home, box: Box) -> tuple[Segment, ...]:
         partition = home.leg.before if home.leg is self.consumer else home.leg.after
@@ -98,14 +99,15 @@ class Move:
             slowest = self.home.order[0]
             strides, size = whole.strides, piece.shape[slowest] * whole.strides[slowest]
         else:
-            strides, size = lay_out(piece.shape, self.home.order, self.dtype.itemsize, pad=False)
-        segment = Segment(piece, self.spare_arena(worker), traffic.packed_bytes, strides)
-        traffic.packed_bytes += round_up(size)
+            strides, size = lay_out(piece.shape, self.home.order, self.itemsize, pad=False)
+        spare = Arena(worker, self.home.field, 1 - self.home.arena_number)
+        segment = Segment(piece, spare, traffic.room[spare], strides)
+        traffic.room[spare] += round_up(size)
         return segment, as_span
 
     def _message(self, peer: int, segment: Segment, as_span: bool) -> Message:
         order = self.home.order[:1] if as_span else self.home.order
-        shape = tuple(segment.box.shape[axis] for axis in order)
-        strides = tuple(segment.strides[axis] for axis in order)
-        itemsize = strides[0] if as_span else self.dtype.itemsize
+        shape = tuple(map(segment.box.shape.__getitem__, order))
+        strides = tuple(map(segment.strides.__getitem__, order))
+        itemsize = strides[0] if as_span else self.itemsize
         return Message(peer, segment.arena, segment.offset, shape, strides, itemsize)

@@ -126,6 +126,16 @@ class Topology:
     def workers_by_group(self) -> Integers:
         return np.argsort(self.group, kind="stable")
 
-    def sharers(self, worker: int) -> int:
-        """The size of this worker's group."""
-        return int(np.count_nonzero(self.group == self.group[worker]))
+    @cached_property
+    def members(self) -> dict[int, Integers]:
+        names, starts = np.unique(self.group[self.workers_by_group], return_index=True)
+        return dict(zip(names.tolist(), np.split(self.workers_by_group, starts[1:]), strict=True))
+
+    @cached_property
+    def group_numbers(self) -> dict[int, int]:
+        """Without gaps."""
+        return {name: number for number, name in enumerate(self.members)}
+
+    @property
+    def shares(self) -> bool:
+        return self.groups < self.workers

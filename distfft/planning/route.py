@@ -6,7 +6,7 @@ all come from one rule. The inverse transform walks the same route backwards.
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -26,6 +26,7 @@ class Leg:
     before: Partition
     dtype_in: DType
     operations: Operations
+    chunks: int = 1  # consecutive boxes that make up one brick
 
     @cached_property
     def after(self) -> Partition:
@@ -50,8 +51,16 @@ class Leg:
 Route = tuple[Leg, ...]
 
 
-def find_route(problem: Problem, space: Partition | None, spectrum: Partition | None, topology: Topology) -> Route:
-    """A side given as None is left to the route, which then has at most one box per rank there."""
+def find_route(
+    problem: Problem, space: Partition | None, spectrum: Partition | None, topology: Topology, place: int = 0
+) -> Route:
+    """The cheapest, or that many places behind it. A side given as None gets at most one box per rank."""
+    return list(itertools.islice(_cheapest_first(problem, space, spectrum, topology), place + 1))[-1]
+
+
+def _cheapest_first(
+    problem: Problem, space: Partition | None, spectrum: Partition | None, topology: Topology
+) -> Iterator[Route]:
     ties = itertools.count()  # equal costs go to the route that was proposed first
     frontier: list[tuple[int, int, Route, Operations]] = []
 
@@ -85,13 +94,16 @@ def find_route(problem: Problem, space: Partition | None, spectrum: Partition | 
         propose(0, (), start, (), problem.operations)
 
     visited: set[tuple[bytes, Operations]] = set()
-    while True:
+    found: set[Hashable] = set()
+    while frontier:
         cost, _, route, left = heapq.heappop(frontier)
         here = route[-1].after
         arrived = here.ownership == goal.ownership or (spectrum is None and _fit_for_caller(problem, here, topology))
         if arrived and not left:
-            return route
-        if (here.ownership, left) not in visited:
+            if (stops := tuple((leg.before.ownership, leg.operations) for leg in route)) not in found:
+                found.add(stops)
+                yield route
+        elif (here.ownership, left) not in visited:
             visited.add((here.ownership, left))
             for partition in onward(here, left) if left else [goal]:
                 operations = _possible(partition, left)

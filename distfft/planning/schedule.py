@@ -1,24 +1,33 @@
 """One rank's flat list of steps, for any number of fields and devices. No rank builds another's."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from distfft.planning.combining import CombinedMove
+from distfft.planning.delivery import Delivery, in_chunks, round_of, stays
 from distfft.planning.homes import Home, find_homes
 from distfft.planning.moves import Move
 from distfft.planning.problem import Topology
 from distfft.planning.route import Leg, Route
-from distfft.planning.steps import Arena, Barrier, CallerBrick, Memory, Message, Pass, Port, SideName, Start, Step, Wait
+from distfft.planning.steps import (
+    Arena,
+    Barrier,
+    CallerBrick,
+    Memory,
+    Message,
+    Pass,
+    Port,
+    SideName,
+    Start,
+    Step,
+    Wait,
+    backwards,
+)
 
-
-@dataclass(frozen=True)
-class Stage:
-    """A worker's passes on one leg, and the messages that follow them."""
-
-    passes: tuple[Pass, ...]
-    sends: tuple[Message, ...]
-    receives: tuple[Message, ...]
+# The chunk that makes a piece, the chunk that needs it, and its message.
+Parcel = tuple[int, int, Message]
 
 
 @dataclass(frozen=True)
@@ -28,65 +37,128 @@ class Schedule:
     arenas: dict[Arena, int]  # this rank's own, with their sizes in bytes
 
 
-def build_schedule(fields: Sequence[Route], topology: Topology, rank: int, *, dense: bool = False) -> Schedule:
+@dataclass
+class _Stage:
+    """A rank's passes on one leg, by chunk, and the messages that follow them."""
+
+    passes: defaultdict[int, list[Pass]] = field(default_factory=lambda: defaultdict(list))
+    sends: list[Parcel] = field(default_factory=list)
+    receives: list[Parcel] = field(default_factory=list)
+    # Whether those may travel during the passes: nothing else is under way, and nobody reads where they land.
+    early: bool = True
+
+
+def build_schedule(
+    fields: Sequence[Route], topology: Topology, rank: int, *, dense: bool = False, delivery: Delivery | None = None
+) -> Schedule:
     """Fields and devices advance together, so they share barriers and rounds of messages."""
+    delivery = delivery or Delivery()
     arenas: Counter[Arena] = Counter()
-    stages = [
-        list(_stages(route, find_homes(route, topology, field, dense), field, topology, worker, arenas))
-        for field, route in enumerate(fields)
-        for worker in topology.workers_of(rank)
-    ]
-    barriers = int(topology.sharers(rank) > 1)
-    forward: list[Step] = []
-    inverse: list[Step] = []
-    for number, together in enumerate(itertools.zip_longest(*stages, fillvalue=Stage((), (), ()))):
-        passes = [step for stage in together for step in stage.passes]
-        forward += passes
-        inverse[:0] = [step.reversed() for step in passes]
-        if number + 1 < max(map(len, stages)):
-            sends = tuple(message for stage in together for message in stage.sends)
-            receives = tuple(message for stage in together for message in stage.receives)
-            forward += _handover(Start(number, sends, receives), barriers, topology)
-            inverse[:0] = _handover(Start(number, receives, sends), barriers, topology)
-    return Schedule(tuple(forward), tuple(inverse), dict(arenas))
+    stages = [_Stage() for _ in range(max(map(len, fields)))]
+    for number, whole in enumerate(fields):
+        route = in_chunks(whole, delivery.chunks)
+        homes = find_homes(route, topology, number, dense, delivery.narrow)
+        for position in range(1, len(route)):
+            settled = position == 1 or homes[position] is homes[position - 1]
+            stages[position].early &= settled and stays(*route[position - 1 : position + 1])
+        for worker in topology.workers_of(rank):
+            arenas |= _add_worker(stages, route, homes, number, topology, worker, delivery)
+    overlapping = delivery.chunks > 1
+    forward = _overlapped(stages, topology, delivery.chunks) if overlapping else _in_turn(stages, topology)
+    return Schedule(tuple(forward), tuple(backwards(forward)), dict(arenas))
 
 
-def _handover(start: Start, barriers: int, topology: Topology) -> list[Step]:
-    fence: list[Step] = [Barrier(start.stage)] * barriers
-    if topology.groups == 1:
-        return fence
-    # Arenas are reused. Before the messages, a neighbour may still be reading where they will land;
-    # after them, it must not write where they have yet to leave from.
-    exchange: list[Step] = [start, Wait(start.stage)] if start.sends or start.receives else []
-    return [*fence, *exchange, *fence]
+def _in_turn(stages: Sequence[_Stage], topology: Topology) -> list[Step]:
+    steps: list[Step] = []
+    for number, stage in enumerate(stages):
+        steps += stage.passes[0]
+        # Before the messages, a neighbour may still be reading where they will land, or filling an outbox.
+        fence = [Barrier(number)] * (topology.shares and stage is not stages[-1])
+        start = Start(number, *(tuple(each for *_, each in parcels) for parcels in (stage.sends, stage.receives)))
+        exchange: list[Step] = [start, Wait(start)] if start.sends or start.receives else []
+        steps += fence if topology.groups == 1 else [*fence, *exchange, *fence]
+    return steps
 
 
-def _stages(
-    route: Route, homes: Sequence[Home | None], field: int, topology: Topology, worker: int, arenas: Counter[Arena]
-) -> Iterator[Stage]:
-    """Also raises each of `arenas` to the size that the field needs."""
+def _overlapped(stages: Sequence[_Stage], topology: Topology, chunks: int) -> list[Step]:
+    steps: list[Step] = []
+    arriving: list[tuple[int, Start]] = []  # each round, with the first chunk that needs some of it
+    leaving: list[Start] = []
+    for number, stage in enumerate(stages):
+        sending, receiving = (_rounds(parcels, chunks, stage.early) for parcels in (stage.sends, stage.receives))
+        sends = {turn: Start(number, messages, ()) for turn, (_, messages) in sending.items()}
+        receives = [(needed, Start(number, (), messages)) for needed, messages in receiving.values()]
+        posting = [start for _, start in receives]
+        steps += posting * stage.early
+        for chunk in range(chunks):
+            while any(needed <= chunk for needed, _ in arriving):
+                steps.append(Wait(arriving.pop(0)[1]))
+            steps += stage.passes[chunk]
+            steps += [sends[chunk]] if chunk in sends else []
+        steps += map(Wait, leaving)
+        late = [start for turn, start in sends.items() if turn >= chunks]
+        fence = [Barrier(number)] * (topology.shares and stage is not stages[-1])
+        steps += [*late, *fence] if stage.early else [*fence, *posting, *late]
+        arriving, leaving = receives, list(sends.values())
+    return steps
+
+
+def _rounds(parcels: Sequence[Parcel], chunks: int, early: bool) -> dict[int, tuple[int, tuple[Message, ...]]]:
+    """In their order: the first chunk that needs each round, and its messages."""
+    rounds: dict[int, list[Parcel]] = defaultdict(list)
+    for parcel in parcels:
+        rounds[round_of(*parcel[:2], chunks, early=early)].append(parcel)
+    return {
+        turn: (min(needed for _, needed, _ in each), tuple(message for *_, message in each))
+        for turn, each in sorted(rounds.items())
+    }
+
+
+def _add_worker(
+    stages: Sequence[_Stage],
+    route: Route,
+    homes: Sequence[Home | None],
+    field: int,
+    topology: Topology,
+    worker: int,
+    delivery: Delivery,
+) -> Counter[Arena]:
+    """Returns the arenas that it needs."""
+
+    def chunk_of(leg: Leg, row: int) -> int:
+        return row % leg.chunks * delivery.chunks // leg.chunks
+
+    arenas: Counter[Arena] = Counter()
     for home in filter(None, homes):
         arenas |= Counter({Arena(worker, field, home.arena_number): home.size(worker)})
     sources: list[Sequence[Memory]] = [_caller_bricks("space", field, route[0], worker)]
     targets: list[Sequence[Memory]] = []
-    messages: list[tuple[tuple[Message, ...], tuple[Message, ...]]] = []
-    for legs, their_homes in zip(itertools.pairwise(route), itertools.pairwise(homes), strict=True):
-        move = Move(*legs, *their_homes, topology)
-        outgoing, incoming = move.outgoing(worker), move.incoming(worker)
-        arenas |= Counter({move.spare_arena(worker): outgoing.packed_bytes + incoming.packed_bytes})
+    for stage, legs, their_homes in zip(stages, itertools.pairwise(route), itertools.pairwise(homes), strict=False):
+        move = (CombinedMove if delivery.combined else Move)(*legs, *their_homes, topology)
+        outgoing, incoming = (move.traffic(worker, producing=producing) for producing in (True, False))
+        arenas |= outgoing.room + incoming.room
         targets.append(outgoing.segments)
         sources.append(incoming.segments)
-        messages.append((tuple(outgoing.messages), tuple(incoming.messages)))
+        for parcels, traffic in (stage.sends, outgoing), (stage.receives, incoming):
+            parcels += [
+                (chunk_of(legs[0], made), chunk_of(legs[1], needed), message)
+                for (made, needed), message in sorted(traffic.messages.items())
+            ]
     targets.append(_caller_bricks("spectrum", field, route[-1], worker))
-    messages.append(((), ()))
-    for stage, leg in enumerate(route):
-        ends = zip(leg.before.boxes_of(worker), sources[stage], leg.after.boxes_of(worker), targets[stage], strict=True)
-        passes = tuple(
-            Pass(stage, worker, Port(before, leg.dtype_in, source), leg.operations, Port(after, leg.dtype_out, target))
-            for before, source, after, target in ends
-        )
-        yield Stage(passes, *messages[stage])
+    for number, leg in enumerate(route):
+        for row, source, target in zip(leg.before.rows_of(worker), sources[number], targets[number], strict=True):
+            ends = (leg.before, leg.dtype_in, source), (leg.after, leg.dtype_out, target)
+            reading, writing = (
+                Port(boxes.box(row), dtype, memory, origin=boxes.box(row - row % leg.chunks).lower)
+                if isinstance(memory, CallerBrick)
+                else Port(boxes.box(row), dtype, memory, narrow=delivery.narrow)
+                for boxes, dtype, memory in ends
+            )
+            stages[number].passes[chunk_of(leg, row)].append(
+                Pass(number, worker, reading, leg.operations, writing, leg.chunks)
+            )
+    return arenas
 
 
 def _caller_bricks(side: SideName, field: int, leg: Leg, worker: int) -> list[CallerBrick]:
-    return [CallerBrick(side, worker, field, number) for number in range(len(leg.before.rows_of(worker)))]
+    return [CallerBrick(side, worker, field, row // leg.chunks) for row in range(len(leg.before.rows_of(worker)))]

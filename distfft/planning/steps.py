@@ -1,12 +1,14 @@
 """The steps of a schedule. They name memory symbolically, so a back end can put it anywhere."""
 
 import math
-from dataclasses import dataclass
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from distfft.geometry.box import Box, Shape
-from distfft.geometry.elements import DType
+from distfft.geometry.box import Box, Shape, with_length
+from distfft.geometry.elements import DType, in_single
 from distfft.planning.problem import Operation
 
 SideName = Literal["space", "spectrum"]
@@ -24,7 +26,7 @@ class CallerBrick:
 
 @dataclass(frozen=True)
 class Arena:
-    """One of the two stretches of plan memory that a worker has per field. Its group can reach it."""
+    """A stretch of one worker's plan memory, for one field. Its group can reach it."""
 
     owner: int
     field: int
@@ -41,8 +43,7 @@ class Segment:
     strides: Shape
 
     def part(self, box: Box) -> "Segment":
-        steps = zip(box.lower, self.box.lower, self.strides, strict=True)
-        offset = self.offset + sum((inner - outer) * stride for inner, outer, stride in steps)
+        offset = self.offset + sum(map(operator.mul, map(operator.sub, box.lower, self.box.lower), self.strides))
         return Segment(box, self.arena, offset, self.strides)
 
 
@@ -56,6 +57,21 @@ class Port:
     box: Box
     dtype: DType
     memory: Memory
+    origin: Shape = ()  # the lower corner of a caller's brick, of which the box may be a part
+    narrow: bool = False  # plan memory holds it in single precision
+
+    @property
+    def stored(self) -> DType:
+        return in_single(self.dtype) if self.narrow else self.dtype
+
+    def part(self, box: Box) -> "Port":
+        if isinstance(self.memory, CallerBrick):
+            return replace(self, box=box)
+        segments = tuple(segment.part(common) for segment in self.memory if (common := segment.box & box).volume)
+        return replace(self, box=box, memory=segments)
+
+    def along(self, axis: int, lower: int, upper: int) -> "Port":
+        return self.part(Box(with_length(self.box.lower, axis, lower), with_length(self.box.upper, axis, upper)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +83,7 @@ class Pass:
     source: Port
     operations: tuple[Operation, ...]
     target: Port
+    chunks: int = 1  # how many passes like this make up the brick
 
     @cached_property
     def in_place(self) -> bool:
@@ -78,7 +95,7 @@ class Pass:
 
     def reversed(self) -> "Pass":
         operations = tuple(operation.reversed() for operation in reversed(self.operations))
-        return Pass(self.stage, self.worker, self.target, operations, self.source)
+        return replace(self, source=self.target, operations=operations, target=self.source)
 
 
 @dataclass(frozen=True)
@@ -115,7 +132,7 @@ class Start:
 class Wait:
     """Completes the messages that were started."""
 
-    stage: int
+    start: Start
 
 
 @dataclass(frozen=True)
@@ -126,3 +143,15 @@ class Barrier:
 
 
 Step = Pass | Start | Wait | Barrier
+
+
+def backwards(steps: Sequence[Step]) -> list[Step]:
+    """The inverse transform. Reversing time keeps every ordering that makes the forward steps safe."""
+    starts = {step: Start(step.stage, step.receives, step.sends) for step in steps if isinstance(step, Start)}
+
+    def opposite(step: Step) -> Step:
+        if isinstance(step, Wait):
+            return starts[step.start]
+        return Wait(starts[step]) if isinstance(step, Start) else step.reversed() if isinstance(step, Pass) else step
+
+    return [opposite(step) for step in reversed(steps)]

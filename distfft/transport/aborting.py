@@ -14,6 +14,18 @@ aborting = threading.Event()
 
 
 @cache
+def notice_aborts() -> None:
+    """mpi4py aborts only after Python's exit handlers, which must then not wait for other ranks. It has no getter."""
+    earlier = mpi()._set_abort_status
+
+    def set_abort_status(status: int) -> None:
+        (aborting.set if status else aborting.clear)()
+        earlier(status)
+
+    mpi()._set_abort_status = set_abort_status
+
+
+@cache
 def abort_on_uncaught_exceptions() -> None:
     if os.environ.get("DISTFFT_ABORT") == "0":
         return
@@ -23,7 +35,6 @@ def abort_on_uncaught_exceptions() -> None:
         from mpi4py.run import set_abort_status
 
         set_abort_status(error)
-        aborting.set()
         earlier(kind, error, trace)
 
     sys.excepthook = hook

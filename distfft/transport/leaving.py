@@ -10,14 +10,6 @@ from functools import cache
 from distfft.transport.mpi import mpi
 
 
-def may_abort_at_exit() -> bool:
-    """mpi4py aborts only after Python's exit handlers, so one that waited for other ranks could keep it from doing so.
-
-    `python -m mpi4py` does that on any exit with an error.
-    """
-    return "mpi4py.run" in sys.modules
-
-
 @cache
 def before_finalize(farewell: Callable[[], None]) -> None:
     """It may run twice: MPI.Finalize deletes COMM_SELF's attributes first, but at exit it can no longer call Python."""

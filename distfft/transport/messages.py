@@ -29,25 +29,25 @@ def start(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> lis
     """Messages between a pair of ranks match in the order given. The memory must outlive the requests."""
     # Each rank begins with its neighbour, so that they do not all send to rank 0 first.
     staggered = sorted(sends, key=lambda region: (region.peer - comm.rank) % comm.size)
-    return [_post(comm.Irecv, region) for region in receives] + [_post(comm.Isend, region) for region in staggered]
+    return [post(comm.Irecv, region) for region in receives] + [post(comm.Isend, region) for region in staggered]
 
 
 def exchange(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> None:
     wait(start(comm, sends, receives))
 
 
-def _post(function: Any, region: Region) -> Any:
+def post(function: Any, region: Region) -> Any:
     run, repeats = region.itemsize, list(zip(region.shape, region.strides, strict=True))
     while repeats and (repeats[-1][0] == 1 or repeats[-1][1] == run):
         run *= repeats.pop()[0]
     memory = mpi().buffer.fromaddress(region.address, run)
     if not repeats and run <= LARGEST_COUNT:
-        return function([memory, run, mpi().BYTE], region.peer)
+        return function([memory, run, mpi().BYTE], region.peer, 0)
     made = [_repeated(mpi().BYTE, run, 1)]
     for count, stride in reversed(repeats):
         made.append(_repeated(made[-1], count, stride))
     try:
-        return function([memory, 1, made[-1].Commit()], region.peer)
+        return function([memory, 1, made[-1].Commit()], region.peer, 0)
     finally:
         for datatype in made:  # MPI keeps a type until the messages that use it are done
             datatype.Free()

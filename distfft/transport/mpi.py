@@ -1,14 +1,19 @@
 """MPI, imported late because importing it starts it, and the one way that distfft waits for it."""
 
 import os
-from collections.abc import Iterator, Sequence
-from functools import cache
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 from distfft.errors import DistFFTError
+from distfft.transport.roll_call import RollCall
 
 # Where launchers state the size of the job that they started.
 _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# That of the latest collective call, to which every wait belongs.
+current_roll_call: ContextVar[RollCall | None] = ContextVar("current_roll_call", default=None)
 
 
 @cache
@@ -39,14 +44,25 @@ def world() -> Any:
 
 def wait(requests: Sequence[Any]) -> None:
     """Yields between polls. MPI's own waits spin, which costs milliseconds when ranks outnumber cores."""
-    test_all = mpi().Request.Testall
-    while not test_all(requests):
-        os.sched_yield()
+    wait_until(partial(mpi().Request.Testall, requests))
+
+
+def wait_until(done: Callable[[], bool]) -> None:
+    began = time.monotonic()
+    while not done():
+        _pause(began)
 
 
 def each_completed(requests: Sequence[Any]) -> Iterator[int]:
     """Their numbers, as they complete."""
+    began = time.monotonic()
     while (completed := mpi().Request.Testsome(requests)) is not None:
         yield from completed
         if not completed:
-            os.sched_yield()
+            _pause(began)
+
+
+def _pause(began: float) -> None:
+    os.sched_yield()
+    if roll_call := current_roll_call.get():
+        roll_call.attend(time.monotonic() - began)

@@ -5,6 +5,7 @@ communicates. A rank that frees the communicator or exits casts a last vote, so 
 """
 
 import hashlib
+import math
 import re
 import time
 from array import array
@@ -17,9 +18,10 @@ import numpy as np
 
 from distfft import errors
 from distfft.errors import DistFFTError
-from distfft.transport.aborting import aborting
-from distfft.transport.leaving import before_finalize, may_abort_at_exit
-from distfft.transport.mpi import mpi, wait, world
+from distfft.transport.aborting import aborting, notice_aborts
+from distfft.transport.leaving import before_finalize
+from distfft.transport.mpi import current_roll_call, mpi, wait, world
+from distfft.transport.roll_call import RollCall
 
 _EXIT_POLL_SECONDS = 0.001
 # Those that are owed a last vote, and those whose last vote is under way, with its request and its buffer.
@@ -28,8 +30,10 @@ _leaving: dict["Team", tuple[Any, Any]] = {}
 
 
 class Team:
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Any, timeout: float) -> None:
         _finish_leaving()
+        current_roll_call.set(RollCall(comm, "its first call", timeout) if timeout < math.inf else None)
+        wait([comm.Ibarrier()])
         self.comm = comm.Dup()
         self.rank: int = comm.rank
         self.size: int = comm.size
@@ -38,30 +42,34 @@ class Team:
         self.node_of = np.array(self.comm.allgather(self.node.bcast(self.rank)))
         self.plans_made = 0
         self._departed: int | None = None
-        if self.size > 1 and not self.comm.allreduce(may_abort_at_exit()):
+        if self.size > 1:
+            notice_aborts()
             before_finalize(_leave_all)
             _joined.add(self)
 
     @staticmethod
-    def of(comm: Any) -> "Team":
+    def of(comm: Any, timeout: float = math.inf) -> "Team":
         """Collective the first time."""
         comm = world() if comm is None else comm
         if not isinstance(comm, mpi().Intracomm) or not comm:
             raise DistFFTError(f"comm must be an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
         team: Team | None = comm.Get_attr(_team_key())
         if team is None:
-            team = Team(comm)
+            team = Team(comm, timeout)
             comm.Set_attr(_team_key(), team)
         return team
 
     @contextmanager
-    def agree(self, call: str) -> Iterator[None]:
+    def agree(self, call: str, timeout: float | None = None) -> Iterator[None]:
         """Runs local work, then raises on every rank if it failed on any, or if they are in different calls.
 
         No rank leaves before all have entered, so this also fences the previous call's use of shared memory.
+        A timeout holds for all waits until the next is given.
         """
         if not self.node or mpi().Is_finalized():
             raise DistFFTError("the plan's communicator has been freed")
+        if timeout is not None and self.size > 1:
+            current_roll_call.set(RollCall(self.comm, call, timeout))
         try:
             yield
         except BaseException as error:

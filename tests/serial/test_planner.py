@@ -1,6 +1,7 @@
 """Every rank's schedule is played out here with NumPy, so topologies can be tested that no job here could have."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ import distfft
 from distfft.geometry.cuts import grid
 from distfft.geometry.partition import Partition
 from distfft.planning.blocking import fit_to_cache
+from distfft.planning.delivery import Delivery, usual_delivery
 from distfft.planning.layouts import default_partition
 from distfft.planning.problem import Problem, Topology
 from distfft.planning.route import find_route
@@ -30,7 +32,7 @@ COMPLEX = np.dtype(complex)
 
 
 class Machine:
-    """Runs ranks in a random order, as far apart as barriers allow, and moves a message's bytes as late as it may."""
+    """Runs ranks in a random order, as far apart as barriers allow, and moves bytes as early or as late as it may."""
 
     def __init__(self, schedules, topology, rng):
         self.schedules, self.topology, self.rng = schedules, topology, rng
@@ -41,6 +43,7 @@ class Machine:
     def run(self, direction, inputs, outputs):
         self.barriers = np.zeros(self.topology.ranks, int)
         self.sends, self.receives = defaultdict(deque), defaultdict(deque)
+        self.pending, self.eager = Counter(), self.rng.random() < 0.5
         steps = [getattr(schedule, direction) for schedule in self.schedules]
         running = [self.play(rank, own, inputs, outputs) for rank, own in enumerate(steps)]
         for _ in range(100_000):
@@ -60,23 +63,33 @@ class Machine:
                 while self.barriers[self.topology.group == self.topology.group[rank]].min() < self.barriers[rank]:
                     yield
             elif isinstance(step, Start):
+                self.pending[step] = len(step.sends + step.receives)
                 for message in step.sends:
-                    self.sends[rank, message.peer].append(message)
+                    self.sends[rank, message.peer].append((step, message))
                 for message in step.receives:
-                    self.receives[message.peer, rank].append(message)
+                    self.receives[message.peer, rank].append((step, message))
+                while self.eager and self.deliver(rank):
+                    pass
             else:
-                while self.deliver(rank):
+                while self.pending[step.start]:
+                    self.deliver(rank, step.start)
                     yield
             yield
 
-    def deliver(self, rank):
-        """Returns whether any of the rank's messages is still unmatched."""
-        pairs = [pair for pair in {*self.sends, *self.receives} if rank in pair]
+    def deliver(self, rank, wanted=None):
+        """Moves the next message of each of the rank's pairs. Returns whether there was any."""
+        pairs = [
+            pair
+            for pair in list(self.sends)
+            if rank in pair and self.sends[pair] and self.receives[pair]
+            if wanted is None or wanted in (start for start, _ in self.sends[pair] + self.receives[pair])
+        ]
         for pair in pairs:
-            while self.sends[pair] and self.receives[pair]:
-                source, target = (self.bytes_of(queue[pair].popleft()) for queue in (self.sends, self.receives))
-                target[...] = source.reshape(target.shape)
-        return any((self.sends if pair[0] == rank else self.receives)[pair] for pair in pairs)
+            starts, messages = zip(self.sends[pair].popleft(), self.receives[pair].popleft(), strict=True)
+            source, target = map(self.bytes_of, messages)
+            target[...] = source.reshape(target.shape)
+            self.pending.subtract(starts)
+        return bool(pairs)
 
     def bytes_of(self, message):
         shape, strides = (*message.shape, message.itemsize), (*message.strides, 1)
@@ -94,7 +107,7 @@ class Machine:
             )
             yield (
                 inside,
-                np.ndarray(segment.box.shape, port.dtype, self.arenas[segment.arena], segment.offset, segment.strides),
+                np.ndarray(segment.box.shape, port.stored, self.arenas[segment.arena], segment.offset, segment.strides),
             )
 
     def transform(self, rank, step, inputs, outputs):
@@ -129,7 +142,10 @@ def test_schedules_compute_the_transform(seed):
         assert space is None or route[0].before.ownership == space.ownership
         assert spectrum is None or route[-1].after.ownership == spectrum.ownership
         routes.append(route)
-    machine = Machine([build_schedule(routes, topology, rank) for rank in range(ranks)], topology, rng)
+    ways = [Delivery(), Delivery(combined=True), *(Delivery(chunks) for chunks in (2, 3, 8))]
+    delivery = replace(draw(rng, ways), narrow=problem.dtype.char in "fF") if topology.groups > 1 else None
+    schedules = [build_schedule(routes, topology, rank, delivery=delivery) for rank in range(ranks)]
+    machine = Machine(schedules, topology, rng)
 
     spaces = [draw_values(rng, shape, problem.dtype) for _ in routes]
     spectra = [np.full(problem.spectrum_shape, np.nan, problem.spectrum_dtype) for _ in routes]
@@ -189,6 +205,28 @@ def test_stage_memory(dtype, counts, shared, most):
     )
     used = sum(sum(build_schedule([route], topology, rank).arenas.values()) for rank in range(ranks))
     assert used <= most * np.prod(route[-1].after.shape) * route[-1].dtype_out.itemsize
+
+
+def test_chunks_leave_before_the_last_is_made_and_are_used_before_the_last_arrives():
+    route, topology = route_of((256,) * 3, 2, free=True, group=np.arange(2))
+    schedule = build_schedule([route], topology, 0, delivery=usual_delivery([route], topology))
+    for steps in schedule.forward, schedule.inverse:
+        passes = [number for number, step in enumerate(steps) if isinstance(step, Pass)]
+        sends = [number for number, step in enumerate(steps) if isinstance(step, Start) and step.sends]
+        arrivals = [number for number, step in enumerate(steps) if isinstance(step, Wait) and step.start.receives]
+        assert len(passes) == 16
+        assert sends[0] < passes[1]
+        assert arrivals[-1] > passes[-2]
+        assert all(message.is_span for number in sends for message in steps[number].sends)
+
+
+def test_nodes_combine_small_messages_and_share_the_work():
+    route, topology = route_of((32, 32, 32), 32, free=True, group=np.arange(32) // 8)
+    delivery = usual_delivery([route], topology)
+    steps = [build_schedule([route], topology, rank, delivery=delivery).forward for rank in range(8)]
+    sends = [[message for step in own if isinstance(step, Start) for message in step.sends] for own in steps]
+    assert sorted(map(len, sends)) == [0] * 5 + [1] * 3
+    assert sum(message.size for own in sends for message in own) == 32**3 * 16 // 4 * 3 // 4
 
 
 def test_counts_past_32_bits():

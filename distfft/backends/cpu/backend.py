@@ -1,7 +1,10 @@
 """Prepares passes for the CPU, keeping what it builds for the next call with arrays of the same kind."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +18,11 @@ from distfft.backends.cpu.foreign import foreign_kernels
 from distfft.backends.cpu.mkl_engine import MklEngine, find_mkl
 from distfft.backends.cpu.program import End, Program
 from distfft.backends.cpu.scipy_engine import ScipyEngine
+from distfft.backends.cpu.threads import run_together, shares_of
 from distfft.backends.cpu.tiles import Access, tile_pass
 from distfft.backends.host_memory import aligned_empty, workspace_memory
 from distfft.callbacks.tables import in_device_memory
+from distfft.callbacks.tracing import conversion
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.elements import DType, complex32, computed_as
@@ -28,6 +33,8 @@ from distfft.planning.steps import Arena, CallerBrick, Pass, Port
 
 # A larger box will have left the cache before anyone reads it, so it is written past the cache.
 COLD_BYTES = 4 * 2**20
+# Bytes per second on one core: of any pass, and of each axis in it.
+COPY_RATE, AXIS_RATE = 8e9, 7e9
 # Each pass keeps its programs for this many combinations of strides, types and callbacks.
 KEPT_PROGRAMS = 16
 
@@ -52,13 +59,14 @@ class CpuBackend:
 
     def __init__(self, engine: str) -> None:
         self._engine = _select_engine(engine)
-        self.engine_name = self._engine.name
+        self.engine_name, self.threads = self._engine.name, 1
         self.release()
 
     def release(self) -> None:
-        self._programs: dict[Pass, dict[tuple[Any, ...], Program]] = {}
-        self._transforms: dict[LineGroup, LineTransform] = {}
+        self._programs: dict[Pass, dict[tuple[Any, ...], list[Program]]] = {}
+        self._transforms: dict[tuple[int, LineGroup], LineTransform] = {}  # by thread
         self._scratch = workspace_memory(0)
+        self._pool: ThreadPoolExecutor | None = None  # whose threads end when it is dropped
 
     def use_scratch(self, memory: NDArray[np.uint8]) -> None:
         """For a caller's workspace. Programs hold addresses, so they are built anew."""
@@ -66,6 +74,10 @@ class CpuBackend:
 
     def legs(self, route: Route) -> Route:
         return fit_to_cache(route, self.cache_bytes)
+
+    def usual_seconds(self, step: Pass) -> float:
+        size = step.source.box.volume * step.source.dtype.itemsize
+        return size * (1 / COPY_RATE + len(step.operations) / AXIS_RATE) / self.threads
 
     def fusion(self, passes: Sequence[Pass], stages: int) -> str:
         return f"compiled and fused, load into stage 1 and store into stage {stages}"
@@ -87,28 +99,39 @@ class CpuBackend:
         return given
 
     def scratch_bytes(self, step: Pass) -> int:
-        return tile_pass(step, _usual_access(step.source), _usual_access(step.target), self._engine).scratch_bytes
+        source, target = _usual_access(step.source), _usual_access(step.target)
+        return sum(
+            tile_pass(share, source, target, self._engine).scratch_bytes for share in shares_of(step, self.threads)
+        )
 
     def prepare(
-        self, step: Pass, source: Binding | None, target: Binding | None, arenas: Mapping[Arena, int]
+        self, step: Pass, source: Binding | None, target: Binding | None, arenas: Mapping[Arena, int], poll: int = 0
     ) -> Callable[[], None]:
-        """Does all that can fail. The function that it returns holds only the addresses of the arrays."""
+        """Does all that can fail. The function that it returns holds only the addresses of the arrays.
+
+        The caller's thread calls the function at `poll`, if any, between tiles.
+        """
         source_array, target_array = (binding.array.ctypes.data if binding else 0 for binding in (source, target))
         key = (_kind(source), _kind(target), source_array == target_array if source and target else step.in_place)
-        programs = self._programs.setdefault(step, {})
-        program = programs[key] = programs.pop(key) if key in programs else self._build(step, *key, arenas)
-        if len(programs) > KEPT_PROGRAMS:
-            del programs[next(iter(programs))]
+        known = self._programs.setdefault(step, {})
+        programs = known[key] = known.pop(key) if key in known else self._build(step, *key, arenas)
+        if len(known) > KEPT_PROGRAMS:
+            del known[next(iter(known))]
+        programs[0].poll_with(poll)
         expressions = [binding.expression if binding else None for binding in (source, target)]
         loop = compiled_loop()
 
-        def run() -> None:
+        def run(program: Program) -> None:
             # Constants are read now, so that a repeated call can bring new ones.
             load, store = map(pack_parameters, expressions)
             if status := loop(program.address, source_array, addressof(load), target_array, addressof(store)):
                 raise program.failure(status)
 
-        return run
+        tasks = [partial(run, program) for program in programs]
+        if len(tasks) == 1:
+            return tasks[0]
+        self._pool = self._pool or ThreadPoolExecutor(self.threads - 1, "distfft")
+        return partial(run_together, self._pool, tasks)
 
     def _build(
         self,
@@ -117,21 +140,26 @@ class CpuBackend:
         target: _ArrayKind | None,
         in_place: bool,
         arenas: Mapping[Arena, int],
-    ) -> Program:
+    ) -> list[Program]:
         # A source is at best in another core's cache. In place, a tile goes back where it has just been read, which
         # is then in cache, and must not be written early.
-        cold = step.target.box.volume * step.target.dtype.itemsize > COLD_BYTES
-        reading = _end(step.source, source, arenas, direct=True, cold=True)
-        writing = _end(step.target, target, arenas, direct=not in_place, cold=cold and not in_place)
-        tiling = tile_pass(step, reading.access, writing.access, self._engine)
-        if len(self._scratch) < tiling.scratch_bytes:
-            self._scratch = workspace_memory(tiling.scratch_bytes)
-        return Program(step, tiling, reading, writing, self._scratch, self._plan_lines)
+        cold = step.target.box.volume * step.target.dtype.itemsize * step.chunks > COLD_BYTES
+        reading = _end(step.source, source, arenas, direct=True, cold=True, loading=True)
+        writing = _end(step.target, target, arenas, direct=not in_place, cold=cold and not in_place, loading=False)
+        shares = shares_of(step, self.threads)
+        tilings = [tile_pass(share, reading.access, writing.access, self._engine) for share in shares]
+        starts = list(itertools.accumulate((tiling.scratch_bytes for tiling in tilings), initial=0))
+        if len(self._scratch) < starts[-1]:
+            self._scratch = workspace_memory(starts[-1])
+        return [
+            Program(share, tiling, reading, writing, self._scratch[start:], partial(self._plan_lines, thread))
+            for thread, (share, tiling, start) in enumerate(zip(shares, tilings, starts, strict=False))
+        ]
 
-    def _plan_lines(self, group: LineGroup) -> LineTransform:
-        if group not in self._transforms:
-            self._transforms[group] = self._engine.plan(group)
-        return self._transforms[group]
+    def _plan_lines(self, thread: int, group: LineGroup) -> LineTransform:
+        if (thread, group) not in self._transforms:
+            self._transforms[thread, group] = self._engine.plan(group)
+        return self._transforms[thread, group]
 
 
 def _select_engine(name: str) -> Engine:
@@ -158,17 +186,19 @@ def _is_aligned(array: NDArray[Any]) -> bool:
 
 
 def _usual_access(port: Port) -> Access:
-    itemsize = port.dtype.itemsize
+    itemsize = port.stored.itemsize
     if isinstance(port.memory, CallerBrick):
         return Access(lay_out(port.box.shape, tuple(range(len(port.box.shape))), itemsize, pad=False)[0], itemsize)
-    return Access(max(port.memory, key=lambda segment: segment.box.volume).strides, itemsize)
+    return Access(max(port.memory, key=lambda segment: segment.box.volume).strides, itemsize, port.narrow)
 
 
-def _end(port: Port, kind: _ArrayKind | None, arenas: Mapping[Arena, int], *, direct: bool, cold: bool) -> End:
+def _end(
+    port: Port, kind: _ArrayKind | None, arenas: Mapping[Arena, int], *, direct: bool, cold: bool, loading: bool
+) -> End:
     if kind:
         access = Access(kind.strides, kind.itemsize, kind.kernel != 0)
         # A C++ callback reaches the array itself, so the loop is given none of it. Streaming moves 4 bytes at least.
-        box = Box(port.box.lower, port.box.lower) if kind.tile_kernel else port.box
+        box = Box(port.origin, port.origin if kind.tile_kernel else port.box.upper)
         return End(
             ((0, box, kind.strides),),
             access,
@@ -179,4 +209,5 @@ def _end(port: Port, kind: _ArrayKind | None, arenas: Mapping[Arena, int], *, di
         )
     assert isinstance(port.memory, tuple)
     segments = tuple((arenas[segment.arena] + segment.offset, segment.box, segment.strides) for segment in port.memory)
-    return End(segments, _usual_access(port), direct, cold)
+    kernel = line_kernel(conversion(*(port.stored, port.dtype)[:: 1 if loading else -1])).address if port.narrow else 0
+    return End(segments, _usual_access(port), direct, cold, kernel)

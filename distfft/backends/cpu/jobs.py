@@ -42,4 +42,5 @@ SWEEP = _record(
 )
 
 # All the blocks of a box, each taken through every sweep.
-PASS = _record("ndim sweeps sweep_count failed_sweep", "lower upper block order")
+#   poll, unpolled            a function to call now and then, or 0, and the bytes done since
+PASS = _record("ndim sweeps sweep_count failed_sweep poll unpolled", "lower upper block order")

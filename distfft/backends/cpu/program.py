@@ -70,6 +70,9 @@ class Program:
             self._job[name][:ndim] = values
         self.address = self._job.ctypes.data
 
+    def poll_with(self, function: int) -> None:
+        self._job["poll"] = function
+
     def failure(self, status: int) -> BaseException:
         return self._transforms[int(self._job["failed_sweep"])].failure(status)
 

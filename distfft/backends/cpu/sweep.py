@@ -22,6 +22,7 @@ from distfft.backends.cpu.mover import (
 )
 
 Record = Any
+POLL_BYTES = 2**19
 _PASS, _SWEEP, _SWEEP_BYTES = from_dtype(PASS), from_dtype(SWEEP), SWEEP.itemsize
 
 
@@ -39,7 +40,7 @@ def run_pass(address: int, source_array: int, load_parameters: int, target_array
         for axis in range(ndim):
             upper[axis] = min(lower[axis] + job.block[axis], job.upper[axis])
         for number in range(job.sweep_count):
-            status = _run_sweep(_sweep(job, number), ndim, lower, upper)
+            status = _run_sweep(job, _sweep(job, number), ndim, lower, upper)
             if status:
                 job.failed_sweep = number
                 return status
@@ -73,7 +74,7 @@ def _advance(corner: Integers, lower: Integers, upper: Integers, step: Integers,
 
 
 @native
-def _run_sweep(sweep: Record, ndim: int, lower: Integers, block_upper: Integers) -> int:
+def _run_sweep(job: Record, sweep: Record, ndim: int, lower: Integers, block_upper: Integers) -> int:
     _follow_block(sweep.source, ndim, lower)
     _follow_block(sweep.target, ndim, lower)
     corner, extent, upper = stack_integers(MAX_AXES), stack_integers(MAX_AXES), stack_integers(MAX_AXES)
@@ -84,8 +85,20 @@ def _run_sweep(sweep: Record, ndim: int, lower: Integers, block_upper: Integers)
         for axis in range(ndim):
             extent[axis] = min(sweep.tile[axis], upper[axis] - corner[axis])
         status = _run_tile(sweep, ndim, corner, extent)
+        if job.poll:
+            _poll(job, sweep.source.itemsize, extent)
         if status or not _advance(corner, lower, upper, sweep.tile, sweep.order, ndim):
             return status
+
+
+@native
+def _poll(job: Record, size: int, extent: Integers) -> None:
+    for axis in range(job.ndim):
+        size *= extent[axis]
+    job.unpolled += size
+    if job.unpolled >= POLL_BYTES:
+        job.unpolled = 0
+        call(job.poll, (0,))
 
 
 @native

@@ -21,6 +21,7 @@ from distfft.backends.gpu.units import Abilities, fused_ends
 from distfft.backends.gpu.vendor import Vendor
 from distfft.backends.gpu.workshop import Workshop
 from distfft.callbacks.expression import Expression
+from distfft.callbacks.tracing import conversion
 from distfft.geometry.box import Shape
 from distfft.geometry.elements import DType
 from distfft.geometry.strides import Order, lay_out
@@ -28,6 +29,8 @@ from distfft.planning.blocking import lend_to_closing_copy
 from distfft.planning.route import Route
 from distfft.planning.steps import Arena, CallerBrick, Pass, Port
 
+# Bytes per second along one axis.
+AXIS_RATE = 1.7e12
 # Each pass keeps its programs for this many combinations of strides, types and callbacks.
 KEPT_PROGRAMS = 16
 
@@ -58,6 +61,7 @@ class _Program(NamedTuple):
 
 class GpuBackend:
     dense = True
+    threads = 1
 
     def __init__(self, name: str, vendor: Vendor, engine: str, *, offline: bool = False) -> None:
         self.name, self.vendor, self.transports, self._offline = name, vendor, transports_of(vendor), offline
@@ -113,6 +117,9 @@ class GpuBackend:
     def scratch_bytes(self, step: Pass) -> int:
         return plan_sweeps(*self._usual_ends(step), step.operations, step.in_place, self._abilities).scratch_bytes
 
+    def usual_seconds(self, step: Pass) -> float:
+        return step.source.box.volume * step.source.dtype.itemsize * max(len(step.operations), 1) / AXIS_RATE
+
     def fusion(self, passes: Sequence[Pass], stages: int) -> str:
         fused = [
             (step.stage, fused_ends(self._usual_ends(step)[0], step.operations, self._abilities)) for step in passes
@@ -141,10 +148,7 @@ class GpuBackend:
         )
         programs = self._programs.setdefault(step, {})
         if (program := programs.pop(key, None)) is None:
-            ends = [
-                _end(port, kind, step.worker, arenas)
-                for port, kind in zip((step.source, step.target), key, strict=True)
-            ]
+            ends = [_end(step, port, kind, arenas) for port, kind in zip((step.source, step.target), key, strict=True)]
             sweeps, scratch_bytes = plan_sweeps(
                 ends[0], ends[1], step.operations, same or step.in_place, self._abilities
             )
@@ -196,7 +200,7 @@ class GpuBackend:
 
         def end(port: Port, base: Base) -> End:
             if not isinstance(port.memory, CallerBrick):
-                return _end(port, None, step.worker, {segment.arena: 0 for segment in port.memory})
+                return _end(step, port, None, {segment.arena: 0 for segment in port.memory})
             strides = lay_out(port.box.shape, tuple(range(len(port.box.shape))), port.dtype.itemsize, pad=False)[0]
             return End.of(Piece(port.box, base, 0, strides), port.dtype)
 
@@ -212,7 +216,7 @@ def _kind(binding: Binding | None, base: Base, *, storing: bool) -> _ArrayKind |
     return _ArrayKind(base, array.address % BASE_ALIGNMENT, array.strides, dtype, nodes)
 
 
-def _end(port: Port, kind: _ArrayKind | None, worker: int, arenas: Mapping[Arena, int]) -> End:
+def _end(step: Pass, port: Port, kind: _ArrayKind | None, arenas: Mapping[Arena, int]) -> End:
     if kind:
         return End.of(Piece(port.box, kind.base, kind.offset, kind.strides), kind.dtype, kind.nodes)
     assert isinstance(port.memory, tuple)
@@ -222,8 +226,9 @@ def _end(port: Port, kind: _ArrayKind | None, worker: int, arenas: Mapping[Arena
             Base.ZERO,
             arenas[segment.arena] + segment.offset,
             segment.strides,
-            segment.arena.owner == worker,
+            segment.arena.owner == step.worker,
         )
         for segment in port.memory
     )
-    return End(port.box, tuple(pieces), port.dtype)
+    types = (port.stored, port.dtype)[:: 1 if port is step.source else -1]
+    return End(port.box, tuple(pieces), port.stored, conversion(*types) if port.narrow else ())

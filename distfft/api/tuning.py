@@ -1,0 +1,107 @@
+"""`tune=True`: times the planner's choices one after another, and remembers the winner."""
+
+import hashlib
+import json
+import platform
+import re
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from distfft.api.plan import Plan
+from distfft.backends.disk_cache import cache_folder, save
+from distfft.execution.blueprint import Blueprint, Choices
+from distfft.transport.mpi import mpi
+from distfft.transport.team import Team
+
+OPTIONS: dict[str, tuple[Any, ...]] = {
+    "sharing": ("domain", "node", "none"),
+    "route": (0, 1, 2),
+    "combined": (None, False, True),
+    "chunks": (None, 1, 2, 4, 8, 16),
+}
+# A challenger must win by this much, or noise would choose.
+MARGIN = 0.97
+LEAST_ROUNDS, MOST_ROUNDS, ENOUGH_SECONDS = 3, 30, 0.3
+
+
+def tuned(build: Callable[[Choices], Plan], team: Team, problem: object) -> Plan:
+    """Collective. Rank 0 keeps the record, and every rank sees the same times."""
+    record = _record_for(problem, team)
+    remembered = team.comm.bcast(_recalled(record) if team.rank == 0 else None)
+    best = remembered or _race(build, team)
+    if team.rank == 0 and not remembered:
+        with suppress(OSError):
+            save(json.dumps(best._asdict()).encode(), record)
+    plan = build(best)
+    plan._executor.remarks.append(f"tuning: {'remembered' if remembered else 'measured now'}, in {record}")
+    return plan
+
+
+def _race(build: Callable[[Choices], Plan], team: Team) -> Choices:
+    best, seen = Choices(), dict[Hashable, float]()
+
+    def seconds(choices: Choices) -> float:
+        with build(choices) as plan:
+            blueprint = plan._executor.blueprint
+            if (key := _essence(blueprint)) not in seen:
+                seen[key] = _round_trip_seconds(plan, team)
+            return seen[key]
+
+    least = seconds(best)
+    for name, values in OPTIONS.items():
+        for choices in [best._replace(**{name: value}) for value in values]:
+            if (taken := seconds(choices)) < MARGIN * least:
+                best, least = choices, taken
+    return best
+
+
+def _essence(blueprint: Blueprint) -> Hashable:
+    """Many choices come to the same plan."""
+    legs = tuple((leg.before.ownership, leg.operations) for route in blueprint.legs for leg in route)
+    return legs, blueprint.topology.group.tobytes(), blueprint.delivery
+
+
+def _round_trip_seconds(plan: Plan, team: Team) -> float:
+    with team.agree("the allocation of arrays for tuning"):
+        pack = {uid: array for side in (plan.space, plan.spectrum) for uid, array in _zeros(side)}
+        workspace = plan.buffer(plan.workspace_bytes) if plan._executor.blueprint.borrows else None
+    times: list[float] = []
+    # The first round compiles and allocates.
+    while len(times) <= LEAST_ROUNDS or (len(times) <= MOST_ROUNDS and sum(times[1:]) < ENOUGH_SECONDS):
+        began = time.perf_counter()
+        for inverse in False, True:
+            plan.execute(pack, workspace=workspace, inverse=inverse)
+        plan.synchronize()
+        times.append(team.comm.allreduce(time.perf_counter() - began, mpi().MAX))
+    return min(times[1:])
+
+
+def _zeros(side: Any) -> Iterator[tuple[int, Any]]:
+    for field in side.fields:
+        for number, (uid, place) in enumerate(zip(field.own_uids, field.places, strict=True)):
+            array = field.new_array(number, place.box.shape)
+            array[...] = 0
+            yield uid, array
+
+
+def _record_for(problem: object, team: Team) -> Path:
+    """A cluster's nodes differ in their numbers alone, and each job gets other ones."""
+    hosts = sorted(set(team.comm.allgather((re.sub(r"\d+", "", platform.node()), _processor()))))
+    key = problem, hosts, team.node_of.tolist(), mpi().Get_library_version()
+    return team.comm.bcast(cache_folder() / "tuning" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json")
+
+
+def _processor() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return next((line for line in lines if line.startswith(("model name", "CPU part"))), "")
+    return platform.machine()
+
+
+def _recalled(record: Path) -> Choices | None:
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        stored = json.loads(record.read_bytes())
+        return Choices(**{name: values[values.index(stored[name])] for name, values in OPTIONS.items()})
+    return None
