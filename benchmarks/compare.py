@@ -32,6 +32,8 @@ RATIOS = {
     "same layout, over the best peer in any layout": (PEERS, "distfft"),
     "any layout, over FFTW-MPI transposed": (["fftw-transposed"], "any"),
     "any layout, over the best peer": (PEERS, "any"),
+    "time on one thread, over the default": (["one-thread"], "distfft"),
+    "time untuned, over tuned": (["any"], "tuned"),
     "time with callbacks, over without": (["callbacks"], "distfft"),
 }
 

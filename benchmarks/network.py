@@ -20,11 +20,8 @@ from mpi4py import MPI
 
 import distfft
 
-# The peers go first. Tuning loads MKL, whose functions with FFTW's names they would then be linked to.
 CONTESTANTS = {
-    **{name: ENTRANTS[name] for name in ("fftw-transposed", "mpi4py-fft")},
-    "any": ENTRANTS["any"],
-    "tuned": partial(distfft_plain, spectrum="any", tune=True),
+    **{name: ENTRANTS[name] for name in ("fftw-transposed", "mpi4py-fft", "any", "tuned")},
     "single": lambda *work: replace(distfft_plain(*work, spectrum="any", wire="single"), precision=np.dtype("F")),
 }
 

@@ -4,6 +4,7 @@
 #     launch/mpirun.sh RANKS [CASE...] [--json FILE]
 #
 # MPIRUN names another launcher, and MPIRUN_FLAGS replaces the binding, say with a host file.
+# For GPUs, start one rank for each: a node's ranks take its visible GPUs in turn.
 set -eu
 ranks=${1:?usage: mpirun.sh RANKS [CASE...]}
 shift

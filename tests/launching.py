@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from functools import cache
 from pathlib import Path
 
@@ -51,6 +52,22 @@ def succeed(command, **options):
     status, output = run(command, **options)
     assert status == 0, output
     return output
+
+
+def until(condition, seconds=120):
+    """The limit only keeps a failure from hanging."""
+    for _ in range(50 * seconds):
+        if found := condition():
+            return found
+        time.sleep(0.02)
+    pytest.fail(f"still waiting after {seconds} s")
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
 
 
 def run_ranks(request, folder, ranks, *arguments, prefix=(), **environment):

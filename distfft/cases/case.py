@@ -86,6 +86,12 @@ class Case:
     expect: str | None = None
     devices: int | None = None
     workspace: str = "own"
+    wire: str | None = None
+
+    @property
+    def weakest_type(self) -> np.dtype[Any]:
+        """That whose limits the result is held to."""
+        return np.dtype(np.complex64) if self.wire and self.precision == "double" else self.dtype(spectral=True)
 
     @property
     def real(self) -> bool:

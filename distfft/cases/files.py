@@ -25,26 +25,32 @@ BUILT_IN = Path(__file__).with_name("built_in.yaml")
 def read_cases(paths: Sequence[Path]) -> Iterator[Case | Unreadable]:
     for path in paths:
         try:
-            files = _files_in(path) if path.is_dir() else [path]
+            files = files_in(path)
         except (OSError, CaseError) as error:
             files = []
             yield Unreadable(path.name, str(error))
         for file in files:
-            yield from _cases_in(file)
+            try:
+                yield from cases_in(file, content_of(file))
+            except CaseError as error:
+                yield Unreadable(file.stem, str(error))
 
 
-def _files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
+    """A file stands for itself."""
+    if not folder.is_dir():
+        return [folder]
     files = [file for file in folder.iterdir() if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")]
     if not files:
         raise CaseError(f"{folder}: the folder has no .yaml or .yml files")
     return sorted(files)
 
 
-def _cases_in(file: Path) -> Iterator[Case | Unreadable]:
+def cases_in(file: Path, content: bytes) -> Iterator[Case | Unreadable]:
     documents: list[Entry] = []
     failure = None
     try:
-        documents.extend(_documents(file))
+        documents.extend(_documents(file, content))
     except CaseError as error:
         failure = str(error)
     for number, document in enumerate(documents, 1):
@@ -64,9 +70,8 @@ def _cases_in(file: Path) -> Iterator[Case | Unreadable]:
         yield Unreadable(file.stem, failure or f"{file}: the file holds no case; the least is `shape: [8, 8]`")
 
 
-def _documents(file: Path) -> Iterator[Entry]:
+def _documents(file: Path, content: bytes) -> Iterator[Entry]:
     try:
-        content = _content(file)
         _check_limits(file, content)
         for node in yaml.compose_all(content, yaml.SafeLoader):
             if not (document := Entry(node, str(file))).blank:
@@ -80,7 +85,7 @@ def _documents(file: Path) -> Iterator[Entry]:
         raise CaseError(f"{file}:{line}: not UTF-8 text ({error.reason}); save the file as UTF-8") from None
 
 
-def _content(file: Path) -> bytes:
+def content_of(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
             content = stream.read(LARGEST_FILE + 1)
@@ -126,7 +131,7 @@ def read_tokens(tokens: Sequence[str], files: Sequence[Path]) -> Iterator[tuple[
     yield from ((token.strip(), f"--token:{number}") for number, token in enumerate(tokens, 1))
     for file in files:
         try:
-            lines = _content(file).decode("utf-8-sig").splitlines()
+            lines = content_of(file).decode("utf-8-sig").splitlines()
             found = [
                 (token, f"{file}:{number}")
                 for number, line in enumerate(lines, 1)

@@ -19,6 +19,7 @@ def plan_options(case: Case, ranks: int, rank: int | None) -> dict[str, Any]:
         "dtype": case.dtype(spectral=False),
         "axes": case.axes,
         "norm": case.norm,
+        "wire": case.wire,
         "space": _layout(space, case.shape, rank),
         "spectrum": _layout(spectrum, case.spectrum_shape, rank),
     }

@@ -42,7 +42,7 @@ def probe(trial: Trial, comm: Any) -> Verdict:
     if case.output.callbacks:
         trial.transform_without_store()
     stages = max(1, math.log2(case.points))
-    epsilon = EPSILON[{"double": 8, "single": 4, "half": 2}[case.precision]]
+    epsilon = EPSILON[case.weakest_type.itemsize // 2]
     with distfft.together(comm), np.errstate(all="ignore"):
         probes = [_vectors(case, number) for number in range(PROBES)]
         terms, norms = [], []

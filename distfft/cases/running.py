@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from itertools import chain
 from typing import Any
@@ -11,14 +12,14 @@ import numpy as np
 import distfft
 from distfft import CallbackConflictError, CaseError, DistFFTError, LayoutError, Plan
 from distfft.cases.case import Case, Unreadable
-from distfft.cases.folding import folded
-from distfft.cases.layouts import plan_options
+from distfft.cases.job import Job
 from distfft.cases.probing import probe
 from distfft.cases.reference import Reference
 from distfft.cases.trial import Trial
 from distfft.cases.validation import Verdict, judge
 from distfft.files.drafts import Draft
 
+FINE, WRONG_RESULT, BAD_INPUT = 0, 1, 2
 EXPECTED = {"callback_conflict": CallbackConflictError, "layout_error": LayoutError}
 # The gathered arrays, the reference and their temporaries, per element of the spectrum.
 VALIDATION_BYTES = 7 * 16
@@ -37,16 +38,16 @@ class Result:
     message: str
 
 
-def run_case(case: Case | Unreadable, comm: Any, backend: str, fold: bool = False) -> Result:
-    seconds = engine = None
+def run_case(case: Case | Unreadable, job: Job) -> Result:
+    backend, seconds, engine = job.backend, None, None
     if isinstance(case, Unreadable):
         verdict = Verdict("error", case.message)
     else:
         try:
-            case = fitted(case, comm, backend) if fold else case
-            with plan_case(case, comm, backend) as fft:
+            case = job.fitted(case)
+            with job.planned(case) as fft:
                 backend, engine = fft.backend, fft.engine
-                verdict, seconds = _run(case, fft, comm)
+                verdict, seconds = _run(case, fft, job)
             if case.expect:
                 verdict = Verdict("failed", f"expected a {case.expect}, but the case ran")
         except DistFFTError as error:
@@ -54,16 +55,7 @@ def run_case(case: Case | Unreadable, comm: Any, backend: str, fold: bool = Fals
                 verdict = Verdict("passed", f"refused as expected: {error}")
             else:
                 verdict = Verdict("error", located(case, error))
-    return Result(case.name, ranks=comm.size, backend=backend, engine=engine, seconds=seconds, **asdict(verdict))
-
-
-def fitted(case: Case, comm: Any, backend: str) -> Case:
-    with distfft.plan((1,), complex, comm=comm, backend=backend) as fft:
-        return folded(case, comm.size, fft.gpu_count and min(comm.allgather(fft.gpu_count)))
-
-
-def plan_case(case: Case, comm: Any, backend: str) -> Plan:
-    return distfft.plan(comm=comm, backend=backend, **plan_options(case, comm.size, comm.rank))
+    return Result(case.name, ranks=job.comm.size, backend=backend, engine=engine, seconds=seconds, **asdict(verdict))
 
 
 def located(case: Case, error: Exception) -> str:
@@ -71,16 +63,20 @@ def located(case: Case, error: Exception) -> str:
     return str(error) if f"{file}:" in str(error) else f"{case.where}: {error}"
 
 
-def _run(case: Case, fft: Plan, comm: Any) -> tuple[Verdict, float]:
+def _run(case: Case, fft: Plan, job: Job) -> tuple[Verdict, float]:
+    comm = job.comm
+    job.report("filling the input")
     with distfft.together(comm):
         source, target = (side.file and side.file.path for side in (case.input, case.output))
         if source and target and source.exists() and target.exists() and source.samefile(target):
             raise CaseError(f"{case.where}: the output would overwrite the input, {source}")
     gathering = case.validate in ("auto", "gather")
     trial = Trial(case, fft, comm, reserve_on_root=gathering * VALIDATION_BYTES * math.prod(case.spectrum_shape))
+    job.report("transforming")
     began = time.perf_counter()
     trial.transform()
     seconds = max(comm.allgather(time.perf_counter() - began))
+    job.report("writing and validating" if case.output.file else "validating")
     if not case.output.file:
         return _validate(trial, comm), seconds
     # Validation may overwrite the output.
@@ -109,3 +105,8 @@ def _validate(trial: Trial, comm: Any) -> Verdict:
             bricks = [[[piece.slices for piece in own] for own in side] for side in (inputs, outputs)]
             verdict = judge(case, reference, output, returned, bricks)
     return comm.bcast(verdict)
+
+
+def exit_status(results: Iterable[Result]) -> int:
+    statuses = {result.status for result in results}
+    return WRONG_RESULT if "failed" in statuses else BAD_INPUT if "error" in statuses else FINE

@@ -27,6 +27,7 @@ _OPTIONS: dict[str, Callable[[Entry], Any]] = {
     "expect": lambda entry: entry.choice(("callback_conflict", "layout_error")),
     "devices": lambda entry: entry.integer(least=1),
     "workspace": lambda entry: entry.choice(("own", "caller")),
+    "wire": lambda entry: entry.choice(("single",)),
 }
 
 

@@ -6,10 +6,9 @@ import sys
 import time
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 from distfft.cases.case import Case
-from distfft.cases.running import plan_case
+from distfft.cases.job import Job
 from distfft.cases.trial import Trial
 
 # The first call compiles and allocates; the second fills the caches.
@@ -31,11 +30,13 @@ class Timing:
     workspace_bytes: int
 
 
-def time_case(case: Case, comm: Any, backend: str, repeats: int) -> Timing:
-    totals, phases = [], []
-    with plan_case(case, comm, backend) as fft:
+def time_case(case: Case, job: Job, repeats: int) -> Timing:
+    case, comm, totals, phases = job.fitted(case), job.comm, [], []
+    with job.planned(case) as fft:
+        job.report("filling the input")
         trial = Trial(case, fft, comm)
-        for _ in range(WARM_UPS + repeats):
+        for number in range(WARM_UPS + repeats):
+            job.report(f"call {number + 1} of {WARM_UPS + repeats}")
             if case.placement == "in_place":
                 trial.input.fill(case)
             comm.Barrier()

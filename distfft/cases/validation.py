@@ -38,12 +38,12 @@ def judge(case: Case, reference: Reference, output: Array, returned: Array | Non
         if back.status != "passed":
             return Verdict("failed", f"after the round trip, {back.message}", back.l2_error, back.linf_error)
     zeros = reference.output_of_zeros()
-    if compare(case, zeros, expected, [], dtype=output.dtype).status == "passed":
+    if compare(case, zeros, expected, []).status == "passed":
         reason = "a transform that returned zeros would pass too: the scale or a callback hides the result"
         return Verdict("unchecked", reason, verdict.l2_error, verdict.linf_error)
     return verdict
 
 
-def compare(case: Case, got: Array, expected: Array, bricks: Bricks, slack: float = 1, dtype: Any = None) -> Verdict:
-    message, l2, linf = mismatch(got, expected, bricks, case.points, slack, dtype)
+def compare(case: Case, got: Array, expected: Array, bricks: Bricks, slack: float = 1) -> Verdict:
+    message, l2, linf = mismatch(got, expected, bricks, case.points, slack, case.weakest_type)
     return Verdict("failed" if message else "passed", message or "", l2, linf)

@@ -2,7 +2,6 @@
 
 import sys
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from fnmatch import fnmatchcase
@@ -13,40 +12,38 @@ import distfft
 from distfft import DistFFTError
 from distfft.cases.case import Case, Unreadable
 from distfft.cases.files import BUILT_IN, read_cases, read_tokens, token_case, token_text
+from distfft.cases.job import Job
 from distfft.cases.layouts import plan_options
-from distfft.cases.running import fitted, located, run_case
+from distfft.cases.running import BAD_INPUT, FINE, exit_status, located, run_case
 from distfft.cases.timing import time_case
 from distfft.cases.token_writing import token_of
 from distfft.cli import reports
 from distfft.cli.doctor import examine
-
-FINE, WRONG_RESULT, BAD_INPUT = 0, 1, 2
+from distfft.cli.progress import Progress
 
 
 def run(options: Namespace) -> int:
-    comm = distfft.world()
-    results = []
-    for case in _start(options, comm):
-        results.append(run_case(case, comm, options.backend, options.fold))
+    comm, results = distfft.world(), []
+    cases, progress = _start(options, comm), Progress(shown=comm.rank == 0)
+    job = Job(comm, options.backend, options.fold, options.threads, options.tune, progress.report)
+    for number, case in enumerate(cases, 1):
+        with progress.of(case.name, number, len(cases)):
+            results.append(run_case(case, job))
         _say(comm, reports.result_text(results[-1]))
-    counts = Counter(result.status for result in results)
-    _say(comm, ", ".join(f"{count} {status}" for status, count in counts.items()))
+    _say(comm, reports.tally(results))
     saved = _save(options.json, comm, lambda: reports.json_text([asdict(result) for result in results]))
     saved &= _save(options.junit, comm, lambda: reports.junit_text(results))
-    return WRONG_RESULT if counts["failed"] else BAD_INPUT if counts["error"] or not saved else FINE
+    return exit_status(results) or (FINE if saved else BAD_INPUT)
 
 
 def bench(options: Namespace) -> int:
-    comm = distfft.world()
-    records, status = [], FINE
-    for case in _start(options, comm):
+    comm, records, status = distfft.world(), [], FINE
+    cases, progress = _start(options, comm), Progress(shown=comm.rank == 0)
+    job = Job(comm, options.backend, options.fold, options.threads, options.tune, progress.report)
+    for number, case in enumerate(cases, 1):
         try:
-            timing = time_case(
-                fitted(_readable(case), comm, options.backend) if options.fold else _readable(case),
-                comm,
-                options.backend,
-                options.repeats,
-            )
+            with progress.of(case.name, number, len(cases)):
+                timing = time_case(_readable(case), job, options.repeats)
         except DistFFTError as error:
             records.append({"name": case.name, "message": _message(case, error)})
             _say(comm, reports.error_text(case.name, _message(case, error)))
@@ -65,7 +62,13 @@ def explain(options: Namespace) -> int:
             ranks = options.ranks or case.ranks_named
             layout = plan_options(case, ranks, None)
             text = distfft.explain(
-                ranks=ranks, ranks_per_node=options.ranks_per_node, backend=options.backend, **layout
+                ranks=ranks,
+                ranks_per_node=options.ranks_per_node,
+                backend=options.backend,
+                threads=options.threads,
+                bandwidth=options.gbits * 1e9 / 8,
+                latency=options.latency_us * 1e-6,
+                **layout,
             )
             print(f"{reports.printable(case.name)}\n{text}")
         except DistFFTError as error:

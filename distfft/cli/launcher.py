@@ -10,6 +10,8 @@ from pathlib import Path
 from distfft import DistFFTError
 
 _LAUNCHED = "DISTFFT_LAUNCHED"
+# The ranks cannot tell, since their output goes through the launcher.
+ON_TERMINAL = "DISTFFT_ON_TERMINAL"
 _INSIDE_A_JOB = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
 
 
@@ -20,7 +22,7 @@ def relaunch(ranks: int, arguments: Sequence[str]) -> None:
     if any(name in os.environ for name in _INSIDE_A_JOB):
         raise DistFFTError("-n starts a job of its own; drop it, since this command is already running in one")
     command = [*launcher(), "-n", str(ranks), sys.executable, "-P", "-m", "distfft", *arguments]
-    os.execve(command[0], command, os.environ | {_LAUNCHED: "1"})
+    os.execve(command[0], command, os.environ | {_LAUNCHED: "1"} | ({ON_TERMINAL: "1"} if sys.stderr.isatty() else {}))
 
 
 def launcher() -> list[str]:

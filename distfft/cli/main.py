@@ -2,13 +2,17 @@
 
 import argparse
 import io
+import math
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import distfft
 from distfft import DistFFTError
-from distfft.cli import commands
+from distfft.cases.running import BAD_INPUT
+from distfft.cli import commands, service_commands
 from distfft.cli.launcher import relaunch
 
 BACKENDS = ("auto", "cpu", "cuda", "rocm", "rocm-native")
@@ -18,6 +22,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive integer, not {text!r}")
     return int(text)
+
+
+def _amount(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a positive number, not {text!r}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,6 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     convert = subparsers.add_parser(
         "convert", help="print case files as rocFFT's test tokens, and tokens as case files"
     )
+    explain.add_argument("--gbits", type=_amount, default=100.0, help="a node's bandwidth in Gbit/s (default: 100)")
+    explain.add_argument("--latency-us", type=_amount, default=2.0, help="of a message (default: 2)")
+    serve = _add_service_commands(subparsers)
     doctor = subparsers.add_parser("doctor", help="try MPI, the engines and the GPUs on each host")
     for command in bench, explain, convert:
         command.add_argument("cases", nargs="*", type=Path, metavar="CASE", help="files or folders")
@@ -43,27 +57,48 @@ def _parser() -> argparse.ArgumentParser:
     for command in run, bench, explain:
         command.add_argument("-k", "--filter", metavar="PATTERN", help="only cases whose names contain or match this")
     run.add_argument("--junit", type=Path, metavar="FILE", help="write a JUnit XML report there")
-    for command in run, bench, doctor:
+    for command in run, bench, doctor, serve:
         command.add_argument("-n", dest="launch", type=_positive, metavar="RANKS", help="start this many ranks")
-    for command in run, bench:
+    for command in run, bench, serve:
         command.add_argument("--fold", action="store_true", help="wrap ranks and GPUs onto those present")
+        command.add_argument("--tune", action="store_true", help="measure the planner's choices, or recall the winner")
+    for command in run, bench:
         command.add_argument("--json", type=Path, metavar="FILE", help="write the results there")
-    for command in run, bench, explain:
+    for command in run, bench, explain, serve:
         command.add_argument("--backend", choices=BACKENDS, default="auto")
+        command.add_argument("--threads", type=_positive, help="per rank (default: the cores bound to it alone)")
     return parser
+
+
+def _add_service_commands(subparsers: Any) -> argparse.ArgumentParser:
+    serve = subparsers.add_parser("serve", help="stand by, and run the cases that are submitted to a folder")
+    submit = subparsers.add_parser("submit", help="queue cases for a service")
+    status = subparsers.add_parser("status", help="show a folder's services and submissions")
+    cancel = subparsers.add_parser("cancel", help="take submissions out of the queue")
+    stop = subparsers.add_parser("stop", help="end a folder's services after their current cases")
+    for command in serve, submit, status, cancel, stop:
+        command.add_argument("folder", type=Path, metavar="DIR")
+    submit.add_argument("cases", nargs="+", type=Path, metavar="CASE", help="files or folders")
+    submit.add_argument("--wait", action="store_true", help="for the results, which set the exit status")
+    submit.add_argument("--timeout", type=_amount, metavar="SECONDS", help="the longest wait for each file")
+    submit.add_argument("--json", type=Path, metavar="FILE", help="write the results there")
+    status.add_argument("numbers", nargs="*", type=_positive, metavar="NUMBER", help="show these with their results")
+    cancel.add_argument("numbers", nargs="+", type=_positive, metavar="NUMBER")
+    stop.add_argument("--wait", action="store_true", help="until they have ended")
+    return serve
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     options = _parser().parse_args(arguments)
-    if options.command not in ("run", "doctor") and not (options.cases or options.token or options.tokens):
+    if options.command in ("bench", "explain", "convert") and not (options.cases or options.token or options.tokens):
         _parser().error(f"{options.command} needs a case or a token")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         if getattr(options, "launch", None):
             relaunch(options.launch, arguments)
-        return getattr(commands, options.command)(options)
+        return getattr(service_commands if "folder" in options else commands, options.command)(options)
     except DistFFTError as error:
         print(f"distfft: {error}", file=sys.stderr)
-        return commands.BAD_INPUT
+        return BAD_INPUT

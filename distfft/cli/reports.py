@@ -34,6 +34,10 @@ def result_text(result: Result) -> str:
     return f"{result.status:10}{printable(result.name)} ({', '.join(facts)}){message}"
 
 
+def tally(results: Sequence[Result]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in Counter(result.status for result in results).items())
+
+
 def error_text(name: str, message: str) -> str:
     return f"{'error':10}{printable(name)}\n{'':10}{printable(message)}"
 

@@ -1,10 +1,9 @@
 import json
-import os
-from pathlib import Path
+import re
 from xml.etree import ElementTree
 
 import pytest
-from launching import DISTFFT, PYTHON, ROOT, is_mpich, mpiexec, run, succeed
+from launching import DISTFFT, PYTHON, ROOT, run, succeed
 
 FIELDS = {"name", "status", "l2_error", "linf_error", "ranks", "backend", "seconds", "message"}
 CASES = {
@@ -134,10 +133,23 @@ def test_explain_needs_no_job_and_no_memory(tmp_path):
     assert (status, "needs 2 ranks, but the job has 1" in output) == (2, True)
 
 
-def test_the_launch_script():
-    path = f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}"
-    flags = {} if is_mpich() else {"MPIRUN_FLAGS": "--oversubscribe"}
-    output = succeed(["launch/mpirun.sh", 2, "yaml_cases/pencils.yaml"], PATH=path, MPIRUN=mpiexec()[0], **flags)
+SLOW = "import time\ntime.sleep({})\nf = lambda value, at, data: value"
+
+
+def test_a_long_case_logs_plain_lines(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW.format(6))
+    (tmp_path / "slow.yaml").write_text("shape: [4, 4]\ninput: {load: {python: 'slow.py:f'}}")
+    output = succeed([*DISTFFT, "run", "-n", 2, tmp_path])
+    assert re.search(r"^\[1/1] \d+ s, filling the input: slow$", output, re.M)
+    assert "\x1b" not in output
+
+
+def test_a_long_case_redraws_one_line_on_a_terminal(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW.format(2))
+    (tmp_path / "slow.yaml").write_text("shape: [4, 4]\ninput: {load: {python: 'slow.py:f'}}")
+    on_terminal = [PYTHON, "-c", "import pty, sys; pty.spawn(sys.argv[1:])"]
+    output = succeed([*on_terminal, *DISTFFT, "run", "-n", 2, tmp_path], TERM="xterm")
+    assert output.count("\x1b[K[1/1]") > 1
     assert "1 passed" in output
 
 

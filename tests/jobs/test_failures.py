@@ -1,7 +1,9 @@
 """Faults that need a job of their own."""
 
+import re
+
 import pytest
-from launching import PYTHON, run, succeed
+from launching import PYTHON, is_alive, run, succeed, until
 
 PLAN = "import numpy as np, distfft\nrank = distfft.world().rank\nfft = distfft.plan((16, 8), complex)\n"
 TRANSFORM = "fft.forward(np.ones_like(fft.space.empty()))\n"
@@ -30,6 +32,61 @@ def test_a_rank_that_exits_alone_ends_the_job(leaving):
     assert status != 0
     assert "rank 1 has exited" in output
     assert "no more input" in output or "no more input" not in leaving
+
+
+def test_an_exit_with_status_0_under_mpi4pys_runner_ends_the_job():
+    program = f"{PLAN}import sys\nif rank == 1: sys.exit()\n{TRANSFORM}"
+    status, output = run([PYTHON, "-m", "mpi4py", "-c", program], ranks=2, seconds=120)
+    assert (status != 0, "rank 1 has exited" in output) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [("os.kill(os.getpid(), 9)", "signal 9"), ("raise ValueError('lost')", "lost"), ("sys.exit(3)", "has exited")],
+)
+def test_a_failed_job_leaves_no_process_and_no_shared_memory(ending, cause, tmp_path):
+    shared = tmp_path / "shared"
+    shared.mkdir()
+    note = f"import os, sys\nopen(f'{tmp_path}/{{os.getpid()}}.pid', 'w').close()\n"
+    program = f"{note}{PLAN}assert 'shared memory' in fft.explain()\n{TRANSFORM}if rank == 1: {ending}\n{TRANSFORM}"
+    status, output = run([PYTHON, "-c", program], ranks=3, seconds=120, DISTFFT_SHM_DIR=shared)
+    assert (status != 0, cause in output) == (True, True), output
+    processes = [int(file.stem) for file in tmp_path.glob("*.pid")]
+    until(lambda: not any(map(is_alive, processes)))
+    assert (len(processes), list(shared.iterdir())) == (3, [])
+
+
+@pytest.mark.parametrize(
+    ("program", "environment", "message"),
+    [
+        (PLAN.replace("complex", "complex, timeout=8") + "LATE" + TRANSFORM, {}, "8 s in forward"),
+        (PLAN.replace("fft =", "LATEfft ="), {"DISTFFT_TIMEOUT": 2}, "2 s in its first call"),
+    ],
+    ids=["a transform", "the first plan"],
+)
+def test_a_timeout_names_the_ranks_that_never_arrived(program, environment, message):
+    program = program.replace("LATE", "import time\nif rank in (0, 2): time.sleep(1000)\n")
+    status, output = run([PYTHON, "-c", program], ranks=4, seconds=120, **environment)
+    assert status != 0
+    assert re.search(f"{message}.*; ranks 0, 2 never arrived", output), output
+
+
+def test_a_timeout_names_a_rank_that_stalls_while_data_is_moving():
+    stall = "import scipy.fft, time\nif rank == 1: scipy.fft.fft = lambda *args, **options: time.sleep(1000)\n"
+    again = "fft = distfft.plan((16, 8), complex, timeout=3)\n"
+    status, output = run([PYTHON, "-c", PLAN + TRANSFORM + again + stall + TRANSFORM], ranks=3, DISTFFT_ENGINE="scipy")
+    assert (status != 0, "rank 1 never arrived" in output) == (True, True), output
+
+
+def test_a_message_past_2_to_the_31_elements():
+    program = (
+        "import numpy as np, distfft\nfrom distfft.transport.messages import Region, exchange\n"
+        "comm, data, marks = distfft.world(), np.zeros(2**31 + 5, np.uint8), [0, 2**30, 2**31 - 1, 2**31 + 4]\n"
+        "data[marks] = 7 * comm.rank\n"
+        "exchange(comm, *[[Region.of(1 - comm.rank, data)], []][:: 1 if comm.rank else -1])\n"
+        "print(np.flatnonzero(data).tolist() == marks)"
+    )
+    assert succeed([PYTHON, "-c", program], ranks=2).count("True") == 2
 
 
 def test_the_others_may_catch_an_exit_and_go_on():

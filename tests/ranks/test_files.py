@@ -11,6 +11,7 @@ from drawing import draw_values
 import distfft
 from distfft import DistFFTError, files
 from distfft.cases.files import read_cases
+from distfft.cases.job import Job
 from distfft.cases.running import run_case
 from distfft.testing import assert_matches, random_bricks
 
@@ -88,7 +89,7 @@ def test_a_failed_write_loses_nothing(comm, folder, monkeypatch):
 def run_text(comm, folder, backend, text):
     if comm.rank == 0:
         (folder / "case.yaml").write_text(f"shape: [7, 6, 5]\n{text}")
-    return run_case(comm.bcast(comm.rank or next(read_cases([folder / "case.yaml"]))), comm, backend)
+    return run_case(comm.bcast(comm.rank or next(read_cases([folder / "case.yaml"]))), Job(comm, backend))
 
 
 @pytest.mark.parametrize("more", ["round_trip: true\nplacement: in_place", "validate: distributed", "validate: none"])

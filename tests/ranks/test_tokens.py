@@ -8,6 +8,7 @@ from drawn_tokens import token_for
 
 import distfft
 from distfft.cases.files import token_case
+from distfft.cases.job import Job
 from distfft.cases.running import run_case
 from distfft.testing import assert_matches, random_bricks, reference
 
@@ -18,15 +19,17 @@ pytestmark = pytest.mark.mpi
 def test_generated_tokens(comm, backend, devices, seed):
     token = token_for(seed, comm.size, min(devices, 2))
     result = run_case(
-        replace(token_case(token, "token:1"), validate="distributed" if seed % 4 == 3 else "gather"), comm, backend
+        replace(token_case(token, "token:1"), validate="distributed" if seed % 4 == 3 else "gather"), Job(comm, backend)
     )
     assert result.status == "passed", f"{token}: {result.message}"
 
 
 def test_folding(comm, backend):
     case = token_case(token_for(3, 9, 7), "token:1")
-    assert "--fold" in run_case(case, comm, backend).message or "GPUs" in run_case(case, comm, backend).message
-    assert run_case(case, comm, backend, fold=True).status == "passed"
+    assert (
+        "--fold" in run_case(case, Job(comm, backend)).message or "GPUs" in run_case(case, Job(comm, backend)).message
+    )
+    assert run_case(case, Job(comm, backend, fold=True)).status == "passed"
 
 
 def test_an_assertion_names_the_worst_element_on_all_ranks(comm):

@@ -10,6 +10,7 @@ from drawing import draw, draw_axes, draw_boxes, draw_shape
 from distfft import Plan, Side
 from distfft.cases import probing, running
 from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide
+from distfft.cases.job import Job
 from distfft.cases.running import run_case
 from distfft.cases.schema import TRANSFORMS
 from distfft.testing import OPS
@@ -64,9 +65,9 @@ def nothing_written(fft, x, out, **options):
 
 @pytest.mark.parametrize("sabotage", [wrong_sign, swapped_bricks, load_twice, store_twice, one_nan, nothing_written])
 def test_a_wrong_transform_fails(comm, case, monkeypatch, sabotage):
-    assert run_case(case, comm, "cpu").status == "passed"
+    assert run_case(case, Job(comm, "cpu")).status == "passed"
     monkeypatch.setattr(Plan, "forward", sabotage)
-    result = run_case(case, comm, "cpu")
+    result = run_case(case, Job(comm, "cpu"))
     assert result.status == "failed"
     assert sabotage is not one_nan or "at (7, 3, 4)" in result.message
 
@@ -84,9 +85,9 @@ def test_probes_catch_a_wrong_transform(comm, case, monkeypatch, sabotage, store
     output = case.output if stores else replace(case.output, callback=None)
     case = replace(case, validate="distributed", output=output)
     monkeypatch.setattr(Side, "gather", None)
-    assert run_case(case, comm, "cpu").status == "passed"
+    assert run_case(case, Job(comm, "cpu")).status == "passed"
     monkeypatch.setattr(Plan, "forward", sabotage)
-    assert run_case(case, comm, "cpu").status == "failed"
+    assert run_case(case, Job(comm, "cpu")).status == "failed"
 
 
 def test_samples_catch_a_wrong_store(comm, case, monkeypatch):
@@ -94,22 +95,22 @@ def test_samples_catch_a_wrong_store(comm, case, monkeypatch):
     monkeypatch.setattr(
         Plan, "forward", lambda *args, **given: (store_twice if "store" in given else FORWARD)(*args, **given)
     )
-    result = run_case(replace(case, validate="distributed"), comm, "cpu")
+    result = run_case(replace(case, validate="distributed"), Job(comm, "cpu"))
     assert (result.status, "the store callback left" in result.message) == ("failed", True)
 
 
 def test_auto_probes_when_rank_0_has_no_room(comm, monkeypatch):
     monkeypatch.setattr(running, "VALIDATION_BYTES", 2**50)
-    result = run_case(PLAIN, comm, "cpu")
+    result = run_case(PLAIN, Job(comm, "cpu"))
     assert (result.status, "without gathering" in result.message) == ("passed", True)
-    assert run_case(replace(PLAIN, scale=0.0), comm, "cpu").status == "unchecked"
+    assert run_case(replace(PLAIN, scale=0.0), Job(comm, "cpu")).status == "unchecked"
     for change in {"validate": "gather"}, {"round_trip": True}:
-        assert "use `validate: distributed`" in run_case(replace(PLAIN, **change), comm, "cpu").message
+        assert "use `validate: distributed`" in run_case(replace(PLAIN, **change), Job(comm, "cpu")).message
 
 
 def test_a_wrong_way_back_fails_the_round_trip(comm, case, monkeypatch):
     monkeypatch.setattr(Plan, "inverse", lambda *args, scale, **options: INVERSE(*args, scale=1.001 * scale, **options))
-    result = run_case(replace(case, round_trip=True), comm, "cpu")
+    result = run_case(replace(case, round_trip=True), Job(comm, "cpu"))
     assert (result.status, result.message[:20]) == ("failed", "after the round trip")
 
 
@@ -123,31 +124,31 @@ def test_a_wrong_way_back_fails_the_round_trip(comm, case, monkeypatch):
     ],
 )
 def test_a_check_that_could_not_fail_is_unchecked(comm, change):
-    result = run_case(replace(PLAIN, **change), comm, "cpu")
+    result = run_case(replace(PLAIN, **change), Job(comm, "cpu"))
     assert result.status == "unchecked"
     assert result.message
 
 
 def test_expectations(comm):
     outside = CaseSide(bricks=(brick(0, (0, 0, 0), (11, 6, 7)),))
-    assert run_case(replace(PLAIN, input=outside, expect="layout_error"), comm, "cpu").status == "passed"
-    assert run_case(replace(PLAIN, input=outside, expect="callback_conflict"), comm, "cpu").status == "error"
-    assert run_case(replace(PLAIN, expect="layout_error"), comm, "cpu").status == "failed"
+    assert run_case(replace(PLAIN, input=outside, expect="layout_error"), Job(comm, "cpu")).status == "passed"
+    assert run_case(replace(PLAIN, input=outside, expect="callback_conflict"), Job(comm, "cpu")).status == "error"
+    assert run_case(replace(PLAIN, expect="layout_error"), Job(comm, "cpu")).status == "failed"
 
 
 def test_input_strides_that_collide_are_bad_input_not_a_wrong_result(comm):
     folded = replace(brick(0, (0, 0, 0), PLAIN.shape), stride=(7, 7, 1))
-    result = run_case(replace(PLAIN, input=CaseSide(bricks=(folded,))), comm, "cpu")
+    result = run_case(replace(PLAIN, input=CaseSide(bricks=(folded,))), Job(comm, "cpu"))
     assert (result.status, "several elements in the same place" in result.message) == ("error", True)
 
 
 def test_cases_that_do_not_fit_the_job(comm):
-    result = run_case(replace(PLAIN, input=CaseSide(bricks=(brick(7, (0, 0, 0), PLAIN.shape),))), comm, "cpu")
+    result = run_case(replace(PLAIN, input=CaseSide(bricks=(brick(7, (0, 0, 0), PLAIN.shape),))), Job(comm, "cpu"))
     assert (result.status, result.message) == (
         "error",
         f"case.yaml:1: the case needs 8 ranks, but the job has {comm.size}; --fold wraps them",
     )
-    result = run_case(replace(PLAIN, shape=(2**14,) * 3), comm, "cpu")
+    result = run_case(replace(PLAIN, shape=(2**14,) * 3), Job(comm, "cpu"))
     assert result.status == "error"
     assert re.search(r"needs [\d,]{18,} bytes .* has [\d,]+ bytes .* available", result.message)
 
@@ -179,8 +180,8 @@ def test_random_cases_pass(comm, engine, seed, monkeypatch):
 
     space, spectrum = side(shape), side(case.spectrum_shape)
     sides = {"input": spectrum, "output": space} if case.inverse else {"input": space, "output": spectrum}
-    result = run_case(replace(case, **sides), comm, "cpu")
+    result = run_case(replace(case, **sides), Job(comm, "cpu"))
     assert result.status == "passed", result.message
     monkeypatch.setattr(probing, "PORTION", 100)
-    result = run_case(replace(case, **sides, round_trip=False, validate="distributed"), comm, "cpu")
+    result = run_case(replace(case, **sides, round_trip=False, validate="distributed"), Job(comm, "cpu"))
     assert result.status == "passed", result.message

@@ -21,7 +21,8 @@ MAY_IMPORT = {
     "api": {"errors", "geometry", "planning", "callbacks", "backends", "transport", "execution"},
     "files": {PUBLIC, "h5py"},
     "cases": {PUBLIC, "testing", "files", "yaml", "mpi4py"},
-    "cli": {PUBLIC, "testing", "cases", "mpi4py"},
+    "service": {PUBLIC, "cases"},
+    "cli": {PUBLIC, "testing", "cases", "service", "mpi4py"},
 }
 
 

@@ -1,0 +1,82 @@
+"""The commands of the standing service. Only `serve` starts MPI."""
+
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+
+import distfft
+from distfft import DistFFTError, service
+from distfft.cases.files import content_of, files_in
+from distfft.cases.running import BAD_INPUT, FINE, Result, exit_status
+from distfft.cli import reports
+from distfft.service import Submission, serving
+
+
+def serve(options: Namespace) -> int:
+    def log(number: int, result: Result) -> None:
+        print(f"{number}: {reports.result_text(result)}")
+
+    comm = distfft.world()
+    # A back end that cannot run must end the service now, rather than fail every case in the queue.
+    distfft.plan((1,), complex, comm=comm, backend=options.backend, threads=options.threads).close()
+    serving.serve(
+        options.folder, serving.WarmJob(comm, options.backend, options.fold, options.threads, options.tune), log
+    )
+    return FINE
+
+
+def submit(options: Namespace) -> int:
+    if not options.wait and (options.json or options.timeout):
+        raise DistFFTError("--json and --timeout go with --wait")
+    files = [file for path in options.cases for file in files_in(path)]
+    for file in files:  # none is queued unless all can be
+        content_of(file)
+    if options.json:
+        reports.check_destination("--json", options.json, files)
+    numbers = [service.submit(options.folder, file).number for file in files]
+    if not service.services(options.folder):
+        print(f"distfft: no service is running on {options.folder}; the cases wait for one", file=sys.stderr)
+    if not options.wait:
+        print(*numbers, sep="\n")
+        return FINE
+    finished = []
+    for number in numbers:
+        finished.append(service.wait(options.folder, number, timeout=options.timeout))
+        _show(finished[-1], in_full=True)
+    results = [result for submission in finished for result in submission.results]
+    if options.json:
+        reports.write_whole(options.json, reports.json_text([asdict(result) for result in results]))
+    return exit_status(results) or (FINE if all(each.state == "done" for each in finished) else BAD_INPUT)
+
+
+def status(options: Namespace) -> int:
+    if not options.numbers:
+        running = [
+            f"{each['ranks']} ranks, process {each['pid']} on {each['host']}"
+            for each in service.services(options.folder)
+        ]
+        print(f"services: {'; '.join(running) or 'none'}")
+    for submission in service.status(options.folder, *options.numbers):
+        _show(submission, in_full=bool(options.numbers))
+    return FINE
+
+
+def cancel(options: Namespace) -> int:
+    late = {"running": "is running; its file's later cases are dropped", "done": "was done already"}
+    for submission in service.status(options.folder, *options.numbers):
+        state = service.cancel(options.folder, submission.number).state
+        print(f"submission {submission.number} {late.get(state, 'is cancelled')}")
+    return FINE
+
+
+def stop(options: Namespace) -> int:
+    count = service.stop(options.folder, wait=options.wait)
+    print(f"services {'stopped' if options.wait else 'asked to stop'}: {count}")
+    return FINE
+
+
+def _show(submission: Submission, *, in_full: bool) -> None:
+    outcome = f" ({reports.tally(submission.results)})" * bool(submission.results)
+    print(f"{submission.number:<6} {submission.state:10}{reports.printable(submission.file)}{outcome}")
+    for result in submission.results if in_full else ():
+        print(reports.result_text(result))

@@ -1,0 +1,195 @@
+"""The service's folder, which is the whole protocol. docs/service.md gives its format.
+
+A process holds a lock on the file of whatever it is doing, and loses it when it dies. That tells running work from
+orphaned work without clocks.
+"""
+
+import base64
+import fcntl
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import IO, Any
+
+from distfft import DistFFTError
+from distfft.cases.running import Result
+
+FORMAT = b"distfft service folder 1\n"
+PARTS = ("queue", "results", "services")
+_OWN_NAMES = {*PARTS, "format", "lock", "draft", "last"}
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One case file. `state` is queued, running, done or cancelled."""
+
+    number: int
+    file: str
+    state: str = "queued"
+    results: tuple[Result, ...] = ()
+    starts: int = 0  # of the case after those results
+
+    @property
+    def finished(self) -> bool:
+        return self.state in ("done", "cancelled")
+
+
+class Folder:
+    """All reading and writing happens within `locked`."""
+
+    def __init__(self, path: str | PathLike[str], *, create: bool = False) -> None:
+        self.path = Path(path).expanduser().absolute()
+        with self._reporting():
+            if create:
+                self.path.mkdir(0o700, parents=True, exist_ok=True)
+            if not (self.path / "format").exists():
+                self._check_adoptable(create)
+                self.path.chmod(0o700)
+                self._lay_out()
+            self._check_private()
+            if (found := (self.path / "format").read_bytes()) != FORMAT:
+                raise DistFFTError(
+                    f"{self.path} has the format {found[:40]!r}, which this distfft cannot read; upgrade it"
+                )
+
+    def _check_adoptable(self, create: bool) -> None:
+        if not create:
+            raise DistFFTError(f"{self.path} is not a service folder; `distfft serve` or `distfft submit` makes one")
+        self._check_owner()
+        names = {entry.name for entry in self.path.iterdir()}
+        # Another process may be laying it out, but only after it has made it private.
+        if names - _OWN_NAMES or (names and ("lock" not in names or self.path.stat().st_mode & 0o077)):
+            raise DistFFTError(f"{self.path} holds other files; name a new or empty folder for the service")
+
+    def _lay_out(self) -> None:
+        with self.locked():
+            for part in PARTS:
+                (self.path / part).mkdir(0o700, exist_ok=True)
+            if not (self.path / "format").exists():
+                self._write("format", FORMAT)
+
+    def _check_owner(self) -> None:
+        if self.path.stat().st_uid != os.geteuid():
+            raise DistFFTError(
+                f"{self.path} belongs to another user; a case can run code, so only its owner may use it"
+            )
+
+    def _check_private(self) -> None:
+        self._check_owner()
+        if self.path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            raise DistFFTError(
+                f"others have access to {self.path}, and a case can run code; check it, then chmod 700 it"
+            )
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DistFFTError(f"cannot use the service folder {self.path}: {error}") from error
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with self._reporting():
+            self._check_private()
+            with (self.path / "lock").open("ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                yield
+
+    def hold(self, name: str) -> IO[bytes] | None:
+        """The file, open and locked, unless a living process holds it."""
+        file = (self.path / name).open("r+b")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return None
+        return file
+
+    def is_held(self, name: str) -> bool:
+        if file := self.hold(name):
+            file.close()
+        return not file
+
+    def numbers(self, part: str) -> list[int]:
+        """Needs no lock."""
+        with self._reporting():
+            return sorted(
+                int(file.stem)
+                for file in (self.path / part).iterdir()
+                if file.suffix == ".json" and file.stem.isdecimal()
+            )
+
+    def enqueue(self, file: Path, content: bytes) -> Submission:
+        last = self.path / "last"
+        number = 1 + (
+            self.read("last") if last.exists() else max([0, *self.numbers("queue"), *self.numbers("results")])
+        )
+        self.write("last", number)
+        self.write(f"queue/{number}.json", {"file": str(file), "content": base64.b64encode(content).decode()})
+        return Submission(number, str(file))
+
+    def request(self, number: int) -> tuple[Path, bytes]:
+        name = f"queue/{number}.json"
+        if (self.path / name).lstat().st_uid != os.geteuid():
+            raise DistFFTError(f"{self.path / name} was written by another user")
+        with self._parsing(name):
+            request = self.read(name)
+            return Path(request["file"]), base64.b64decode(request["content"])
+
+    def recorded(self, number: int) -> Submission | None:
+        """None until a service has started on it."""
+        if not (self.path / (name := f"results/{number}.json")).exists():
+            return None
+        with self._parsing(name):
+            record = self.read(name)
+            return Submission(**record | {"results": tuple(Result(**each) for each in record["results"])})
+
+    def submission(self, number: int) -> Submission:
+        record, name = self.recorded(number), f"queue/{number}.json"
+        if record and record.finished:
+            return record
+        if not (self.path / name).exists():
+            raise DistFFTError(f"{self.path} has no submission {number!r}")
+        record = record or Submission(number, str(self.request(number)[0]))
+        return replace(record, state="running" if self.is_held(name) else "queued")
+
+    def record(self, submission: Submission) -> None:
+        self.write(f"results/{submission.number}.json", asdict(submission))
+        if submission.finished:
+            self.dequeue(submission.number)
+
+    def dequeue(self, number: int) -> None:
+        for suffix in "cancel", "json":
+            (self.path / f"queue/{number}.{suffix}").unlink(missing_ok=True)
+
+    @contextmanager
+    def _parsing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError) as error:
+            raise DistFFTError(f"{self.path / name} is damaged: {error!r}") from error
+
+    def read(self, name: str) -> Any:
+        with self._parsing(name):
+            return json.loads((self.path / name).read_bytes())
+
+    def write(self, name: str, value: Any) -> None:
+        self._write(name, json.dumps(value).encode())
+
+    def _write(self, name: str, content: bytes) -> None:
+        """Whole, and on the disk when this returns."""
+        with (self.path / "draft").open("wb") as draft:
+            draft.write(content)
+            draft.flush()
+            os.fsync(draft.fileno())
+        parent = os.open((self.path / "draft").replace(self.path / name).parent, os.O_RDONLY)
+        try:
+            os.fsync(parent)
+        finally:
+            os.close(parent)

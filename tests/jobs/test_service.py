@@ -1,0 +1,211 @@
+import json
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from launching import DISTFFT, PYTHON, mpiexec, run, succeed, until
+
+from distfft import DistFFTError, service
+
+GOOD = "shape: [6, 5]\n"
+# Each rank notes that it ran the case, and then does as told.
+HOOK = """
+import os, pathlib, time
+here = pathlib.Path(__file__)
+with here.with_suffix(".log").open("a") as log:
+    log.write("ran\\n")
+{}
+f = lambda value, at, data: value
+"""
+AT_GATE = "while not here.with_suffix('.gate').exists(): time.sleep(0.02)"
+
+
+class Site:
+    def __init__(self, path):
+        self.path, self.folder, self.jobs = path, path / "the service", []
+
+    def serve(self, ranks=2):
+        command = [*mpiexec(), "-n", str(ranks), *DISTFFT, "serve", self.folder, "--backend", "cpu"]
+        self.jobs.append(subprocess.Popen(command, stdin=subprocess.DEVNULL))
+        return self.jobs[-1]
+
+    def case(self, name, text=GOOD, hook=None):
+        if hook is not None:
+            (self.path / f"{name}.py").write_text(HOOK.format(hook))
+            text = text.replace("HOOK", f"input: {{load: {{python: '{name}.py:f'}}}}")
+        (self.path / f"{name}.yaml").write_text(text)
+        return self.path / f"{name}.yaml"
+
+    def submit(self, *case, **options):
+        return service.submit(self.folder, self.case(*case, **options)).number
+
+    def statuses(self, number):
+        return [result.status for result in service.wait(self.folder, number, timeout=300).results]
+
+    def runs(self, name):
+        log = self.path / f"{name}.log"
+        return log.read_text().count("ran") if log.exists() else 0
+
+
+@pytest.fixture
+def site(tmp_path):
+    made = Site(tmp_path)
+    yield made
+    for job in made.jobs:
+        job.terminate()
+        job.wait()
+
+
+def test_the_commands(site, tmp_path):
+    good, bad, wrong = (
+        site.case("good"),
+        site.case("bad", "shape: x"),
+        site.case("wrong", GOOD + "expect: layout_error"),
+    )
+    assert succeed([*DISTFFT, "submit", site.folder, good, bad]).splitlines()[1:] == ["1", "2"]
+    assert "is cancelled" in succeed([*DISTFFT, "cancel", site.folder, 2])
+    assert re.search("services: none\n1 +queued .*\n2 +cancelled", succeed([*DISTFFT, "status", site.folder]))
+    status, output = run([*DISTFFT, "submit", site.folder, good, "--wait", "--timeout", 0.1])
+    assert (status, "3 is still queued" in output) == (2, True)
+
+    job = site.serve()
+    for case, expected in (good, 0), (bad, 2), (wrong, 1):
+        assert run([*DISTFFT, "submit", site.folder, case, "--wait", "--json", tmp_path / "out.json"])[0] == expected
+    assert [(each["status"], each["ranks"]) for each in json.loads((tmp_path / "out.json").read_text())] == [
+        ("failed", 2)
+    ]
+    assert "passed    good (2 ranks" in succeed([*DISTFFT, "status", site.folder, 1])
+    assert run([*DISTFFT, "status", site.folder, 99])[0] == run([*DISTFFT, "status", tmp_path / "typo"])[0] == 2
+    assert "stopped: 1" in succeed([*DISTFFT, "stop", site.folder, "--wait"])
+    assert (job.wait(120), service.services(site.folder)) == (0, [])
+
+
+def test_clients_start_no_mpi(site):
+    program = "import sys; from distfft import service; service.submit(*sys.argv[1:]); print('mpi4py' in sys.modules)"
+    assert succeed([PYTHON, "-c", program, site.folder, site.case("good")]) == "False\n"
+
+
+def test_a_bad_case_fails_alone_and_a_file_runs_as_it_was_submitted(site):
+    bad = [
+        site.submit("syntax", "shape: [6"),
+        site.submit("huge", "shape: [16384, 16384, 16384]"),
+        site.submit("exits", GOOD + "HOOK", hook="raise SystemExit(3)"),
+        site.submit("exits_later", GOOD + "input: {load: {python: 'exit.py:f'}}"),
+        site.submit("damaged"),
+    ]
+    (site.path / "exit.py").write_text("def f(value, at, data): raise SystemExit")
+    (site.folder / f"queue/{bad[-1]}.json").write_text("{")
+    good = site.submit("good")
+    site.case("good", "edited since")
+    site.serve()
+    assert site.statuses(good) == ["passed"]
+    assert [site.statuses(number) for number in bad] == [["error"]] * 5
+
+
+def test_a_kill_loses_nothing_and_a_cancel_drops_the_rest(site):
+    slow, later = site.submit("slow", f"{GOOD}---\n{GOOD}HOOK\n---\n{GOOD}", hook=AT_GATE), site.submit("later")
+    job = site.serve()
+    until(lambda: site.runs("slow") == 2)
+    assert [each.state for each in service.status(site.folder)] == ["running", "queued"]
+    os.kill(service.services(site.folder)[0]["pid"], signal.SIGKILL)
+    assert job.wait(120) != 0
+    assert [each.state for each in service.status(site.folder)] == ["queued", "queued"]
+
+    site.serve(3)
+    until(lambda: site.runs("slow") == 5)
+    assert service.cancel(site.folder, slow).state == "running"
+    (site.path / "slow.gate").touch()
+    assert site.statuses(later) == ["passed"]
+    (record,) = service.status(site.folder, slow)
+    assert (record.state, [(each.status, each.ranks) for each in record.results]) == (
+        "cancelled",
+        [("passed", 2), ("passed", 3)],
+    )
+
+
+def test_a_case_that_crashes_the_service_is_given_up(site):
+    number = site.submit("crash", f"{GOOD}HOOK\n---\n{GOOD}", hook="os.kill(os.getpid(), 9)")
+    assert all(site.serve(1).wait(120) for _ in range(3))
+    site.serve(1)
+    assert (site.statuses(number), site.runs("crash")) == (["error", "passed"], 3)
+
+
+def test_two_services_never_run_the_same_case(site):
+    site.serve(1), site.serve(1)
+    held = site.submit("held", GOOD + "HOOK", hook=AT_GATE)
+    assert site.statuses(site.submit("overtaking")) == ["passed"]
+    (site.path / "held.gate").touch()
+    numbers = [held, *(site.submit(f"case{n}", GOOD + "HOOK", hook="") for n in range(60))]
+    assert [site.statuses(number) for number in numbers] == [["passed"]] * 61
+    assert {site.runs("held"), *(site.runs(f"case{n}") for n in range(60))} == {1}
+    assert service.stop(site.folder, wait=True) == 2
+
+
+def test_memory_is_flat_over_a_thousand_mixed_cases(site):
+    rng = np.random.default_rng(0)
+
+    def mixed():
+        transform = rng.choice(["complex_forward", "complex_inverse", "real_forward", "real_inverse"])
+        load = rng.choice(
+            ["", f"input: {{load: {{op: multiply, scalar: {rng.uniform(1, 2)}}}}}", "oops: 1"], p=[0.5, 0.4, 0.1]
+        )
+        shape, precision = rng.integers(8, 33, 3).tolist(), rng.choice(["single", "double"])
+        return f"shape: {shape}\ntransform: {transform}\nprecision: {precision}\n{load}\n"
+
+    def usage_after(count):
+        for number in [site.submit("mixed", "---\n".join(mixed() for _ in range(10))) for _ in range(count // 10)]:
+            assert set(site.statuses(number)) <= {"passed", "error"}
+        process = Path(f"/proc/{service.services(site.folder)[0]['pid']}")
+        return int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"), len(
+            list(process.glob("fd/*"))
+        )
+
+    site.serve()
+    (warm, warm_files), (later, later_files) = usage_after(200), usage_after(1000)
+    assert later - warm < 2**24
+    assert later_files - warm_files < 8
+
+
+def test_only_the_owner_may_submit(site, monkeypatch):
+    site.submit("good")
+    assert site.folder.stat().st_mode & 0o777 == 0o700
+    site.folder.chmod(0o770)
+    with pytest.raises(DistFFTError, match="others have access"):
+        site.submit("good")
+    assert run([*DISTFFT, "serve", site.folder], ranks=2)[0] == 2
+    site.folder.chmod(0o700)
+    monkeypatch.setattr(os, "geteuid", lambda: site.folder.stat().st_uid + 1)
+    with pytest.raises(DistFFTError, match="belongs to another user"):
+        site.submit("good")
+
+
+def test_other_folders_and_later_formats_are_left_alone(site):
+    with pytest.raises(DistFFTError, match="holds other files"):
+        service.submit(site.path, site.case("good"))
+    assert [file.name for file in site.path.iterdir()] == ["good.yaml"]
+    site.submit("good")
+    (site.folder / "format").write_text("distfft service folder 2\n")
+    with pytest.raises(DistFFTError, match="upgrade"):
+        service.status(site.folder)
+
+
+def test_a_folder_in_format_1_opens(site):
+    result = {"name": "a", "status": "passed", "l2_error": 1e-16, "linf_error": None, "ranks": 2, "backend": "cpu"}
+    result |= {"engine": "MKL", "seconds": 0.5, "message": ""}
+    files = {
+        "last": 2,
+        "results/1.json": {"number": 1, "file": "/a.yaml", "state": "done", "results": [result], "starts": 0},
+        "queue/2.json": {"file": "/b.yaml", "content": "c2hhcGU6IFs0XQ=="},
+    }
+    site.folder.mkdir(0o700)
+    for part in "queue", "results", "services":
+        (site.folder / part).mkdir()
+    (site.folder / "format").write_text("distfft service folder 1\n")
+    for name, value in files.items():
+        (site.folder / name).write_text(json.dumps(value))
+    site.serve(1)
+    assert [site.statuses(number) for number in (1, 2, site.submit("good"))] == [["passed"]] * 3
