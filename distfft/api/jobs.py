@@ -82,9 +82,11 @@ def explain(
         )
     problem = problem_from(shape, dtype, axes, norm)
     name = candidates(backend, engine, transport)[0]
-    chosen, transport = select_backend(name, engine, offline=True), select_transport(name, transport)
+    chosen, transport = (
+        select_backend(name, engine, threads_from(threads) or 1, offline=True),
+        select_transport(name, transport),
+    )
     network = Network(positive("bandwidth", bandwidth), 0.0 if latency == 0 else positive("latency", latency))
-    chosen.threads = (threads_from(threads) or 1) if name == "cpu" else 1
     spaces = _requests("space", space, problem.shape, ranks)
     spectra = _requests("spectrum", spectrum, problem.spectrum_shape, ranks)
     # A job that is not running may have any number of GPUs, and its MPI is taken to know of them.

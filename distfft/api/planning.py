@@ -103,8 +103,7 @@ def plan(
 
     def build(choices: Choices) -> Plan:
         # All ranks now know the same, so a faulty layout is the same error on each.
-        worker = select_backend(name, engine)
-        worker.threads = 1 if count else threads
+        worker = select_backend(name, engine, threads)
         topology, links = link(worker, transport, team.node_of, equipments, borrows, choices.sharing)
         all_devices, resolved = [each.devices for each in equipments], []
         for pairs in zip(*fields_by_rank, strict=True):

@@ -57,11 +57,11 @@ def gpu_fault(name: str) -> str | None:
     return None
 
 
-def select_backend(name: str, engine: object, *, offline: bool = False) -> Backend:
+def select_backend(name: str, engine: object, threads: int = 1, *, offline: bool = False) -> Backend:
     """Offline, it only explains plans, and needs no GPU."""
     chosen = _option("engine", engine, name, ENGINES)
     if name == "cpu":
-        return CpuBackend(chosen)
+        return CpuBackend(chosen, threads)
     if not offline and (fault := gpu_fault(name)):
         raise DistFFTError(f"the {name} back end cannot run here: {fault}")
     return GpuBackend(name, VENDORS[name], chosen, offline=offline)

@@ -12,7 +12,9 @@ MOST_CHUNKS = 8
 # Chunks on both sides cut a message by the square of their number, but to no less than this.
 LEAST_CHUNKED_BYTES = 2**17
 # Below this a message costs more than its bytes do.
-LEAST_LONE_BYTES = 2**13
+LEAST_LONE_BYTES = 2**17
+# Outbox and inbox take twice this beside the homes.
+MOST_COMBINED_BYTES = 2**24
 # A chunk's runs along the last axis keep this many elements.
 LEAST_RUN = 16
 
@@ -35,7 +37,8 @@ def usual_delivery(routes: Sequence[Route], topology: Topology) -> Delivery:
     if not sizes:
         return Delivery()
     if max(sizes) < LEAST_LONE_BYTES:
-        return Delivery(combined=topology.shares)
+        held = max(int(leg.after.loads.max()) * leg.dtype_out.itemsize for route in routes for leg in route)
+        return Delivery(combined=topology.shares and held <= MOST_COMBINED_BYTES)
     return Delivery(chunks=max(1, min(MOST_CHUNKS, math.isqrt(min(sizes) // LEAST_CHUNKED_BYTES))))
 
 

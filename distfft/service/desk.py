@@ -16,7 +16,7 @@ from distfft.cases.running import Result
 from distfft.service.folder import Folder, Submission
 
 MOST_STARTS = 3
-IDLE_SECONDS = 0.01
+IDLE_SECONDS = 0.02
 
 Cases = Generator[Case | Unreadable, Result, None]
 

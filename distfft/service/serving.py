@@ -20,7 +20,7 @@ from distfft.service.folder import Folder
 KEPT_PLANS = 16
 # Of arrays, per rank. The latest plan stays whatever its size.
 KEPT_BYTES = 2**28
-NAP_SECONDS = 0.005
+NAP_SECONDS = 0.01
 
 
 @dataclass

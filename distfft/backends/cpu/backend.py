@@ -57,9 +57,9 @@ class CpuBackend:
     # A pass takes several axes only while their lines fit in this.
     cache_bytes = 4 * 2**20
 
-    def __init__(self, engine: str) -> None:
-        self._engine = _select_engine(engine)
-        self.engine_name, self.threads = self._engine.name, 1
+    def __init__(self, engine: str, threads: int = 1) -> None:
+        self._engine = _select_engine(engine, threads)
+        self.engine_name, self.threads = self._engine.name, threads
         self.release()
 
     def release(self) -> None:
@@ -162,11 +162,11 @@ class CpuBackend:
         return self._transforms[thread, group]
 
 
-def _select_engine(name: str) -> Engine:
+def _select_engine(name: str, threads: int) -> Engine:
     library = None if name == "scipy" else find_mkl()
     if library is None and name == "mkl":
         raise DistFFTError("MKL was asked for but not found; install distfft's mkl extra, or set MKLROOT")
-    return ScipyEngine() if library is None else MklEngine(library)
+    return ScipyEngine(threads) if library is None else MklEngine(library)
 
 
 def _kind(binding: Binding | None) -> _ArrayKind | None:

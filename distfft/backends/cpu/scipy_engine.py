@@ -15,8 +15,11 @@ _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ct
 
 class ScipyEngine:
     name = "SciPy"
-    points_per_call = 16384
     works_in_place = True
+
+    def __init__(self, threads: int) -> None:
+        # Each call queues for the interpreter's lock, so more threads need fewer calls.
+        self.points_per_call = 16384 * min(threads, 16)
 
     def plan(self, group: LineGroup) -> "ScipyLines":
         return ScipyLines(group)

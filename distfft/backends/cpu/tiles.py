@@ -91,7 +91,7 @@ def tile_pass(step: Pass, source: Access, target: Access, engine: Engine) -> Til
         itemsize = max(step.source.dtype.itemsize, step.target.dtype.itemsize)
         return Tiling(extents, order, (_copy_sweep(extents, source, target, itemsize),), 0)
     operations = _in_memory_order(step.operations, extents, source, target)
-    block = extents if len(operations) == 1 else _block(operations, extents, source, target)
+    block = extents if len(operations) == 1 else _block(operations, extents, source, target, engine)
     sweeps, block_bytes, extents = [], 0, block
     for operation, following in itertools.zip_longest(operations, operations[1:]):
         after = with_length(extents, operation.axis, operation.length_out)
@@ -121,13 +121,13 @@ def _in_memory_order(
     return sorted(operations, key=place)
 
 
-def _block(operations: Sequence[Operation], extents: Shape, source: Access, target: Access) -> Shape:
+def _block(operations: Sequence[Operation], extents: Shape, source: Access, target: Access, engine: Engine) -> Shape:
     axes = [operation.axis for operation in operations]
     block = [extent if axis in axes else 1 for axis, extent in enumerate(extents)]
     for end in source, target:
         _widen(block, extents, end.faster_than(axes, extents), 2 * CACHE_LINE // end.itemsize)
     order = [*axes, *(axis for axis in source.fastest_first(extents) if axis not in axes)]
-    _widen(block, extents, order, LEAST_BLOCK_BYTES // operations[0].dtype_out.itemsize)
+    _widen(block, extents, order, max(engine.points_per_call, LEAST_BLOCK_BYTES // operations[0].dtype_out.itemsize))
     return tuple(block)
 
 
