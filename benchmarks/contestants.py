@@ -86,6 +86,12 @@ def _fftw(prefix: str) -> ctypes.CDLL:
     return library
 
 
+def fftw_function(prefix: str, name: str) -> Any:
+    function = getattr(_fftw(prefix), f"{prefix}_{name}")
+    function.restype = ctypes.c_ssize_t
+    return function
+
+
 def fftw_mpi(shape: Shape, dtype: np.dtype, *, transposed: bool) -> Contestant:
     """Measured plans: out of place in natural order, or in its fastest mode, transposed and in place."""
     prefix = "fftw" if dtype.char in "dD" else "fftwf"
@@ -95,9 +101,7 @@ def fftw_mpi(shape: Shape, dtype: np.dtype, *, transposed: bool) -> Contestant:
     comm = ctypes.c_void_p(COMM.handle)
 
     def call(name: str, *args: Any) -> int:
-        function = getattr(_fftw(prefix), f"{prefix}_{name}")
-        function.restype = ctypes.c_ssize_t
-        return function(*args)
+        return fftw_function(prefix, name)(*args)
 
     def lengths(values: Shape) -> tuple[int, Any]:
         return len(values), (ctypes.c_ssize_t * len(values))(*values)

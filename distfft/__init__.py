@@ -1,11 +1,13 @@
 """Fast Fourier transforms spread over MPI ranks."""
 
 from distfft.api.fields import Fields
+from distfft.api.halos import Halo
 from distfft.api.jobs import explain, together, world
 from distfft.api.packs import Override
 from distfft.api.plan import Plan
 from distfft.api.planar import Planar
 from distfft.api.planning import plan
+from distfft.api.redistribution import redistribute, redistribution
 from distfft.api.side import Side
 from distfft.backends.foreign.modules import CallbackModule
 from distfft.backends.gpu.arrays import DeviceArray
@@ -27,6 +29,7 @@ __all__ = [
     "DistFFTError",
     "Fields",
     "Grid",
+    "Halo",
     "LayoutError",
     "Override",
     "Plan",
@@ -39,6 +42,8 @@ __all__ = [
     "explain",
     "from_half",
     "plan",
+    "redistribute",
+    "redistribution",
     "to_half",
     "together",
     "world",

@@ -1,8 +1,12 @@
 """Random problems and bricks for the property tests, and what NumPy makes of them."""
 
+from functools import partial
+
 import numpy as np
+import scipy.fft
 
 from distfft.geometry.box import Box, with_length
+from distfft.planning.operation import KINDS
 
 DTYPES = [np.dtype(name) for name in ("float32", "float64", "complex64", "complex128")]
 
@@ -48,6 +52,44 @@ def numpy_inverse(whole, shape, dtype, axes=None, norm="backward"):
     transform = np.fft.ifftn if np.dtype(dtype).kind == "c" else np.fft.irfftn
     axes = range(len(shape)) if axes is None else axes
     return transform(whole.astype(complex), [shape[axis] for axis in axes], axes, "forward" if norm == "none" else norm)
+
+
+def draw_spectral_options(rng, shape, axes):
+    lengths, unusual, truncated = [shape[axis] for axis in axes], *(rng.random(2) < 0.5)
+    kinds = (draw(rng, ["fft", draw(rng, KINDS[1 + (length == 1) :])]) if unusual else "fft" for length in lengths)
+    modes = (draw(rng, [length, int(rng.integers(length)) + 1]) if truncated else length for length in lengths)
+    return {"kinds": tuple(kinds), "modes": tuple(modes)}
+
+
+def along_axis(values, axis, kind, length, modes, inverse, norm):
+    """By SciPy. The inverse of a truncated Fourier transform leaves out an even size's Nyquist mode."""
+    fourier = kind.endswith("fft")
+    options = {"axis": axis, "norm": norm} | ({"n": length} if fourier else {"type": int(kind[-1])})
+    transform = partial(getattr(scipy.fft, "i" * inverse + kind.rstrip("1234")), **options)
+    numbers = (
+        np.fft.fftfreq(modes, 1 / modes).round().astype(int)
+        if kind == "fft"
+        else np.arange(modes // 2 + 1 if fourier else modes)
+    )
+    if not inverse:
+        return transform(values).take(numbers, axis)
+    full = np.zeros(with_length(values.shape, axis, length // 2 + 1 if kind == "rfft" else length), values.dtype)
+    used = 2 * abs(numbers) < modes if fourier and modes < length else numbers == numbers
+    full.swapaxes(0, axis)[numbers[used]] = values.swapaxes(0, axis)[used]
+    return transform(full)
+
+
+def spectral(values, shape, dtype, axes, norm, kinds, modes, inverse=False):
+    steps = list(zip(axes, kinds, modes, strict=True))
+    fourier = [step for step in steps if step[1] == "fft"]
+    if np.dtype(dtype).kind == "f" and fourier:
+        steps.remove(fourier[-1])
+        steps.insert(0, (fourier[-1][0], "rfft", fourier[-1][2]))
+    values = values.astype(np.promote_types(values.dtype, np.float64))
+    norm = norm if norm != "none" else "forward" if inverse else "backward"
+    for axis, kind, kept in steps[:: -1 if inverse else 1]:
+        values = along_axis(values, axis, kind, shape[axis], kept, inverse, norm)
+    return values
 
 
 def assert_close(got, expected, whole=None):

@@ -11,16 +11,20 @@ import numpy as np
 
 from distfft.errors import DistFFTError
 from distfft.geometry.elements import complex32, computed_as, name_of
+from distfft.planning.operation import KINDS
 from distfft.planning.problem import NORMS, Problem
 
 MOST_AXES = 64
 MOST_THREADS = 1024
+MOST_WRAPS = 8
+# The `axes` of a plan that only moves data. An empty sequence is more likely a mistake.
+NO_AXES = object()
 # Byte offsets must fit in 64 bits.
 MOST_ELEMENTS = 2**56
 DTYPES = ("float16", "float32", "float64", "complex32", "complex64", "complex128")
 
 
-def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any) -> Problem:
+def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any = None, modes: Any = None) -> Problem:
     lengths = _integers("shape", shape)
     if not 1 <= len(lengths) <= MOST_AXES:
         raise DistFFTError(f"shape must have 1 to {MOST_AXES} axes, not {len(lengths)}")
@@ -34,17 +38,38 @@ def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any) -> Problem:
         name = repr(dtype)
     if name not in DTYPES or dtype is None:
         raise DistFFTError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype and name}")
-    given = tuple(range(len(lengths))) if axes is None else _integers("axes", axes)
+    given = tuple(range(len(lengths))) if axes is None else () if axes is NO_AXES else _integers("axes", axes)
     if not all(-len(lengths) <= axis < len(lengths) for axis in given):
         raise DistFFTError(f"axes {given} are out of range for an array of {len(lengths)} axes")
     transformed = tuple(axis % len(lengths) for axis in given)
-    if not transformed or len(set(transformed)) < len(transformed):
+    if not (transformed or axes is NO_AXES) or len(set(transformed)) < len(transformed):
         raise DistFFTError(f"axes must name at least one axis, and none twice, but are {given}")
     norm = "backward" if norm is None else norm
     if norm not in NORMS:
         raise DistFFTError(f"norm must be one of {', '.join(NORMS)}, not {norm!r}")
     stored = complex32 if name == "complex32" else np.dtype(name)
-    return Problem(lengths, computed_as(stored), transformed, norm, half=stored != computed_as(stored))
+    along, half = tuple(lengths[axis] for axis in transformed), stored != computed_as(stored)
+    return Problem(lengths, computed_as(stored), transformed, norm, half, _kinds(kinds, along), _modes(modes, along))
+
+
+def _kinds(given: Any, lengths: tuple[int, ...]) -> tuple[str, ...]:
+    kinds = ("fft",) * len(lengths) if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
+    if len(kinds) != len(lengths) or not all(isinstance(kind, str) and kind in KINDS for kind in kinds):
+        raise DistFFTError(
+            f"kinds must give one of {', '.join(KINDS)} for each of {len(lengths)} transformed axes, not {given!r}"
+        )
+    if ("dct1", 1) in zip(kinds, lengths, strict=True):
+        raise DistFFTError("a dct1 needs a length of at least 2")
+    return kinds
+
+
+def _modes(given: Any, lengths: tuple[int, ...]) -> tuple[int, ...]:
+    modes = lengths if given is None else _integers("modes", given)
+    if len(modes) != len(lengths) or not all(1 <= kept <= length for kept, length in zip(modes, lengths, strict=True)):
+        raise DistFFTError(
+            f"modes must be from 1 to the transformed axes' lengths, {lengths}, one for each, not {modes}"
+        )
+    return modes
 
 
 def scale_from(scale: Any) -> float | None:
@@ -57,6 +82,18 @@ def scale_from(scale: Any) -> float | None:
         )
     except OverflowError:
         return None
+
+
+def halo_from(width: Any, periodic: Any, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[bool, ...]]:
+    widths = _integers("width", width if np.iterable(width) else [width] * len(shape))
+    wraps = tuple(periodic) if np.iterable(periodic) else (periodic,) * len(shape)
+    if len(widths) != len(shape) or not all(0 <= each <= MOST_WRAPS * n for each, n in zip(widths, shape, strict=True)):
+        raise DistFFTError(
+            f"width must be from 0 to {MOST_WRAPS} times the length on each axis of {shape}, not {width!r}"
+        )
+    if len(wraps) != len(shape) or not all(isinstance(each, bool | np.bool) for each in wraps):
+        raise DistFFTError(f"periodic must be True or False, for all {len(shape)} axes or for each, not {periodic!r}")
+    return widths, tuple(map(bool, wraps))
 
 
 def timeout_from(timeout: Any) -> float:

@@ -40,7 +40,7 @@ def trace_call(
     ends: list[tuple[Literal["load", "store"], Sides, float]] = [("load", source, 1.0), ("store", target, scale)]
     for direction, side, factor in ends:
         dtype = side.dtype
-        for brick, place, device in _scheduled(side):
+        for brick, place, device in scheduled(side):
             entry = callbacks.get(device, _NO_CALLBACKS)
             function, data = (entry.load_fn, entry.load_data) if side is source else (entry.store_fn, entry.store_data)
             stored, result = (given[place.number], None) if side is source else (computed_as(dtype), dtype)
@@ -62,7 +62,7 @@ def bind(
 ) -> Bindings:
     bindings = {}
     for side, arrays in (source, inputs), (target, outputs):
-        for brick, place, _ in _scheduled(side):
+        for brick, place, _ in scheduled(side):
             bindings[brick] = binding = Binding(array_of(arrays[place.number]), traced[brick])
             if binding.expression and binding.expression.foreign:
                 check_addressable(f"the {side.name} brick {place.box}", binding.array)
@@ -73,7 +73,7 @@ def array_of(held: Held) -> Array:
     return held.array if isinstance(held, Interleaved) else held
 
 
-def _scheduled(side: Sides) -> Iterator[tuple[CallerBrick, Place, int]]:
+def scheduled(side: Sides) -> Iterator[tuple[CallerBrick, Place, int]]:
     for field in side.fields:
         for number, brick in field.scheduled.items():
             yield brick, field.places[number], field.layout.devices[number]

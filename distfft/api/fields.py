@@ -41,6 +41,9 @@ class FieldSides:
     def clipped(self, upper: Shape) -> "FieldSides":
         return FieldSides([field.clipped(upper) for field in self.fields], self._agree)
 
+    def as_output(self) -> "FieldSides":
+        return FieldSides([field.as_output() for field in self.fields], self._agree)
+
     def empty(self) -> list[Any]:
         return [field.empty() for field in self.fields]
 

@@ -13,7 +13,7 @@ from distfft.backends.selection import candidates, select_backend, select_transp
 from distfft.errors import DistFFTError, LayoutError
 from distfft.execution.blueprint import Blueprint
 from distfft.execution.choosing import explain_offline
-from distfft.execution.forecast import Network, forecast
+from distfft.execution.forecast import Network
 from distfft.execution.linking import Equipment, link
 from distfft.geometry.box import Shape
 from distfft.transport import mpi
@@ -60,6 +60,8 @@ def explain(
     ranks_per_node: int | None = None,
     axes: Any = None,
     norm: str | None = "backward",
+    kinds: Any = None,
+    modes: Any = None,
     space: Any = None,
     spectrum: Any = None,
     backend: str = "cpu",
@@ -80,7 +82,7 @@ def explain(
         raise DistFFTError(
             f"ranks and ranks per node must be from 1 to {MOST_EXPLAINED_RANKS}, not {ranks} and {per_node}"
         )
-    problem = problem_from(shape, dtype, axes, norm)
+    problem = problem_from(shape, dtype, axes, norm, kinds, modes)
     name = candidates(backend, engine, transport)[0]
     chosen, transport = (
         select_backend(name, engine, threads_from(threads) or 1, offline=True),
@@ -98,7 +100,7 @@ def explain(
     topology, links = link(chosen, transport, node_of, [Equipment(own, gpu_aware_mpi=True) for own in in_use])
     route, _, _ = resolve_layouts(problem, spaces, spectra, in_use, topology, 0, chosen.dense)
     blueprint = Blueprint(problem, (route,), topology, 0, chosen, links, node_of, single_on_wire=single_on_wire(wire))
-    return f"{explain_offline(blueprint)}\n{forecast(blueprint, network)}"
+    return explain_offline(blueprint, network)
 
 
 def _requests(name: str, given: Any, shape: Shape, ranks: int) -> list[LayoutRequest]:

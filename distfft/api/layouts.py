@@ -173,7 +173,7 @@ def resolve_layouts(
         fastest = () if fixed or dense else line_axes
         order = request.order or (*(axis for axis in range(len(found.shape)) if axis not in fastest), *fastest)
         partition = fixed or found.one_box_each(topology.ranks)
-        return Layout(partition, request.devices, workers(rank, request), request.listed, order)
+        return Layout(partition, request.devices, workers(rank, request), request.listed, order, free=not fixed)
 
     return (
         route,
@@ -190,7 +190,7 @@ def _partition(name: str, requests: Sequence[LayoutRequest], problem: Problem, s
     partition = Partition.of(shape, [request.boxes for request in requests])
     if fault := tiling_fault(partition):
         axis, hint = problem.halved_axis, ""
-        if name == "spectrum" and axis is not None:
+        if name == "spectrum" and axis is not None and shape[axis] == problem.shape[axis] // 2 + 1:
             hint = f". A real transform of length {problem.shape[axis]} has n/2 + 1 = {shape[axis]} along axis {axis}"
         raise LayoutError(f"the {name} bricks must cover {shape} exactly once, but {fault}{hint}")
     return partition

@@ -4,7 +4,6 @@ import itertools
 import math
 import threading
 from collections.abc import Hashable, Sequence
-from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -14,9 +13,11 @@ from distfft.api.arguments import scale_from
 from distfft.api.arrays import check_device, in_buffer
 from distfft.api.binding import array_of, bind, placed, raw_devices, trace_call
 from distfft.api.fields import FieldSides, Sides
+from distfft.api.filtering import filter_bindings, is_free, with_free_spectrum
 from distfft.api.packs import Pack, batch_upper
 from distfft.api.planar import Interleaved
 from distfft.api.repeats import CheckedArrays, keep
+from distfft.api.setting import Setting
 from distfft.api.side import Layout, Numbering, Side
 from distfft.backends.gpu.arrays import layout_of
 from distfft.backends.spans import address_of
@@ -25,10 +26,12 @@ from distfft.callbacks.fingerprint import fingerprint
 from distfft.callbacks.foreign import Foreign
 from distfft.errors import CallbackError, DistFFTError
 from distfft.execution.blueprint import WORKSPACE_ALIGNMENT
+from distfft.execution.choosing import executor_for, schedule_executor
 from distfft.execution.executor import Action, Bindings, Executor
+from distfft.execution.long_line import LongLineExecutor
+from distfft.execution.native import NativeExecutor
 from distfft.geometry.box import Shape
 from distfft.planning.steps import SideName
-from distfft.transport.team import Team
 
 
 class _Bound(NamedTuple):
@@ -41,20 +44,13 @@ class _Bound(NamedTuple):
 class Plan:
     """Made by `distfft.plan`. Transforms and `callback_map` are collective; the rest is local."""
 
-    def __init__(
-        self,
-        executor: Executor,
-        layouts: Sequence[Sequence[Layout]],
-        has_fields: bool,
-        team: Team,
-        device: int,
-        timeout: float,
-    ) -> None:
-        self._executor, self._team, self._device = executor, team, device
-        self._agree = partial(team.agree, timeout=timeout)
-        self._backend = backend = executor.blueprint.backend
-        self._problem = executor.blueprint.problem
-        self._name = f"plan {team.plans_made}"
+    def __init__(self, setting: Setting, layouts: Sequence[Sequence[Layout]], has_fields: bool) -> None:
+        """Collective."""
+        self._setting, self._team, self._agree, self._name = setting, setting.team, setting.agree, setting.name
+        self._executor = executor_for(setting.blueprint, setting.team, setting.equipment)
+        self._filtering: Executor | None = None
+        self._backend = backend = setting.blueprint.backend
+        self._problem, self._device = setting.blueprint.problem, setting.equipment.devices[0]
         self._closed = False
         self._checked: dict[Hashable, CheckedArrays] = {}
         self._workspace: Any = None
@@ -67,16 +63,7 @@ class Plan:
     def _side(self, name: SideName, layouts: Sequence[Layout], has_fields: bool, first_uid: int) -> Sides:
         starts = list(itertools.accumulate((len(layout.devices) for layout in layouts), initial=0))
         fields = [
-            Side(
-                name,
-                self._name,
-                layout,
-                Numbering(field, start, starts[-1], first_uid + start),
-                self._problem,
-                self._team,
-                self._backend,
-                self._agree,
-            )
+            Side(name, layout, Numbering(field, start, starts[-1], first_uid + start), self._setting)
             for field, (layout, start) in enumerate(zip(layouts, starts, strict=False))
         ]
         return FieldSides(fields, self._agree) if has_fields else fields[0]
@@ -88,6 +75,35 @@ class Plan:
     def inverse(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
         """Spectrum to space, with the same arguments as `forward`."""
         return self._transform(True, x, out, scale, load, store, None)
+
+    def filter(self, x: Any, callback: Any, out: Any = None) -> Any:
+        """Forward, the callback on each element of the spectrum, inverse. `out` may overlap `x`."""
+        if isinstance(self._executor, LongLineExecutor):
+            return self.inverse(self.forward(x, store=callback), out)
+        call = f"filter on {self._name}"
+        with self._lock:
+            executor = self._filtering or self._start_filtering(call)
+            with self._agree(call):
+                out = self.space.empty() if out is None else out
+                bindings = filter_bindings(executor.blueprint, self.space, self.spectrum, x, callback, out)
+                actions = executor.prepare_filter(bindings)
+            executor.run(actions)
+        return out
+
+    def _start_filtering(self, call: str) -> Executor:
+        executor = self._executor
+        with self._agree(call):
+            self._check_open()
+            if executor.blueprint.borrows:
+                raise DistFFTError("a filter needs a plan with its own workspace")
+        if not is_free(self.spectrum):
+            executor = schedule_executor(with_free_spectrum(executor.blueprint), self._team, self._setting.equipment)
+        elif isinstance(executor, NativeExecutor):
+            executor = schedule_executor(executor.blueprint, self._team, self._setting.equipment)
+        if not executor.is_ready(False):
+            executor.make_ready(False)
+        self._filtering = executor
+        return executor
 
     def execute(
         self,
@@ -156,6 +172,9 @@ class Plan:
             self._checked.clear()
             self._workspace = None
             self._executor.release()
+            if self._filtering:
+                self._filtering.release()
+                self._filtering = None
 
     def __enter__(self) -> Self:
         return self

@@ -20,11 +20,12 @@ from distfft.api.layouts import (
     split_over_devices,
 )
 from distfft.api.plan import Plan
+from distfft.api.setting import Setting
 from distfft.api.tuning import tuned
 from distfft.backends.selection import candidates, select_backend, select_transport
 from distfft.errors import DistFFTError, LayoutError
 from distfft.execution.blueprint import Blueprint, Choices
-from distfft.execution.choosing import check_equipment, executor_for
+from distfft.execution.choosing import check_equipment
 from distfft.execution.linking import equipment, link
 from distfft.geometry.elements import name_of
 from distfft.planning.problem import Problem
@@ -45,6 +46,8 @@ def plan(
     comm: Any = None,
     axes: Any = None,
     norm: str | None = "backward",
+    kinds: Any = None,
+    modes: Any = None,
     space: Any = None,
     spectrum: Any = None,
     backend: str = "cpu",
@@ -68,7 +71,7 @@ def plan(
         threads, narrow = threads_from(threads), single_on_wire(wire)
         if not isinstance(tune, bool | np.bool):
             raise DistFFTError(f"tune must be True or False, not {tune!r}")
-        problem = problem_from(shape, dtype, axes, norm)
+        problem = problem_from(shape, dtype, axes, norm, kinds, modes)
         usable = candidates(backend, engine, transport, team.node.rank)
     asked, usable_by_rank = zip(*team.comm.allgather(({"backend": backend}, usable)), strict=True)
     _check_same(asked)
@@ -89,6 +92,8 @@ def plan(
         "dtype": name_of(problem.stored(problem.dtype)),
         "axes": problem.axes,
         "norm": problem.norm,
+        "kinds": problem.kinds,
+        "modes": problem.modes,
         "engine": chosen.engine_name if count else None,  # on a GPU it shapes the schedule
         "transport": transport,
         "workspace": workspace,
@@ -116,7 +121,9 @@ def plan(
             problem, routes, topology, team.rank, worker, links, team.node_of, borrows, narrow, choices
         )
         team.plans_made += 1
-        return Plan(executor_for(blueprint, team, own_equipment), layouts, given is not None, team, in_use[0], seconds)
+        return Plan(
+            Setting(f"plan {team.plans_made}", blueprint, team, own_equipment, seconds), layouts, given is not None
+        )
 
     made = (
         tuned(build, team, (common, name, chosen.engine_name, fields_by_rank, equipments, threads))

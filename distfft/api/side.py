@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from distfft.api.arrays import Array, check_device, check_disjoint, in_buffer, readable, writable
 from distfft.api.planar import Interleaved, Planar
-from distfft.backends import Backend
+from distfft.api.setting import Setting
 from distfft.backends.gpu.arrays import DeviceArray
 from distfft.callbacks.expression import Place
 from distfft.errors import DistFFTError
@@ -21,10 +21,8 @@ from distfft.geometry.bricks import Brick
 from distfft.geometry.elements import DType, computed_as, converted, name_of, part_of
 from distfft.geometry.partition import Partition
 from distfft.geometry.strides import Order, lay_out
-from distfft.planning.problem import Problem
 from distfft.planning.steps import CallerBrick, SideName
 from distfft.transport.messages import Region, exchange
-from distfft.transport.team import Team
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Layout:
     workers: tuple[int, ...]
     listed: bool
     order: Order
+    free: bool = False  # the route chose it
 
 
 class Numbering(NamedTuple):
@@ -61,26 +60,23 @@ class Side:
     def __init__(
         self,
         name: SideName,
-        plan: str,
         layout: Layout,
         numbering: Numbering,
-        problem: Problem,
-        team: Team,
-        backend: Backend,
-        agree: Callable[[str], Any],
+        setting: Setting,
     ) -> None:
-        self.name, self._agree = name, agree
+        team, problem, backend = setting.team, setting.blueprint.problem, setting.blueprint.backend
+        self.name, self.setting, self._agree = name, setting, setting.agree
         self.layout = layout
         self.shape = layout.partition.shape
         self.dtype = problem.stored(problem.dtype if name == "space" else problem.spectrum_dtype)
-        self._title, self._team, self._backend = f"the {name} of {plan}", team, backend
+        self._title, self._team, self._backend = f"the {name} of {setting.name}", team, backend
         boxes = layout.partition.boxes_of(team.rank)
         self.placed = list(zip(boxes, layout.devices, strict=True))
         self.own_uids = range(numbering.first_uid, numbering.first_uid + len(boxes))
-        signed = set(problem.axes) - {problem.halved_axis if name == "spectrum" else None}
-        negative_from = tuple((n + 1) // 2 if axis in signed else n for axis, n in enumerate(self.shape))
+        signed = set(problem.fourier_axes) - {problem.halved_axis if name == "spectrum" else None}
+        self.negative_from = tuple((n + 1) // 2 if axis in signed else n for axis, n in enumerate(self.shape))
         self.places = [
-            Place(box, number, numbering.total, self.shape, negative_from)
+            Place(box, number, numbering.total, self.shape, self.negative_from)
             for number, box in enumerate(boxes, numbering.first)
         ]
         # How the schedule names each brick that is not empty.
@@ -102,6 +98,12 @@ class Side:
         side.scheduled = {number: brick for number, brick in self.scheduled.items() if side.places[number].box.volume}
         return side
 
+    def as_output(self) -> "Side":
+        """As a filter's schedule names the space side that it writes."""
+        side = copy.copy(self)
+        side.scheduled = {number: replace(brick, side="spectrum") for number, brick in self.scheduled.items()}
+        return side
+
     def __repr__(self) -> str:
         return (
             f"<{self._title}: {name_of(self.dtype)} {self.shape}, here {', '.join(str(box) for box, _ in self.placed)}>"
@@ -120,21 +122,21 @@ class Side:
     @property
     def uids(self) -> Any:
         """The bricks' unique ids in a variant pack."""
-        return self._shaped(list(self.own_uids))
+        return self.shaped(list(self.own_uids))
 
     def empty(self) -> Any:
         """A new array for this rank's part."""
-        return self._shaped([self.new_array(number, place.box.shape) for number, place in enumerate(self.places)])
+        return self.shaped([self.new_array(number, place.box.shape) for number, place in enumerate(self.places)])
 
     def new_array(self, number: int, shape: Shape) -> Any:
         return self._backend.empty(shape, self.dtype, self.layout.order, self.layout.devices[number])
 
     def view(self, memory: Any, strides: Any = None) -> Any:
         """This rank's part over a dense buffer, laid out as by `empty` or with `strides` in elements."""
-        buffers = self._unlisted("memory", memory)
-        steps = [None] * len(buffers) if strides is None else self._unlisted("strides", strides)
+        buffers = self.unlisted("memory", memory)
+        steps = [None] * len(buffers) if strides is None else self.unlisted("strides", strides)
         bricks = enumerate(zip(buffers, self.places, steps, strict=True))
-        return self._shaped(
+        return self.shaped(
             [self._over(buffer, n, place.box.shape, given, "a view's memory") for n, (buffer, place, given) in bricks]
         )
 
@@ -199,7 +201,7 @@ class Side:
         """Collective. Hands each rank its part of rank 0's array."""
         with self._agree(f"scatter on {self._title}"):
             local = self.empty()
-            arrays = self._unlisted("", local)
+            arrays = self.unlisted("", local)
             landing = [
                 array if isinstance(array, np.ndarray) else np.empty(array.shape, self.dtype) for array in arrays
             ]
@@ -244,7 +246,7 @@ class Side:
     def _checked(self, name: str, given: Any, check: Callable[..., Array], raw: Sequence[int]) -> list[Held]:
         held: list[Held] = []
         for number, (place, entry, device) in enumerate(
-            zip(self.places, self._unlisted(name, given), self.layout.devices, strict=True)
+            zip(self.places, self.unlisted(name, given), self.layout.devices, strict=True)
         ):
             label, shape = f"{name}[{number}]" if self.layout.listed else name, place.box.shape
             if not isinstance(entry, Planar):
@@ -267,7 +269,7 @@ class Side:
         check_device(label, array, device)
         return array
 
-    def _unlisted(self, name: str, given: Any) -> Sequence[Any]:
+    def unlisted(self, name: str, given: Any) -> Sequence[Any]:
         if not self.layout.listed:
             return [given]
         if not isinstance(given, list | tuple) or len(given) != len(self.places):
@@ -276,9 +278,9 @@ class Side:
         return given
 
     def _each(self, make: Callable[[Place], Any]) -> Any:
-        return self._shaped([make(place) for place in self.places])
+        return self.shaped([make(place) for place in self.places])
 
-    def _shaped(self, results: list[Any]) -> Any:
+    def shaped(self, results: list[Any]) -> Any:
         return results if self.layout.listed else results[0]
 
     def _own_regions(self, arrays: Sequence[NDArray[Any]]) -> list[Region]:

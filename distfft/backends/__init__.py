@@ -16,7 +16,7 @@ from distfft.planning.steps import Pass
 class Binding:
     """The caller's array at one port of a pass, and what is done to each element on its way."""
 
-    array: Any
+    array: Any  # None for a pointwise step
     expression: Expression | None
 
 
@@ -29,6 +29,9 @@ class Backend(Protocol):
     dense: bool
     transports: tuple[str, ...]
     threads: int  # of the host, that share a pass
+
+    def another(self) -> "Backend":
+        """The same choices, with memory and plans of its own."""
 
     def legs(self, route: Route) -> Route:
         """The route, regrouped into the passes that suit the hardware."""

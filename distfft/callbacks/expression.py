@@ -3,6 +3,7 @@
 Compiled code is cached by the nodes alone, so new values never recompile and are never stale.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,6 +49,14 @@ class Node(NamedTuple):
     code: ForeignCode | None = None
 
 
+def shifted_index(nodes: Sequence[Node], number: int) -> tuple[int, int | None] | None:
+    """If that node is an index, perhaps less a constant as `at.local` is: those two nodes."""
+    node = nodes[number]
+    if node.op == "subtract" and [nodes[arg].op for arg in node.args] == ["index", "constant"]:
+        return node.args[0], node.args[1]
+    return (number, None) if node.op == "index" else None
+
+
 @dataclass
 class Expression:
     """The last node is the result."""
@@ -90,3 +99,4 @@ class Place:
     lengths: Shape
     # Per axis, the first index that stands for a negative wave number.
     negative_from: Shape
+    is_callers: bool = True  # a filter may meet the spectrum in bricks that the caller does not know

@@ -4,13 +4,13 @@ Compiled code never raises, so every index is checked here, before any data move
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.callbacks.expression import INT64, Expression, Node, Place
+from distfft.callbacks.expression import INT64, Expression, Node, Place, shifted_index
 from distfft.callbacks.symbols import Symbol, compiled_dtype, lift
 from distfft.errors import CallbackError
 from distfft.geometry.box import Box
@@ -105,13 +105,22 @@ def check_lookups(expression: Expression, box: Box) -> None:
             continue
         shape = expression.tables[node.slot].shape
         for axis, (index, length) in enumerate(zip(node.args, shape, strict=True)):
-            for values in _values(expression, index, box):
-                low, high = values.min(), values.max()
+            for low, high in _ranges(expression, index, box):
                 if low < -length or high >= length:
                     raise CallbackError(
                         f"index {high if high >= length else low} is out of range for axis {axis} "
                         f"of a table of shape {shape}, in the brick {box}"
                     )
+
+
+def _ranges(expression: Expression, node: int, box: Box) -> Iterable[tuple[int, int]]:
+    if not (found := shifted_index(expression.nodes, node)):
+        return ((values.min(), values.max()) for values in _values(expression, node, box))
+    axis, shift = (
+        expression.nodes[found[0]].slot,
+        0 if found[1] is None else int(expression.constants[expression.nodes[found[1]].slot]),
+    )
+    return [(box.lower[axis] - shift, box.upper[axis] - 1 - shift)]
 
 
 def _values(expression: Expression, node: int, box: Box) -> Iterator[NDArray[Any]]:

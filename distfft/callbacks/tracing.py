@@ -32,6 +32,8 @@ class _TracedPosition:
 
     @cached_property
     def local(self) -> tuple[Any, ...]:
+        if not self._place.is_callers:
+            raise CallbackError('at.local in a filter needs a plan with spectrum="any"; otherwise use at.index')
         return tuple(index - lower for index, lower in zip(self.index, self._place.box.lower, strict=True))
 
 

@@ -8,13 +8,14 @@ import numpy as np
 from distfft.backends import Binding
 from distfft.backends.gpu.arrays import DeviceArray, layout_of
 from distfft.backends.spans import address_of, span_of, twin
+from distfft.callbacks.expression import Expression
 from distfft.callbacks.foreign import aim
 from distfft.execution.executor import Bindings
 from distfft.planning.steps import CallerBrick, Pass, Step
 
 
 def outputs_of(bindings: Bindings, inverse: bool) -> list[Any]:
-    return [binding.array for brick, binding in bindings.items() if (brick.side == "space") == inverse]
+    return [binding.array for brick, binding in bindings.items() if brick.is_output(inverse)]
 
 
 def protect_tables(bindings: Bindings, outputs: Sequence[Any]) -> None:
@@ -46,15 +47,15 @@ def protect_inputs(steps: Sequence[Step], bindings: Bindings) -> None:
                 bindings[step.source.memory] = Binding(copy, source.expression)
 
 
-def bound(step: Pass, bindings: Bindings) -> tuple[Binding | None, Binding | None]:
-    """The pass's two ends, with any C++ callback aimed at the array that it is finally to see."""
+def bound(step: Pass, bindings: Bindings) -> tuple[Binding | None, Binding | None, Expression | None]:
+    """Both ends and the pointwise step, with any C++ callback aimed at the array that it is finally to see."""
     ends = [
         bindings[port.memory] if isinstance(port.memory, CallerBrick) else None for port in (step.source, step.target)
     ]
     for end, port in zip(ends, (step.source, step.target), strict=True):
         if end and end.expression and is_foreign(end):
             aim(end.expression, address_of(end.array), port.origin, end.array.strides, end.array.itemsize)
-    return ends[0], ends[1]
+    return ends[0], ends[1], bindings[step.pointwise].expression if step.pointwise else None
 
 
 def is_foreign(binding: Binding) -> bool:

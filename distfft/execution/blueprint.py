@@ -118,10 +118,10 @@ class Blueprint:
     def unshared(self, why: str) -> "Blueprint":
         """The same two sides, with all data moving by messages."""
         topology = Topology.unshared(self.topology.ranks, self.topology.further)
-        # A route that only moves data does not depend on who shares.
+        # A route that only moves data, or takes a long line in halves, does not depend on who shares.
         routes = tuple(
             find_route(self.problem, route[0].before, route[-1].after, topology)
-            if any(leg.operations for leg in route)
+            if any(leg.operations for leg in route) and not any(leg.twiddled for leg in route)
             else route
             for route in self.routes
         )

@@ -1,12 +1,18 @@
 """The executor for a back end."""
 
+from functools import partial
+
 from distfft.backends import Backend
 from distfft.backends.cpu.backend import CpuBackend
 from distfft.backends.gpu.backend import GpuBackend
+from distfft.backends.gpu.device import Device
 from distfft.backends.rocm.arrangement import refusal
 from distfft.execution.blueprint import Blueprint
 from distfft.execution.executor import Executor
+from distfft.execution.folded_blueprint import FoldedBlueprint
+from distfft.execution.forecast import Network, forecast
 from distfft.execution.linking import Equipment
+from distfft.execution.long_line import LongLineExecutor
 from distfft.execution.native import NativeExecutor, check_support
 from distfft.execution.native_blueprint import NativeBlueprint
 from distfft.execution.on_devices import DeviceExecutor
@@ -25,21 +31,36 @@ def check_equipment(backend: Backend, team: Team, own: Equipment) -> None:
 def executor_for(blueprint: Blueprint, team: Team, own: Equipment) -> Executor:
     """Collective."""
     backend = blueprint.backend
-    if isinstance(backend, CpuBackend):
-        return HostExecutor(blueprint, team, backend)
-    assert isinstance(backend, GpuBackend)
-    devices = dict(zip(blueprint.topology.workers_of(team.rank), map(backend.device, own.devices), strict=True))
-    if backend.name == NATIVE and not _refusal(blueprint):
-        return NativeExecutor(blueprint, team, backend, devices)
-    executor = DeviceExecutor(blueprint, team, backend, devices)
+    if isinstance(backend, GpuBackend) and backend.name == NATIVE and not _refusal(blueprint):
+        return NativeExecutor(blueprint, team, backend, _devices(blueprint, backend, own))
+    if folded := FoldedBlueprint.of(blueprint):
+        executor: Executor = LongLineExecutor(
+            folded, team, own.devices[0], partial(schedule_executor, team=team, own=own)
+        )
+    else:
+        executor = schedule_executor(blueprint, team, own)
     executor.remarks = _remarks(blueprint)
     return executor
 
 
-def explain_offline(blueprint: Blueprint) -> str:
+def schedule_executor(blueprint: Blueprint, team: Team, own: Equipment) -> Executor:
+    """Collective. It runs the blueprint's own steps."""
+    if isinstance(backend := blueprint.backend, CpuBackend):
+        return HostExecutor(blueprint, team, backend)
+    assert isinstance(backend, GpuBackend)
+    return DeviceExecutor(blueprint, team, backend, _devices(blueprint, backend, own))
+
+
+def _devices(blueprint: Blueprint, backend: GpuBackend, own: Equipment) -> dict[int, Device]:
+    return dict(zip(blueprint.topology.workers_of(blueprint.rank), map(backend.device, own.devices), strict=True))
+
+
+def explain_offline(blueprint: Blueprint, network: Network) -> str:
     if blueprint.backend.name == NATIVE and not _refusal(blueprint):
         return NativeBlueprint(blueprint).report(rocfft_takes_callbacks=False)
-    return "\n".join([report(blueprint), *_remarks(blueprint)])
+    folded = FoldedBlueprint.of(blueprint)
+    predicted = [] if folded and folded.embeds else [forecast(folded.inner if folded else blueprint, network)]
+    return "\n".join([folded.report() if folded else report(blueprint), *_remarks(blueprint), *predicted])
 
 
 def _refusal(blueprint: Blueprint) -> str | None:

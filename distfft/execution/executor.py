@@ -48,6 +48,10 @@ class Executor(ABC):
         `upper` is the space side's shape, in which batch axes may be shorter.
         """
 
+    def prepare_filter(self, bindings: Bindings) -> list[Action]:
+        """Likewise, once ready for the forward transform."""
+        raise NotImplementedError
+
     def borrow(self, workspace: Any) -> None:
         """Local, once ready. Later calls work in these aligned bytes."""
         raise NotImplementedError
@@ -72,7 +76,7 @@ class Executor(ABC):
     @property
     def gathers(self) -> str | None:
         """Why data that the caller has spread comes together on one worker."""
-        return "a line is never split" if self.blueprint.gathers else None
+        return "only the one axis of a plain transform can be split" if self.blueprint.gathers else None
 
     def run(self, actions: Sequence[Action]) -> None:
         self._seconds = []

@@ -20,11 +20,9 @@ from distfft.execution.native_plan import Buffer, Buffers, NativePlan, placeless
 from distfft.execution.on_devices import DeviceExecutor
 from distfft.execution.staging import Staging
 from distfft.geometry.box import Shape
-from distfft.planning.steps import CallerBrick, SideName
+from distfft.planning.steps import SIDES, CallerBrick, SideName
 from distfft.transport.mpi import mpi
 from distfft.transport.team import Team
-
-SIDES: tuple[SideName, SideName] = ("space", "spectrum")
 
 
 def check_support(team: Team, gpu_aware_mpi: bool) -> None:

@@ -8,7 +8,7 @@ from distfft.execution.blueprint import Blueprint
 from distfft.execution.report import bricks_text, compose
 from distfft.geometry.elements import DType
 from distfft.geometry.partition import Partition
-from distfft.planning.route import Leg
+from distfft.planning.route import moving_route
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +29,7 @@ class NativeBlueprint:
         return self._moving(self.arrangement.spectrum, self.own.routes[0][-1].after, self.own.problem.spectrum_dtype)
 
     def _moving(self, source: Partition, target: Partition, dtype: DType) -> Blueprint:
-        stops = [source] if source.ownership == target.ownership else [source, target]
-        return replace(self.own, routes=(tuple(Leg(stop, dtype, ()) for stop in stops),))
+        return replace(self.own, routes=(moving_route(source, target, dtype),))
 
     @property
     def workspace_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """Runs a schedule on GPUs. With one worker the host only issues work; with more, it returns when its own is done."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from distfft.execution.device_exchange import DeviceExchange
 from distfft.execution.executor import Action, Bindings, Executor, end_to_end
 from distfft.execution.staging import Staging
 from distfft.geometry.box import Shape
-from distfft.planning.steps import Arena, Barrier, Pass, Start
+from distfft.planning.steps import Arena, Barrier, Pass, Start, Step
 from distfft.transport.mpi import mpi, wait
 from distfft.transport.team import Team
 
@@ -93,9 +93,15 @@ class DeviceExecutor(Executor):
             device.finish()
 
     def prepare(self, inverse: bool, bindings: Bindings, upper: Shape) -> list[Action]:
+        return self._prepare(self._steps(inverse, upper), inverse, bindings)
+
+    def prepare_filter(self, bindings: Bindings) -> list[Action]:
+        return self._prepare(self.blueprint.schedule.filter, False, bindings)
+
+    def _prepare(self, steps: Sequence[Step], inverse: bool, bindings: Bindings) -> list[Action]:
         staging = Staging(self._backend, self._devices, bindings, inverse)
-        protect_inputs(self._steps(inverse, upper), bindings)
-        return [*self.actions(inverse, bindings, upper), *staging.closing]
+        protect_inputs(steps, bindings)
+        return [*self._actions(steps, bindings), *staging.closing]
 
     def for_repeating(self, actions: list[Action], bindings: Bindings) -> list[Action] | None:
         expressions = [binding.expression for binding in bindings.values() if binding.expression]
@@ -113,11 +119,14 @@ class DeviceExecutor(Executor):
 
     def actions(self, inverse: bool, bindings: Bindings, upper: Shape) -> list[Action]:
         """For bindings that are already on their devices."""
+        return self._actions(self._steps(inverse, upper), bindings)
+
+    def _actions(self, steps: Sequence[Step], bindings: Bindings) -> list[Action]:
         finish = Action(None, self.synchronize)
         actions = [Action(None, self._clocked.clear)]
         if len(self._devices) > 1:
             actions.append(finish)  # one device's stores must not overtake the private copies made on another
-        for step in self._steps(inverse, upper):
+        for step in steps:
             if isinstance(step, Pass):
                 device = self._devices[step.worker]
                 run = self._backend.prepare(step, *bound(step, bindings), self._addresses, device)

@@ -1,5 +1,6 @@
 """Runs a schedule on the CPU, with a node's arenas in one shared mapping."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -69,8 +70,13 @@ class HostExecutor(Executor):
         self._backend.release()
 
     def prepare(self, inverse: bool, bindings: Bindings, upper: Shape) -> list[Action]:
-        steps, outputs = self._steps(inverse, upper), outputs_of(bindings, inverse)
-        protect_tables(bindings, outputs)
+        return self._prepare(self._steps(inverse, upper), inverse, bindings)
+
+    def prepare_filter(self, bindings: Bindings) -> list[Action]:
+        return self._prepare(self.blueprint.schedule.filter, False, bindings)
+
+    def _prepare(self, steps: Sequence[Step], inverse: bool, bindings: Bindings) -> list[Action]:
+        protect_tables(bindings, outputs_of(bindings, inverse))
         protect_inputs(steps, bindings)
         return [self._action(step, bindings) for step in steps]
 

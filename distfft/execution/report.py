@@ -12,7 +12,7 @@ from distfft.planning.route import Leg
 from distfft.planning.steps import Pass, Start
 
 
-def report(blueprint: Blueprint) -> str:
+def report(blueprint: Blueprint, workspace_bytes: int = 0) -> str:
     passes = [step for step in blueprint.schedule.forward if isinstance(step, Pass)]
     stages = [
         "; ".join(
@@ -22,7 +22,9 @@ def report(blueprint: Blueprint) -> str:
         )
         for legs in itertools.zip_longest(*blueprint.legs)
     ]
-    return compose([blueprint], stages, blueprint.workspace_bytes, blueprint.backend.fusion(passes, len(stages)))
+    return compose(
+        [blueprint], stages, workspace_bytes or blueprint.workspace_bytes, blueprint.backend.fusion(passes, len(stages))
+    )
 
 
 def compose(parts: Sequence[Blueprint], stages: Sequence[str], workspace_bytes: int, callbacks: str) -> str:
@@ -72,8 +74,14 @@ def _delivery(delivery: Delivery) -> str:
 
 
 def _stage(leg: Leg, topology: Topology) -> str:
-    work = ", ".join(f"{operation.kind} along axis {operation.axis}" for operation in leg.operations) or "copy"
-    return f"{work}: {bricks_text(leg.before, topology)}"
+    work = (
+        ", ".join(
+            f"{operation.kind} along axis {operation.axis}" + f" to {operation.modes} modes" * operation.truncates
+            for operation in leg.operations
+        )
+        or "copy"
+    )
+    return f"{work}{', twiddles' * leg.twiddled}: {bricks_text(leg.before, topology)}"
 
 
 def bricks_text(boxes: Partition, topology: Topology) -> str:

@@ -28,8 +28,8 @@ class Staging:
         self._tables: dict[tuple[Any, ...], tuple[Any, DeviceArray]] = {}
         for brick, binding in bindings.items():
             device, array = devices[brick.worker], binding.array
-            if not (isinstance(array, DeviceArray) and (array.aligned or is_foreign(binding))):
-                is_output = (brick.side == "space") == inverse
+            if array is not None and not (isinstance(array, DeviceArray) and (array.aligned or is_foreign(binding))):
+                is_output = brick.is_output(inverse)
                 if is_foreign(binding):
                     usable = self._twin(array, device, is_output)
                 else:

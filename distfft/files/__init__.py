@@ -9,6 +9,12 @@ from distfft.files.drafts import Draft
 from distfft.files.formats import ArrayFile
 
 
+def shape_of(file: str | PathLike[str], comm: Any = None) -> tuple[int, ...]:
+    """Collective."""
+    with distfft.together(comm):
+        return ArrayFile.named(file).shape()
+
+
 def read(side: Side, file: str | PathLike[str], comm: Any = None) -> Any:
     """Collective. This rank's part, as `side.empty()` would give it."""
     with distfft.together(comm):

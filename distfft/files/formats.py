@@ -32,6 +32,10 @@ class ArrayFile:
         hdf5, dataset, npy = match.groups()
         return cls(folder / Path(hdf5 or npy).expanduser(), bool(hdf5), dataset)
 
+    def shape(self) -> tuple[int, ...]:
+        with self._opened() as stored:
+            return tuple(stored.shape)
+
     def part(self, slices: tuple[slice, ...], shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Of an array that must have that shape, converted to `dtype`."""
         with self._opened() as stored:

@@ -100,6 +100,10 @@ class Partition:
                 corner[:, axis] = _in_proportion(corner[:, axis], old, new)
         return Partition(shape, lower, upper, self.owner)
 
+    def within(self, shape: Shape) -> "Partition":
+        """The part that lies in a smaller array."""
+        return Partition(shape, np.minimum(self.lower, shape), np.minimum(self.upper, shape), self.owner)
+
     def recut(self, cut_axis: int, whole_axis: int) -> "Partition":
         """Moves the cuts of one axis to a whole one. Other cuts stay, so ranks trade only within their row."""
         occupied = self.occupied

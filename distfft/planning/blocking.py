@@ -4,9 +4,11 @@ A pass over several axes keeps a block of whole lines between them. Past the cac
 memory and save nothing.
 """
 
+import itertools
 import math
 from dataclasses import replace
 
+from distfft.geometry.box import Box
 from distfft.planning.route import Leg, Route
 
 # Elements that a block takes along the fastest axis when that is a batch axis, to read whole cache lines.
@@ -24,10 +26,22 @@ def lend_to_closing_copy(route: Route, cache_bytes: int) -> Route:
     if len(legs) > 1 and not last.operations:
         for position, leg in enumerate(legs):
             spare = _split(leg, cache_bytes)[-1]
-            if spare.axes != leg.axes and not set(spare.axes) & set(last.before.cut_axes):
+            if spare.axes != leg.axes and not spare.reshapes and not set(spare.axes) & set(last.before.cut_axes):
                 legs[position] = replace(leg, operations=leg.operations[: -len(spare.operations)])
                 legs[-1] = replace(last, operations=spare.operations)
                 break
+    return tuple(legs)
+
+
+def unusual_apart(route: Route) -> Route:
+    """A leg of its own for each operation that is not plain."""
+    legs = []
+    for leg in route:
+        runs = [tuple(run) for _, run in itertools.groupby(leg.operations, lambda each: each.is_plain or each)]
+        for operations in runs[:-1]:
+            legs.append(replace(leg, operations=operations))
+            leg = Leg(legs[-1].after, legs[-1].dtype_out, leg.operations[len(operations) :])
+        legs.append(leg)
     return tuple(legs)
 
 
@@ -42,7 +56,7 @@ def _split(leg: Leg, cache_bytes: int) -> list[Leg]:
 
 
 def _block_bytes(leg: Leg) -> int:
-    shape = leg.after.shape
-    fastest = max(axis for axis, length in enumerate(shape) if length > 1)
+    shape = leg.room(Box.whole(leg.after.shape))
+    fastest = max((axis for axis, length in enumerate(shape) if length > 1), default=0)
     run = 1 if fastest in leg.axes else min(shape[fastest], BATCH_RUN)
     return run * math.prod(shape[axis] for axis in leg.axes) * leg.dtype_out.itemsize

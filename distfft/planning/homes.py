@@ -6,6 +6,7 @@ and a pass works in its predecessor's home when it can reach all of it, so one n
 """
 
 import dataclasses
+import operator
 from dataclasses import dataclass
 
 from distfft.geometry.box import Box, Shape, with_length
@@ -49,14 +50,17 @@ class Home:
 
     def is_one_span(self, whole: Box, part: Box) -> bool:
         """Whether a part is cut from its array along the slowest axis alone, so that it can travel as it lies."""
-        return with_length(whole.shape, self.order[0], 1) == with_length(part.shape, self.order[0], 1)
+        row, whole_row, room = (
+            with_length(each, self.order[0], 1) for each in (part.shape, whole.shape, self.leg.room(whole))
+        )
+        return row == whole_row and all(map(operator.ge, row, room))
 
     def _arrays(self, owner: int) -> Arrays:
         if owner not in self._laid_out:
             places, end, boxes = {}, 0, self.leg.after
             for row in boxes.rows_of(owner):
                 strides, size = lay_out(
-                    boxes.box(row).shape, self.order, self.itemsize(self.leg.dtype_out), pad=self.padded
+                    self.leg.room(boxes.box(row)), self.order, self.itemsize(self.leg.dtype_out), pad=self.padded
                 )
                 places[row] = end, strides
                 end += round_up(size)
@@ -73,7 +77,7 @@ def find_homes(route: Route, topology: Topology, field: int, dense: bool, narrow
     for position in range(1, max(len(route) - 1, min(len(route), 2))):
         leg, earlier = route[position], homes[position - 1]
         reachable = topology.groups == 1 or (earlier and stays(earlier.leg, leg))
-        if earlier and reachable and not leg.reshaping:
+        if earlier and reachable and not leg.reshapes:
             homes[position] = earlier
         else:
             order = _order(leg, route[position - 1], dense)
@@ -84,8 +88,8 @@ def find_homes(route: Route, topology: Topology, field: int, dense: bool, narrow
 def _order(leg: Leg, previous: Leg, dense: bool) -> Order:
     extents = leg.after.least_extents
     axes = range(len(extents))
-    if leg.reshaping:
-        fastest = leg.reshaping.axis
+    if leg.real:
+        fastest = leg.real.axis
     else:
         # Best is the axis that the previous pass did last, whose lines it can then write as they are.
         wishes = [*(() if dense else previous.axes[-1:]), *reversed(axes)]

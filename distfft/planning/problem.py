@@ -3,46 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
-from distfft.geometry.box import Shape, with_length
+from distfft.geometry.box import Shape
 from distfft.geometry.elements import DType, in_half
 from distfft.geometry.partition import Integers
+from distfft.planning.operation import Operation
 
 NORMS = ("backward", "ortho", "forward", "none")
-
-
-@dataclass(frozen=True)
-class Operation:
-    """A one-dimensional transform of every line along `axis`, never normalised."""
-
-    axis: int
-    kind: Literal["fft", "rfft"]
-    length_in: int
-    length_out: int
-    dtype_in: DType
-    dtype_out: DType
-    inverse: bool = False
-
-    @property
-    def length(self) -> int:
-        """The logical length, which is that of the space side."""
-        return self.length_out if self.inverse else self.length_in
-
-    @property
-    def reshapes(self) -> bool:
-        return (self.length_in, self.dtype_in) != (self.length_out, self.dtype_out)
-
-    @property
-    def line_bytes(self) -> int:
-        return max(self.length_in * self.dtype_in.itemsize, self.length_out * self.dtype_out.itemsize)
-
-    def reversed(self) -> "Operation":
-        return Operation(
-            self.axis, self.kind, self.length_out, self.length_in, self.dtype_out, self.dtype_in, not self.inverse
-        )
 
 
 @dataclass(frozen=True)
@@ -52,39 +21,45 @@ class Problem:
     axes: tuple[int, ...]
     norm: str
     half: bool = False  # the caller's arrays are; `dtype` is what is computed with
+    # One for each of `axes`, or none for full Fourier transforms.
+    kinds: tuple[str, ...] = ()
+    modes: Shape = ()
 
     def stored(self, computed: DType) -> DType:
         return in_half(computed) if self.half else computed
 
+    @cached_property
+    def fourier_axes(self) -> tuple[int, ...]:
+        return tuple(axis for place, axis in enumerate(self.axes) if not self.kinds or self.kinds[place] == "fft")
+
     @property
     def halved_axis(self) -> int | None:
-        return self.axes[-1] if self.dtype.kind == "f" else None
+        return self.fourier_axes[-1] if self.dtype.kind == "f" and self.fourier_axes else None
 
     @property
     def spectrum_dtype(self) -> DType:
-        return np.promote_types(self.dtype, np.complex64)
+        return np.promote_types(self.dtype, np.complex64) if self.fourier_axes else self.dtype
 
-    @property
+    @cached_property
     def spectrum_shape(self) -> Shape:
-        axis = self.halved_axis
-        return self.shape if axis is None else with_length(self.shape, axis, self.shape[axis] // 2 + 1)
+        lengths = {operation.axis: operation.length_out for operation in self.operations}
+        return tuple(lengths.get(axis, length) for axis, length in enumerate(self.shape))
 
     @cached_property
     def operations(self) -> tuple[Operation, ...]:
         """The forward transform: the real axis first, then the others from the fastest in C order."""
-        halved, spectral = self.halved_axis, self.spectrum_dtype
-        operations = [
-            Operation(axis, "fft", self.shape[axis], self.shape[axis], spectral, spectral)
-            for axis in sorted(self.axes, reverse=True)
-            if axis != halved and self.shape[axis] > 1
-        ]
-        if halved is not None:
-            real = Operation(halved, "rfft", self.shape[halved], self.spectrum_shape[halved], self.dtype, spectral)
-            operations.insert(0, real)
-        return tuple(operations)
+        operations = []
+        for place, axis in enumerate(self.axes):
+            kind, length = self.kinds[place] if self.kinds else "fft", self.shape[axis]
+            modes, orthogonal = self.modes[place] if self.modes else length, kind != "fft" and self.norm == "ortho"
+            if axis == self.halved_axis:
+                operations.append(Operation(axis, "rfft", length, modes, self.dtype))
+            elif length > 1 or kind != "fft":
+                operations.append(Operation(axis, kind, length, modes, self.spectrum_dtype, orthogonal=orthogonal))
+        return tuple(sorted(operations, key=lambda operation: (not operation.is_real, -operation.axis)))
 
     def norm_factor(self, inverse: bool) -> float:
-        points = math.prod(self.shape[axis] for axis in self.axes)
+        points = math.prod(operation.period for operation in self.operations)
         if self.norm == "ortho":
             return 1 / math.sqrt(points)
         return 1 / points if self.norm == ("backward" if inverse else "forward") else 1.0

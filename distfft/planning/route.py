@@ -10,11 +10,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from distfft.geometry.box import Shape, with_length
+from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.elements import DType
 from distfft.geometry.partition import Partition
 from distfft.planning import costs, layouts
-from distfft.planning.problem import Operation, Problem, Topology
+from distfft.planning.operation import Operation
+from distfft.planning.problem import Problem, Topology
 
 Operations = tuple[Operation, ...]
 
@@ -27,6 +28,7 @@ class Leg:
     dtype_in: DType
     operations: Operations
     chunks: int = 1  # consecutive boxes that make up one brick
+    twiddled: bool = False  # after its operation, as the first half of a long line
 
     @cached_property
     def after(self) -> Partition:
@@ -44,11 +46,28 @@ class Leg:
         return tuple(operation.axis for operation in self.operations)
 
     @property
-    def reshaping(self) -> Operation | None:
-        return next((operation for operation in self.operations if operation.reshapes), None)
+    def reshapes(self) -> bool:
+        return any(operation.reshapes for operation in self.operations)
+
+    @property
+    def real(self) -> Operation | None:
+        return next((operation for operation in self.operations if operation.is_real), None)
+
+    def room(self, box: Box) -> Shape:
+        """The elements of the output's type that a box needs at any time during the pass."""
+        return tuple(map(self._full_lengths.get, itertools.count(), box.shape))
+
+    @cached_property
+    def _full_lengths(self) -> dict[int, int]:
+        return {operation.axis: operation.untruncated.length_out for operation in self.operations}
 
 
 Route = tuple[Leg, ...]
+
+
+def moving_route(source: Partition, target: Partition, dtype: DType) -> Route:
+    stops = [source] if source.ownership == target.ownership else [source, target]
+    return tuple(Leg(stop.occupied, dtype, ()) for stop in stops)
 
 
 def find_route(
@@ -113,7 +132,7 @@ def _cheapest_first(
 
 def _may_come_next(left: Operations) -> Operations:
     """The real axis goes first: it halves the data, and the others need complex input."""
-    return left[:1] if left and left[0].reshapes else left
+    return left[:1] if left and left[0].is_real else left
 
 
 def _possible(partition: Partition, left: Operations) -> Operations:

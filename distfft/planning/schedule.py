@@ -4,9 +4,11 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from distfft.planning.combining import CombinedMove
 from distfft.planning.delivery import Delivery, in_chunks, round_of, stays
+from distfft.planning.filtering import there_and_back
 from distfft.planning.homes import Home, find_homes
 from distfft.planning.moves import Move
 from distfft.planning.problem import Topology
@@ -35,6 +37,10 @@ class Schedule:
     forward: tuple[Step, ...]
     inverse: tuple[Step, ...]
     arenas: dict[Arena, int]  # this rank's own, with their sizes in bytes
+
+    @cached_property
+    def filter(self) -> tuple[Step, ...]:
+        return there_and_back(self.forward, self.inverse)
 
 
 @dataclass
@@ -154,8 +160,9 @@ def _add_worker(
                 else Port(boxes.box(row), dtype, memory, narrow=delivery.narrow)
                 for boxes, dtype, memory in ends
             )
+            twiddle = CallerBrick("twiddle", worker, field, 0) if leg.twiddled else None
             stages[number].passes[chunk_of(leg, row)].append(
-                Pass(number, worker, reading, leg.operations, writing, leg.chunks)
+                Pass(number, worker, reading, leg.operations, writing, leg.chunks, twiddle)
             )
     return arenas
 

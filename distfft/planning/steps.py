@@ -9,19 +9,26 @@ from typing import Literal
 
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.elements import DType, in_single
-from distfft.planning.problem import Operation
+from distfft.planning.operation import Operation
 
 SideName = Literal["space", "spectrum"]
+SIDES: tuple[SideName, SideName] = ("space", "spectrum")
+# Where a call brings an expression but no array.
+PointwiseName = Literal["filter", "twiddle", "inverse twiddle"]
 
 
 @dataclass(frozen=True)
 class CallerBrick:
     """The caller's array for one of this worker's non-empty bricks."""
 
-    side: SideName
+    side: SideName | PointwiseName
     worker: int
     field: int
     number: int
+
+    def is_output(self, inverse: bool) -> bool:
+        """A filter's output counts as the spectrum."""
+        return self.side == ("space" if inverse else "spectrum")
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,16 @@ class Pass:
     operations: tuple[Operation, ...]
     target: Port
     chunks: int = 1  # how many passes like this make up the brick
+    pointwise: CallerBrick | None = None
+
+    @property
+    def before_pointwise(self) -> int:
+        """The number of operations. A filter stands between the forward and inverse ones, and twiddles face them."""
+        return sum(not operation.inverse for operation in self.operations)
+
+    @property
+    def filters(self) -> bool:
+        return self.pointwise is not None and self.pointwise.side == "filter"
 
     @cached_property
     def in_place(self) -> bool:
@@ -95,7 +112,8 @@ class Pass:
 
     def reversed(self) -> "Pass":
         operations = tuple(operation.reversed() for operation in reversed(self.operations))
-        return replace(self, source=self.target, operations=operations, target=self.source)
+        pointwise = self.pointwise and replace(self.pointwise, side="inverse twiddle")
+        return replace(self, source=self.target, operations=operations, target=self.source, pointwise=pointwise)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Team:
         _finish_leaving()
         current_roll_call.set(RollCall(comm, "its first call", timeout) if timeout < math.inf else None)
         wait([comm.Ibarrier()])
-        self.comm = comm.Dup()
+        self.callers_comm, self.comm = comm, comm.Dup()
         self.rank: int = comm.rank
         self.size: int = comm.size
         self.node = self.comm.Split_type(mpi().COMM_TYPE_SHARED, key=self.rank)

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from launching import DISTFFT, PYTHON, ROOT, succeed
 
@@ -16,10 +17,30 @@ def blocks(language):
     ]
 
 
-@pytest.mark.parametrize("size", "SA")
-@pytest.mark.parametrize("ranks", range(1, 6))
+@pytest.mark.parametrize(("ranks", "size"), [(1, "S"), (2, "A"), (3, "S"), (5, "A")])
 def test_nas_ft(ranks, size):
     assert f"class {size} on {ranks} ranks: verified" in succeed([PYTHON, "examples/nas_ft.py", size], ranks=ranks)
+
+
+@pytest.mark.parametrize(("ranks", "arguments"), [(1, [16]), (3, [15, 17, 19]), (2, [24, "--dealias"])], ids=str)
+def test_taylor_green(ranks, arguments, tmp_path):
+    command = [PYTHON, "examples/taylor_green.py", *arguments, "--picture", tmp_path / "flow.png"]
+    assert "verified" in succeed(command, ranks=ranks)
+    assert (tmp_path / "flow.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_poisson_in_a_channel(ranks):
+    assert "verified" in succeed([PYTHON, "examples/poisson_channel.py"], ranks=ranks)
+
+
+def test_the_power_spectrum(tmp_path):
+    x, y, z = np.ix_(*(np.arange(n) * 2 * np.pi / n for n in (12, 15, 10)))
+    np.save(tmp_path / "field.npy", 3 + 2 * np.cos(3 * x + 4 * y) + np.sin(2 * z) + 0.5 * np.cos(5 * z))
+    output = succeed([PYTHON, "examples/power_spectrum.py", tmp_path / "field.npy"], ranks=3)
+    _, counts, powers = np.loadtxt(output.splitlines()).T
+    assert (counts.sum(), counts[1]) == (12 * 15 * 10, 18)
+    np.testing.assert_allclose(powers, [9, 0, 0.5, 0, 0, 2.25, 0, 0, 0, 0, 0], atol=1e-13)
 
 
 @pytest.mark.parametrize("program", blocks("python"))

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 from drawing import (
     DTYPES,
+    along_axis,
     assert_close,
     draw,
     draw_axes,
     draw_boxes,
     draw_shape,
+    draw_spectral_options,
     draw_values,
-    numpy_forward,
-    numpy_inverse,
+    spectral,
 )
 
 import distfft
@@ -116,8 +117,10 @@ class Machine:
             data[inside] = part
         for operation in step.operations:
             assert data.shape[operation.axis] == operation.length_in
-            function = getattr(np.fft, "i" * operation.inverse + operation.kind)
-            data = function(data, operation.length, operation.axis, "forward" if operation.inverse else "backward")
+            norm = "forward" if operation.inverse else "backward"
+            data = along_axis(
+                data, operation.axis, operation.kind, operation.length, operation.modes, operation.inverse, norm
+            )
         for inside, part in self.parts(rank, step.target, outputs):
             part[...] = data[inside]
 
@@ -133,7 +136,9 @@ def draw_partition(rng, problem, shape, ranks):
 def test_schedules_compute_the_transform(seed):
     rng = np.random.default_rng(seed)
     shape, ranks = draw_shape(rng, 3000), int(rng.integers(1, 13))
-    problem = Problem(shape, draw(rng, DTYPES), draw_axes(rng, len(shape)), "none")
+    axes = draw_axes(rng, len(shape))
+    options = draw_spectral_options(rng, shape, axes)
+    problem = Problem(shape, draw(rng, DTYPES), axes, "none", **options)
     topology = draw(rng, [Topology.unshared(ranks), *(Topology(rng.integers(n, size=ranks)) for n in (1, 2, 4))])
     routes = []
     for _ in range(draw(rng, [1, 1, 2])):
@@ -151,11 +156,16 @@ def test_schedules_compute_the_transform(seed):
     spectra = [np.full(problem.spectrum_shape, np.nan, problem.spectrum_dtype) for _ in routes]
     machine.run("forward", spaces, spectra)
     for space, spectrum in zip(spaces, spectra, strict=True):
-        assert_close(spectrum, numpy_forward(space, problem.axes))
+        assert_close(spectrum, spectral(space, shape, problem.dtype, axes, "none", **options))
         space[...] = np.nan
     machine.run("inverse", spectra, spaces)
     for space, spectrum in zip(spaces, spectra, strict=True):
-        assert_close(space, numpy_inverse(spectrum, shape, problem.dtype, problem.axes, "none"))
+        assert_close(space, spectral(spectrum, shape, problem.dtype, axes, "none", inverse=True, **options))
+    given, filtered = [space.copy() for space in spaces], [np.full_like(space, np.nan) for space in spaces]
+    machine.run("filter", given, filtered)
+    for space, result in zip(spaces, filtered, strict=True):
+        there = spectral(space, shape, problem.dtype, axes, "none", **options)
+        assert_close(result, spectral(there, shape, problem.dtype, axes, "none", inverse=True, **options))
 
 
 def route_of(shape, ranks, *, axes=None, counts=None, free=False, group=None, dtype=COMPLEX):

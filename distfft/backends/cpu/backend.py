@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import addressof
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from distfft.backends.cpu.scipy_engine import ScipyEngine
 from distfft.backends.cpu.threads import run_together, shares_of
 from distfft.backends.cpu.tiles import Access, tile_pass
 from distfft.backends.host_memory import aligned_empty, workspace_memory
+from distfft.callbacks.expression import Expression
 from distfft.callbacks.tables import in_device_memory
 from distfft.callbacks.tracing import conversion
 from distfft.errors import DistFFTError
@@ -28,6 +30,7 @@ from distfft.geometry.box import Box, Shape
 from distfft.geometry.elements import DType, complex32, computed_as
 from distfft.geometry.strides import Order, lay_out
 from distfft.planning.blocking import fit_to_cache
+from distfft.planning.operation import Operation
 from distfft.planning.route import Route
 from distfft.planning.steps import Arena, CallerBrick, Pass, Port
 
@@ -59,6 +62,7 @@ class CpuBackend:
 
     def __init__(self, engine: str, threads: int = 1) -> None:
         self._engine = _select_engine(engine, threads)
+        self._scipy = ScipyEngine(threads)
         self.engine_name, self.threads = self._engine.name, threads
         self.release()
 
@@ -67,6 +71,13 @@ class CpuBackend:
         self._transforms: dict[tuple[int, LineGroup], LineTransform] = {}  # by thread
         self._scratch = workspace_memory(0)
         self._pool: ThreadPoolExecutor | None = None  # whose threads end when it is dropped
+
+    def another(self) -> "CpuBackend":
+        return CpuBackend(self.engine_name.lower(), self.threads)
+
+    def _engine_for(self, operation: Operation) -> Engine:
+        """MKL's DFTI has no cosine or sine transforms."""
+        return self._engine if operation.is_fourier else self._scipy
 
     def use_scratch(self, memory: NDArray[np.uint8]) -> None:
         """For a caller's workspace. Programs hold addresses, so they are built anew."""
@@ -99,20 +110,27 @@ class CpuBackend:
         return given
 
     def scratch_bytes(self, step: Pass) -> int:
-        source, target = _usual_access(step.source), _usual_access(step.target)
+        source, target = _with_pointwise(step, _usual_access(step.source), _usual_access(step.target))
         return sum(
-            tile_pass(share, source, target, self._engine).scratch_bytes for share in shares_of(step, self.threads)
+            tile_pass(share, source, target, self._engine_for).scratch_bytes for share in shares_of(step, self.threads)
         )
 
     def prepare(
-        self, step: Pass, source: Binding | None, target: Binding | None, arenas: Mapping[Arena, int], poll: int = 0
+        self,
+        step: Pass,
+        source: Binding | None,
+        target: Binding | None,
+        pointwise: Expression | None,
+        arenas: Mapping[Arena, int],
+        poll: int,
     ) -> Callable[[], None]:
         """Does all that can fail. The function that it returns holds only the addresses of the arrays.
 
         The caller's thread calls the function at `poll`, if any, between tiles.
         """
         source_array, target_array = (binding.array.ctypes.data if binding else 0 for binding in (source, target))
-        key = (_kind(source), _kind(target), source_array == target_array if source and target else step.in_place)
+        in_place = source_array == target_array if source and target else step.in_place
+        key = _kind(source), _kind(target), line_kernel(tuple(pointwise.nodes)).address if pointwise else 0, in_place
         known = self._programs.setdefault(step, {})
         programs = known[key] = known.pop(key) if key in known else self._build(step, *key, arenas)
         if len(known) > KEPT_PROGRAMS:
@@ -123,7 +141,9 @@ class CpuBackend:
 
         def run(program: Program) -> None:
             # Constants are read now, so that a repeated call can bring new ones.
-            load, store = map(pack_parameters, expressions)
+            load, store, between = map(pack_parameters, (*expressions, pointwise))
+            if pointwise:
+                program.give_pointwise(addressof(between))
             if status := loop(program.address, source_array, addressof(load), target_array, addressof(store)):
                 raise program.failure(status)
 
@@ -138,6 +158,7 @@ class CpuBackend:
         step: Pass,
         source: _ArrayKind | None,
         target: _ArrayKind | None,
+        pointwise: int,
         in_place: bool,
         arenas: Mapping[Arena, int],
     ) -> list[Program]:
@@ -146,19 +167,21 @@ class CpuBackend:
         cold = step.target.box.volume * step.target.dtype.itemsize * step.chunks > COLD_BYTES
         reading = _end(step.source, source, arenas, direct=True, cold=True, loading=True)
         writing = _end(step.target, target, arenas, direct=not in_place, cold=cold and not in_place, loading=False)
-        shares = shares_of(step, self.threads)
-        tilings = [tile_pass(share, reading.access, writing.access, self._engine) for share in shares]
+        shares, accesses = shares_of(step, self.threads), _with_pointwise(step, reading.access, writing.access)
+        tilings = [tile_pass(share, *accesses, self._engine_for) for share in shares]
         starts = list(itertools.accumulate((tiling.scratch_bytes for tiling in tilings), initial=0))
         if len(self._scratch) < starts[-1]:
             self._scratch = workspace_memory(starts[-1])
         return [
-            Program(share, tiling, reading, writing, self._scratch[start:], partial(self._plan_lines, thread))
+            Program(
+                share, tiling, reading, writing, self._scratch[start:], partial(self._plan_lines, thread), pointwise
+            )
             for thread, (share, tiling, start) in enumerate(zip(shares, tilings, starts, strict=False))
         ]
 
     def _plan_lines(self, thread: int, group: LineGroup) -> LineTransform:
         if (thread, group) not in self._transforms:
-            self._transforms[thread, group] = self._engine.plan(group)
+            self._transforms[thread, group] = self._engine_for(group.operation).plan(group)
         return self._transforms[thread, group]
 
 
@@ -190,6 +213,12 @@ def _usual_access(port: Port) -> Access:
     if isinstance(port.memory, CallerBrick):
         return Access(lay_out(port.box.shape, tuple(range(len(port.box.shape))), itemsize, pad=False)[0], itemsize)
     return Access(max(port.memory, key=lambda segment: segment.box.volume).strides, itemsize, port.narrow)
+
+
+def _with_pointwise(step: Pass, source: Access, target: Access) -> tuple[Access, Access]:
+    """A filter between two operations has a place of its own."""
+    at_an_end = step.pointwise and len(step.operations) < 2
+    return replace(source, has_kernel=True) if at_an_end else source, target
 
 
 def _end(

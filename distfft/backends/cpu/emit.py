@@ -8,7 +8,7 @@ import struct
 from collections.abc import Sequence
 
 from distfft.backends.cpu.foreign import pack_foreign
-from distfft.callbacks.expression import Expression, Node
+from distfft.callbacks.expression import Expression, Node, shifted_index
 
 # Parameters are int64 words: two per constant, then for each table its address, shape and strides.
 _CONSTANT_BYTES = 16
@@ -18,7 +18,10 @@ _OWN_FUNCTIONS = {"expm1", "float_power", "floor_divide", "fmod", "left_shift", 
 
 def line_source(nodes: Sequence[Node]) -> str:
     """Defines `entry(source, target, count, start, axis, parameters)`, where `start` points to the global index."""
-    before, within, squaring = [], [], {}
+    before, within = [], []
+    # For the usual case, in which the loop can be vectorised: lines to replace, and the tests that allow it.
+    quicker: dict[str, str] = {}
+    tests: list[str] = []
     constants = {number for number, node in enumerate(nodes) if node.op == "constant"}
     word = len(constants) * _CONSTANT_BYTES // 8
     for number, node in enumerate(nodes):
@@ -33,16 +36,20 @@ def line_source(nodes: Sequence[Node]) -> str:
             before += [f"w{word + k} = pointer(parameters, int64)[{word + k}]" for k in range(1 + 2 * count)]
             terms = [f"wrap(v{arg}, w{word + 1 + k}) * w{word + 1 + count + k}" for k, arg in enumerate(node.args)]
             within.append(f"{name} = pointer(w{word} + {' + '.join(terms)}, {dtype})[0]")
+            if walk := _walk(node, nodes, word):
+                before.append(f"a{number}, s{number} = w{word} + {walk[0]}, {walk[1]}")
+                quicker[within[-1]] = f"{name} = pointer(a{number} + j * s{number}, {dtype})[0]"
+                tests += walk[2]
             word += 1 + 2 * count
         else:
             within.append(f"{name} = {dtype}({_formula(node, nodes)})")
             if node.op == "power" and (exponent := _uncast(node.args[1], nodes)) in constants:
-                squaring[within[-1]] = f"{name} = {dtype}(v{node.args[0]} * v{node.args[0]})", f"v{exponent} == 2"
+                quicker[within[-1]] = f"{name} = {dtype}(v{node.args[0]} * v{node.args[0]})"
+                tests.append(f"v{exponent} == 2")
     within.append(f"pointer(target, {_type(nodes[-1])})[j] = v{len(nodes) - 1}")
-    if squaring:
-        # Exponents are parameters, but nearly always 2, and a loop without a general power can be vectorised.
-        squares = _loop([squaring[line][0] if line in squaring else line for line in within])
-        before += [f"if {' and '.join(test for _, test in squaring.values())}:", *_indented(squares)]
+    if quicker:
+        usual = _loop([quicker.get(line, line) for line in within])
+        before += [f"if {' and '.join(dict.fromkeys(tests))}:", *_indented(usual)]
     return (
         "import numpy as np\n"
         f"from numba.types import {', '.join(sorted({'int64', *map(_type, nodes)}))}\n"
@@ -51,6 +58,19 @@ def line_source(nodes: Sequence[Node]) -> str:
         "from distfft.backends.cpu.intrinsics import pointer\n\n"
         "def entry(source, target, count, start, axis, parameters):\n" + "\n".join(_indented(before + _loop(within)))
     )
+
+
+def _walk(lookup: Node, nodes: Sequence[Node], word: int) -> tuple[str, str, list[str]] | None:
+    """For a table that is read in steps along the line: the first offset, the step, and that no index is negative."""
+    firsts, steps, tests = [], [], []
+    for stride, arg in enumerate(lookup.args, word + 1 + len(lookup.args)):
+        if not (found := shifted_index(nodes, arg)):
+            return None
+        first = f"first{found[0]}" if found[1] is None else f"(first{found[0]} - v{found[1]})"
+        firsts.append(f"{first} * w{stride}")
+        steps.append(f"(axis == {nodes[found[0]].slot}) * w{stride}")
+        tests.append(f"{first} >= 0")
+    return " + ".join(firsts), " + ".join(steps), tests
 
 
 def _loop(body: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from distfft.planning.problem import Operation
+from distfft.planning.operation import Operation
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,17 @@ def touch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def move(typing: Any, source: Any, target: Any, size: Any) -> Any:
+    """The two may overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        reading, writing = (builder.inttoptr(address, I8.as_pointer()) for address in args[:2])
+        cgutils.raw_memmove(builder, writing, reading, args[2], 1)
+
+    return types.void(*[types.int64] * 3), emit
+
+
+@intrinsic
 def drain_stores(typing: Any) -> Any:
     """Streaming stores are weakly ordered; this makes them visible before a barrier says they are."""
 

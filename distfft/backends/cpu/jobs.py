@@ -34,8 +34,11 @@ END = _record(
 #   group                     the lines that the engine takes at once
 #   pitch                     between lines in scratch
 #   zeroed_*                  offsets in a line of the imaginary parts that a real inverse must ignore, or 0
+#   pads, trims               whether the engine's input or output is a full spectrum, of which a line holds a part
+#   head, tail                of a spectrum, that take part
+#   full, truncated           a spectrum's sizes
 SWEEP = _record(
-    "axis length_out engine handle group pitch zeroed_first zeroed_last",
+    "axis length_out engine handle group pitch zeroed_first zeroed_last pads trims head tail full truncated",
     "lengths tile order",
     source=END,
     target=END,

@@ -66,7 +66,7 @@ class MklLines:
     def __init__(self, library: ctypes.CDLL, group: LineGroup) -> None:
         self._library = library
         operation, descriptor = group.operation, c_void_p()
-        real = operation.kind == "rfft"
+        real = operation.is_real
         double = operation.dtype_in.char in "dD"
         create = library.DftiCreateDescriptor_d_1d if double else library.DftiCreateDescriptor_s_1d
         self._check(create(byref(descriptor), REAL if real else COMPLEX, c_long(operation.length)))

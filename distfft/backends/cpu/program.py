@@ -39,7 +39,9 @@ class Program:
         target: End,
         scratch: NDArray[np.uint8],
         plan_lines: Callable[[LineGroup], LineTransform],
+        pointwise: int = 0,
     ) -> None:
+        """`pointwise` is the kernel of the pass's filter or twiddles."""
         self._scratch = scratch
         self._tables: list[NDArray[np.int64]] = []
         self._sweeps = np.zeros(len(tiling.sweeps), SWEEP)
@@ -51,11 +53,20 @@ class Program:
                 anywhere = Box(box.lower, (2**62,) * ndim)
                 segment = (start + number % 2 * tiling.block_bytes, anywhere, sweep.target.strides)
                 written = End((segment,), sweep.target, direct=True, cold=False, is_block=True)
+            reading, writing = source, written
+            if pointwise and number == max(step.before_pointwise - 1, 0):
+                first = bool(step.operations) and not step.before_pointwise
+                self._pointwise_end = record["source" if first else "target"]
+                reading, writing = (
+                    (replace(source, kernel=pointwise), written)
+                    if first
+                    else (source, replace(written, kernel=pointwise))
+                )
             for operation in step.operations:
                 record["lengths"][operation.axis] = sweep.extents[operation.axis]
-            self._write_sweep(record, sweep, source, written, start + tiling.block_buffers * tiling.block_bytes)
+            self._write_sweep(record, sweep, reading, writing, start + tiling.block_buffers * tiling.block_bytes)
             if sweep.operation:
-                self._transforms.append(plan_lines(LineGroup(sweep.operation, sweep.group, sweep.pitch)))
+                self._transforms.append(plan_lines(LineGroup(sweep.operation.untruncated, sweep.group, sweep.pitch)))
                 record["engine"], record["handle"] = self._transforms[-1].function, self._transforms[-1].handle
             source = written
         self._job = np.zeros((), PASS)
@@ -69,6 +80,9 @@ class Program:
         ):
             self._job[name][:ndim] = values
         self.address = self._job.ctypes.data
+
+    def give_pointwise(self, parameters: int) -> None:
+        self._pointwise_end["parameters"] = parameters
 
     def poll_with(self, function: int) -> None:
         self._job["poll"] = function
@@ -85,11 +99,21 @@ class Program:
             record["length_out"] = operation.length_out
             # The engine strides through a group by the scratch's pitch, and one that works in place spoils its input.
             reads_in_place = writes_in_place = sweep.group == 1 and sweep.shift > 0
-            if operation.kind == "rfft" and operation.inverse:
+            if operation.truncates:
+                itemsize, lengths = (
+                    operation.spectrum_dtype.itemsize,
+                    (operation.untruncated.spectrum_length, operation.spectrum_length),
+                )
+                for name, count in zip(("head", "tail", "full", "truncated"), operation.kept + lengths, strict=True):
+                    record[name] = count * itemsize
+                record["pads" if operation.inverse else "trims"] = True
+                reads_in_place |= operation.inverse
+                writes_in_place |= not operation.inverse
+            if operation.is_real and operation.inverse:
                 part = operation.dtype_out.itemsize
-                nyquist = operation.length_in - 1 if operation.length % 2 == 0 else 0
+                nyquist = operation.length // 2 if operation.length % 2 == 0 else 0
                 record["zeroed_first"], record["zeroed_last"] = part, (2 * nyquist + 1) * part
-                reads_in_place &= source.is_block
+                reads_in_place &= source.is_block or operation.truncates
         if target.cold:
             # Streaming goes through the rows that the shift leaves free, and needs whole cache lines to pay.
             writes_in_place = sweep.shift > 0 and sweep.pitch >= 4 * CACHE_LINE

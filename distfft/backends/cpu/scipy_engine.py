@@ -32,10 +32,12 @@ class ScipyLines:
         import scipy.fft  # takes a tenth of a second, which users of MKL need not pay
 
         operation = group.operation
-        name = ("i" if operation.inverse else "") + operation.kind
-        options = {"norm": "forward" if operation.inverse else "backward", "overwrite_x": True, "workers": 1}
+        name = ("i" if operation.inverse else "") + operation.kind.rstrip("1234")
+        options = {"norm": "forward" if operation.inverse else "backward", "overwrite_x": True, "workers": 1, "axis": 1}
         if name == "irfft":
             options["n"] = operation.length
+        if not operation.is_fourier:
+            options |= {"type": int(operation.kind[-1]), "orthogonalize": operation.orthogonal}
         transform = partial(getattr(scipy.fft, name), **options)
         errors: list[BaseException] = []
 
@@ -60,4 +62,6 @@ class ScipyLines:
 
 def _lines(address: int, group: LineGroup, length: int, dtype: DType) -> NDArray[Any]:
     memory = (ctypes.c_char * (group.count * group.pitch)).from_address(address)
-    return np.ndarray((group.count, length), dtype, memoryview(memory), 0, (group.pitch, dtype.itemsize))
+    lines = np.ndarray((group.count, length), dtype, memoryview(memory), 0, (group.pitch, dtype.itemsize))
+    # SciPy's cosine and sine transforms ignore `orthogonalize` on complex data.
+    return lines if group.operation.is_fourier else lines[..., None].view(np.finfo(dtype).dtype)

@@ -8,7 +8,7 @@ from typing import Any
 
 from numba import from_dtype, int32, int64
 
-from distfft.backends.cpu.intrinsics import address_of, call, drain_stores, pointer, stack_integers
+from distfft.backends.cpu.intrinsics import address_of, call, drain_stores, move, pointer, stack_integers
 from distfft.backends.cpu.jobs import MAX_AXES, PASS, SWEEP
 from distfft.backends.cpu.mover import (
     CACHED,
@@ -219,7 +219,7 @@ def _run_lines(
     for first in range(0, lines, sweep.group):
         count = min(sweep.group, lines - first)
         current, output = read_from, target.rows if streaming else write_to
-        if source.kernel:
+        if source.kernel or sweep.pads:
             current = source.kernel_rows if sweep.engine or target.kernel else output
         for line in range(count):
             if fetching:
@@ -227,18 +227,24 @@ def _run_lines(
             if source.kernel:
                 into = current + line * sweep.pitch
                 call(source.kernel, (read_from, into, length_in, address_of(loading), sweep.axis, source.parameters))
+            if sweep.pads:
+                _pad(sweep, current + line * sweep.pitch if source.kernel else read_from, current + line * sweep.pitch)
             if sweep.zeroed_first:
                 _zero(current + line * sweep.pitch + sweep.zeroed_first, sweep.zeroed_first)
                 _zero(current + line * sweep.pitch + sweep.zeroed_last, sweep.zeroed_first)
             read_from += _next_line(sweep, ndim, loading, corner, extent, reads)
         if sweep.engine:
-            transformed = target.kernel_rows if target.kernel else output
+            transformed = target.kernel_rows if target.kernel or sweep.trims else output
             status = call(sweep.engine, (sweep.handle, current, transformed))
             if status:
                 return status
             current = transformed
         for line in range(count):
             row = current + line * sweep.pitch
+            if sweep.trims:
+                into = row if target.kernel or streaming else write_to
+                _trim(sweep, row, into)
+                row = into
             if target.kernel:
                 into = output if streaming else write_to
                 call(target.kernel, (row, into, length_out, address_of(storing), sweep.axis, target.parameters))
@@ -247,6 +253,23 @@ def _run_lines(
                 stream_run(row, write_to, length_out * target.itemsize)
             write_to += _next_line(sweep, ndim, storing, corner, extent, writes)
     return 0
+
+
+@native
+def _trim(sweep: Record, full: int, truncated: int) -> None:
+    """The two may be the same line."""
+    if truncated != full:
+        move(full, truncated, sweep.head)
+    move(full + sweep.full - sweep.tail, truncated + sweep.truncated - sweep.tail, sweep.tail)
+
+
+@native
+def _pad(sweep: Record, truncated: int, full: int) -> None:
+    move(truncated + sweep.truncated - sweep.tail, full + sweep.full - sweep.tail, sweep.tail)
+    if truncated != full:
+        move(truncated, full, sweep.head)
+    for word in range(sweep.head // 4, (sweep.full - sweep.tail) // 4):
+        pointer(full, int32)[word] = 0
 
 
 @native

@@ -6,13 +6,13 @@ written in long runs, and small enough for the second-level cache.
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from distfft.backends.cpu.engine import Engine
 from distfft.geometry.box import Shape, with_length
 from distfft.geometry.strides import CACHE_LINE, lay_out, padded, round_up
-from distfft.planning.problem import Operation
+from distfft.planning.operation import Operation
 from distfft.planning.steps import Pass
 
 RUN_BYTES = 512
@@ -64,7 +64,8 @@ class Sweep:
 
     @property
     def kernel_rows_bytes(self) -> int:
-        return round_up(self.group * self.pitch) if self.source.has_kernel or self.target.has_kernel else 0
+        needed = self.source.has_kernel or self.target.has_kernel or (self.operation and self.operation.truncates)
+        return round_up(self.group * self.pitch) if needed else 0
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,19 @@ class Tiling:
         return self.block_buffers * self.block_bytes + lines
 
 
-def tile_pass(step: Pass, source: Access, target: Access, engine: Engine) -> Tiling:
+def tile_pass(step: Pass, source: Access, target: Access, engine_for: Callable[[Operation], Engine]) -> Tiling:
     extents = step.source.box.shape
     order = _complete(source.fastest_first(extents), len(extents))
     if not step.operations:
         itemsize = max(step.source.dtype.itemsize, step.target.dtype.itemsize)
         return Tiling(extents, order, (_copy_sweep(extents, source, target, itemsize),), 0)
-    operations = _in_memory_order(step.operations, extents, source, target)
-    block = extents if len(operations) == 1 else _block(operations, extents, source, target, engine)
+    if step.filters:
+        operations = _in_memory_order(step.operations[: step.before_pointwise], extents, source, source)
+        operations += [operation.reversed() for operation in reversed(operations)]
+    else:
+        operations = _in_memory_order(step.operations, extents, source, target)
+    points = max(engine_for(operation).points_per_call for operation in operations)
+    block = extents if len(operations) == 1 else _block(operations, extents, source, target, points)
     sweeps, block_bytes, extents = [], 0, block
     for operation, following in itertools.zip_longest(operations, operations[1:]):
         after = with_length(extents, operation.axis, operation.length_out)
@@ -100,10 +106,15 @@ def tile_pass(step: Pass, source: Access, target: Access, engine: Engine) -> Til
             # Lines are written as they come, and the next axis is the slowest.
             others = [axis for axis in reversed(order) if axis not in (operation.axis, following.axis)]
             itemsize = operation.dtype_out.itemsize
-            strides, size = lay_out(after, (*others, following.axis, operation.axis), itemsize, pad=True)
-            written, block_bytes = Access(strides, itemsize), max(block_bytes, round_up(size))
-        sweeps.append(_transform_sweep(operation, extents, source, written, engine))
-        source, extents = written, after
+            strides, size = lay_out(
+                after, (*others, *dict.fromkeys((following.axis, operation.axis))), itemsize, pad=True
+            )
+            written, block_bytes = (
+                Access(strides, itemsize, has_kernel=following.inverse != operation.inverse),
+                max(block_bytes, round_up(size)),
+            )
+        sweeps.append(_transform_sweep(operation, extents, source, written, engine_for(operation)))
+        source, extents = replace(written, has_kernel=False), after
     return Tiling(block, order, tuple(sweeps), block_bytes)
 
 
@@ -114,20 +125,20 @@ def _in_memory_order(
     first, last = source.fastest_first(extents)[:1], target.fastest_first(extents)[:1]
 
     def place(operation: Operation) -> int:
-        if operation.reshapes:
+        if operation.is_real:
             return 2 if operation.inverse else -2
         return -1 if operation.axis in first else int(operation.axis in last)
 
     return sorted(operations, key=place)
 
 
-def _block(operations: Sequence[Operation], extents: Shape, source: Access, target: Access, engine: Engine) -> Shape:
-    axes = [operation.axis for operation in operations]
+def _block(operations: Sequence[Operation], extents: Shape, source: Access, target: Access, points: int) -> Shape:
+    axes = list(dict.fromkeys(operation.axis for operation in operations))
     block = [extent if axis in axes else 1 for axis, extent in enumerate(extents)]
     for end in source, target:
         _widen(block, extents, end.faster_than(axes, extents), 2 * CACHE_LINE // end.itemsize)
     order = [*axes, *(axis for axis in source.fastest_first(extents) if axis not in axes)]
-    _widen(block, extents, order, max(engine.points_per_call, LEAST_BLOCK_BYTES // operations[0].dtype_out.itemsize))
+    _widen(block, extents, order, max(points, LEAST_BLOCK_BYTES // operations[0].dtype_out.itemsize))
     return tuple(block)
 
 

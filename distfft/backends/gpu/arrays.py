@@ -173,14 +173,14 @@ class DeviceArray:
         copy.copier(self)()
         return copy
 
-    def copier(self, source: "DeviceArray") -> Callable[[], None]:
+    def copier(self, source: "DeviceArray", *, adding: bool = False) -> Callable[[], None]:
         """Compiles a copy into this array. The two have the same shape, type and device, and do not overlap."""
         reading, writing, device = source[None], self[None], self.storage.device
         if self.dtype == complex32:
             reading, writing = (DeviceArray(a.storage, a.layout.view(np.uint32)) for a in (reading, writing))
         if not (self.aligned and source.aligned) or reading.dtype.kind == "V":
             reading, writing = (DeviceArray(a.storage, a.layout[..., None].view(np.uint8)) for a in (reading, writing))
-        return kernel_runner(copy_launches(reading.end, writing.end), device, held=(source, self))
+        return kernel_runner(copy_launches(reading.end, writing.end, adding=adding), device, held=(source, self))
 
     def upload(self, values: NDArray[Any]) -> None:
         order, device = self.end.main.order, self.storage.device

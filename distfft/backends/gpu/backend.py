@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from distfft.backends import Binding
 from distfft.backends.gpu.adopting import adopt, signature
 from distfft.backends.gpu.arrays import DeviceArray
+from distfft.backends.gpu.detours import Detour, detour
 from distfft.backends.gpu.device import Device, device_numbered
 from distfft.backends.gpu.ends import BASE_ALIGNMENT, Base, End, Piece
 from distfft.backends.gpu.kernels.expressions import MOST_INLINE_BYTES, NO_PARAMETERS, Nodes, is_plain, pack_values
@@ -25,7 +26,7 @@ from distfft.callbacks.tracing import conversion
 from distfft.geometry.box import Shape
 from distfft.geometry.elements import DType
 from distfft.geometry.strides import Order, lay_out
-from distfft.planning.blocking import lend_to_closing_copy
+from distfft.planning.blocking import lend_to_closing_copy, unusual_apart
 from distfft.planning.route import Route
 from distfft.planning.steps import Arena, CallerBrick, Pass, Port
 
@@ -70,14 +71,19 @@ class GpuBackend:
             by_default if engine == "auto" else "always" if engine == "generated" else "never"
         )
         self.engine_name = vendor.library if self._generates == "never" else f"{vendor.library} and generated kernels"
-        self.pool = Pool()
+        self._engine, self.pool = engine, Pool()
         self._workshops: dict[Device, Workshop] = {}
         self._programs: dict[Pass, dict[tuple[Any, ...], _Program]] = {}
+        self._detours: dict[Pass, Detour | None] = {}
+
+    def another(self) -> "GpuBackend":
+        return GpuBackend(self.name, self.vendor, self._engine, offline=self._offline)
 
     def release(self) -> None:
         self.pool.close()
         self._programs.clear()
         self._workshops.clear()
+        self._detours.clear()
 
     def use_scratch(self, memory: DeviceArray) -> None:
         """For a caller's workspace. Programs hold addresses, so they are built anew."""
@@ -112,7 +118,7 @@ class GpuBackend:
 
     def legs(self, route: Route) -> Route:
         # Only a generated kernel reads the other owners' pieces while it transforms.
-        return route if self._generates == "never" else lend_to_closing_copy(route, cache_bytes=0)
+        return unusual_apart(route if self._generates == "never" else lend_to_closing_copy(route, cache_bytes=0))
 
     def scratch_bytes(self, step: Pass) -> int:
         return plan_sweeps(*self._usual_ends(step), step.operations, step.in_place, self._abilities).scratch_bytes
@@ -134,21 +140,48 @@ class GpuBackend:
         return f"compiled; load {loading}, store {storing}"
 
     def prepare(
-        self, step: Pass, source: Binding | None, target: Binding | None, arenas: Mapping[Arena, int], device: Device
+        self,
+        step: Pass,
+        source: Binding | None,
+        target: Binding | None,
+        pointwise: Expression | None,
+        arenas: Mapping[Arena, int],
+        device: Device,
     ) -> Callable[[], None]:
         """Does all that can fail. Arrays and tables are aligned and on the device, within which the result runs.
 
         It holds only the addresses of the arrays.
         """
-        workshop = self._workshop(device)
+        if step.filters and step not in self._detours:
+            self._detours[step] = detour(step, self._abilities, partial(self.empty, device=device.number))
+        if way := self._detours.get(step):
+            runs = [self._prepare(*part, arenas, device) for part in way.bound(source, target, pointwise)]
+            return partial(_run_all, runs)
+        return self._prepare(step, source, target, pointwise, arenas, device)
+
+    def _prepare(
+        self,
+        step: Pass,
+        source: Binding | None,
+        target: Binding | None,
+        pointwise: Expression | None,
+        arenas: Mapping[Arena, int],
+        device: Device,
+    ) -> Callable[[], None]:
+        workshop, pointwise_end = self._workshop(device), min(step.before_pointwise, 1)
         same = bool(source and target and source.array.address == target.array.address)
         key = (
             _kind(source, Base.SOURCE, storing=False),
             _kind(target, Base.SOURCE if same else Base.TARGET, storing=True),
+            tuple(pointwise.nodes) if pointwise else (),
         )
         programs = self._programs.setdefault(step, {})
         if (program := programs.pop(key, None)) is None:
-            ends = [_end(step, port, kind, arenas) for port, kind in zip((step.source, step.target), key, strict=True)]
+            ends = [
+                _end(step, port, kind, arenas) for port, kind in zip((step.source, step.target), key[:2], strict=True)
+            ]
+            if pointwise:
+                ends[pointwise_end] = ends[pointwise_end]._replace(nodes=key[2])
             sweeps, scratch_bytes = plan_sweeps(
                 ends[0], ends[1], step.operations, same or step.in_place, self._abilities
             )
@@ -163,6 +196,7 @@ class GpuBackend:
             binding.array.address // BASE_ALIGNMENT * BASE_ALIGNMENT if binding else 0 for binding in (source, target)
         ]
         expressions = [binding.expression if binding else None for binding in (source, target)]
+        expressions[pointwise_end] = pointwise or expressions[pointwise_end]
         addresses = 0, *bases, scratch
         fixed = [self.parameters(each, device, held) if each and not is_plain(each) else None for each in expressions]
 
@@ -205,6 +239,11 @@ class GpuBackend:
             return End.of(Piece(port.box, base, 0, strides), port.dtype)
 
         return end(step.source, Base.SOURCE), end(step.target, Base.TARGET)
+
+
+def _run_all(runs: Sequence[Callable[[], None]]) -> None:
+    for run in runs:
+        run()
 
 
 def _kind(binding: Binding | None, base: Base, *, storing: bool) -> _ArrayKind | None:

@@ -9,7 +9,7 @@ from distfft.callbacks.expression import Node
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.elements import DType
 from distfft.geometry.strides import Order, lay_out
-from distfft.planning.problem import Operation
+from distfft.planning.operation import Operation
 
 
 class Base(IntEnum):

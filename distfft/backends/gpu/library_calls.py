@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from distfft.backends.gpu.ends import End, Piece
 from distfft.backends.gpu.vendor import Transform
-from distfft.planning.problem import Operation
+from distfft.planning.operation import Operation
 
 MOST_AXES = 3
 
@@ -28,7 +28,7 @@ class LibraryCall(NamedTuple):
 
 def library_call(operations: Sequence[Operation], source: End, target: End, *, in_place: bool) -> LibraryCall | None:
     """None if the library cannot go straight from the one array to the other."""
-    ends, real = (source, target), next((operation for operation in operations if operation.reshapes), None)
+    ends, real = (source, target), next((operation for operation in operations if operation.is_real), None)
     if not all(end.is_dense or (in_place and end.dtype.kind == "f") for end in ends):
         return None
     lengths = {operation.axis: operation.length for operation in operations}

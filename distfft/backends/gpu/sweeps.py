@@ -10,17 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distfft.backends.gpu.embedding import embedded
 from distfft.backends.gpu.ends import Base, End, Piece
-from distfft.backends.gpu.kernels.copies import copy_launches
+from distfft.backends.gpu.kernels.copies import copy_launches, pick_launches
 from distfft.backends.gpu.kernels.launch import Launch
 from distfft.backends.gpu.kernels.lines import Lines, line_launches
 from distfft.backends.gpu.kernels.pairs import UNCACHED_BYTES, Pair, paired
 from distfft.backends.gpu.library_calls import MOST_AXES, LibraryCall, library_call
-from distfft.backends.gpu.units import Abilities, Operations, split_into_units
+from distfft.backends.gpu.units import Abilities, Operations, as_one_kernel, split_into_units
 from distfft.callbacks.expression import Node
-from distfft.geometry.box import Box
-from distfft.geometry.strides import Order, lay_out
-from distfft.planning.problem import Operation
+from distfft.geometry.box import Box, with_length
+from distfft.geometry.elements import DType
+from distfft.geometry.strides import Order, lay_out, round_up
+from distfft.planning.operation import Operation
 
 # Scratch takes this share of a box, but no less than keeps a device busy.
 CHUNKS, LEAST_CHUNK_BYTES = 8, 2**24
@@ -36,9 +38,23 @@ class Sweeps(NamedTuple):
 
 
 def plan_sweeps(source: End, target: End, operations: Operations, overlapping: bool, abilities: Abilities) -> Sweeps:
-    """`overlapping` ends hold each line in the same place."""
+    """`overlapping` ends hold each line in the same place.
+
+    An operation that is not plain comes alone, and so does a filter's pair of opposite ones.
+    """
     if not operations:
         return Sweeps(list(_copy(source, target)), 0)
+    first = operations[0]
+    if first.inverse != operations[-1].inverse:
+        filtering = Lines.whole(first)._replace(filters=True)
+        return Sweeps(list(line_launches(filtering, source, target, abilities.shared_bytes)), 0)
+    if not first.is_plain:
+        lines = as_one_kernel(first, source, abilities)
+        return (
+            Sweeps(list(line_launches(lines, source, target, abilities.shared_bytes)), 0)
+            if lines
+            else _embedded(first, source, target)
+        )
     planner = _Planner(source, operations, target, overlapping, abilities)
     if abilities.generates != "always" and not planner.outruns_library and (direct := planner.in_one_call()):
         return Sweeps([direct], 0)
@@ -51,7 +67,7 @@ class _Planner:
     ) -> None:
         self.source, self.operations, self.target = source, operations, target
         self.overlapping, self.abilities = overlapping, abilities
-        self.real = next((operation for operation in operations if operation.reshapes), None)
+        self.real = next((operation for operation in operations if operation.is_real), None)
         self.spectral = source if self.real and self.real.inverse else target
         self.dtype = np.promote_types(operations[0].dtype_in, np.complex64)
         self.units = split_into_units(operations, source, abilities)
@@ -87,9 +103,11 @@ class _Planner:
                 return Sweeps(list(self._through(source, home.plain, target)), 0)
         sweeps: list[Sweep] = []
         size = 0
-        for source, target in self._chunks():
+        for source, target in _chunks(
+            self.source, self.target, self.operations, self.spectral.box.volume * self.dtype.itemsize
+        ):
             box = (source if self.spectral is self.source else target).box
-            work = min((self._scratch(box, order) for order in self._orders()), key=self._library_runs)
+            work = min((_scratch(box, order, self.dtype) for order in self._orders()), key=self._library_runs)
             sweeps += self._through(source, work, target)
             size = max(size, box.volume * self.dtype.itemsize)
         return Sweeps(sweeps, size)
@@ -107,12 +125,12 @@ class _Planner:
             if not isinstance(unit, Lines):
                 call = library_call(unit, *self._views(unit, work), in_place=True)
                 # A real line must lie in the place of its half spectrum.
-                fits = not any(op.reshapes and work.main.strides[op.axis] != self.dtype.itemsize for op in unit)
+                fits = not any(op.is_real and work.main.strides[op.axis] != self.dtype.itemsize for op in unit)
                 runs += math.inf if not fits else 0 if unit[0].length == 1 else call.runs if call else math.inf
         return runs
 
     def _views(self, unit: Operations, work: End) -> tuple[End, End]:
-        if not unit[0].reshapes:
+        if not unit[0].is_real:
             return work, work
         return (work, work.as_real(unit[0])) if unit[0].inverse else (work.as_real(unit[0]), work)
 
@@ -125,24 +143,6 @@ class _Planner:
             return [natural, (*others, *reversed(library))]
         # The real axis is then a call of its own, and a batch axis to the others.
         return [natural, (*library[:-1], *others, *library[-1:]), (*others, *library)]
-
-    def _scratch(self, box: Box, order: Order) -> End:
-        return End.of(
-            Piece(box, Base.SCRATCH, 0, lay_out(box.shape, order, self.dtype.itemsize, pad=False)[0]), self.dtype
-        )
-
-    def _chunks(self) -> Iterator[tuple[End, End]]:
-        box, done = self.spectral.box, {operation.axis for operation in self.operations}
-        free = [axis for axis in self.source.main.order if axis not in done]
-        if not free:
-            yield self.source, self.target
-            return
-        axis = max(free, key=lambda axis: min(box.shape[axis], CHUNKS))
-        count = min(CHUNKS, max(1, box.volume * self.dtype.itemsize // LEAST_CHUNK_BYTES))
-        step = -(-box.shape[axis] // count)
-        for lower in range(box.lower[axis], box.upper[axis], step):
-            bounds = lower, min(lower + step, box.upper[axis])
-            yield self.source.along(axis, *bounds), self.target.along(axis, *bounds)
 
     def _through(self, source: End, work: End, target: End) -> Iterator[Sweep]:
         here, left, limit = source, list(self.units), self.abilities.shared_bytes
@@ -179,6 +179,46 @@ class _Planner:
                     yield call
             here = after
         yield from _copy(here, target)
+
+
+def _scratch(box: Box, order: Order, dtype: DType, offset: int = 0) -> End:
+    return End.of(Piece(box, Base.SCRATCH, offset, lay_out(box.shape, order, dtype.itemsize, pad=False)[0]), dtype)
+
+
+def _chunks(source: End, target: End, operations: Operations, size: int) -> Iterator[tuple[End, End]]:
+    """`size` is what the whole box would take of scratch memory."""
+    box, done = source.box, {operation.axis for operation in operations}
+    free = [axis for axis in source.main.order if axis not in done]
+    if not free:
+        yield source, target
+        return
+    axis = max(free, key=lambda axis: min(box.shape[axis], CHUNKS))
+    step = -(-box.shape[axis] // min(CHUNKS, max(1, size // LEAST_CHUNK_BYTES)))
+    for lower in range(box.lower[axis], box.upper[axis], step):
+        bounds = lower, min(lower + step, box.upper[axis])
+        yield source.along(axis, *bounds), target.along(axis, *bounds)
+
+
+def _embedded(operation: Operation, whole_source: End, whole_target: End) -> Sweeps:
+    before, transform, after = embedded(operation)
+    axis, sweeps, size = operation.axis, list[Sweep](), 0
+    order = (*(other for other in whole_source.main.order if other != axis), axis)
+    widened = whole_source.box.volume // operation.length_in * transform.line_bytes
+    for source, target in _chunks(whole_source, whole_target, (operation,), widened):
+        work = _scratch(
+            Box(source.box.lower, with_length(source.box.upper, axis, transform.length)), order, transform.dtype
+        )
+        start = round_up(work.box.volume * work.dtype.itemsize)
+        # Picking needs a whole line in one array, and would call a callback twice.
+        reading, writing = (
+            end if len(end.pieces) == 1 and not end.nodes else _scratch(end.box, order, dtype, start)
+            for end, dtype in ((source, operation.dtype_in), (target, operation.dtype_out))
+        )
+        sweeps += [*_copy(source, reading), *pick_launches(reading, work, before)]
+        sweeps += filter(None, [library_call((transform,), work, work, in_place=True)])
+        sweeps += [*pick_launches(work, writing, after), *_copy(writing, target)]
+        size = max(size, start + max(end.box.volume * end.dtype.itemsize for end in (reading, writing)))
+    return Sweeps(sweeps, size)
 
 
 def _copy(source: End, target: End) -> Iterator[Launch]:

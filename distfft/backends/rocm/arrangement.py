@@ -45,6 +45,8 @@ def refusal(problem: Problem) -> str | None:
     """Why rocFFT cannot run this as one plan."""
     if len(problem.operations) > MOST_AXES:
         return f"rocFFT's plans have at most {MOST_AXES} dimensions"
+    if not all(operation.is_plain for operation in problem.operations):
+        return "rocFFT has no cosine, sine or truncated transforms"
     if not problem.operations or problem.operations[0].length == 1:
         return "the transform's last length is 1"
     return None

@@ -48,11 +48,11 @@ class Launch:
     shared_bytes: int = 0
     lines_per_block: int = 0
     registers: int = 0  # that a thread should get by with
-    twiddles: NDArray[Any] | None = None
+    twiddles: NDArray[Any] | None = None  # or a copy's picks
 
     @property
     def code(self) -> str:
-        if self.twiddles is None:
+        if not self.lines_per_block:
             return _complete(self.body, [self])
         return entry_source("one_axis", {"only": self})
 

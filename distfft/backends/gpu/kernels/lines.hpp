@@ -52,22 +52,38 @@ struct Seat {
 template <class T> struct alignas(2 * sizeof(T)) Pair { T first, second; };
 
 // An inverse transform is a forward one with the parts exchanged on the way in and out.
-INLINE Value oriented(Value value) { return INVERSE ? Value{value.im, value.re} : value; }
+INLINE Value exchanged(Value value) { return {value.im, value.re}; }
+INLINE Value oriented(Value value) { return INVERSE ? exchanged(value) : value; }
 
 // A spare seat reads another's line, but a C++ callback might count its calls. Asked before each load, this would
 // make a thread wait for one element before it requests the next.
 template <int END>
 INLINE bool may_load(const Seat<END>& seat) { return !FOREIGN_LOAD || seat.used; }
 
+// A truncated spectrum keeps HEAD modes from the start of the full one, and TAIL from its end.
+INLINE bool is_dropped(int position) { return position >= HEAD && position < FULL - TAIL; }
+INLINE int kept_position(int position) { return position < HEAD ? position : position - (FULL - KEPT); }
+
 INLINE auto load(const Arguments& a, Seat<SOURCE>& seat, int position) {
-    Stored stored = *seat.element<const Stored>(a, position);
-    return on_load(stored, seat.at, a.lower, a.load);
+    constexpr bool pads = INVERSE && TRUNCATED;
+    bool dropped = pads && is_dropped(position);
+    Stored stored = *seat.element<const Stored>(a, dropped ? 0 : pads ? kept_position(position) : position);
+    typedef decltype(on_load(stored, seat.at, a.lower, a.load)) Loaded;
+    if (FOREIGN_LOAD && dropped) return Loaded{};
+    Loaded value = on_load(stored, seat.at, a.lower, a.load);
+    return dropped ? Loaded{} : value;
 }
 
 template <class T>
 INLINE void store(const Arguments& a, Seat<TARGET>& seat, int position, T value) {
-    Result* where = seat.element<Result>(a, position);
+    constexpr bool trims = !INVERSE && TRUNCATED;
+    if (trims && is_dropped(position)) return;
+    Result* where = seat.element<Result>(a, trims ? kept_position(position) : position);
+#if FILTER
+    *where = exchanged(value);
+#else
     *where = on_store(value, seat.at, a.lower, a.store);
+#endif
 }
 
 INLINE Value first_input(const Arguments& a, Seat<SOURCE>& seat, const Value* shared, const Value* turns, int k) {
@@ -124,10 +140,11 @@ INLINE void twiddle(Value (&values)[RADIX], const Value* powers) {
 }
 
 // DONE is the product of the earlier radices. Each stage's twiddles follow those before it, and `turns` come last.
-template <int DONE, int RADIX, int... LATER>
+// A filter runs them all twice, with the store function between, and the second time is the way BACK.
+template <bool BACK, int DONE, int RADIX, int... LATER>
 INLINE void stages(const Arguments& a, Share lines, Value* shared) {
     constexpr bool first = DONE == 1, last = sizeof...(LATER) == 0;
-    constexpr bool from_shared = !first || TO_REAL, to_shared = !last || (FROM_REAL && HALVED);
+    constexpr bool from_shared = !first || TO_REAL || BACK, to_shared = !last || (FROM_REAL && HALVED) || (FILTER && !BACK);
     constexpr int COUNT = N / RADIX;
     constexpr bool regular = COUNT % (SKEW + !SKEW) == 0 || SKEW % COUNT == 0;  // slots are then a constant apart
     const Value *twiddles = (const Value*)a.twiddles + DONE - 1, *turns = (const Value*)a.twiddles + N - 1;
@@ -141,7 +158,7 @@ INLINE void stages(const Arguments& a, Share lines, Value* shared) {
         }
 #pragma unroll
         for (int r = 0; r < RADIX; r++)
-            if constexpr (first) values[e][r] = first_input(a, seat, shared, turns, j + r * COUNT);
+            if constexpr (first && !BACK) values[e][r] = first_input(a, seat, shared, turns, j + r * COUNT);
             else values[e][r] = shared[regular ? seat.slot(j) + spread(r * COUNT) : seat.slot(j + r * COUNT)];
     });
     if (from_shared && to_shared) __syncthreads();
@@ -158,6 +175,12 @@ INLINE void stages(const Arguments& a, Share lines, Value* shared) {
 #pragma unroll
         for (int r = 0; r < RADIX; r++) {
             int base = last ? j : j / DONE * DONE * RADIX + j % DONE, k = base + r * DONE;
+#if FILTER
+            if constexpr (last && !BACK) {
+                seat.at[LINE] = k;
+                values[e][r] = exchanged(on_store(values[e][r], seat.at, a.lower, a.store));
+            }
+#endif
             if constexpr (to_shared) {
                 shared[seat.slot(base) + spread(r * DONE)] = values[e][r];
             } else if constexpr (first) {
@@ -169,7 +192,7 @@ INLINE void stages(const Arguments& a, Share lines, Value* shared) {
         }
     });
     if (to_shared) __syncthreads();
-    if constexpr (!last) stages<DONE * RADIX, LATER...>(a, lines, shared);
+    if constexpr (!last) stages<BACK, DONE * RADIX, LATER...>(a, lines, shared);
 }
 
 INLINE void transform(const Arguments& a, Share lines, Value* shared) {
@@ -183,7 +206,8 @@ INLINE void transform(const Arguments& a, Share lines, Value* shared) {
         });
     __syncthreads();
 #endif
-    stages<1, RADICES>(a, lines, shared);
+    stages<false, 1, RADICES>(a, lines, shared);
+    if constexpr (FILTER) stages<true, 1, RADICES>(a, lines, shared);
 #if FROM_REAL && HALVED
     Seat<TARGET> writer(a, lines);
     const Value* turns = (const Value*)a.twiddles + N - 1;

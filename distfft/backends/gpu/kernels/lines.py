@@ -16,7 +16,7 @@ from distfft.backends.gpu.kernels.launch import Digit, Launch, header, kernel_so
 from distfft.backends.gpu.kernels.line_shapes import line_shape
 from distfft.callbacks.expression import NOTHING
 from distfft.geometry.elements import DType
-from distfft.planning.problem import Operation
+from distfft.planning.operation import Operation
 
 
 class Lines(NamedTuple):
@@ -30,10 +30,11 @@ class Lines(NamedTuple):
     points: int
     repeats: int = 1
     first_half: bool = False
+    filters: bool = False  # goes on through the target's expression and the inverse operation
 
     @classmethod
     def whole(cls, operation: Operation) -> "Lines":
-        halved = operation.kind == "rfft" and operation.length % 2 == 0
+        halved = operation.is_real and operation.length % 2 == 0
         return cls(operation, operation.length // 2 if halved else operation.length)
 
     @property
@@ -78,12 +79,18 @@ def _launch(lines: Lines, source: End, target: End, shared_limit: int, block: in
     stride = max((distance for distance, crosswise in zip(along, across, strict=True) if crosswise), default=0)
     shape = line_shape(lines.points, lines.dtype.itemsize, stride, shared_limit, block, interleaved=all(across))
     assert shape is not None
-    length = operation.length if operation.kind == "rfft" else lines.points
+    length = operation.length if operation.is_real else lines.points
     settings: dict[str, object] = {
         "POINTS": lines.points,
         "LENGTH": length,
-        "REAL": operation.kind == "rfft",
+        "REAL": operation.is_real,
         "INVERSE": operation.inverse,
+        "FILTER": lines.filters,
+        "TRUNCATED": operation.truncates,
+        "FULL": operation.untruncated.spectrum_length * operation.truncates,
+        "KEPT": operation.spectrum_length * operation.truncates,
+        "HEAD": operation.kept[0] * operation.truncates,
+        "TAIL": operation.kept[1] * operation.truncates,
         "SPLIT": lines.repeats > 1,
         "TURNED": lines.first_half,
         "RADICES": ", ".join(map(str, shape.radices)),

@@ -1,0 +1,57 @@
+import re
+
+import numpy as np
+import pytest
+from drawing import DTYPES, draw, draw_values, numpy_forward
+from holding import assert_holds, check_both_ways, parts
+
+import distfft
+from distfft.planning import long_lines
+from distfft.testing import op_callback, random_bricks
+
+pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.backends("cpu", "cuda", "rocm")]
+
+
+@pytest.fixture(autouse=True)
+def _short_lines_too(monkeypatch):
+    monkeypatch.setattr(long_lines, "LEAST_LENGTH", 16)
+
+
+def ramp(value, at, data):
+    return value * (1 + at.index[-1] % 3)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_lines(seed, comm, engine):
+    rng = np.random.default_rng([seed, comm.size])
+    length, dtype = [1024, 1009, 30 * 37, 2 * 503, 17, 41**2][seed % 6], draw(rng, DTYPES)
+    shape, axes = draw(rng, [((length,), (0,)), ((1, length), (0, 1)), ((length, 2), (0,))][: 2 + (comm.size > 3)])
+    bricks = draw(rng, [None, None, random_bricks(shape, seed)])
+    options = {"space": bricks, "spectrum": draw(rng, [None, "any"]), "transport": draw(rng, [None, "mpi"])}
+    with distfft.plan(shape, dtype, axes=axes, **options) as fft:
+        assert bricks is not None or "stays spread" in fft.explain()
+        check_both_ways(fft, axes, scale=0.5)
+        whole = draw_values(rng, shape, dtype)
+        expected = numpy_forward(whole * (1 + np.indices(shape)[-1] % 3), axes)
+        y = fft.forward(
+            parts(fft.space, whole), load=ramp, store=op_callback("multiply", 2, "source", direction="store")
+        )
+        assert_holds(fft.spectrum, y, 2 * expected)
+
+
+@pytest.mark.parametrize("length", [1200, 1201])
+def test_in_place_strided_and_filtered(length):
+    whole = draw_values(np.random.default_rng(0), (length,), complex)
+    with distfft.plan((length,), complex) as fft:
+        x = np.repeat(whole[fft.space.slices], 2)[::2]
+        assert_holds(fft.spectrum, fft.forward(x, x), np.fft.fft(whole))
+        assert_holds(fft.space, fft.inverse(x, x), whole)
+        assert_holds(fft.space, fft.filter(x, lambda value, at, data: 2 * value), 2 * whole)
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype", "shares"), [(2**30, complex, 2.2), (2**30, float, 6), (2**30 - 35, complex, 13)]
+)
+def test_memory_stays_distributed(length, dtype, shares):
+    text = distfft.explain((length,), dtype, ranks=256, ranks_per_node=16)
+    assert float(re.search(r"workspace per rank: ([\d.]+) MiB", text)[1]) <= shares * 64
