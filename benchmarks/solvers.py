@@ -101,7 +101,7 @@ def line(options) -> None:
 
 
 class PeerFlow:
-    """The example's method on mpi4py-fft in its fastest mode, with NumPy working in place."""
+    """The example's equations and time steps on mpi4py-fft in its fastest mode, with NumPy working in place."""
 
     def __init__(self, shape) -> None:
         from mpi4py_fft import PFFT

@@ -49,6 +49,11 @@ class Node(NamedTuple):
     code: ForeignCode | None = None
 
 
+def index_axes(nodes: Sequence[Node]) -> set[int]:
+    used = {arg for node in nodes for arg in node.args}
+    return {node.slot for number, node in enumerate(nodes) if node.op == "index" and number in used}
+
+
 def shifted_index(nodes: Sequence[Node], number: int) -> tuple[int, int | None] | None:
     """If that node is an index, perhaps less a constant as `at.local` is: those two nodes."""
     node = nodes[number]

@@ -24,6 +24,7 @@ UFUNCS = frozenset(
 SUPPORTED = "write it with arithmetic, comparisons, NumPy ufuncs, np.where, .real, .imag, .astype and np.conj"
 
 
+@cache
 def compiled_dtype(dtype: DType) -> DType:
     """The nearest type that compiled code has."""
     if dtype.kind not in "biufc" or dtype.char in "gG":
@@ -126,6 +127,8 @@ def lift(expression: Expression, operand: Any, dtype: DType) -> Symbol:
     if isinstance(operand, Symbol):
         if operand.expression is not expression:
             raise CallbackError("a value was kept from an earlier call of the callback; compute it afresh each time")
+        if operand.dtype == dtype:
+            return operand
         node = operand.node
     else:
         # A real constant stays real up to the cast, so that back ends can multiply by it without a complex product.

@@ -32,7 +32,7 @@ def check(function, dtype, data=None):
     values = sample_values(dtype)
     expression, got, start = traced(function, data, dtype), np.empty_like(values), np.array(PLACE.box.lower)
     parameters = pack_parameters(expression)
-    kernel = line_kernel(tuple(expression.nodes)).ctypes
+    kernel = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(line_kernel(tuple(expression.nodes), 1))
     kernel(values.ctypes.data, got.ctypes.data, len(values), start.ctypes.data, 1, ctypes.addressof(parameters))
     with np.errstate(all="ignore"):
         expected = np.broadcast_to(function(values, AT, data), values.shape).astype(dtype)

@@ -20,6 +20,7 @@ from distfft.callbacks.tracing import trace
 from distfft.geometry.box import Box
 from distfft.geometry.elements import computed_as
 from distfft.geometry.strides import lay_out
+from distfft.planning.operation import Operation
 from distfft.planning.problem import Problem
 from distfft.testing import op_callback
 
@@ -98,6 +99,21 @@ def test_transforms(target, shape, dtype, cut, generates, inverse):
         check(target, spectrum, space, tuple(each.reversed() for each in reversed(problem.operations)), generates)
     else:
         check(target, space, spectrum, problem.operations, generates)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("fft", "F"), ("rfft", "d"), ("dct2", "f"), ("dst4", "D")])
+@pytest.mark.parametrize("inverse", [False, True])
+def test_truncated_and_mirrored_transforms(target, kind, dtype, inverse):
+    operation = Operation(1, kind, 48, 32, np.dtype(dtype), inverse)
+    source = end((6, operation.length_in), operation.dtype_in, Base.SOURCE)
+    check(target, source, end((6, operation.length_out), operation.dtype_out, Base.TARGET), (operation,))
+
+
+@pytest.mark.parametrize("length", [8, 512])
+def test_a_filter_in_one_kernel(target, length):
+    operation, source = Operation(0, "fft", length, length, np.dtype("F")), end((length, 12), "F", Base.ZERO)
+    goal = source._replace(nodes=nodes_of(FUNCTIONS["wave numbers"], "F"))
+    assert len(check(target, source, goal, (operation, operation.reversed()))) == 1
 
 
 def test_two_axes_in_one_kernel(target):

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.backends import Binding
-from distfft.backends.cpu.compiling import compiled_loop, line_kernel
+from distfft.backends.cpu.compiling import compiled_loop
 from distfft.backends.cpu.emit import pack_parameters
 from distfft.backends.cpu.engine import Engine, LineGroup, LineTransform
 from distfft.backends.cpu.foreign import foreign_kernels
 from distfft.backends.cpu.mkl_engine import MklEngine, find_mkl
-from distfft.backends.cpu.program import End, Program
+from distfft.backends.cpu.program import End, Kernel, Program
 from distfft.backends.cpu.scipy_engine import ScipyEngine
 from distfft.backends.cpu.threads import run_together, shares_of
 from distfft.backends.cpu.tiles import Access, tile_pass
@@ -48,7 +48,7 @@ class _ArrayKind(NamedTuple):
     strides: Shape
     itemsize: int
     aligned: bool
-    kernel: int
+    kernel: Kernel
     tile_kernel: int = 0  # only a C++ callback has one
 
 
@@ -130,7 +130,7 @@ class CpuBackend:
         """
         source_array, target_array = (binding.array.ctypes.data if binding else 0 for binding in (source, target))
         in_place = source_array == target_array if source and target else step.in_place
-        key = _kind(source), _kind(target), line_kernel(tuple(pointwise.nodes)).address if pointwise else 0, in_place
+        key = _kind(source), _kind(target), tuple(pointwise.nodes) if pointwise else (), in_place
         known = self._programs.setdefault(step, {})
         programs = known[key] = known.pop(key) if key in known else self._build(step, *key, arenas)
         if len(known) > KEPT_PROGRAMS:
@@ -158,7 +158,7 @@ class CpuBackend:
         step: Pass,
         source: _ArrayKind | None,
         target: _ArrayKind | None,
-        pointwise: int,
+        pointwise: Kernel,
         in_place: bool,
         arenas: Mapping[Arena, int],
     ) -> list[Program]:
@@ -199,7 +199,7 @@ def _kind(binding: Binding | None) -> _ArrayKind | None:
     if expression and expression.foreign:
         itemsize = computed_as(expression.foreign.element).itemsize
         return _ArrayKind(array.strides, itemsize, False, *foreign_kernels(expression.foreign))
-    kernel = line_kernel(tuple(expression.nodes)).address if expression else 0
+    kernel = tuple(expression.nodes) if expression else ()
     return _ArrayKind(array.strides, array.itemsize, _is_aligned(array), kernel)
 
 
@@ -225,7 +225,7 @@ def _end(
     port: Port, kind: _ArrayKind | None, arenas: Mapping[Arena, int], *, direct: bool, cold: bool, loading: bool
 ) -> End:
     if kind:
-        access = Access(kind.strides, kind.itemsize, kind.kernel != 0)
+        access = Access(kind.strides, kind.itemsize, bool(kind.kernel))
         # A C++ callback reaches the array itself, so the loop is given none of it. Streaming moves 4 bytes at least.
         box = Box(port.origin, port.origin if kind.tile_kernel else port.box.upper)
         return End(
@@ -238,5 +238,5 @@ def _end(
         )
     assert isinstance(port.memory, tuple)
     segments = tuple((arenas[segment.arena] + segment.offset, segment.box, segment.strides) for segment in port.memory)
-    kernel = line_kernel(conversion(*(port.stored, port.dtype)[:: 1 if loading else -1])).address if port.narrow else 0
+    kernel = conversion(*(port.stored, port.dtype)[:: 1 if loading else -1]) if port.narrow else ()
     return End(segments, _usual_access(port), direct, cold, kernel)

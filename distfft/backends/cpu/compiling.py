@@ -14,7 +14,7 @@ from typing import Any
 
 from distfft.backends.cpu.emit import line_source
 from distfft.backends.disk_cache import cache_folder, save
-from distfft.callbacks.expression import Node
+from distfft.callbacks.expression import Node, index_axes
 from distfft.errors import CallbackError
 
 _LOOP_SOURCE = (
@@ -31,12 +31,17 @@ def compiled_loop() -> Callable[..., int]:
     return loop
 
 
+def line_kernel(nodes: tuple[Node, ...], axis: int) -> int:
+    """Its address."""
+    return _line_kernel(nodes, axis if axis in index_axes(nodes) else None).address
+
+
 @cache
-def line_kernel(nodes: tuple[Node, ...]) -> Any:
+def _line_kernel(nodes: tuple[Node, ...], axis: int | None) -> Any:
     from numba.core.errors import NumbaError
 
     try:
-        return _compile(line_source(nodes), arguments=6)
+        return _compile(line_source(nodes, axis), arguments=6)
     except NumbaError as error:
         raise CallbackError(f"the callback uses an operation on a type that cannot be compiled: {error}") from error
 

@@ -16,8 +16,11 @@ _NO_PARAMETERS = ctypes.create_string_buffer(1)
 _OWN_FUNCTIONS = {"expm1", "float_power", "floor_divide", "fmod", "left_shift", "power", "right_shift", "sign", "tanh"}
 
 
-def line_source(nodes: Sequence[Node]) -> str:
-    """Defines `entry(source, target, count, start, axis, parameters)`, where `start` points to the global index."""
+def line_source(nodes: Sequence[Node], axis: int | None) -> str:
+    """Defines `entry(source, target, count, start, axis, parameters)`, where `start` points to the global index.
+
+    The line's axis is compiled in, so that what depends only on the others is computed once.
+    """
     before, within = [], []
     # For the usual case, in which the loop can be vectorised: lines to replace, and the tests that allow it.
     quicker: dict[str, str] = {}
@@ -30,13 +33,13 @@ def line_source(nodes: Sequence[Node]) -> str:
             before.append(f"{name} = pointer(parameters + {node.slot * _CONSTANT_BYTES}, {dtype})[0]")
         elif node.op == "index":
             before.append(f"first{number} = pointer(start, int64)[{node.slot}]")
-            within.append(f"{name} = first{number} + j * (axis == {node.slot})")
+            within.append(f"{name} = first{number}" + " + j" * (node.slot == axis))
         elif node.op == "lookup":
             count = len(node.args)
             before += [f"w{word + k} = pointer(parameters, int64)[{word + k}]" for k in range(1 + 2 * count)]
             terms = [f"wrap(v{arg}, w{word + 1 + k}) * w{word + 1 + count + k}" for k, arg in enumerate(node.args)]
             within.append(f"{name} = pointer(w{word} + {' + '.join(terms)}, {dtype})[0]")
-            if walk := _walk(node, nodes, word):
+            if walk := _walk(node, nodes, word, axis):
                 before.append(f"a{number}, s{number} = w{word} + {walk[0]}, {walk[1]}")
                 quicker[within[-1]] = f"{name} = pointer(a{number} + j * s{number}, {dtype})[0]"
                 tests += walk[2]
@@ -60,7 +63,7 @@ def line_source(nodes: Sequence[Node]) -> str:
     )
 
 
-def _walk(lookup: Node, nodes: Sequence[Node], word: int) -> tuple[str, str, list[str]] | None:
+def _walk(lookup: Node, nodes: Sequence[Node], word: int, axis: int | None) -> tuple[str, str, list[str]] | None:
     """For a table that is read in steps along the line: the first offset, the step, and that no index is negative."""
     firsts, steps, tests = [], [], []
     for stride, arg in enumerate(lookup.args, word + 1 + len(lookup.args)):
@@ -68,9 +71,9 @@ def _walk(lookup: Node, nodes: Sequence[Node], word: int) -> tuple[str, str, lis
             return None
         first = f"first{found[0]}" if found[1] is None else f"(first{found[0]} - v{found[1]})"
         firsts.append(f"{first} * w{stride}")
-        steps.append(f"(axis == {nodes[found[0]].slot}) * w{stride}")
+        steps += [f"w{stride}"] * (nodes[found[0]].slot == axis)
         tests.append(f"{first} >= 0")
-    return " + ".join(firsts), " + ".join(steps), tests
+    return " + ".join(firsts), " + ".join(steps) or "0", tests
 
 
 def _loop(body: list[str]) -> list[str]:

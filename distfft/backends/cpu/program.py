@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distfft.backends.cpu.compiling import line_kernel
 from distfft.backends.cpu.engine import LineGroup, LineTransform
 from distfft.backends.cpu.jobs import PASS, SWEEP
 from distfft.backends.cpu.tiles import Access, Sweep, Tiling
+from distfft.callbacks.expression import Node
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planning.steps import Pass
+
+# An expression to compile for the lines' axis, or the address of a C++ callback's loop.
+Kernel = tuple[Node, ...] | int
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class End:
     access: Access
     direct: bool
     cold: bool
-    kernel: int = 0
+    kernel: Kernel = ()
     tile_kernel: int = 0
     is_block: bool = False
 
@@ -39,7 +44,7 @@ class Program:
         target: End,
         scratch: NDArray[np.uint8],
         plan_lines: Callable[[LineGroup], LineTransform],
-        pointwise: int = 0,
+        pointwise: Kernel,
     ) -> None:
         """`pointwise` is the kernel of the pass's filter or twiddles."""
         self._scratch = scratch
@@ -119,16 +124,20 @@ class Program:
             writes_in_place = sweep.shift > 0 and sweep.pitch >= 4 * CACHE_LINE
             target = replace(target, direct=target.direct and writes_in_place)
         kernel_rows = rows + sweep.rows_bytes
-        self._write_end(record["source"], source, reads_in_place, rows + sweep.shift, kernel_rows)
-        self._write_end(record["target"], target, writes_in_place, rows, kernel_rows + sweep.kernel_rows_bytes)
+        self._write_end(record["source"], sweep.axis, source, reads_in_place, rows + sweep.shift, kernel_rows)
+        self._write_end(
+            record["target"], sweep.axis, target, writes_in_place, rows, kernel_rows + sweep.kernel_rows_bytes
+        )
         for written, end in (record["source"], source), (record["target"], target):
             if operation and end.tile_kernel and (faster := end.access.faster_than([sweep.axis], sweep.tile)):
                 written["kernel"], written["tile_kernel"], written["across"] = 0, end.tile_kernel, faster[0]
 
-    def _write_end(self, record: Any, end: End, engine_can: bool, rows: int, kernel_rows: int) -> None:
+    def _write_end(self, record: Any, axis: int, end: End, engine_can: bool, rows: int, kernel_rows: int) -> None:
         table = np.array([(address, *box.lower, *box.upper, *strides) for address, box, strides in end.segments])
         self._tables.append(table)
         record["segments"], record["segment_count"], record["is_block"] = table.ctypes.data, len(table), end.is_block
-        record["itemsize"], record["cold"], record["kernel"] = end.access.itemsize, end.cold, end.kernel
-        record["direct"] = end.direct and (engine_can or end.kernel != 0)
+        record["itemsize"], record["cold"] = end.access.itemsize, end.cold
+        if end.kernel:
+            record["kernel"] = end.kernel if isinstance(end.kernel, int) else line_kernel(end.kernel, axis)
+        record["direct"] = end.direct and (engine_can or bool(end.kernel))
         record["rows"], record["kernel_rows"] = rows, kernel_rows

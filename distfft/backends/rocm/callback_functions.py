@@ -4,10 +4,11 @@ from functools import cache
 
 from distfft.backends.gpu.compiling import compiled
 from distfft.backends.gpu.device import Device
-from distfft.backends.gpu.kernels.expressions import Nodes, function_source, index_axes
+from distfft.backends.gpu.kernels.expressions import Nodes, function_source
 from distfft.backends.gpu.kernels.launch import header
 from distfft.backends.rocm.hip_runtime import hip_runtime
 from distfft.backends.rocm.rocfft import rocfft
+from distfft.callbacks.expression import index_axes
 
 # Earlier versions apply a callback once per stage, and later ones refuse function pointers with bricks.
 VERSIONS_FROM, VERSIONS_BEFORE = (1, 0, 36), (1, 0, 41)

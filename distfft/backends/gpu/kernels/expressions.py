@@ -7,7 +7,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distfft.callbacks.expression import Expression, Node
+from distfft.callbacks.expression import Expression, Node, index_axes
 from distfft.callbacks.foreign import ORIGIN
 from distfft.geometry.elements import DType
 from distfft.geometry.strides import round_up
@@ -27,11 +27,6 @@ def takes_parameters(nodes: Nodes) -> bool:
 def is_plain(expression: Expression) -> bool:
     """Whether its parameters are all in the kernel's arguments."""
     return not expression.tables and SLOT_BYTES * len(expression.constants) <= MOST_INLINE_BYTES
-
-
-def index_axes(nodes: Nodes) -> set[int]:
-    used = {arg for node in nodes for arg in node.args}
-    return {node.slot for number, node in enumerate(nodes) if node.op == "index" and number in used}
 
 
 def function_source(

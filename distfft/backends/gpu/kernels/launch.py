@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from distfft.backends.foreign import sources as foreign
 from distfft.backends.gpu.ends import End
-from distfft.backends.gpu.kernels.expressions import SLOT_BYTES, function_source, index_axes
-from distfft.callbacks.expression import ForeignCode
+from distfft.backends.gpu.kernels.expressions import SLOT_BYTES, function_source
+from distfft.callbacks.expression import ForeignCode, index_axes
 from distfft.geometry.strides import round_up
 
 # Threads are numbered in 31 bits, and a tiled copy rounds two extents up.
