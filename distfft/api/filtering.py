@@ -11,6 +11,7 @@ from distfft.backends import Binding
 from distfft.callbacks.device_map import callback_map
 from distfft.callbacks.expression import Place
 from distfft.callbacks.foreign import Foreign
+from distfft.callbacks.forms import Function
 from distfft.callbacks.tracing import trace
 from distfft.errors import CallbackError
 from distfft.execution.blueprint import Blueprint
@@ -28,13 +29,18 @@ def with_free_spectrum(blueprint: Blueprint) -> Blueprint:
     return replace(blueprint, routes=tuple(map(free, blueprint.routes)))
 
 
-def filter_bindings(blueprint: Blueprint, space: Sides, spectrum: Sides, x: Any, callback: Any, out: Any) -> Bindings:
-    problem, backend = blueprint.problem, blueprint.backend
+def filter_callback(callback: Any, blueprint: Blueprint) -> tuple[Function, Any]:
+    """Its function, and its data as a device takes it."""
     if isinstance(callback, list | tuple):
         raise CallbackError("a filter takes one callback, for all bricks")
-    entry = callback_map(None, callback, [], [(Box((), ()), 0)], blueprint.rank, backend.adopt).get(0)
+    entry = callback_map(None, callback, [], [(Box((), ()), 0)], blueprint.rank, blueprint.backend.adopt).get(0)
     if entry is None or entry.store_fn is None or isinstance(entry.store_fn, Foreign):
         raise CallbackError("a filter needs a Python callback; there is no buffer for a C++ one to load or store")
+    return entry.store_fn, entry.store_data
+
+
+def filter_bindings(blueprint: Blueprint, space: Sides, spectrum: Sides, x: Any, callback: Any, out: Any) -> Bindings:
+    problem, backend, (function, data) = blueprint.problem, blueprint.backend, filter_callback(callback, blueprint)
     outputs, inputs = space.outputs("out", out), space.inputs("x", x)
     if any(isinstance(held, Interleaved) for held in inputs + outputs):
         raise CallbackError("callbacks cannot be used with planar data, as in rocFFT")
@@ -43,7 +49,7 @@ def filter_bindings(blueprint: Blueprint, space: Sides, spectrum: Sides, x: Any,
     bindings, dtype = bind(space, inputs, target, outputs, traced), problem.spectrum_dtype
     for brick, place in _spectral_bricks(blueprint, spectrum):
         scale = problem.norm_factor(inverse=False)
-        expression = trace(entry.store_fn, entry.store_data, place, stored=dtype, computed=dtype, scale=scale)
+        expression = trace(function, data, place, stored=dtype, computed=dtype, scale=scale)
         bindings[replace(brick, side="filter")] = Binding(None, expression)
     return bindings
 

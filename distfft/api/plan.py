@@ -13,7 +13,7 @@ from distfft.api.arguments import scale_from
 from distfft.api.arrays import check_device, in_buffer
 from distfft.api.binding import array_of, bind, placed, raw_devices, trace_call
 from distfft.api.fields import FieldSides, Sides
-from distfft.api.filtering import filter_bindings, is_free, with_free_spectrum
+from distfft.api.filtering import filter_bindings, filter_callback, is_free, with_free_spectrum
 from distfft.api.packs import Pack, batch_upper
 from distfft.api.planar import Interleaved
 from distfft.api.repeats import CheckedArrays, keep
@@ -28,8 +28,8 @@ from distfft.errors import CallbackError, DistFFTError
 from distfft.execution.blueprint import WORKSPACE_ALIGNMENT
 from distfft.execution.choosing import executor_for, schedule_executor
 from distfft.execution.executor import Action, Bindings, Executor
-from distfft.execution.long_line import LongLineExecutor
-from distfft.execution.native import NativeExecutor
+from distfft.execution.long_line.executor import LongLineExecutor
+from distfft.execution.native.executor import NativeExecutor
 from distfft.geometry.box import Shape
 from distfft.planning.steps import SideName
 
@@ -78,9 +78,11 @@ class Plan:
 
     def filter(self, x: Any, callback: Any, out: Any = None) -> Any:
         """Forward, the callback on each element of the spectrum, inverse. `out` may overlap `x`."""
-        if isinstance(self._executor, LongLineExecutor):
-            return self.inverse(self.forward(x, store=callback), out)
         call = f"filter on {self._name}"
+        if isinstance(self._executor, LongLineExecutor):
+            with self._agree(call):
+                filter_callback(callback, self._executor.blueprint)
+            return self.inverse(self.forward(x, store=callback), out)
         with self._lock:
             executor = self._filtering or self._start_filtering(call)
             with self._agree(call):

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -32,11 +33,14 @@ from distfft.planning.problem import Problem
 from distfft.transport import cores
 from distfft.transport.aborting import abort_on_uncaught_exceptions
 from distfft.transport.mpi import mpi
+from distfft.transport.network import rate_by_cores
 from distfft.transport.team import Team
 
 # A plan warns when it has to bring more than this onto a single rank.
 QUIET_GATHER_BYTES = 2**26
 MOST_DEVICES = 1024
+# In bytes per second and core, over TCP.
+BUSY_RATE = 4e8
 
 
 def plan(
@@ -120,6 +124,8 @@ def plan(
         blueprint = Blueprint(
             problem, routes, topology, team.rank, worker, links, team.node_of, borrows, narrow, choices
         )
+        if blueprint.delivery.chunks > 1 and not choices.chunks:
+            blueprint = replace(blueprint, overlap_pays=_overlap_pays(team, threads))
         team.plans_made += 1
         return Plan(
             Setting(f"plan {team.plans_made}", blueprint, team, own_equipment, seconds), layouts, given is not None
@@ -136,6 +142,11 @@ def plan(
             if team.rank == 0:
                 warnings.warn(f"one rank will hold all of {problem.shape}: {executor.gathers}", stacklevel=2)
     return made
+
+
+def _overlap_pays(team: Team, threads: int) -> bool:
+    """Collective. Cores that are busy moving the messages have no idle time to fill, and chunks then only cost."""
+    return rate_by_cores(team) / team.comm.allreduce(threads * team.node.size, mpi().MAX) < BUSY_RATE
 
 
 def _threads(wanted: int | None, team: Team) -> int:

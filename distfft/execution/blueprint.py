@@ -51,6 +51,7 @@ class Blueprint:
     borrows: bool = False  # its workspace, from the caller
     single_on_wire: bool = False
     choices: Choices = Choices()  # noqa: RUF009
+    overlap_pays: bool = True
 
     @cached_property
     def nodes(self) -> int:
@@ -67,7 +68,8 @@ class Blueprint:
         # Within a node the cores themselves move the messages, so there is nothing to overlap.
         usual = usual_delivery(self.legs, self.topology) if self.nodes > 1 else Delivery()
         combined = usual.combined if self.choices.combined is None else self.choices.combined
-        return Delivery(1 if combined else self.choices.chunks or usual.chunks, combined, narrow)
+        chunks = self.choices.chunks or (usual.chunks if self.overlap_pays else 1)
+        return Delivery(1 if combined else chunks, combined, narrow)
 
     @cached_property
     def legs(self) -> list[Route]:

@@ -9,13 +9,13 @@ from distfft.backends.gpu.device import Device
 from distfft.backends.rocm.arrangement import refusal
 from distfft.execution.blueprint import Blueprint
 from distfft.execution.executor import Executor
-from distfft.execution.folded_blueprint import FoldedBlueprint
 from distfft.execution.forecast import Network, forecast
+from distfft.execution.gpu.executor import DeviceExecutor
 from distfft.execution.linking import Equipment
-from distfft.execution.long_line import LongLineExecutor
-from distfft.execution.native import NativeExecutor, check_support
-from distfft.execution.native_blueprint import NativeBlueprint
-from distfft.execution.on_devices import DeviceExecutor
+from distfft.execution.long_line.blueprint import FoldedBlueprint
+from distfft.execution.long_line.executor import LongLineExecutor
+from distfft.execution.native.blueprint import NativeBlueprint
+from distfft.execution.native.executor import NativeExecutor, check_support
 from distfft.execution.on_host import HostExecutor
 from distfft.execution.report import report
 from distfft.transport.team import Team

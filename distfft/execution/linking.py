@@ -10,7 +10,7 @@ from distfft.backends.cuda.nccl import nccl
 from distfft.backends.gpu.backend import GpuBackend
 from distfft.errors import DistFFTError
 from distfft.execution.blueprint import Links
-from distfft.execution.carriers import GPU_AWARE_MPI, HOST_STAGING, NCCL
+from distfft.execution.gpu.carriers import GPU_AWARE_MPI, HOST_STAGING, NCCL
 from distfft.geometry.partition import Integers
 from distfft.planning.problem import Topology
 from distfft.transport import cores

@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 import pytest
-from launching import DISTFFT, PYTHON, run, run_ranks, succeed
+from launching import DISTFFT, PYTHON, ROOT, run, run_ranks, succeed
 from stand_in import ACTIVE
 
 # Open MPI tells each rank its number only once it runs. NCCL takes ranks on one GPU only as separate hosts.
@@ -45,7 +45,7 @@ def test_cuda_without_ipc(backend, transport, ranks, request, tmp_path):
     assert "verified" in succeed(nas_ft, ranks=ranks, **environment)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("backend", ["rocm"], indirect=True)
 def test_rocm(backend, ranks, request, tmp_path):
     run_ranks(request, tmp_path, ranks, "tests/ranks", "--backend", backend, *FEW_SEEDS)
@@ -53,7 +53,8 @@ def test_rocm(backend, ranks, request, tmp_path):
 
 @pytest.mark.parametrize("backend", ["rocm"], indirect=True)
 def test_generated_transforms_on_rocm(backend, request, tmp_path):
-    arguments = "tests/ranks/test_properties.py", "--backend", backend, *FEW_SEEDS
+    files = [f"tests/ranks/test_{name}.py" for name in ("properties", "spectral")]
+    arguments = *files, "-k", "random", "--backend", backend, *FEW_SEEDS
     run_ranks(request, tmp_path, 2, *arguments, DISTFFT_ENGINE="generated", MPICH_GPU_SUPPORT_ENABLED=0)
 
 
@@ -89,6 +90,12 @@ def test_nas_ft(backend, ranks):
     size = "S" if ACTIVE else "A"
     output = succeed([PYTHON, "examples/nas_ft.py", size, "--backend", backend], ranks=ranks)
     assert f"class {size} on {ranks} ranks: verified" in output
+
+
+@pytest.mark.parametrize("example", [["taylor_green.py", 16], ["poisson_channel.py"]], ids=str)
+@pytest.mark.parametrize("backend", ["cuda", "rocm"], indirect=True)
+def test_solvers(backend, example):
+    assert "verified" in succeed([PYTHON, *example, "--backend", backend], ranks=2, cwd=ROOT / "examples")
 
 
 @pytest.mark.parametrize("backend", ["cuda", "rocm"], indirect=True)

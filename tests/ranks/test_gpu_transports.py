@@ -9,7 +9,8 @@ from stand_in import only_on_the_stand_in
 
 import distfft
 from distfft import Brick, DistFFTError, Grid
-from distfft.execution import carriers, device_arenas
+from distfft.execution.gpu import arenas as device_arenas
+from distfft.execution.gpu import carriers
 from distfft.transport.team import Team
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]

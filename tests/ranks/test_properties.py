@@ -10,8 +10,8 @@ from holding import Mirror, as_list, assert_holds
 import distfft
 from distfft.backends.cpu import backend, tiles
 from distfft.backends.gpu import sweeps
-from distfft.execution import carriers
 from distfft.execution.executor import Executor
+from distfft.execution.gpu import carriers
 
 pytestmark = pytest.mark.mpi
 GHOST = 777

@@ -22,6 +22,7 @@ from distfft.backends.cpu.scipy_engine import ScipyEngine
 from distfft.backends.cpu.threads import run_together, shares_of
 from distfft.backends.cpu.tiles import Access, tile_pass
 from distfft.backends.host_memory import aligned_empty, workspace_memory
+from distfft.backends.recent import recalled
 from distfft.callbacks.expression import Expression
 from distfft.callbacks.tables import in_device_memory
 from distfft.callbacks.tracing import conversion
@@ -38,8 +39,6 @@ from distfft.planning.steps import Arena, CallerBrick, Pass, Port
 COLD_BYTES = 4 * 2**20
 # Bytes per second on one core: of any pass, and of each axis in it.
 COPY_RATE, AXIS_RATE = 8e9, 7e9
-# Each pass keeps its programs for this many combinations of strides, types and callbacks.
-KEPT_PROGRAMS = 16
 
 
 class _ArrayKind(NamedTuple):
@@ -67,7 +66,7 @@ class CpuBackend:
         self.release()
 
     def release(self) -> None:
-        self._programs: dict[Pass, dict[tuple[Any, ...], list[Program]]] = {}
+        self._programs: dict[Pass, dict[Hashable, list[Program]]] = {}
         self._transforms: dict[tuple[int, LineGroup], LineTransform] = {}  # by thread
         self._scratch = workspace_memory(0)
         self._pool: ThreadPoolExecutor | None = None  # whose threads end when it is dropped
@@ -131,10 +130,7 @@ class CpuBackend:
         source_array, target_array = (binding.array.ctypes.data if binding else 0 for binding in (source, target))
         in_place = source_array == target_array if source and target else step.in_place
         key = _kind(source), _kind(target), tuple(pointwise.nodes) if pointwise else (), in_place
-        known = self._programs.setdefault(step, {})
-        programs = known[key] = known.pop(key) if key in known else self._build(step, *key, arenas)
-        if len(known) > KEPT_PROGRAMS:
-            del known[next(iter(known))]
+        programs = recalled(self._programs.setdefault(step, {}), key, partial(self._build, step, *key, arenas))
         programs[0].poll_with(poll)
         expressions = [binding.expression if binding else None for binding in (source, target)]
         loop = compiled_loop()

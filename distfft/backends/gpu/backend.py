@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from distfft.backends import Binding
 from distfft.backends.gpu.adopting import adopt, signature
 from distfft.backends.gpu.arrays import DeviceArray
-from distfft.backends.gpu.detours import Detour, detour
+from distfft.backends.gpu.detours import Detour, arena_of, detour
 from distfft.backends.gpu.device import Device, device_numbered
 from distfft.backends.gpu.ends import BASE_ALIGNMENT, Base, End, Piece
 from distfft.backends.gpu.kernels.expressions import MOST_INLINE_BYTES, NO_PARAMETERS, Nodes, is_plain, pack_values
@@ -21,6 +21,7 @@ from distfft.backends.gpu.sweeps import plan_sweeps
 from distfft.backends.gpu.units import Abilities, fused_ends
 from distfft.backends.gpu.vendor import Vendor
 from distfft.backends.gpu.workshop import Workshop
+from distfft.backends.recent import recalled
 from distfft.callbacks.expression import Expression
 from distfft.callbacks.tracing import conversion
 from distfft.geometry.box import Shape
@@ -32,8 +33,6 @@ from distfft.planning.steps import Arena, CallerBrick, Pass, Port
 
 # Bytes per second along one axis.
 AXIS_RATE = 1.7e12
-# Each pass keeps its programs for this many combinations of strides, types and callbacks.
-KEPT_PROGRAMS = 16
 
 
 def engines_of(vendor: Vendor) -> tuple[str, ...]:
@@ -73,7 +72,7 @@ class GpuBackend:
         self.engine_name = vendor.library if self._generates == "never" else f"{vendor.library} and generated kernels"
         self._engine, self.pool = engine, Pool()
         self._workshops: dict[Device, Workshop] = {}
-        self._programs: dict[Pass, dict[tuple[Any, ...], _Program]] = {}
+        self._programs: dict[Pass, dict[Hashable, _Program]] = {}
         self._detours: dict[Pass, Detour | None] = {}
 
     def another(self) -> "GpuBackend":
@@ -155,7 +154,18 @@ class GpuBackend:
         if step.filters and step not in self._detours:
             self._detours[step] = detour(step, self._abilities, partial(self.empty, device=device.number))
         if way := self._detours.get(step):
-            runs = [self._prepare(*part, arenas, device) for part in way.bound(source, target, pointwise)]
+            arenas, first, last = {**arenas, arena_of(step): way.array.address}, way.passes[0], way.passes[-1]
+            runs = [
+                self._prepare(
+                    each,
+                    source if each is first else None,
+                    target if each is last else None,
+                    pointwise if each.pointwise else None,
+                    arenas,
+                    device,
+                )
+                for each in way.passes
+            ]
             return partial(_run_all, runs)
         return self._prepare(step, source, target, pointwise, arenas, device)
 
@@ -175,8 +185,8 @@ class GpuBackend:
             _kind(target, Base.SOURCE if same else Base.TARGET, storing=True),
             tuple(pointwise.nodes) if pointwise else (),
         )
-        programs = self._programs.setdefault(step, {})
-        if (program := programs.pop(key, None)) is None:
+
+        def build() -> _Program:
             ends = [
                 _end(step, port, kind, arenas) for port, kind in zip((step.source, step.target), key[:2], strict=True)
             ]
@@ -185,11 +195,9 @@ class GpuBackend:
             sweeps, scratch_bytes = plan_sweeps(
                 ends[0], ends[1], step.operations, same or step.in_place, self._abilities
             )
-            program = _Program(workshop.ready(sweeps), scratch_bytes, workshop.work_bytes(sweeps))
-        programs[key] = program
-        if len(programs) > KEPT_PROGRAMS:
-            del programs[next(iter(programs))]
+            return _Program(workshop.ready(sweeps), scratch_bytes, workshop.work_bytes(sweeps))
 
+        program = recalled(self._programs.setdefault(step, {}), key, build)
         held: list[Any] = [workshop.block("scratch", program.scratch_bytes), workshop.block("work", program.work_bytes)]
         scratch, work = (block.address if block else 0 for block in held)
         bases = [

@@ -1,33 +1,25 @@
 """A filter's pass that no one kernel can do: it goes through an array of its own, in two or three passes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from distfft.backends import Binding
 from distfft.backends.gpu.arrays import DeviceArray
 from distfft.backends.gpu.units import Abilities, filters_in_one_kernel
-from distfft.callbacks.expression import Expression
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.elements import DType
 from distfft.geometry.strides import Order
-from distfft.planning.steps import CallerBrick, Pass, Port
+from distfft.planning.steps import Arena, CallerBrick, Pass, Port, Segment
+
+
+def arena_of(step: Pass) -> Arena:
+    """Of the detour's array, as plan memory that no schedule names."""
+    return Arena(step.worker, -1, 0)
 
 
 class Detour(NamedTuple):
     array: DeviceArray
-    there: Pass
-    turn: Pass | None  # the last operation, the filter and the first inverse one
-    back: Pass
-
-    def bound(
-        self, source: Binding | None, target: Binding | None, callback: Expression | None
-    ) -> Iterator[tuple[Pass, Binding | None, Binding | None, Expression | None]]:
-        plain = Binding(self.array, None)
-        yield self.there, source, plain if self.turn else Binding(self.array, callback), None
-        if self.turn:
-            yield self.turn, plain, plain, callback
-        yield self.back, plain, target, None
+    passes: tuple[Pass, ...]
 
 
 def detour(step: Pass, abilities: Abilities, empty: Callable[[Shape, DType, Order], DeviceArray]) -> Detour | None:
@@ -39,10 +31,12 @@ def detour(step: Pass, abilities: Abilities, empty: Callable[[Shape, DType, Orde
     for operation in forward:
         upper = with_length(upper, operation.axis, operation.length_out)
     box = Box(step.source.box.lower, upper)
-    assert step.pointwise is not None
-    port, fuses = Port(box, dtype, step.pointwise, origin=box.lower), fuses and len(forward) > 1
-    there = replace(step, operations=forward[: len(forward) - fuses], target=port, pointwise=None)
-    turn = replace(step, source=port, operations=(forward[-1], forward[-1].reversed()), target=port) if fuses else None
-    return Detour(
-        empty(box.shape, dtype, tuple(range(len(upper)))), there, turn, replace(there.reversed(), target=step.target)
-    )
+    array = empty(box.shape, dtype, tuple(range(len(upper))))
+    port = Port(box, dtype, (Segment(box, arena_of(step), 0, array.strides),))
+    fused = forward[-1:] if fuses and len(forward) > 1 else ()
+    there = replace(step, operations=forward[: len(forward) - len(fused)], target=port, pointwise=None)
+    back = replace(there.reversed(), target=step.target)
+    if forward and not fused:
+        return Detour(array, (replace(there, pointwise=step.pointwise), back))
+    turn = replace(step, source=port, operations=(*fused, *(each.reversed() for each in fused)), target=port)
+    return Detour(array, (there, turn, back))

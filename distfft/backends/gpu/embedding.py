@@ -9,8 +9,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.backends.gpu.kernels.butterflies import roots_of_unity
 from distfft.backends.gpu.kernels.copies import Picks
+from distfft.backends.roots import roots_of_unity
 from distfft.planning.operation import Operation
 
 # In half steps, where a kind's first point and its first mode lie.

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from distfft.backends.gpu.ends import End
 from distfft.backends.gpu.kernels import launch
-from distfft.backends.gpu.kernels.butterflies import butterfly_source, roots_of_unity
+from distfft.backends.gpu.kernels.butterflies import butterfly_source
 from distfft.backends.gpu.kernels.launch import Digit, Launch, header, kernel_source
 from distfft.backends.gpu.kernels.line_shapes import line_shape
+from distfft.backends.roots import roots_of_unity
 from distfft.callbacks.expression import NOTHING
 from distfft.geometry.elements import DType
 from distfft.planning.operation import Operation
@@ -77,6 +78,8 @@ def _launch(lines: Lines, source: End, target: End, shared_limit: int, block: in
     axes = (*(digit.axis for digit in digits if digit.axis != line_axis), line_axis)
 
     stride = max((distance for distance, crosswise in zip(along, across, strict=True) if crosswise), default=0)
+    if lines.filters:
+        stride = min(stride, 1)  # it computes twice as long, which a second block on the multiprocessor must hide
     shape = line_shape(lines.points, lines.dtype.itemsize, stride, shared_limit, block, interleaved=all(across))
     assert shape is not None
     length = operation.length if operation.is_real else lines.points

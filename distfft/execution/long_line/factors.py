@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.backends.gpu.kernels.butterflies import roots_of_unity
+from distfft.backends.roots import roots_of_unity
 from distfft.callbacks.expression import Expression, Place
 from distfft.callbacks.forms import Function, Position
 from distfft.callbacks.tracing import trace

@@ -12,13 +12,13 @@ from distfft.backends.rocm.rocfft import rocfft
 from distfft.callbacks.expression import Expression
 from distfft.errors import DistFFTError
 from distfft.execution.blueprint import Blueprint
-from distfft.execution.carriers import GPU_AWARE_MPI
 from distfft.execution.executor import Action, Bindings, Executor
-from distfft.execution.native_blueprint import NativeBlueprint
-from distfft.execution.native_check import prepare_check
-from distfft.execution.native_plan import Buffer, Buffers, NativePlan, placeless
-from distfft.execution.on_devices import DeviceExecutor
-from distfft.execution.staging import Staging
+from distfft.execution.gpu.carriers import GPU_AWARE_MPI
+from distfft.execution.gpu.executor import DeviceExecutor
+from distfft.execution.gpu.staging import Staging
+from distfft.execution.native.blueprint import NativeBlueprint
+from distfft.execution.native.check import prepare_check
+from distfft.execution.native.plan import Buffer, Buffers, NativePlan, placeless
 from distfft.geometry.box import Shape
 from distfft.planning.steps import SIDES, CallerBrick, SideName
 from distfft.transport.mpi import mpi

@@ -12,11 +12,11 @@ from distfft.backends.gpu.ordering import CallersOrder
 from distfft.errors import DistFFTError
 from distfft.execution.aliasing import bound, protect_inputs
 from distfft.execution.blueprint import Blueprint
-from distfft.execution.carriers import Carrier, open_carrier
-from distfft.execution.device_arenas import DeviceArenas, free_closed_exports
-from distfft.execution.device_exchange import DeviceExchange
 from distfft.execution.executor import Action, Bindings, Executor, end_to_end
-from distfft.execution.staging import Staging
+from distfft.execution.gpu.arenas import DeviceArenas, free_closed_exports
+from distfft.execution.gpu.carriers import Carrier, open_carrier
+from distfft.execution.gpu.exchange import DeviceExchange
+from distfft.execution.gpu.staging import Staging
 from distfft.geometry.box import Shape
 from distfft.planning.steps import Arena, Barrier, Pass, Start, Step
 from distfft.transport.mpi import mpi, wait

@@ -10,7 +10,7 @@ from distfft.backends.gpu.kernels.copies import copy_launches
 from distfft.backends.gpu.launching import kernel_runner
 from distfft.backends.gpu.memory import Block, Loan
 from distfft.execution.blueprint import Blueprint
-from distfft.execution.carriers import Carrier, Parcel
+from distfft.execution.gpu.carriers import Carrier, Parcel
 from distfft.geometry.box import Box
 from distfft.geometry.strides import lay_out, round_up
 from distfft.planning.steps import Arena, Message, Start

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from distfft.backends.gpu.arrays import DeviceArray
 from distfft.backends.rocm.arrangement import Arrangement
-from distfft.execution.native_plan import NativePlan, placeless
+from distfft.execution.native.plan import NativePlan, placeless
 from distfft.geometry.box import Box, Shape
 from distfft.planning.problem import Problem
 

@@ -13,8 +13,8 @@ from distfft.callbacks.expression import Expression
 from distfft.callbacks.forms import Function
 from distfft.execution.blueprint import Blueprint
 from distfft.execution.executor import Action, Bindings, Executor
-from distfft.execution.folded_blueprint import FoldedBlueprint
-from distfft.execution.long_line_factors import Embedding, traced, twiddles
+from distfft.execution.long_line.blueprint import FoldedBlueprint
+from distfft.execution.long_line.factors import Embedding, traced, twiddles
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.partition import Partition
 from distfft.planning.steps import SIDES, CallerBrick, SideName

@@ -1,0 +1,1 @@
+"""The transform of a line that is spread over the ranks."""

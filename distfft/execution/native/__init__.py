@@ -1,0 +1,1 @@
+"""The rocm-native back end, which hands the distribution to rocFFT."""
