@@ -145,6 +145,8 @@ ENTRANTS: dict[str, Callable[[Shape, np.dtype], Contestant]] = {
     "mpi4py-fft": mpi4py_fft_slabs,
     "distfft": distfft_plain,
     "any": partial(distfft_plain, spectrum="any"),
+    "generated": partial(distfft_plain, engine="generated"),
+    "generated-any": partial(distfft_plain, engine="generated", spectrum="any"),
     "callbacks": distfft_with_callbacks,
     "mpi": partial(distfft_plain, transport="mpi"),
     "mpi-any": partial(distfft_plain, transport="mpi", spectrum="any"),

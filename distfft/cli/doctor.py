@@ -18,6 +18,7 @@ from distfft.testing import assert_matches, reference
 _TRIALS = {
     "MKL": ({"engine": "mkl"}, "SciPy is slower"),
     "SciPy": ({"engine": "scipy"}, None),
+    "generated": ({"engine": "generated"}, None),
     "cuda": ({"backend": "cuda"}, "for NVIDIA GPUs, install distfft's cuda extra"),
     "rocm": ({"backend": "rocm"}, "for AMD GPUs, load ROCm and install distfft's rocm extra"),
 }
@@ -78,7 +79,7 @@ def _launcher() -> Finding:
 
 def _tried(subject: str, comm: Any, options: dict[str, Any], advice: str | None) -> Finding:
     """Only what comes with advice is optional, and even that must not be wrong."""
-    whole = np.random.default_rng(0).random((12, 10, 8))
+    whole = np.random.default_rng(0).random((18, 10, 32))
     try:
         fft = distfft.plan(whole.shape, whole.dtype, comm=comm, **options)
     except DistFFTError as error:

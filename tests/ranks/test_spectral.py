@@ -75,6 +75,27 @@ def test_random_plans(seed, comm, devices, engine, monkeypatch):
         assert_near(fft.space, x, filtered, 2 * unabridged)
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_random_plans_in_generated_kernels(seed, comm, backend, monkeypatch):
+    """The first axis goes last, so it is the one whose way there and back share a kernel."""
+    rng = np.random.default_rng([seed, comm.size])
+    monkeypatch.setattr(cpu, "COLD_BYTES", draw(rng, [0, 2**22]))
+    monkeypatch.setattr(threads, "LEAST_SHARE_BYTES", 64)
+    length = [512, 60, 1000, 16, 384, 126, 2048, 64][seed % 8]
+    shape, dtype = (length, *draw(rng, [(36,), (64,), (3, 40)])), draw(rng, DTYPES)
+    axes = (0, len(shape) - 1)[:: draw(rng, [1, -1]) if seed >= 8 else 1]
+    modes = [shape[axis] * draw(rng, [2, 3]) // 3 if seed >= 8 else shape[axis] for axis in axes]
+    options = {"kinds": ("fft", "fft"), "modes": modes}
+    engine = draw(rng, ["auto", "generated"]) if backend in ("cpu", "cuda") else "generated"
+    with distfft.plan(shape, dtype, axes=axes, engine=engine, threads=draw(rng, [1, 2]), **options) as fft:
+        whole = draw_values(rng, shape, dtype)
+        x, there = fft.space.scatter(whole), spectral(whole, shape, dtype, axes, "backward", inverse=False, **options)
+        assert_holds(fft.spectrum, fft.forward(x), there)
+        changed = damped(there, fft, axes, options["kinds"])
+        back = spectral(changed, shape, dtype, axes, "backward", inverse=True, **options)
+        assert_near(fft.space, fft.filter(x, distfft.Callback(damp, {"rate": 0.25})), back, 2 * back)
+
+
 @pytest.mark.parametrize("norm", ["backward", "ortho"])
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_each_kind_is_scipys(kind, norm):

@@ -16,6 +16,7 @@ from distfft.backends.cpu.compiling import compiled_loop
 from distfft.backends.cpu.emit import pack_parameters
 from distfft.backends.cpu.engine import Engine, LineGroup, LineTransform
 from distfft.backends.cpu.foreign import foreign_kernels
+from distfft.backends.cpu.generated_engine import GeneratedEngine, has_wide_vectors
 from distfft.backends.cpu.mkl_engine import MklEngine, find_mkl
 from distfft.backends.cpu.program import End, Kernel, Program
 from distfft.backends.cpu.scipy_engine import ScipyEngine
@@ -55,28 +56,34 @@ class CpuBackend:
     name = "cpu"
     dense = False
     transports: tuple[str, ...] = ("auto", "mpi")
-    engines: tuple[str, ...] = ("auto", "mkl", "scipy")
+    engines: tuple[str, ...] = ("auto", "generated", "mkl", "scipy")
     # A pass takes several axes only while their lines fit in this.
     cache_bytes = 4 * 2**20
 
     def __init__(self, engine: str, threads: int = 1) -> None:
-        self._engine = _select_engine(engine, threads)
-        self._scipy = ScipyEngine(threads)
-        self.engine_name, self.threads = self._engine.name, threads
+        self._choice, self.threads = engine, threads
+        self._library, self._scipy, self._generated = (
+            _select_library(engine, threads),
+            ScipyEngine(threads),
+            GeneratedEngine(),
+        )
+        self.engine_name = self._library.name + f" and {self._generated.name}" * (engine == "generated")
         self.release()
 
     def release(self) -> None:
         self._programs: dict[Pass, dict[Hashable, list[Program]]] = {}
-        self._transforms: dict[tuple[int, LineGroup], LineTransform] = {}  # by thread
+        self._transforms: dict[tuple[int, Engine, LineGroup], LineTransform] = {}  # by thread
         self._scratch = workspace_memory(0)
         self._pool: ThreadPoolExecutor | None = None  # whose threads end when it is dropped
 
     def another(self) -> "CpuBackend":
-        return CpuBackend(self.engine_name.lower(), self.threads)
+        return CpuBackend(self._choice, self.threads)
 
-    def _engine_for(self, operation: Operation) -> Engine:
-        """MKL's DFTI has no cosine or sine transforms."""
-        return self._engine if operation.is_fourier else self._scipy
+    def _engine_for(self, step: Pass, operation: Operation) -> Engine:
+        generating = self._choice == "generated" or (self._choice == "auto" and step.filters and has_wide_vectors())
+        if generating and self._generated.takes(operation):
+            return self._generated
+        return self._library if operation.is_fourier else self._scipy  # MKL's DFTI has no cosine or sine transforms
 
     def use_scratch(self, memory: NDArray[np.uint8]) -> None:
         """For a caller's workspace. Programs hold addresses, so they are built anew."""
@@ -111,7 +118,8 @@ class CpuBackend:
     def scratch_bytes(self, step: Pass) -> int:
         source, target = _with_pointwise(step, _usual_access(step.source), _usual_access(step.target))
         return sum(
-            tile_pass(share, source, target, self._engine_for).scratch_bytes for share in shares_of(step, self.threads)
+            tile_pass(share, source, target, partial(self._engine_for, step)).scratch_bytes
+            for share in shares_of(step, self.threads)
         )
 
     def prepare(
@@ -164,24 +172,31 @@ class CpuBackend:
         reading = _end(step.source, source, arenas, direct=True, cold=True, loading=True)
         writing = _end(step.target, target, arenas, direct=not in_place, cold=cold and not in_place, loading=False)
         shares, accesses = shares_of(step, self.threads), _with_pointwise(step, reading.access, writing.access)
-        tilings = [tile_pass(share, *accesses, self._engine_for) for share in shares]
+        tilings = [tile_pass(share, *accesses, partial(self._engine_for, step)) for share in shares]
         starts = list(itertools.accumulate((tiling.scratch_bytes for tiling in tilings), initial=0))
         if len(self._scratch) < starts[-1]:
             self._scratch = workspace_memory(starts[-1])
         return [
             Program(
-                share, tiling, reading, writing, self._scratch[start:], partial(self._plan_lines, thread), pointwise
+                share,
+                tiling,
+                reading,
+                writing,
+                self._scratch[start:],
+                partial(self._plan_lines, step, thread),
+                pointwise,
             )
             for thread, (share, tiling, start) in enumerate(zip(shares, tilings, starts, strict=False))
         ]
 
-    def _plan_lines(self, thread: int, group: LineGroup) -> LineTransform:
-        if (thread, group) not in self._transforms:
-            self._transforms[thread, group] = self._engine_for(group.operation).plan(group)
-        return self._transforms[thread, group]
+    def _plan_lines(self, step: Pass, thread: int, group: LineGroup) -> LineTransform:
+        engine = self._engine_for(step, group.operation)
+        if (thread, engine, group) not in self._transforms:
+            self._transforms[thread, engine, group] = engine.plan(group)
+        return self._transforms[thread, engine, group]
 
 
-def _select_engine(name: str, threads: int) -> Engine:
+def _select_library(name: str, threads: int) -> Engine:
     library = None if name == "scipy" else find_mkl()
     if library is None and name == "mkl":
         raise DistFFTError("MKL was asked for but not found; install distfft's mkl extra, or set MKLROOT")

@@ -71,16 +71,20 @@ def _saved(source: str, path: Path) -> Path:
     return path
 
 
+def processor() -> tuple[str, str]:
+    """Its name and features, as Numba compiles for them."""
+    from llvmlite import binding
+    from numba import config
+    from numba.core.codegen import get_host_cpu_features
+
+    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return config.CPU_NAME or binding.get_host_cpu_name(), features
+
+
 @cache
 def _toolchain() -> bytes:
     import numba
     import numpy
-    from llvmlite import binding
-    from numba.core.codegen import get_host_cpu_features
 
-    processor = (
-        numba.config.CPU_NAME or binding.get_host_cpu_name(),
-        numba.config.CPU_FEATURES or get_host_cpu_features(),
-    )
     sources = [Path(__file__).with_name(f"{module}.py").read_bytes() for module in _COMPILED_MODULES]
-    return repr((sys.version, numba.__version__, numpy.__version__, processor, sources)).encode()
+    return repr((sys.version, numba.__version__, numpy.__version__, processor(), sources)).encode()

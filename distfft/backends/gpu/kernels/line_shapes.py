@@ -1,11 +1,9 @@
 """How a block of threads takes on lines of one length: the radices, the threads, and the shared memory."""
 
 import math
-from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
-from distfft.backends.gpu.kernels.butterflies import prime_factors
+from distfft.backends.butterflies import prime_factors, radices_of
 
 LARGEST_PRIME = 13
 # By the size of a complex number: the largest butterfly that registers hold.
@@ -46,7 +44,7 @@ def line_shape(
     """
     if points * itemsize > shared_limit or prime_factors(points, LARGEST_PRIME) is None:
         return None
-    radices = _radices(points, LARGEST_RADIX[itemsize])
+    radices = radices_of(points, LARGEST_RADIX[itemsize])
     threads = _threads(points, radices)
 
     def with_lines(lines: int) -> LineShape:
@@ -63,20 +61,6 @@ def line_shape(
     while shape.lines > 1 and (shape.lines * threads > MOST_THREADS or shape.shared_bytes(itemsize) > room):
         shape = with_lines(shape.lines // 2)
     return shape if shape.shared_bytes(itemsize) <= shared_limit and threads <= MOST_THREADS else None
-
-
-@cache
-def _radices(points: int, largest: int) -> tuple[int, ...]:
-    """The fewest stages, with radices as alike as possible."""
-    return min(_factorings(points, largest), key=lambda radices: (len(radices), sum(radices))) or (1,)
-
-
-def _factorings(number: int, largest: int) -> Iterator[tuple[int, ...]]:
-    if number == 1:
-        yield ()
-    for radix in range(min(number, largest), 1, -1):
-        if number % radix == 0:
-            yield from ((radix, *rest) for rest in _factorings(number // radix, radix))
 
 
 def _threads(points: int, radices: tuple[int, ...]) -> int:

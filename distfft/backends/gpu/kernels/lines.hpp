@@ -140,14 +140,14 @@ INLINE void twiddle(Value (&values)[RADIX], const Value* powers) {
 }
 
 // DONE is the product of the earlier radices. Each stage's twiddles follow those before it, and `turns` come last.
-// A filter runs them all twice, with the store function between, and the second time is the way BACK.
+// A filter's way BACK takes the radices in reverse, so it begins in the registers where the store function has run.
 template <bool BACK, int DONE, int RADIX, int... LATER>
 INLINE void stages(const Arguments& a, Share lines, Value* shared) {
-    constexpr bool first = DONE == 1, last = sizeof...(LATER) == 0;
-    constexpr bool from_shared = !first || TO_REAL || BACK, to_shared = !last || (FROM_REAL && HALVED) || (FILTER && !BACK);
+    constexpr bool first = DONE == 1, last = sizeof...(LATER) == 0, turning = FILTER && last && !BACK;
+    constexpr bool from_shared = !first || TO_REAL, to_shared = !last || (FROM_REAL && HALVED) || (turning && !first);
     constexpr int COUNT = N / RADIX;
     constexpr bool regular = COUNT % (SKEW + !SKEW) == 0 || SKEW % COUNT == 0;  // slots are then a constant apart
-    const Value *twiddles = (const Value*)a.twiddles + DONE - 1, *turns = (const Value*)a.twiddles + N - 1;
+    const Value *twiddles = (const Value*)a.twiddles + BACK * N + DONE - 1, *turns = (const Value*)a.twiddles + N - 1;
     Seat<first || !last ? SOURCE : TARGET> seat(a, lines);
     Value values[(COUNT + THREADS - 1) / THREADS][RADIX];
     for_lane<COUNT>(seat.lane, [&](int e, int j) {
@@ -158,7 +158,7 @@ INLINE void stages(const Arguments& a, Share lines, Value* shared) {
         }
 #pragma unroll
         for (int r = 0; r < RADIX; r++)
-            if constexpr (first && !BACK) values[e][r] = first_input(a, seat, shared, turns, j + r * COUNT);
+            if constexpr (first) values[e][r] = first_input(a, seat, shared, turns, j + r * COUNT);
             else values[e][r] = shared[regular ? seat.slot(j) + spread(r * COUNT) : seat.slot(j + r * COUNT)];
     });
     if (from_shared && to_shared) __syncthreads();
@@ -170,19 +170,23 @@ INLINE void stages(const Arguments& a, Share lines, Value* shared) {
 #pragma unroll
             for (int r = 0; r < RADIX; r++) values[e][r] = values[e][r] * turns[repeat * (j + r * DONE)];
         }
+#if FILTER
+        if constexpr (turning) {
+#pragma unroll
+            for (int r = 0; r < RADIX; r++) {
+                seat.at[LINE] = j + r * DONE;
+                values[e][r] = exchanged(on_store(values[e][r], seat.at, a.lower, a.store));
+            }
+            butterfly(values[e]);
+        }
+#endif
     });
     for_lane<COUNT>(seat.lane, [&](int e, int j) {
 #pragma unroll
         for (int r = 0; r < RADIX; r++) {
-            int base = last ? j : j / DONE * DONE * RADIX + j % DONE, k = base + r * DONE;
-#if FILTER
-            if constexpr (last && !BACK) {
-                seat.at[LINE] = k;
-                values[e][r] = exchanged(on_store(values[e][r], seat.at, a.lower, a.store));
-            }
-#endif
+            int base = turning ? j * RADIX : last ? j : j / DONE * DONE * RADIX + j % DONE, k = base + r * (turning ? 1 : DONE);
             if constexpr (to_shared) {
-                shared[seat.slot(base) + spread(r * DONE)] = values[e][r];
+                shared[turning || BACK ? seat.slot(k) : seat.slot(base) + spread(r * DONE)] = values[e][r];
             } else if constexpr (first) {
                 Seat<TARGET> writer(a, lines);  // a lone stage has one thread per line, at both ends
                 if (writer.used) last_output(a, writer, k, values[e][r]);
@@ -207,7 +211,9 @@ INLINE void transform(const Arguments& a, Share lines, Value* shared) {
     __syncthreads();
 #endif
     stages<false, 1, RADICES>(a, lines, shared);
-    if constexpr (FILTER) stages<true, 1, RADICES>(a, lines, shared);
+#if FILTER && STAGES > 1
+    stages<true, BACK_RADICES>(a, lines, shared);
+#endif
 #if FROM_REAL && HALVED
     Seat<TARGET> writer(a, lines);
     const Value* turns = (const Value*)a.twiddles + N - 1;

@@ -97,6 +97,8 @@ def _launch(lines: Lines, source: End, target: End, shared_limit: int, block: in
         "SPLIT": lines.repeats > 1,
         "TURNED": lines.first_half,
         "RADICES": ", ".join(map(str, shape.radices)),
+        "BACK_RADICES": ", ".join(map(str, reversed(shape.radices))),
+        "STAGES": len(shape.radices),
         "LINES": shape.lines,
         "BLOCK": shape.lines * shape.threads,
         "FOREIGN_LOAD": source.dtype == NOTHING,
@@ -136,17 +138,20 @@ def _launch(lines: Lines, source: End, target: End, shared_limit: int, block: in
         shared_bytes=shape.shared_bytes(lines.dtype.itemsize),
         lines_per_block=shape.lines,
         registers=shape.registers(lines.points, lines.dtype.itemsize),
-        twiddles=_twiddles(shape.radices, turns, operation.length, lines.dtype),
+        twiddles=_twiddles(shape.radices, turns, operation.length, lines.dtype, lines.filters),
     )
 
 
 @lru_cache(maxsize=32)
-def _twiddles(radices: tuple[int, ...], turns: int, length: int, dtype: DType) -> NDArray[Any]:
-    parts, done = [], 1
-    for radix in radices:
-        parts.append(roots_of_unity(np.outer(np.arange(1, radix), np.arange(done)).ravel(), done * radix))
-        done *= radix
-    return np.concatenate([*parts, roots_of_unity(np.arange(turns + 1), length)]).astype(dtype)
+def _twiddles(radices: tuple[int, ...], turns: int, length: int, dtype: DType, and_back: bool) -> NDArray[Any]:
+    parts = [*_stage_twiddles(radices), roots_of_unity(np.arange(turns + 1), length)]
+    return np.concatenate([*parts, *_stage_twiddles(radices[::-1] * and_back)]).astype(dtype)
+
+
+def _stage_twiddles(radices: tuple[int, ...]) -> Iterator[NDArray[np.complex128]]:
+    for number, radix in enumerate(radices):
+        done = math.prod(radices[:number])
+        yield roots_of_unity(np.outer(np.arange(1, radix), np.arange(done)).ravel(), done * radix)
 
 
 def piece_table(end: End, axes: tuple[int, ...]) -> NDArray[np.int64]:
