@@ -27,14 +27,19 @@ class _TracedPosition:
 
     @cached_property
     def freq(self) -> tuple[Any, ...]:
-        axes = zip(self.index, self._place.negative_from, self._place.lengths, strict=True)
-        return tuple(np.where(index >= negative_from, index - length, index) for index, negative_from, length in axes)
+        return tuple(map(_wave_number, self.index, self._place.negative_from, self._place.lengths))
 
     @cached_property
     def local(self) -> tuple[Any, ...]:
         if not self._place.is_callers:
             raise CallbackError('at.local in a filter needs a plan with spectrum="any"; otherwise use at.index')
         return tuple(index - lower for index, lower in zip(self.index, self._place.box.lower, strict=True))
+
+
+def _wave_number(index: Any, negative_from: int, length: int) -> Any:
+    # A compiler that sees the narrow origin squares it in one instruction.
+    narrow = index.astype(np.int32) if length < 2**31 else index
+    return np.where(narrow >= negative_from, narrow - length, narrow).astype(INT64)
 
 
 def trace(

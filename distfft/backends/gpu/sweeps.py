@@ -28,6 +28,8 @@ from distfft.planning.operation import Operation
 CHUNKS, LEAST_CHUNK_BYTES = 8, 2**24
 # A library call that is repeated on less than this costs more in launches than a copy to a better layout.
 LEAST_RUN_BYTES = 2**22
+# The library does a smaller plane in one trip through memory.
+LEAST_PLANE_BYTES = 2**16
 
 Sweep = Launch | Pair | LibraryCall
 
@@ -74,9 +76,12 @@ class _Planner:
 
     @property
     def outruns_library(self) -> bool:
-        """Generated kernels were measured to win on three axes of an array that is larger than the cache."""
+        """On an array larger than the cache, generated kernels were measured to win on three axes, or on a pair."""
         whole = all(isinstance(unit, Lines) and unit.repeats == 1 for unit in self.units)
-        return whole and len(self.units) >= 3 and self.spectral.box.volume * self.dtype.itemsize >= UNCACHED_BYTES
+        if not whole or self.spectral.box.volume * self.dtype.itemsize < UNCACHED_BYTES:
+            return False
+        large = math.prod(each.length for each in self.operations) * self.dtype.itemsize >= LEAST_PLANE_BYTES
+        return len(self.units) >= 3 or (large and not self.real and isinstance(self.in_sweeps().sweeps[0], Pair))
 
     def in_one_call(self) -> LibraryCall | None:
         if (

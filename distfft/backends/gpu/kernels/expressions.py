@@ -80,10 +80,10 @@ def _formula(node: Node, nodes: Nodes) -> str:
         case "cast":
             return f"np::cast<{node.dtype.name}>({args[0]})"
         case "multiply" | "divide" if node.dtype.kind == "c":
-            # A real factor needs two operations rather than six.
+            # A real factor needs two operations rather than six. NumPy too divides by way of the reciprocal.
             for whole, factor in [node.args, node.args[::-1]][: 2 if node.op == "multiply" else 1]:
                 if nodes[factor].op == "cast" and nodes[nodes[factor].args[0]].dtype.kind != "c":
-                    return f"v{whole} {'*' if node.op == 'multiply' else '/'} v{factor}.re"
+                    return f"v{whole} * ({'1 / ' * (node.op == 'divide')}v{factor}.re)"
     return f"np::{node.op}({', '.join(args)})"
 
 

@@ -93,7 +93,7 @@ COMPLEX bool isnan(Z a) { return isnan(a.re) || isnan(a.im); }
 COMPLEX bool isfinite(Z a) { return isfinite(a.re) && isfinite(a.im); }
 COMPLEX bool isinf(Z a) { return isinf(a.re) || isinf(a.im); }
 ANY bool signbit(T a) { return ::copysign(T(1), a) < 0; }
-MIXED bool equal(T a, U b) { return (a < 0) == (b < 0) && a == b; }
+MIXED bool equal(T a, U b) { return (Kind<T>::code == Kind<U>::code || (a < 0) == (b < 0)) && a == b; }
 MIXED bool less(T a, U b) { return Kind<T>::code != Kind<U>::code && (a < 0) != (b < 0) ? a < 0 : a < b; }
 COMPLEX bool equal(Z a, Z b) { return a.re == b.re && a.im == b.im; }
 COMPLEX bool less(Z a, Z b) { return !isnan(a) && !isnan(b) && (a.re < b.re || (a.re == b.re && a.im < b.im)); }
