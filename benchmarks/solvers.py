@@ -148,11 +148,12 @@ class PeerFlow:
 
 
 def vortex(options) -> None:
-    peer, flow = PeerFlow((128,) * 3), taylor_green.Flow((128,) * 3)
-    race("a step of the vortex at 128^3", {"distfft": flow.step, "mpi4py-fft": peer.step})
-    theirs = COMM.allreduce(sum(np.square(peer.fft.backward(each)).sum() for each in peer.states[0])) / 2 / 128**3
-    if not all(abs(energy - taylor_green.ENERGY) <= 1e-11 for energy in (theirs, flow.energy_and_enstrophy()[0])):
-        raise SystemExit("an energy is not the published one")
+    for engine in "generated", "auto":
+        peer, flow = PeerFlow((128,) * 3), taylor_green.Flow((128,) * 3, engine=engine)
+        race(f"a step of the vortex at 128^3, engine {engine}", {"distfft": flow.step, "mpi4py-fft": peer.step})
+        theirs = COMM.allreduce(sum(np.square(peer.fft.backward(each)).sum() for each in peer.states[0])) / 2 / 128**3
+        if not all(abs(energy - taylor_green.ENERGY) <= 1e-11 for energy in (theirs, flow.energy_and_enstrophy()[0])):
+            raise SystemExit("an energy is not the published one")
 
 
 def main() -> None:

@@ -47,9 +47,10 @@ def advance(value, at, data):
 
 
 class Flow:
-    def __init__(self, shape, backend="cpu", dealias=False):
+    def __init__(self, shape, backend="cpu", dealias=False, engine="generated"):
         modes = [2 * length // 3 for length in shape] if dealias else None
-        self.fft = fft = distfft.plan(shape, np.float64, spectrum="any", modes=modes, backend=backend)
+        options = {"spectrum": "any", "modes": modes, "backend": backend, "engine": engine}
+        self.fft = fft = distfft.plan(shape, np.float64, **options)
         # A move between equal layouts is one pass over the spectrum, with its callback.
         self.pointwise = distfft.redistribution(
             fft.spectrum.shape, complex, fft.spectrum, fft.spectrum, backend=backend

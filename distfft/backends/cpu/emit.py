@@ -41,8 +41,10 @@ def line_source(nodes: Sequence[Node], axis: int | None) -> str:
             within.append(f"{name} = pointer(w{word} + {' + '.join(terms)}, {dtype})[0]")
             if walk := _walk(node, nodes, word, axis):
                 before.append(f"a{number}, s{number} = w{word} + {walk[0]}, {walk[1]}")
-                quicker[within[-1]] = f"{name} = pointer(a{number} + j * s{number}, {dtype})[0]"
-                tests += walk[2]
+                # In elements, so that the compiler adds a version for a step of one.
+                before.append(f"e{number} = s{number} // {node.dtype.itemsize}")
+                quicker[within[-1]] = f"{name} = pointer(a{number}, {dtype})[j * e{number}]"
+                tests += [*walk[2], f"s{number} % {node.dtype.itemsize} == 0"]
             word += 1 + 2 * count
         else:
             within.append(f"{name} = {dtype}({_formula(node, nodes)})")
