@@ -1,5 +1,6 @@
 """An array written by all ranks beside its destination, which it replaces only once it is whole."""
 
+import fcntl
 import math
 import os
 import shutil
@@ -56,6 +57,7 @@ class Draft:
         with distfft.together(self._comm):
             try:
                 with self._path.open("r+b") as stream:
+                    _keep_writes_exact(stream)
                     for brick, array in zip(side.bricks, arrays, strict=True):
                         values = _on_host(array, tuple(part.stop - part.start for part in brick.slices), side.dtype)
                         _write_runs(stream, offset, tuple(side.shape), [part.start for part in brick.slices], values)
@@ -70,6 +72,12 @@ class Draft:
                 if self._destination.exists():
                     shutil.copymode(self._destination, self._path)
                 self._path.replace(self._destination)
+
+
+def _keep_writes_exact(stream: Any) -> None:
+    """Without a lock on some range, Linux's NFS client widens a write to its page, over another host's bytes."""
+    with suppress(OSError):  # a parallel file system may have no locks, and needs none
+        fcntl.lockf(stream, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
 
 
 def _on_host(array: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -78,6 +78,25 @@ def test_a_timeout_names_a_rank_that_stalls_while_data_is_moving():
     assert (status != 0, "rank 1 never arrived" in output) == (True, True), output
 
 
+@pytest.mark.parametrize(
+    "accident",
+    ["os.fsync = lambda _: os.kill(os.getpid(), 9)", "resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))"],
+    ids=["kill", "no room"],
+)
+def test_an_accident_while_writing_leaves_the_earlier_file(accident, tmp_path):
+    (file := tmp_path / "result.npy").write_bytes(b"earlier")
+    program = f"""
+import os, resource, distfft.files
+side = distfft.plan((64, 64), float).space
+if distfft.world().rank == 1:
+    {accident}
+print("writing", flush=True)
+distfft.files.write(side, side.empty(), {str(file)!r})
+"""
+    status, output = run([PYTHON, "-c", program], ranks=2)
+    assert (status != 0, "writing" in output, file.read_bytes()) == (True, True, b"earlier")
+
+
 def test_a_message_past_2_to_the_31_elements():
     program = (
         "import numpy as np, distfft\nfrom distfft.transport.messages import Region, exchange\n"

@@ -1,6 +1,7 @@
 """Arrays in .npy and HDF5 files."""
 
 import errno
+import re
 from pathlib import Path
 
 import h5py
@@ -84,6 +85,18 @@ def test_a_failed_write_loses_nothing(comm, folder, monkeypatch):
             files.write(fft.space, x, folder / "plain.npy")
     comm.Barrier()
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_a_writer_holds_the_range_lock_that_nfs_needs(folder, monkeypatch):
+    held = []
+
+    def look(descriptor):
+        held.append(Path(f"/proc/self/fdinfo/{descriptor}").read_text())
+
+    monkeypatch.setattr("os.fsync", look)
+    with distfft.plan(WHOLE.shape, complex) as fft:
+        files.write(fft.space, fft.space.scatter(WHOLE), folder / "locked.npy")
+    assert re.search(r"POSIX +ADVISORY +READ .* 0 0$", held[0], re.M)
 
 
 def run_text(comm, folder, backend, text):
