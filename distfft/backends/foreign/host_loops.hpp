@@ -8,6 +8,13 @@ extern "C" int64 distfft_line(distfft_element* from, distfft_element* to, int64 
     distfft_element* line = distfft_loads ? to : from;
     if (step == 1) for (int64 j = 0; j < count; j++) distfft_visit(call, offset + j, line[j]);
     else for (int64 j = 0; j < count; j++) distfft_visit(call, offset + j * step, line[j]);
+    if (step == 1) {
+        // The next line is likely as far on as this one was. It arrives while it is being transformed.
+        static thread_local int64 last;
+        const int64 next = call.buffer + (2 * offset - last) * distfft_itemsize, size = count * distfft_itemsize;
+        for (int64 done = 0; done < size && done < 4096; done += 64) __builtin_prefetch((const void*)(next + done), !distfft_loads);
+        last = offset;
+    }
     return 0;
 }
 
