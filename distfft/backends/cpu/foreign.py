@@ -13,8 +13,8 @@ from functools import cache
 from pathlib import Path
 
 from distfft.backends.disk_cache import cache_folder, save
-from distfft.backends.foreign.sources import declaration, definition, header
-from distfft.backends.gpu.kernels import launch
+from distfft.backends.foreign.sources import declaration, definition
+from distfft.backends.headers import header
 from distfft.callbacks.expression import Expression, ForeignCode
 from distfft.callbacks.foreign import BUFFER, FUNCTION, ORIGIN, SCALE
 from distfft.errors import CallbackError
@@ -49,7 +49,7 @@ def foreign_kernels(code: ForeignCode) -> tuple[int, int]:
     statement = _STATEMENTS[code.direction].format(real="float" if value.char in "fF" else "double")
     visit = _VISIT.format(value=value.name, loads=code.direction == "load", itemsize=code.itemsize, statement=statement)
     # Ours comes first, where the user's macros cannot reach it.
-    library = host_library(f"{declaration(code)};\n{visit}\n{header('host_loops')}\n{definition(code)}")
+    library = host_library(f"{declaration(code)};\n{visit}\n{header('foreign/host_loops')}\n{definition(code)}")
     line, tile = (
         ctypes.cast(loop, ctypes.c_void_p).value or 0 for loop in (library.distfft_line, library.distfft_tile)
     )
@@ -65,7 +65,7 @@ def pack_foreign(expression: Expression) -> bytes:
 @cache
 def host_library(body: str) -> ctypes.CDLL:
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *_OPTIONS]
-    source = "\n".join([header("on_host"), launch.header("numerics"), header("prelude"), body])
+    source = "\n".join([header("foreign/on_host"), header("gpu/kernels/numerics"), header("foreign/prelude"), body])
     if (compiler := shutil.which(command[0])) is None:
         raise CallbackError(
             f"C++ callbacks need a compiler on the CPU, but {command[0]} was not found; install one or set CXX"

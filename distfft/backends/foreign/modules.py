@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from distfft.backends.cpu.foreign import host_library
-from distfft.backends.foreign.sources import finder, function_in, header, users_namespace, with_types
+from distfft.backends.foreign.sources import finder, function_in, users_namespace, with_types
 from distfft.backends.gpu.device import device_numbered
-from distfft.backends.gpu.kernels import launch
 from distfft.backends.gpu.memory import Block
+from distfft.backends.headers import header
 from distfft.backends.selection import VENDORS, gpu_fault
 from distfft.callbacks.foreign import PointerCallback, SourceCallback, address_on, check_source
 from distfft.errors import CallbackError
@@ -79,7 +79,7 @@ def _home(backend: str, device: int) -> tuple[str, int | None]:
 
 
 def _device_source(*parts: str) -> str:
-    return "\n".join([launch.header("numerics"), header("prelude"), *parts])
+    return "\n".join([header("gpu/kernels/numerics"), header("foreign/prelude"), *parts])
 
 
 @cache

@@ -4,8 +4,6 @@ The user's text goes last and into a namespace of its own, so that neither its m
 """
 
 import re
-from functools import cache
-from importlib.resources import files
 
 from distfft.callbacks.expression import ForeignCode
 from distfft.geometry.elements import DType, computed_as, part_of
@@ -15,11 +13,6 @@ _PARTS = {2: "rocfft_fp16", 4: "float", 8: "double"}
 _VENDOR_HEADER = re.compile(
     r'^[ \t]*#[ \t]*include[ \t]*[<"](hip/|hipfft|rocfft|cuda|cuComplex|cufft).*$', re.MULTILINE
 )
-
-
-@cache
-def header(name: str) -> str:
-    return files(__package__).joinpath(f"{name}.hpp").read_text()
 
 
 def declaration(code: ForeignCode) -> str:

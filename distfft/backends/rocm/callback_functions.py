@@ -5,7 +5,7 @@ from functools import cache
 from distfft.backends.gpu.compiling import compiled
 from distfft.backends.gpu.device import Device
 from distfft.backends.gpu.kernels.expressions import Nodes, function_source
-from distfft.backends.gpu.kernels.launch import header
+from distfft.backends.headers import header
 from distfft.backends.rocm.hip_runtime import hip_runtime
 from distfft.backends.rocm.rocfft import rocfft
 from distfft.callbacks.expression import index_axes
@@ -41,7 +41,11 @@ def is_interchangeable(nodes: Nodes) -> bool:
 
 def callback_source(direction: str, nodes: Nodes) -> str:
     dtype = nodes[-1].dtype
-    parts = header("numerics"), f"typedef {dtype.name} Value;", function_source(direction, nodes, dtype, {}, {})
+    parts = (
+        header("gpu/kernels/numerics"),
+        f"typedef {dtype.name} Value;",
+        function_source(direction, nodes, dtype, {}, {}),
+    )
     return "\n".join([*parts, _FUNCTIONS[direction], 'extern "C" { __device__ auto function_pointer = callback; }'])
 
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from distfft.backends.gpu.ends import End
 from distfft.backends.gpu.kernels import launch
-from distfft.backends.gpu.kernels.launch import Digit, Launch, header, kernel_source
+from distfft.backends.gpu.kernels.launch import Digit, Launch, kernel_source
+from distfft.backends.headers import header
 
 BLOCK, EACH = 256, 4
 TILE = 32
@@ -57,7 +58,12 @@ def _between_arrays(source: End, target: End, adding: bool = False, picks: Picks
         return
     settings = {"BLOCK": BLOCK, "EACH": EACH, "TILED": tiled, "ADDING": adding, "REAL_RESULT": target.dtype.kind == "f"}
     code = kernel_source(
-        header("copy"), source, target, axes, digits, settings | {"PICKING": axes.index(picks.axis) if picks else -1}
+        header("gpu/kernels/copy"),
+        source,
+        target,
+        axes,
+        digits,
+        settings | {"PICKING": axes.index(picks.axis) if picks else -1},
     )
     table = np.column_stack((picks.weights, picks.positions)).astype(complex) if picks else None
     yield Launch(

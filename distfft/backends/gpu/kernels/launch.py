@@ -3,8 +3,6 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -12,6 +10,7 @@ from numpy.typing import NDArray
 from distfft.backends.foreign import sources as foreign
 from distfft.backends.gpu.ends import End
 from distfft.backends.gpu.kernels.expressions import SLOT_BYTES, function_source
+from distfft.backends.headers import header
 from distfft.callbacks.expression import ForeignCode, index_axes
 from distfft.geometry.strides import round_up
 
@@ -66,11 +65,6 @@ class Launch:
         return packed.ljust(round_up(len(packed), SLOT_BYTES), b"\0")
 
 
-@cache
-def header(name: str) -> str:
-    return files(__package__).joinpath(f"{name}.hpp").read_text()
-
-
 def _bounds(launches: Sequence[Launch]) -> dict[str, int]:
     """Left alone, the compiler takes so many registers that only one block fits on a multiprocessor."""
     threads = round_up(launches[0].threads, 32)
@@ -87,7 +81,7 @@ def _bounds(launches: Sequence[Launch]) -> dict[str, int]:
 def entry_source(entry: str, launches: Mapping[str, Launch]) -> str:
     parts = list(launches.values())
     namespaces = [f"namespace {name} {{\n{each.body}\n}}" for name, each in launches.items()]
-    return _complete("\n".join([*namespaces, *_defined(_bounds(parts)), header(entry)]), parts)
+    return _complete("\n".join([*namespaces, *_defined(_bounds(parts)), header(f"gpu/kernels/{entry}")]), parts)
 
 
 def _foreign(launches: Sequence[Launch]) -> list[ForeignCode]:
@@ -96,8 +90,10 @@ def _foreign(launches: Sequence[Launch]) -> list[ForeignCode]:
 
 def _complete(kernel: str, launches: Sequence[Launch]) -> str:
     codes = _foreign(launches)
-    tail = [foreign.header("prelude"), *map(foreign.definition, codes)] if codes else []
-    return "\n".join([header("numerics"), *(f"{foreign.declaration(code)};" for code in codes), kernel, *tail])
+    tail = [header("foreign/prelude"), *map(foreign.definition, codes)] if codes else []
+    return "\n".join(
+        [header("gpu/kernels/numerics"), *(f"{foreign.declaration(code)};" for code in codes), kernel, *tail]
+    )
 
 
 def _defined(settings: Mapping[str, object]) -> list[str]:
@@ -125,7 +121,7 @@ def kernel_source(
             function_source(name, end.nodes, end.dtype, place_of, {axis: end.main.strides[axis] for axis in fixed_axes})
             for name, end in (("load", source), ("store", target))
         ),
-        header("frame"),
+        header("gpu/kernels/frame"),
         body,
         *(f"#undef {name}" for name in settings),
     ]

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from distfft.backends.gpu.ends import End
 from distfft.backends.gpu.kernels import launch
 from distfft.backends.gpu.kernels.butterflies import butterfly_source
-from distfft.backends.gpu.kernels.launch import Digit, Launch, header, kernel_source
+from distfft.backends.gpu.kernels.launch import Digit, Launch, kernel_source
 from distfft.backends.gpu.kernels.line_shapes import line_shape
+from distfft.backends.headers import header
 from distfft.backends.roots import roots_of_unity
 from distfft.callbacks.expression import NOTHING
 from distfft.geometry.elements import DType
@@ -122,7 +123,7 @@ def _launch(lines: Lines, source: End, target: End, shared_limit: int, block: in
     body = [
         f"typedef {lines.dtype.name} Value;\ntypedef {np.finfo(lines.dtype).dtype.name} Real;",
         *map(butterfly_source, sorted(set(shape.radices))),
-        header("lines"),
+        header("gpu/kernels/lines"),
     ]
     count = math.prod(digit.radix for digit in digits)
     turns = operation.length if lines.first_half else lines.points * (length > lines.points)
