@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from distfft.backends.butterflies import butterfly, prime_factors, radices_of
 from distfft.backends.cpu.vectors import I64, Vector, Writer
-from distfft.backends.roots import roots_of_unity
+from distfft.backends.roots import roots_of_unity, stage_twiddles
 from distfft.planning.operation import Operation
 
 LARGEST_RADIX = 16
@@ -75,7 +75,7 @@ class _Stages:
     def later(self, radix: int, done: int, source: Any, target: Any) -> None:
         """`done` is the product of the earlier radices."""
         writer, count = self.writer, self.points // radix
-        turned = self._table(roots_of_unity(np.outer(np.arange(1, radix), np.arange(done)), done * radix))
+        turned = self._table(stage_twiddles(radix, done))
         with writer.repeat(I64(count // done)) as group, writer.cover(done) as k:
             reading = writer.advanced(writer.advanced(source, group, done), k)
             writing = writer.advanced(writer.advanced(target, group, done * radix), k)

@@ -15,7 +15,7 @@ from distfft.backends.gpu.kernels.butterflies import butterfly_source
 from distfft.backends.gpu.kernels.launch import Digit, Launch, kernel_source
 from distfft.backends.gpu.kernels.line_shapes import line_shape
 from distfft.backends.headers import header
-from distfft.backends.roots import roots_of_unity
+from distfft.backends.roots import roots_of_unity, stage_twiddles
 from distfft.callbacks.expression import NOTHING
 from distfft.geometry.elements import DType
 from distfft.planning.operation import Operation
@@ -151,8 +151,7 @@ def _twiddles(radices: tuple[int, ...], turns: int, length: int, dtype: DType, a
 
 def _stage_twiddles(radices: tuple[int, ...]) -> Iterator[NDArray[np.complex128]]:
     for number, radix in enumerate(radices):
-        done = math.prod(radices[:number])
-        yield roots_of_unity(np.outer(np.arange(1, radix), np.arange(done)).ravel(), done * radix)
+        yield stage_twiddles(radix, math.prod(radices[:number])).ravel()
 
 
 def piece_table(end: End, axes: tuple[int, ...]) -> NDArray[np.int64]:
