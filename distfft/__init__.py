@@ -3,19 +3,19 @@
 from distfft.api.fields import Fields
 from distfft.api.halos import Halo
 from distfft.api.jobs import explain, together, world
+from distfft.api.modules import CallbackModule
 from distfft.api.packs import Override
 from distfft.api.plan import Plan
 from distfft.api.planar import Planar
 from distfft.api.planning import plan
 from distfft.api.redistribution import redistribute, redistribution
 from distfft.api.side import Side
-from distfft.backends.foreign.modules import CallbackModule
-from distfft.backends.gpu.arrays import DeviceArray
-from distfft.callbacks.foreign import PointerCallback, SourceCallback
+from distfft.callbacks.cpp import PointerCallback, SourceCallback
 from distfft.callbacks.forms import Callback, Position
 from distfft.errors import CallbackConflictError, CallbackError, CaseError, DistFFTError, LayoutError
 from distfft.geometry.bricks import Brick, Grid
-from distfft.geometry.elements import complex32, from_half, to_half
+from distfft.geometry.dtypes import complex32, from_half, to_half
+from distfft.gpu.arrays import DeviceArray
 
 __version__ = "0.1.0.dev0"
 __all__ = [

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.fft
 
 from distfft.geometry.box import Box, with_length
-from distfft.planning.operation import KINDS
+from distfft.planner.problem import KINDS
 
 DTYPES = [np.dtype(name) for name in ("float32", "float64", "complex64", "complex128")]
 

@@ -4,7 +4,7 @@ import numpy as np
 from drawing import assert_close, draw_values, numpy_forward, numpy_inverse
 
 from distfft import DeviceArray
-from distfft.backends.gpu.dlpack import Description
+from distfft.gpu.dlpack import Description
 
 
 def as_list(local):

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from distfft.errors import DistFFTError
-from distfft.geometry.elements import complex32, computed_as, name_of
-from distfft.planning.operation import KINDS
-from distfft.planning.problem import NORMS, Problem
+from distfft.geometry.dtypes import complex32, computed_as, name_of
+from distfft.planner.problem import KINDS, NORMS, Problem
 
 MOST_AXES = 64
 MOST_THREADS = 1024

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from distfft.backends.gpu.arrays import DeviceArray, layout_of
-from distfft.backends.spans import address_of, laid_over, span_of
 from distfft.errors import CallbackError, DistFFTError
 from distfft.geometry.box import Shape
-from distfft.geometry.elements import DType, complex32, converts_safely, name_of
+from distfft.geometry.dtypes import DType, complex32, converts_safely, name_of
+from distfft.gpu.arrays import DeviceArray, layout_of
+from distfft.gpu.spans import address_of, laid_over, span_of
 
 Array = NDArray[Any] | DeviceArray
 

@@ -5,18 +5,18 @@ from typing import Literal
 
 from distfft.api.arrays import Array, check_addressable
 from distfft.api.fields import Sides
+from distfft.api.modules import callable_on
 from distfft.api.planar import Interleaved
 from distfft.api.side import Held
-from distfft.backends import Binding
-from distfft.backends.foreign.modules import callable_on
+from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import DeviceCallbacks, Placed
 from distfft.callbacks.expression import Expression, Place
-from distfft.callbacks.foreign import Foreign, PointerCallback, foreign_expression
 from distfft.callbacks.tracing import trace
 from distfft.errors import CallbackError
-from distfft.execution.executor import Bindings
-from distfft.geometry.elements import DType, computed_as
-from distfft.planning.steps import CallerBrick
+from distfft.geometry.dtypes import DType, computed_as
+from distfft.planner.steps import CallerBrick
+from distfft.runtime.backend import Binding
+from distfft.runtime.executor import Bindings
 
 Expressions = dict[CallerBrick, Expression | None]
 CallbackMap = Mapping[int, DeviceCallbacks]
@@ -29,7 +29,7 @@ def placed(side: Sides) -> Placed:
 
 def raw_devices(callbacks: CallbackMap) -> list[int]:
     """Where a C++ callback does the loading, so that the input may have any type."""
-    return [device for device, entry in callbacks.items() if isinstance(entry.load_fn, Foreign)]
+    return [device for device, entry in callbacks.items() if isinstance(entry.load_fn, CppCallback)]
 
 
 def trace_call(
@@ -47,9 +47,9 @@ def trace_call(
             if isinstance(function, PointerCallback):
                 _check_one_device(function, callbacks, backend)
                 function = callable_on(function, backend, device)
-            if isinstance(function, Foreign):
+            if isinstance(function, CppCallback):
                 itemsize = (stored if side is source else dtype).itemsize
-                traced[brick] = foreign_expression(function, data, direction, place, device, dtype, itemsize, factor)
+                traced[brick] = cpp_expression(function, data, direction, place, device, dtype, itemsize, factor)
             else:
                 traced[brick] = trace(
                     function, data, place, stored=stored, computed=computed_as(dtype), scale=factor, result=result
@@ -64,7 +64,7 @@ def bind(
     for side, arrays in (source, inputs), (target, outputs):
         for brick, place, _ in scheduled(side):
             bindings[brick] = binding = Binding(array_of(arrays[place.number]), traced[brick])
-            if binding.expression and binding.expression.foreign:
+            if binding.expression and binding.expression.cpp:
                 check_addressable(f"the {side.name} brick {place.box}", binding.array)
     return bindings
 

@@ -20,7 +20,8 @@ class FieldSides:
     """A `Side` for each field. Whatever a `Side` takes or gives, this does as a list with an entry per field."""
 
     def __init__(self, fields: Sequence[Side], agree: Callable[[str], Any]) -> None:
-        self.fields, self._agree = list(fields), agree
+        self.fields, self._check_collectively = list(fields), agree
+        self.comm = fields[0].comm
         self.name, self.shape, self.dtype = fields[0].name, fields[0].shape, fields[0].dtype
 
     def __repr__(self) -> str:
@@ -39,10 +40,10 @@ class FieldSides:
         return [field.uids for field in self.fields]
 
     def clipped(self, upper: Shape) -> "FieldSides":
-        return FieldSides([field.clipped(upper) for field in self.fields], self._agree)
+        return FieldSides([field.clipped(upper) for field in self.fields], self._check_collectively)
 
     def as_output(self) -> "FieldSides":
-        return FieldSides([field.as_output() for field in self.fields], self._agree)
+        return FieldSides([field.as_output() for field in self.fields], self._check_collectively)
 
     def empty(self) -> list[Any]:
         return [field.empty() for field in self.fields]
@@ -54,12 +55,12 @@ class FieldSides:
         return [field.frequencies() for field in self.fields]
 
     def scatter(self, wholes: Any) -> list[Any]:
-        with self._agree("scatter"):
+        with self._check_collectively("scatter"):
             given = [None] * len(self.fields) if wholes is None else self._per_field("the whole arrays", wholes)
         return [field.scatter(whole) for field, whole in zip(self.fields, given, strict=True)]
 
     def gather(self, local: Any) -> list[Any] | None:
-        with self._agree("gather"):
+        with self._check_collectively("gather"):
             given = self._per_field("the local arrays", local)
         wholes = [field.gather(each) for field, each in zip(self.fields, given, strict=True)]
         return None if wholes[0] is None else wholes

@@ -15,20 +15,20 @@ import numpy as np
 
 from distfft.api.arguments import halo_from
 from distfft.api.arrays import Array, check_device, check_disjoint, writable
+from distfft.api.backends import schedule_executor
 from distfft.api.side import Side
-from distfft.backends import Binding
-from distfft.backends.gpu.arrays import DeviceArray
-from distfft.backends.gpu.ordering import CallersOrder
 from distfft.errors import DistFFTError
-from distfft.execution.choosing import schedule_executor
-from distfft.execution.executor import Action, Bindings, Executor
 from distfft.geometry.box import Box
-from distfft.geometry.elements import computed_as
+from distfft.geometry.dtypes import computed_as
 from distfft.geometry.ghosts import ghosts_of, grown
 from distfft.geometry.partition import Partition
-from distfft.planning.problem import Problem
-from distfft.planning.route import Leg
-from distfft.planning.steps import CallerBrick, SideName
+from distfft.gpu.arrays import DeviceArray
+from distfft.gpu.ordering import CallersOrder
+from distfft.planner.problem import Problem
+from distfft.planner.route import Stage
+from distfft.planner.steps import CallerBrick, SideName
+from distfft.runtime.backend import Binding
+from distfft.runtime.executor import Action, Bindings, Executor
 
 
 class _End(NamedTuple):
@@ -45,20 +45,21 @@ class Halo:
     def __init__(self, side: Side, width: Any = 1, periodic: Any = True) -> None:
         if not isinstance(side, Side):
             raise DistFFTError(f"a halo goes round a plan's side, such as fft.space, not {type(side).__name__}")
-        self._side, setting, partition = side, side.setting, side.layout.partition
-        team, self._lock, self._closed = setting.team, threading.Lock(), False
-        with setting.agree("Halo"):
+        self._side, context, partition = side, side.context, side.layout.partition
+        communicator, self._lock, self._closed = context.communicator, threading.Lock(), False
+        with context.check_collectively("Halo"):
             self.width, wraps = halo_from(width, periodic, side.shape)
             if computed_as(side.dtype) != side.dtype:
                 raise DistFFTError("a halo needs single or double precision")
-        self._name = f"the halo of {self.width}, periodic {wraps}, round the {side.name} of {setting.name}"
-        rows = partition.rows_of(team.rank)
-        with setting.agree(self._name):
+        self._name = f"the halo of {self.width}, periodic {wraps}, round the {side.name} of {context.name}"
+        rows = partition.rows_of(communicator.rank)
+        with context.check_collectively(self._name):
             own = [
                 (row, ghost) for row in rows for ghost in ghosts_of(partition.box(row), partition, self.width, wraps)
             ]
         workers, ghosts = (
-            list(itertools.chain(*each)) for each in zip(*team.comm.allgather((side.layout.workers, own)), strict=True)
+            list(itertools.chain(*each))
+            for each in zip(*communicator.comm.allgather((side.layout.workers, own)), strict=True)
         )
         ends: dict[SideName, list[_End]] = {
             "space": [_End(workers[ghost.row], ghost.row, ghost.owned) for _, ghost in ghosts],
@@ -73,21 +74,21 @@ class Halo:
         self._executor = self._mover(ends["space"], ends["spectrum"]) if ghosts else None
 
     def _mover(self, *sides: Sequence[_End]) -> Executor:
-        setting, dtype = self._side.setting, self._side.dtype
+        context, dtype = self._side.context, self._side.dtype
         upper = np.array([(number + 1, *end.cells.shape) for number, end in enumerate(sides[0])])
         lower, shape = np.zeros_like(upper), tuple(upper.max(axis=0).tolist())
         lower[:, 0] = upper[:, 0] - 1
         blocks = Partition(shape, lower, upper, lower[:, 0])
-        route = tuple(Leg(blocks.owned_by(np.array([end.worker for end in ends])), dtype, ()) for ends in sides)
-        blueprint = replace(
-            setting.blueprint,
+        route = tuple(Stage(blocks.owned_by(np.array([end.worker for end in ends])), dtype, ()) for ends in sides)
+        spec = replace(
+            context.spec,
             problem=Problem(shape, dtype, (), "none"),
             routes=(route,),
-            backend=setting.blueprint.backend.another(),
+            backend=context.spec.backend.another(),
             borrows=False,
             single_on_wire=False,
         )
-        return schedule_executor(blueprint, setting.team, setting.equipment)
+        return schedule_executor(spec, context.communicator, context.capabilities)
 
     def empty(self) -> Any:
         """A new array for each of this rank's bricks, with its ghost cells."""
@@ -125,9 +126,9 @@ class Halo:
     def _exchange(self, padded: Any, *, summing: bool) -> None:
         executor, agree = (
             self._executor,
-            partial(self._side.setting.agree, f"{'sum' if summing else 'fill'} of {self._name}"),
+            partial(self._side.context.check_collectively, f"{'sum' if summing else 'fill'} of {self._name}"),
         )
-        with self._lock:
+        with self._side.context.call(self._name), self._lock:
             if executor and not executor.is_ready(summing):
                 with agree():
                     self._checked(padded)
@@ -135,7 +136,7 @@ class Halo:
             with agree():
                 arrays = self._checked(padded)
                 bindings, additions = self._bound(arrays, summing)
-                actions = executor.prepare(summing, bindings, executor.blueprint.problem.shape) if executor else []
+                actions = executor.prepare(summing, bindings, executor.spec.problem.shape) if executor else []
             if executor:
                 executor.run(actions + additions)
 
@@ -144,7 +145,7 @@ class Halo:
             raise DistFFTError("the halo is closed")
         side, arrays = self._side, []
         for given, shape, (_, device) in zip(side.unlisted("padded", padded), self._shapes, side.placed, strict=True):
-            arrays.append(writable("a padded array", side.setting.blueprint.backend.adopt(given), shape, side.dtype))
+            arrays.append(writable("a padded array", side.context.spec.backend.adopt(given), shape, side.dtype))
             check_device("a padded array", arrays[-1], device)
             if isinstance(arrays[-1], DeviceArray) and not arrays[-1].aligned:
                 raise DistFFTError("a padded array must be aligned to the size of its elements")

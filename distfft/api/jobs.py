@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from distfft.api.arguments import positive, problem_from, single_on_wire, threads_from, timeout_from
+from distfft.api.backends import Capabilities, candidates, explain_offline, link, select_backend, select_transport
 from distfft.api.layouts import LayoutRequest, devices_in_use, layout_request, resolve_layouts
-from distfft.backends.selection import candidates, select_backend, select_transport
 from distfft.errors import DistFFTError, LayoutError
-from distfft.execution.blueprint import Blueprint
-from distfft.execution.choosing import explain_offline
-from distfft.execution.forecast import Network
-from distfft.execution.linking import Equipment, link
 from distfft.geometry.box import Shape
+from distfft.runtime.report import Network
+from distfft.runtime.specification import PlanSpec
 from distfft.transport import mpi
 from distfft.transport.aborting import abort_on_uncaught_exceptions
-from distfft.transport.team import Team
+from distfft.transport.communicator import Communicator
 
 MOST_EXPLAINED_RANKS = 2**20
 
@@ -32,14 +30,14 @@ def world() -> Any:
 
 
 @contextmanager
-def collectively(comm: Any, call: str, timeout: Any) -> Iterator[tuple[Team, float]]:
+def collectively(comm: Any, call: str, timeout: Any) -> Iterator[tuple[Communicator, float]]:
     """An agreement that may be the communicator's first. A bad timeout is an error within it, like any other."""
     seconds = math.inf
     with suppress(DistFFTError):
         seconds = timeout_from(timeout)
-    team = Team.of(comm, seconds)
-    with team.agree(call, seconds):
-        yield team, timeout_from(timeout)
+    communicator = Communicator.of(comm, seconds)
+    with communicator.call(call, seconds), communicator.check_collectively(call, seconds):
+        yield communicator, timeout_from(timeout)
 
 
 @contextmanager
@@ -97,10 +95,10 @@ def explain(
     )
     in_use = [devices_in_use([pair], 0, count) for pair in zip(spaces, spectra, strict=True)]
     node_of = np.arange(ranks) // per_node
-    topology, links = link(chosen, transport, node_of, [Equipment(own, gpu_aware_mpi=True) for own in in_use])
+    topology, links = link(chosen, transport, node_of, [Capabilities(own, gpu_aware_mpi=True) for own in in_use])
     route, _, _ = resolve_layouts(problem, spaces, spectra, in_use, topology, 0, chosen.dense)
-    blueprint = Blueprint(problem, (route,), topology, 0, chosen, links, node_of, single_on_wire=single_on_wire(wire))
-    return explain_offline(blueprint, network)
+    spec = PlanSpec(problem, (route,), topology, 0, chosen, links, node_of, single_on_wire=single_on_wire(wire))
+    return explain_offline(spec, network)
 
 
 def _requests(name: str, given: Any, shape: Shape, ranks: int) -> list[LayoutRequest]:

@@ -13,13 +13,12 @@ from distfft.api.side import Layout, Side
 from distfft.errors import LayoutError
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.bricks import Brick, Grid
-from distfft.geometry.cuts import grid
-from distfft.geometry.partition import Partition
+from distfft.geometry.partition import Partition, grid
 from distfft.geometry.strides import Order
 from distfft.geometry.tiling import tiling_fault
-from distfft.planning.layouts import default_partition
-from distfft.planning.problem import Problem, Topology
-from distfft.planning.route import Route, find_route
+from distfft.planner.layouts import default_partition
+from distfft.planner.problem import Problem, Topology
+from distfft.planner.route import Route, find_route
 
 DEFAULT, ANY, BRICKS = "None", '"any"', "bricks"
 

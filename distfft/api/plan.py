@@ -11,27 +11,27 @@ import numpy as np
 
 from distfft.api.arguments import scale_from
 from distfft.api.arrays import check_device, in_buffer
+from distfft.api.backends import executor_for, schedule_executor
 from distfft.api.binding import array_of, bind, placed, raw_devices, trace_call
+from distfft.api.context import Context
 from distfft.api.fields import FieldSides, Sides
 from distfft.api.filtering import filter_bindings, filter_callback, is_free, with_free_spectrum
 from distfft.api.packs import Pack, batch_upper
 from distfft.api.planar import Interleaved
 from distfft.api.repeats import CheckedArrays, keep
-from distfft.api.setting import Setting
 from distfft.api.side import Layout, Numbering, Side
-from distfft.backends.gpu.arrays import layout_of
-from distfft.backends.spans import address_of
+from distfft.callbacks.cpp import CppCallback
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.callbacks.fingerprint import fingerprint
-from distfft.callbacks.foreign import Foreign
 from distfft.errors import CallbackError, DistFFTError
-from distfft.execution.blueprint import WORKSPACE_ALIGNMENT
-from distfft.execution.choosing import executor_for, schedule_executor
-from distfft.execution.executor import Action, Bindings, Executor
-from distfft.execution.long_line.executor import LongLineExecutor
-from distfft.execution.native.executor import NativeExecutor
 from distfft.geometry.box import Shape
-from distfft.planning.steps import SideName
+from distfft.gpu.arrays import layout_of
+from distfft.gpu.rocm.plan_executor import RocfftExecutor
+from distfft.gpu.spans import address_of
+from distfft.planner.steps import SideName
+from distfft.runtime.executor import Action, Bindings, Executor
+from distfft.runtime.four_step import LongLineExecutor
+from distfft.runtime.specification import WORKSPACE_ALIGNMENT
 
 
 class _Bound(NamedTuple):
@@ -44,14 +44,19 @@ class _Bound(NamedTuple):
 class Plan:
     """Made by `distfft.plan`. Transforms and `callback_map` are collective; the rest is local."""
 
-    def __init__(self, setting: Setting, layouts: Sequence[Sequence[Layout]], has_fields: bool) -> None:
+    def __init__(self, context: Context, layouts: Sequence[Sequence[Layout]], has_fields: bool) -> None:
         """Collective."""
-        self._setting, self._team, self._agree, self._name = setting, setting.team, setting.agree, setting.name
-        self._executor = executor_for(setting.blueprint, setting.team, setting.equipment)
+        self._context, self._communicator, self._check_collectively, self._name = (
+            context,
+            context.communicator,
+            context.check_collectively,
+            context.name,
+        )
+        self._executor = executor_for(context.spec, context.communicator, context.capabilities)
         self._filtering: Executor | None = None
-        self._backend = backend = setting.blueprint.backend
-        self._problem, self._device = setting.blueprint.problem, setting.equipment.devices[0]
-        self._closed = False
+        self._backend = backend = context.spec.backend
+        self._problem, self._device = context.spec.problem, context.capabilities.devices[0]
+        self._closed, self.comm = False, context.communicator.callers_comm
         self._checked: dict[Hashable, CheckedArrays] = {}
         self._workspace: Any = None
         # Calls share the plan's memory, and run without the interpreter's lock.
@@ -63,10 +68,10 @@ class Plan:
     def _side(self, name: SideName, layouts: Sequence[Layout], has_fields: bool, first_uid: int) -> Sides:
         starts = list(itertools.accumulate((len(layout.devices) for layout in layouts), initial=0))
         fields = [
-            Side(name, layout, Numbering(field, start, starts[-1], first_uid + start), self._setting)
+            Side(name, layout, Numbering(field, start, starts[-1], first_uid + start), self._context)
             for field, (layout, start) in enumerate(zip(layouts, starts, strict=False))
         ]
-        return FieldSides(fields, self._agree) if has_fields else fields[0]
+        return FieldSides(fields, self._check_collectively) if has_fields else fields[0]
 
     def forward(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
         """Space to spectrum: load, transform, scale, store. `out` may overlap `x`; otherwise `x` is unchanged."""
@@ -80,28 +85,30 @@ class Plan:
         """Forward, the callback on each element of the spectrum, inverse. `out` may overlap `x`."""
         call = f"filter on {self._name}"
         if isinstance(self._executor, LongLineExecutor):
-            with self._agree(call):
-                filter_callback(callback, self._executor.blueprint)
+            with self._check_collectively(call):
+                filter_callback(callback, self._executor.spec)
             return self.inverse(self.forward(x, store=callback), out)
-        with self._lock:
+        with self._context.call(call), self._lock:
             executor = self._filtering or self._start_filtering(call)
-            with self._agree(call):
+            with self._check_collectively(call):
                 out = self.space.empty() if out is None else out
-                bindings = filter_bindings(executor.blueprint, self.space, self.spectrum, x, callback, out)
+                bindings = filter_bindings(executor.spec, self.space, self.spectrum, x, callback, out)
                 actions = executor.prepare_filter(bindings)
             executor.run(actions)
         return out
 
     def _start_filtering(self, call: str) -> Executor:
         executor = self._executor
-        with self._agree(call):
+        with self._check_collectively(call):
             self._check_open()
-            if executor.blueprint.borrows:
+            if executor.spec.borrows:
                 raise DistFFTError("a filter needs a plan with its own workspace")
         if not is_free(self.spectrum):
-            executor = schedule_executor(with_free_spectrum(executor.blueprint), self._team, self._setting.equipment)
-        elif isinstance(executor, NativeExecutor):
-            executor = schedule_executor(executor.blueprint, self._team, self._setting.equipment)
+            executor = schedule_executor(
+                with_free_spectrum(executor.spec), self._communicator, self._context.capabilities
+            )
+        elif isinstance(executor, RocfftExecutor):
+            executor = schedule_executor(executor.spec, self._communicator, self._context.capabilities)
         if not executor.is_ready(False):
             executor.make_ready(False)
         self._filtering = executor
@@ -119,22 +126,26 @@ class Plan:
         store: Any = None,
     ) -> None:
         """A transform on buffers that `pack` gives by unique id. Nothing is written unless all ranks' checks pass."""
-        team, call, sides = self._team, f"execute with inverse={inverse} on {self._name}", self._sides(inverse)
-        with self._lock:
-            with self._agree(call):
+        communicator, call, sides = (
+            self._communicator,
+            f"execute with inverse={inverse} on {self._name}",
+            self._sides(inverse),
+        )
+        with self._context.call(call), self._lock:
+            with self._check_collectively(call):
                 self._check_open()
                 checked = Pack(pack, overrides, sides, self._problem.axes)
-            upper = batch_upper(self._problem.shape, team.comm.allgather(checked.batch_ends))
-            if self._executor.blueprint.borrows and not self._executor.is_ready(inverse):
+            upper = batch_upper(self._problem.shape, communicator.comm.allgather(checked.batch_ends))
+            if self._executor.spec.borrows and not self._executor.is_ready(inverse):
                 self._executor.make_ready(inverse)
-            with self._agree(call):
+            with self._check_collectively(call):
                 x, out = (checked.arrays(side, upper) for side in sides)
                 self._take_workspace(workspace)
             self._transform(inverse, x, out, scale, load, store, upper)
 
     def callback_map(self, load: Any = None, store: Any = None, inverse: bool = False) -> dict[int, DeviceCallbacks]:
         """This rank's callbacks by device, as a transform with these arguments would use them."""
-        with self._agree(f"callback_map on {self._name}"):
+        with self._check_collectively(f"callback_map on {self._name}"):
             return self._callback_map(load, store, inverse)
 
     def explain(self) -> str:
@@ -193,10 +204,10 @@ class Plan:
 
     def _callback_map(self, load: Any, store: Any, inverse: bool) -> dict[int, DeviceCallbacks]:
         source, target = self._sides(inverse)
-        return callback_map(load, store, placed(source), placed(target), self._team.rank, self._backend.adopt)
+        return callback_map(load, store, placed(source), placed(target), self._communicator.rank, self._backend.adopt)
 
     def _take_workspace(self, given: Any) -> None:
-        borrows, size = self._executor.blueprint.borrows, self.workspace_bytes
+        borrows, size = self._executor.spec.borrows, self.workspace_bytes
         if given is None:
             if borrows:
                 raise DistFFTError(f"this plan needs the caller's workspace, of {size} bytes")
@@ -220,18 +231,18 @@ class Plan:
         """`upper` comes from `execute`."""
         executor, factor = self._executor, scale_from(scale)
         call = f"{'inverse' if inverse else 'forward'} with scale {factor} on {self._name}"
-        with self._lock:
-            with self._agree(call):
+        with self._context.call(call), self._lock:
+            with self._check_collectively(call):
                 self._check_open()
                 if factor is None:
                     raise DistFFTError(f"scale must be a finite real number, not {scale!r}")
-                if upper is None and executor.blueprint.borrows:
+                if upper is None and executor.spec.borrows:
                     raise DistFFTError("this plan needs the caller's workspace; call execute(pack, workspace=...)")
                 out, upper = self._sides(inverse)[1].empty() if out is None else out, upper or self._problem.shape
                 prepared = self._prepare(inverse, x, out, factor, load, store, upper)
             if isinstance(prepared, _Bound):
                 executor.make_ready(inverse)
-                with self._agree(call):
+                with self._check_collectively(call):
                     prepared = executor.prepare(inverse, prepared.bindings, upper) + prepared.closing
             executor.run(prepared)
         return out
@@ -240,7 +251,14 @@ class Plan:
         self, inverse: bool, x: Any, out: Any, scale: float, load: Any, store: Any, upper: Shape
     ) -> list[Action] | _Bound:
         """Stops at the bindings if the plan has no memory yet."""
-        key = self._backend.signature(x), self._backend.signature(out), inverse, scale, upper, isinstance(load, Foreign)
+        key = (
+            self._backend.signature(x),
+            self._backend.signature(out),
+            inverse,
+            scale,
+            upper,
+            isinstance(load, CppCallback),
+        )
         checked, fingerprints = self._checked.get(key), (fingerprint(load), fingerprint(store))
         if checked and (actions := checked.untraced(fingerprints)):
             return actions

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from distfft.api.arguments import problem_from, single_on_wire, threads_from
+from distfft.api.backends import candidates, capabilities, check_capabilities, link, select_backend, select_transport
+from distfft.api.context import Context
 from distfft.api.jobs import collectively
 from distfft.api.layouts import (
     DEFAULT,
@@ -21,20 +23,16 @@ from distfft.api.layouts import (
     split_over_devices,
 )
 from distfft.api.plan import Plan
-from distfft.api.setting import Setting
 from distfft.api.tuning import tuned
-from distfft.backends.selection import candidates, select_backend, select_transport
 from distfft.errors import DistFFTError, LayoutError
-from distfft.execution.blueprint import Blueprint, Choices
-from distfft.execution.choosing import check_equipment
-from distfft.execution.linking import equipment, link
-from distfft.geometry.elements import name_of
-from distfft.planning.problem import Problem
+from distfft.geometry.dtypes import name_of
+from distfft.planner.problem import Problem
+from distfft.runtime.specification import Choices, PlanSpec
 from distfft.transport import cores
 from distfft.transport.aborting import abort_on_uncaught_exceptions
+from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
 from distfft.transport.network import rate_by_cores
-from distfft.transport.team import Team
 
 # A plan warns when it has to bring more than this onto a single rank.
 QUIET_GATHER_BYTES = 2**26
@@ -69,28 +67,28 @@ def plan(
     `shape` and `dtype` describe the space side; a real dtype means `rfftn`. `space` and `spectrum` say who holds
     what: None, "any", a Grid, this rank's slices, a list of its bricks, a side of another plan, or Fields of these.
     """
-    with collectively(comm, "plan", timeout) as (team, seconds):
-        if team.size > 1:
+    with collectively(comm, "plan", timeout) as (communicator, seconds):
+        if communicator.size > 1:
             abort_on_uncaught_exceptions()
         threads, narrow = threads_from(threads), single_on_wire(wire)
         if not isinstance(tune, bool | np.bool):
             raise DistFFTError(f"tune must be True or False, not {tune!r}")
         problem = problem_from(shape, dtype, axes, norm, kinds, modes)
-        usable = candidates(backend, engine, transport, team.node.rank)
-    asked, usable_by_rank = zip(*team.comm.allgather(({"backend": backend}, usable)), strict=True)
+        usable = candidates(backend, engine, transport, communicator.node.rank)
+    asked, usable_by_rank = zip(*communicator.comm.allgather(({"backend": backend}, usable)), strict=True)
     _check_same(asked)
     name = next((each for each in usable if all(each in others for others in usable_by_rank)), "cpu")
-    with team.agree("plan"):
+    with communicator.check_collectively("plan"):
         chosen, transport = select_backend(name, engine), select_transport(name, transport)
         count = chosen.device_count()
-        device = team.node.rank % count if count else 0
+        device = communicator.node.rank % count if count else 0
         given = field_layouts(space, spectrum)
-        fields = [_requests(problem, *pair, devices, team, device) for pair in given or [(space, spectrum)]]
+        fields = [_requests(problem, *pair, devices, communicator, device) for pair in given or [(space, spectrum)]]
         in_use = devices_in_use(fields, device, count)
         if workspace not in ("own", "caller") or (workspace == "caller" and len(in_use) > 1):
             raise DistFFTError(f'workspace must be "own", or "caller" with one device per rank, not {workspace!r}')
-        own_equipment = equipment(chosen, in_use, transport, nodes=len(set(team.node_of.tolist())))
-        check_equipment(chosen, team, own_equipment)
+        own_capabilities = capabilities(chosen, in_use, transport, nodes=len(set(communicator.node_of.tolist())))
+        check_capabilities(chosen, communicator, own_capabilities)
     common = {
         "shape": problem.shape,
         "dtype": name_of(problem.stored(problem.dtype)),
@@ -106,66 +104,77 @@ def plan(
         "space": ", ".join(request.kind for request, _ in fields),
         "spectrum": ", ".join(request.kind for _, request in fields),
     }
-    commons, fields_by_rank, equipments = zip(*team.comm.allgather((common, fields, own_equipment)), strict=True)
+    commons, fields_by_rank, all_capabilities = zip(
+        *communicator.comm.allgather((common, fields, own_capabilities)), strict=True
+    )
     _check_same(commons)
-    threads, borrows = _threads(threads, team), workspace == "caller"
+    threads, borrows = _threads(threads, communicator), workspace == "caller"
 
     def build(choices: Choices) -> Plan:
         # All ranks now know the same, so a faulty layout is the same error on each.
         worker = select_backend(name, engine, threads)
-        topology, links = link(worker, transport, team.node_of, equipments, borrows, choices.sharing)
-        all_devices, resolved = [each.devices for each in equipments], []
+        topology, links = link(worker, transport, communicator.node_of, all_capabilities, borrows, choices.sharing)
+        all_devices, resolved = [each.devices for each in all_capabilities], []
         for pairs in zip(*fields_by_rank, strict=True):
             spaces, spectra = zip(*pairs, strict=True)
             resolved.append(
-                resolve_layouts(problem, spaces, spectra, all_devices, topology, team.rank, worker.dense, choices.route)
+                resolve_layouts(
+                    problem, spaces, spectra, all_devices, topology, communicator.rank, worker.dense, choices.route
+                )
             )
         routes, *layouts = zip(*resolved, strict=True)
-        blueprint = Blueprint(
-            problem, routes, topology, team.rank, worker, links, team.node_of, borrows, narrow, choices
+        spec = PlanSpec(
+            problem, routes, topology, communicator.rank, worker, links, communicator.node_of, borrows, narrow, choices
         )
-        if blueprint.delivery.chunks > 1 and not choices.chunks:
-            blueprint = replace(blueprint, overlap_pays=_overlap_pays(team, threads))
-        team.plans_made += 1
+        if spec.delivery.chunks > 1 and not choices.chunks:
+            spec = replace(spec, overlap_pays=_overlap_pays(communicator, threads))
+        communicator.plans_made += 1
         return Plan(
-            Setting(f"plan {team.plans_made}", blueprint, team, own_equipment, seconds), layouts, given is not None
+            Context(f"plan {communicator.plans_made}", spec, communicator, own_capabilities, seconds),
+            layouts,
+            given is not None,
         )
 
     made = (
-        tuned(build, team, (common, name, chosen.engine_name, fields_by_rank, equipments, threads))
+        tuned(build, communicator, (common, name, chosen.engine_name, fields_by_rank, all_capabilities, threads))
         if tune
         else build(Choices())
     )
     executor = made._executor
     if executor.gathers and math.prod(problem.shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
-        with team.agree("plan"):  # a warning may be set to raise
-            if team.rank == 0:
+        with communicator.check_collectively("plan"):  # a warning may be set to raise
+            if communicator.rank == 0:
                 warnings.warn(f"one rank will hold all of {problem.shape}: {executor.gathers}", stacklevel=2)
     return made
 
 
-def _overlap_pays(team: Team, threads: int) -> bool:
+def _overlap_pays(communicator: Communicator, threads: int) -> bool:
     """Collective. Cores that are busy moving the messages have no idle time to fill, and chunks then only cost."""
-    return rate_by_cores(team) / team.comm.allreduce(threads * team.node.size, mpi().MAX) < BUSY_RATE
+    return (
+        rate_by_cores(communicator) / communicator.comm.allreduce(threads * communicator.node.size, mpi().MAX)
+        < BUSY_RATE
+    )
 
 
-def _threads(wanted: int | None, team: Team) -> int:
+def _threads(wanted: int | None, communicator: Communicator) -> int:
     """Collective. Ranks outside the communicator cannot be asked, and may be on the same cores."""
     mine = cores.bound_cpus()
-    node = team.node.allgather(mine)
-    return wanted or (cores.own_cores(mine, node) if team.size == mpi().COMM_WORLD.size else 1)
+    node = communicator.node.allgather(mine)
+    return wanted or (cores.own_cores(mine, node) if communicator.size == mpi().COMM_WORLD.size else 1)
 
 
 def _requests(
-    problem: Problem, space: Any, spectrum: Any, devices: Any, team: Team, device: int
+    problem: Problem, space: Any, spectrum: Any, devices: Any, communicator: Communicator, device: int
 ) -> tuple[LayoutRequest, LayoutRequest]:
     if devices is not None and not (isinstance(devices, Integral) and 1 <= int(devices) <= MOST_DEVICES):
         raise LayoutError(f"devices must be a number from 1 to {MOST_DEVICES}, not {devices!r}")
     requests = []
     for name, given, shape in ("space", space, problem.shape), ("spectrum", spectrum, problem.spectrum_shape):
-        request = layout_request(name, given, shape, team.size, device)
+        request = layout_request(name, given, shape, communicator.size, device)
         if devices and (name, request.kind) != ("spectrum", DEFAULT):
-            request = split_over_devices(request, given, int(devices), problem, shape, team.size, team.rank)
+            request = split_over_devices(
+                request, given, int(devices), problem, shape, communicator.size, communicator.rank
+            )
         requests.append(request)
     return requests[0], requests[1]
 

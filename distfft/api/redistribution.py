@@ -18,7 +18,7 @@ def redistribute(x: Any, source: Side, target: Any, out: Any = None) -> Any:
     """Collective. Moves `x` once, from a side of some plan to any layout."""
     if not isinstance(source, Side):
         raise DistFFTError("source must be a plan's side, such as fft.space; distfft.redistribution takes any layout")
-    team, backend = source.setting.team, source.setting.blueprint.backend
-    options = {"comm": team.callers_comm, "backend": backend.name, "timeout": source.setting.timeout}
+    communicator, backend = source.context.communicator, source.context.spec.backend
+    options = {"comm": communicator.callers_comm, "backend": backend.name, "timeout": source.context.timeout}
     with redistribution(source.shape, source.dtype, source, target, **options) as move:
         return move.forward(x, out)

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from distfft.api.binding import Expressions
 from distfft.callbacks.expression import Expression
-from distfft.execution.executor import Action
-from distfft.geometry.elements import DType
+from distfft.geometry.dtypes import DType
+from distfft.runtime.executor import Action
 
 REMEMBERED = 32
 Value = TypeVar("Value")

@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.api.arrays import Array, check_device, check_disjoint, in_buffer, readable, writable
+from distfft.api.context import Context
 from distfft.api.planar import Interleaved, Planar
-from distfft.api.setting import Setting
-from distfft.backends.gpu.arrays import DeviceArray
 from distfft.callbacks.expression import Place
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.bricks import Brick
-from distfft.geometry.elements import DType, computed_as, converted, name_of, part_of
+from distfft.geometry.dtypes import DType, computed_as, converted, name_of, part_of
 from distfft.geometry.partition import Partition
 from distfft.geometry.strides import Order, lay_out
-from distfft.planning.steps import CallerBrick, SideName
+from distfft.gpu.arrays import DeviceArray
+from distfft.planner.steps import CallerBrick, SideName
 from distfft.transport.messages import Region, exchange
 
 
@@ -62,15 +62,15 @@ class Side:
         name: SideName,
         layout: Layout,
         numbering: Numbering,
-        setting: Setting,
+        context: Context,
     ) -> None:
-        team, problem, backend = setting.team, setting.blueprint.problem, setting.blueprint.backend
-        self.name, self.setting, self._agree = name, setting, setting.agree
-        self.layout = layout
+        communicator, problem, backend = context.communicator, context.spec.problem, context.spec.backend
+        self.name, self.context, self._check_collectively = name, context, context.check_collectively
+        self.layout, self.comm = layout, communicator.callers_comm
         self.shape = layout.partition.shape
         self.dtype = problem.stored(problem.dtype if name == "space" else problem.spectrum_dtype)
-        self._title, self._team, self._backend = f"the {name} of {setting.name}", team, backend
-        boxes = layout.partition.boxes_of(team.rank)
+        self._title, self._communicator, self._backend = f"the {name} of {context.name}", communicator, backend
+        boxes = layout.partition.boxes_of(communicator.rank)
         self.placed = list(zip(boxes, layout.devices, strict=True))
         self.own_uids = range(numbering.first_uid, numbering.first_uid + len(boxes))
         signed = set(problem.fourier_axes) - {problem.halved_axis if name == "spectrum" else None}
@@ -199,20 +199,20 @@ class Side:
 
     def scatter(self, whole: Any) -> Any:
         """Collective. Hands each rank its part of rank 0's array."""
-        with self._agree(f"scatter on {self._title}"):
+        with self._check_collectively(f"scatter on {self._title}"):
             local = self.empty()
             arrays = self.unlisted("", local)
             landing = [
                 array if isinstance(array, np.ndarray) else np.empty(array.shape, self.dtype) for array in arrays
             ]
             parts = []
-            if self._team.rank == 0:
+            if self._communicator.rank == 0:
                 whole = converted(
                     readable("the whole array", self._backend.adopt(whole), self.shape, self.dtype), self.dtype
                 )
                 parts = list(self._parts_of(whole))
-        exchange(self._team.comm, parts, self._own_regions(landing))
-        with self._agree(f"scatter on {self._title}"):
+        exchange(self._communicator.comm, parts, self._own_regions(landing))
+        with self._check_collectively(f"scatter on {self._title}"):
             for array, values in zip(arrays, landing, strict=True):
                 if array is not values:
                     array[...] = values
@@ -220,11 +220,11 @@ class Side:
 
     def gather(self, local: Any) -> NDArray[Any] | None:
         """Collective. The whole array on rank 0, and None elsewhere."""
-        with self._agree(f"gather on {self._title}"):
+        with self._check_collectively(f"gather on {self._title}"):
             inputs = self.inputs("the local array", local)
             arrays = [converted(held.array if isinstance(held, Interleaved) else held, self.dtype) for held in inputs]
-            whole = np.empty(self.shape, self.dtype) if self._team.rank == 0 else None
-        exchange(self._team.comm, self._own_regions(arrays), [] if whole is None else self._parts_of(whole))
+            whole = np.empty(self.shape, self.dtype) if self._communicator.rank == 0 else None
+        exchange(self._communicator.comm, self._own_regions(arrays), [] if whole is None else self._parts_of(whole))
         return whole
 
     def inputs(self, name: str, given: Any, raw: Sequence[int] = ()) -> list[Held]:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from distfft.api.plan import Plan
-from distfft.backends.disk_cache import cache_folder, save
-from distfft.execution.blueprint import Blueprint, Choices
+from distfft.codegen.cache import cache_folder, save
+from distfft.runtime.specification import Choices, PlanSpec
+from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
-from distfft.transport.team import Team
 
 OPTIONS: dict[str, tuple[Any, ...]] = {
     "sharing": ("domain", "node", "none"),
@@ -27,12 +27,12 @@ MARGIN = 0.97
 LEAST_ROUNDS, MOST_ROUNDS, ENOUGH_SECONDS = 3, 30, 0.3
 
 
-def tuned(build: Callable[[Choices], Plan], team: Team, problem: object) -> Plan:
+def tuned(build: Callable[[Choices], Plan], communicator: Communicator, problem: object) -> Plan:
     """Collective. Rank 0 keeps the record, and every rank sees the same times."""
-    record = _record_for(problem, team)
-    remembered = team.comm.bcast(_recalled(record) if team.rank == 0 else None)
-    best = remembered or _race(build, team)
-    if team.rank == 0 and not remembered:
+    record = _record_for(problem, communicator)
+    remembered = communicator.comm.bcast(_recalled(record) if communicator.rank == 0 else None)
+    best = remembered or _race(build, communicator)
+    if communicator.rank == 0 and not remembered:
         with suppress(OSError):
             save(json.dumps(best._asdict()).encode(), record)
     plan = build(best)
@@ -40,14 +40,14 @@ def tuned(build: Callable[[Choices], Plan], team: Team, problem: object) -> Plan
     return plan
 
 
-def _race(build: Callable[[Choices], Plan], team: Team) -> Choices:
+def _race(build: Callable[[Choices], Plan], communicator: Communicator) -> Choices:
     best, seen = Choices(), dict[Hashable, float]()
 
     def seconds(choices: Choices) -> float:
         with build(choices) as plan:
-            blueprint = plan._executor.blueprint
-            if (key := _essence(blueprint)) not in seen:
-                seen[key] = _round_trip_seconds(plan, team)
+            spec = plan._executor.spec
+            if (key := _essence(spec)) not in seen:
+                seen[key] = _round_trip_seconds(plan, communicator)
             return seen[key]
 
     least = seconds(best)
@@ -58,16 +58,16 @@ def _race(build: Callable[[Choices], Plan], team: Team) -> Choices:
     return best
 
 
-def _essence(blueprint: Blueprint) -> Hashable:
+def _essence(spec: PlanSpec) -> Hashable:
     """Many choices come to the same plan."""
-    legs = tuple((leg.before.ownership, leg.operations) for route in blueprint.legs for leg in route)
-    return legs, blueprint.topology.group.tobytes(), blueprint.delivery
+    legs = tuple((leg.before.ownership, leg.operations) for route in spec.legs for leg in route)
+    return legs, spec.topology.group.tobytes(), spec.delivery
 
 
-def _round_trip_seconds(plan: Plan, team: Team) -> float:
-    with team.agree("the allocation of arrays for tuning"):
+def _round_trip_seconds(plan: Plan, communicator: Communicator) -> float:
+    with communicator.check_collectively("the allocation of arrays for tuning"):
         pack = {uid: array for side in (plan.space, plan.spectrum) for uid, array in _zeros(side)}
-        workspace = plan.buffer(plan.workspace_bytes) if plan._executor.blueprint.borrows else None
+        workspace = plan.buffer(plan.workspace_bytes) if plan._executor.spec.borrows else None
     times: list[float] = []
     # The first round compiles and allocates.
     while len(times) <= LEAST_ROUNDS or (len(times) <= MOST_ROUNDS and sum(times[1:]) < ENOUGH_SECONDS):
@@ -75,7 +75,7 @@ def _round_trip_seconds(plan: Plan, team: Team) -> float:
         for inverse in False, True:
             plan.execute(pack, workspace=workspace, inverse=inverse)
         plan.synchronize()
-        times.append(team.comm.allreduce(time.perf_counter() - began, mpi().MAX))
+        times.append(communicator.comm.allreduce(time.perf_counter() - began, mpi().MAX))
     return min(times[1:])
 
 
@@ -87,11 +87,13 @@ def _zeros(side: Any) -> Iterator[tuple[int, Any]]:
             yield uid, array
 
 
-def _record_for(problem: object, team: Team) -> Path:
+def _record_for(problem: object, communicator: Communicator) -> Path:
     """A cluster's nodes differ in their numbers alone, and each job gets other ones."""
-    hosts = sorted(set(team.comm.allgather((re.sub(r"\d+", "", platform.node()), _processor()))))
-    key = problem, hosts, team.node_of.tolist(), mpi().Get_library_version()
-    return team.comm.bcast(cache_folder() / "tuning" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json")
+    hosts = sorted(set(communicator.comm.allgather((re.sub(r"\d+", "", platform.node()), _processor()))))
+    key = problem, hosts, communicator.node_of.tolist(), mpi().Get_library_version()
+    return communicator.comm.bcast(
+        cache_folder() / "tuning" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
+    )
 
 
 def _processor() -> str:

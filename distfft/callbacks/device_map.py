@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.callbacks.foreign import Foreign, packed
+from distfft.callbacks.cpp import CppCallback, packed
 from distfft.callbacks.forms import Callback, Function, as_callback
 from distfft.callbacks.tables import in_device_memory
 from distfft.errors import CallbackConflictError, CallbackError
@@ -19,9 +19,9 @@ Placed = Sequence[tuple[Box, int]]
 
 @dataclass(frozen=True, eq=False)
 class DeviceCallbacks:
-    load_fn: Function | Foreign | None = None
+    load_fn: Function | CppCallback | None = None
     load_data: Data | None = None
-    store_fn: Function | Foreign | None = None
+    store_fn: Function | CppCallback | None = None
     store_data: Data | None = None
 
 

@@ -18,7 +18,7 @@ INT64 = np.dtype(np.int64)
 NOTHING = np.dtype("V1")
 
 
-class ForeignCode(NamedTuple):
+class CppCode(NamedTuple):
     """A C++ callback, or without source one that is called through a pointer."""
 
     direction: str
@@ -46,7 +46,7 @@ class Node(NamedTuple):
     dtype: np.dtype[Any]
     args: tuple[int, ...] = ()
     slot: int = 0
-    code: ForeignCode | None = None
+    code: CppCode | None = None
 
 
 def index_axes(nodes: Sequence[Node]) -> set[int]:
@@ -71,7 +71,7 @@ class Expression:
     tables: list[Any] = field(default_factory=list)  # host or device arrays
 
     @property
-    def foreign(self) -> ForeignCode | None:
+    def cpp(self) -> CppCode | None:
         return self.nodes[-1].code
 
     def add(self, node: Node) -> int:

@@ -12,7 +12,7 @@ from types import CodeType, FunctionType
 
 import numpy as np
 
-from distfft.callbacks.foreign import Foreign, SourceCallback, packed
+from distfft.callbacks.cpp import CppCallback, SourceCallback, packed
 from distfft.callbacks.forms import Callback
 from distfft.callbacks.symbols import UFUNCS
 
@@ -26,7 +26,7 @@ def fingerprint(callback: object) -> Hashable:
     """None if there is no telling."""
     if callback is None:
         return ()
-    if isinstance(callback, Foreign):
+    if isinstance(callback, CppCallback):
         return _of_foreign(callback)
     function, data = (callback.function, callback.data) if type(callback) is Callback else (callback, None)
     if type(function) is not FunctionType or function.__kwdefaults__ or not (data is None or type(data) is dict):
@@ -45,7 +45,7 @@ def fingerprint(callback: object) -> Hashable:
     return function.__code__, tuple(data or ()), tuple(map(_exactly, values))
 
 
-def _of_foreign(callback: Foreign) -> Hashable:
+def _of_foreign(callback: CppCallback) -> Hashable:
     if len(data := packed(callback.data)) > _MOST_DATA_BYTES or callback.shared_bytes:
         return None
     if isinstance(callback, SourceCallback):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distfft.callbacks.foreign import Foreign
+from distfft.callbacks.cpp import CppCallback
 from distfft.errors import CallbackError
 
 Function = Callable[[Any, "Position", Any], Any]
@@ -23,14 +23,14 @@ class Position:
 class Callback:
     """An elementwise `function(value, at, data)`, and the scalars and arrays that it reads."""
 
-    function: Function | Foreign | None
+    function: Function | CppCallback | None
     data: Any = None
 
 
 def as_callback(given: object) -> Callback:
     if given is None:
         return Callback(None)
-    if isinstance(given, Foreign):
+    if isinstance(given, CppCallback):
         return Callback(given, given.data)
     callback = given if isinstance(given, Callback) else Callback(given)  # type: ignore[arg-type]
     if callback.function is not None and not callable(callback.function):

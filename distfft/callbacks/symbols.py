@@ -9,7 +9,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from distfft.callbacks.expression import Expression, Node
 from distfft.errors import CallbackError
-from distfft.geometry.elements import DType
+from distfft.geometry.dtypes import DType
 
 UFUNCS = frozenset(
     """

@@ -11,7 +11,7 @@ from distfft.callbacks.forms import Function, Position
 from distfft.callbacks.symbols import SUPPORTED, Symbol, lift
 from distfft.callbacks.tables import check_lookups, indexable
 from distfft.errors import CallbackError
-from distfft.geometry.elements import DType, complex32, computed_as, float16
+from distfft.geometry.dtypes import DType, complex32, computed_as, float16
 
 
 class _TracedPosition:

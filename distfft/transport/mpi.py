@@ -8,12 +8,12 @@ from functools import cache, partial
 from typing import Any
 
 from distfft.errors import DistFFTError
-from distfft.transport.roll_call import RollCall
+from distfft.transport.watchdog import Watchdog
 
 # Where launchers state the size of the job that they started.
 _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 # That of the latest collective call, to which every wait belongs.
-current_roll_call: ContextVar[RollCall | None] = ContextVar("current_roll_call", default=None)
+current_watchdog: ContextVar[Watchdog | None] = ContextVar("current_watchdog", default=None)
 
 
 @cache
@@ -64,5 +64,5 @@ def each_completed(requests: Sequence[Any]) -> Iterator[int]:
 
 def _pause(began: float) -> None:
     os.sched_yield()
-    if roll_call := current_roll_call.get():
-        roll_call.attend(time.monotonic() - began)
+    if watchdog := current_watchdog.get():
+        watchdog.attend(time.monotonic() - began)

@@ -6,38 +6,40 @@ import weakref
 
 import numpy as np
 
+from distfft.transport.communicator import Communicator
 from distfft.transport.messages import Region, start
 from distfft.transport.mpi import mpi, wait
-from distfft.transport.team import Team
 
 # Each size is tried only if the last took less than this, so that a slow link is left soon.
 SIZES, QUICK_SECONDS = (1, 2**20, 2**22, 2**25), 0.02
 # A network card that works alone leaves the kernel less than this share of the time.
 KERNEL_SHARE = 0.25
 
-_measured: weakref.WeakKeyDictionary[Team, float] = weakref.WeakKeyDictionary()
+_measured: weakref.WeakKeyDictionary[Communicator, float] = weakref.WeakKeyDictionary()
 
 
-def rate_by_cores(team: Team) -> float:
+def rate_by_cores(communicator: Communicator) -> float:
     """Collective. Bytes per second out of a node, or 0 if the kernel has little part in it. Measured once."""
-    if team not in _measured:
-        leaders = np.unique(team.node_of).tolist()
+    if communicator not in _measured:
+        leaders = np.unique(communicator.node_of).tolist()
         for size in SIZES:
-            rate, seconds, kernel = _ring(team, leaders, size) if team.rank in leaders else (np.inf, 0.0, 1.0)
+            rate, seconds, kernel = (
+                _ring(communicator, leaders, size) if communicator.rank in leaders else (np.inf, 0.0, 1.0)
+            )
             worst = np.array([-rate, seconds, -kernel])
-            wait([team.comm.Iallreduce(mpi().IN_PLACE, worst, mpi().MAX)])
+            wait([communicator.comm.Iallreduce(mpi().IN_PLACE, worst, mpi().MAX)])
             if size > 1 and worst[1] > QUICK_SECONDS:
                 break
-        _measured[team] = -worst[0] if -worst[2] > KERNEL_SHARE else 0.0
-    return _measured[team]
+        _measured[communicator] = -worst[0] if -worst[2] > KERNEL_SHARE else 0.0
+    return _measured[communicator]
 
 
-def _ring(team: Team, leaders: list[int], size: int) -> tuple[float, float, float]:
-    place, (outgoing, incoming) = leaders.index(team.rank), np.ones((2, size), np.uint8)
+def _ring(communicator: Communicator, leaders: list[int], size: int) -> tuple[float, float, float]:
+    place, (outgoing, incoming) = leaders.index(communicator.rank), np.ones((2, size), np.uint8)
     ends = [Region.of(leaders[(place + 1) % len(leaders)], outgoing)], [Region.of(leaders[place - 1], incoming)]
     began, kernel = time.perf_counter(), _kernel_seconds()
     # MPI's own wait, since yielding would count as the kernel's time.
-    mpi().Request.Waitall(start(team.comm, *ends))
+    mpi().Request.Waitall(start(communicator.comm, *ends))
     seconds = time.perf_counter() - began
     return size / seconds, seconds, (_kernel_seconds() - kernel) / seconds
 

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from distfft.backends.rocm.hip_runtime import hip_runtime
+from distfft.gpu.rocm.hip_runtime import hip_runtime
 
 SOURCE = """
 struct Arguments { float* values; long long count; };

@@ -131,10 +131,10 @@ def test_a_caught_exception_never_aborts():
     assert succeed([PYTHON, "-c", program], ranks=2).count("caught") == 2
 
 
-@pytest.mark.parametrize(("setting", "hooked"), [("0", False), ("", True)])
-def test_the_hook_can_be_turned_off(setting, hooked):
+@pytest.mark.parametrize(("context", "hooked"), [("0", False), ("", True)])
+def test_the_hook_can_be_turned_off(context, hooked):
     program = PLAN + f"import sys; assert (sys.excepthook is not sys.__excepthook__) == {hooked}"
-    succeed([PYTHON, "-c", program], ranks=2, DISTFFT_ABORT=setting)
+    succeed([PYTHON, "-c", program], ranks=2, DISTFFT_ABORT=context)
 
 
 def test_a_failure_while_data_is_moving_ends_the_job():

@@ -16,7 +16,7 @@ FEW_SEEDS = ["--seeds", 6] * ACTIVE
 
 @cache
 def fault(backend):
-    program = f"from distfft.backends.selection import gpu_fault; print(gpu_fault({backend!r}) or '', end='')"
+    program = f"from distfft.api.backends import gpu_fault; print(gpu_fault({backend!r}) or '', end='')"
     return succeed([PYTHON, "-c", program])
 
 

@@ -7,7 +7,7 @@ import pytest
 from stand_in import live_allocations
 
 import distfft
-from distfft.backends.cpu.mkl_engine import find_mkl
+from distfft.cpu.mkl_engine import find_mkl
 
 
 def pytest_generate_tests(metafunc):

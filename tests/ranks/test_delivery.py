@@ -10,10 +10,11 @@ from drawing import DTYPES, assert_close, draw, draw_axes, draw_shape, draw_valu
 
 import distfft
 from distfft.api import planning, tuning
-from distfft.backends.cpu import threads
-from distfft.execution.blueprint import Choices
+from distfft.cpu import threads
+from distfft.runtime.specification import Choices
 from distfft.testing import op_callback, random_bricks
-from distfft.transport import cores, pacing
+from distfft.transport import cores
+from distfft.transport import progress as pacing
 
 pytestmark = pytest.mark.mpi
 on_cpu = pytest.mark.backends("cpu")
@@ -78,7 +79,7 @@ def test_the_wire_halves_the_bytes_only_when_asked():
 def test_ranks_share_within_a_numa_domain(comm, monkeypatch):
     monkeypatch.setattr(cores, "numa_domain", lambda cpus: int(comm.rank == 2))
     fft = distfft.plan((12, 12), complex)
-    group = fft._executor.blueprint.topology.group
+    group = fft._executor.spec.topology.group
     assert (group == group[2]).sum() == 1
 
 
@@ -90,7 +91,7 @@ def test_tuning_agrees_and_is_remembered(comm, monkeypatch, tmp_path):
 
     def tuned(shape=whole.shape):
         with distfft.plan(shape, float, spectrum="any", tune=True) as fft:
-            assert len(set(comm.allgather(fft._executor.blueprint.choices))) == 1
+            assert len(set(comm.allgather(fft._executor.spec.choices))) == 1
             if shape == whole.shape:
                 check(fft, whole, None, comm)
             return "tuning: measured" in fft.explain()
@@ -104,8 +105,8 @@ def test_tuning_agrees_and_is_remembered(comm, monkeypatch, tmp_path):
 @on_cpu
 @pytest.mark.mpi(min_size=2)
 def test_tuning_takes_what_is_fastest(comm, monkeypatch, tmp_path):
-    def seconds(plan, team):
-        return 1 + (plan._executor.blueprint.delivery.chunks != 4)
+    def seconds(plan, communicator):
+        return 1 + (plan._executor.spec.delivery.chunks != 4)
 
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(tuning, "_round_trip_seconds", seconds)

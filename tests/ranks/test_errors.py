@@ -8,7 +8,7 @@ from holding import check_both_ways
 
 import distfft
 from distfft import CallbackError, DistFFTError, LayoutError
-from distfft.execution import on_host
+from distfft.cpu import executor as on_host
 
 pytestmark = pytest.mark.mpi
 

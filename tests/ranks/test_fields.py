@@ -7,7 +7,7 @@ from holding import assert_holds, check_both_ways, parts
 
 import distfft
 from distfft import Brick, Callback, CallbackConflictError, DistFFTError, Fields, Grid, LayoutError
-from distfft.planning.steps import Start
+from distfft.planner.steps import Start
 from distfft.testing import assert_matches, random_bricks
 
 pytestmark = pytest.mark.mpi
@@ -43,7 +43,7 @@ def test_random_fields(engine, devices, seed):
 def test_fields_share_their_rounds_of_messages():
     def rounds(space):
         with distfft.plan(WHOLES.shape[1:], complex, space=space, transport="mpi") as fft:
-            return sum(isinstance(step, Start) for step in fft._executor.blueprint.schedule.forward)
+            return sum(isinstance(step, Start) for step in fft._executor.spec.schedule.forward)
 
     assert rounds(Fields(None, None, None)) == rounds(None)
 

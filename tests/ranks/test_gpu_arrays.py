@@ -11,7 +11,7 @@ from stand_in import only_on_the_stand_in
 
 import distfft
 from distfft import Brick, Callback, CallbackError, DeviceArray, DistFFTError, LayoutError
-from distfft.backends.gpu.kernels import expressions
+from distfft.gpu.kernels import expressions
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("gpu")]
 WHOLE = draw_values(np.random.default_rng(5), (12, 6, 8), complex)
@@ -42,12 +42,12 @@ def test_results_are_device_arrays_that_outlive_the_plan(comm, devices):
 
 
 def test_the_default_device_follows_the_number_within_the_node(comm, fft):
-    assert fft.space.bricks[0].device == fft._team.node.rank % fft._backend.device_count()
+    assert fft.space.bricks[0].device == fft._communicator.node.rank % fft._backend.device_count()
 
 
 @pytest.mark.parametrize("broadcast_bytes", [0, 2**24])
 def test_indexing_and_assigning(fft, monkeypatch, broadcast_bytes):
-    monkeypatch.setattr("distfft.backends.gpu.arrays.BROADCAST_BYTES", broadcast_bytes)
+    monkeypatch.setattr("distfft.gpu.arrays.BROADCAST_BYTES", broadcast_bytes)
     x, model = fft.space.scatter(WHOLE), parts(fft.space, WHOLE)
     for array in x, model:
         array[:, 1::2, ::-3] = [1, 2j, 3]
@@ -146,7 +146,7 @@ def test_auto_takes_a_gpu_only_if_every_rank_has_one(comm, backend, monkeypatch)
     with distfft.plan((4, 4), complex, backend="auto") as fft:
         assert f"on back end {backend.removesuffix('-native')}" in fft.explain()
     if comm.rank == comm.size - 1:
-        monkeypatch.setattr("distfft.backends.selection.gpu_fault", lambda name: "no GPU is visible")
+        monkeypatch.setattr("distfft.api.backends.gpu_fault", lambda name: "no GPU is visible")
     with distfft.plan((4, 4), complex, backend="auto") as fft:
         assert fft.backend == "cpu"
     with pytest.raises(DistFFTError, match=f"rank {comm.size - 1}: the {backend} back end cannot run here: no GPU"):

@@ -8,8 +8,8 @@ from holding import check_both_ways
 
 import distfft
 from distfft import Callback, Position
-from distfft.backends.gpu import sweeps
-from distfft.backends.gpu.kernels import launch, pairs
+from distfft.gpu import sweeps
+from distfft.gpu.kernels import launch, pairs
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
 

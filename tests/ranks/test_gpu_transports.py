@@ -9,9 +9,9 @@ from stand_in import only_on_the_stand_in
 
 import distfft
 from distfft import Brick, DistFFTError, Grid
-from distfft.execution.gpu import arenas as device_arenas
-from distfft.execution.gpu import carriers
-from distfft.transport.team import Team
+from distfft.gpu import ipc as device_arenas
+from distfft.gpu import transports as carriers
+from distfft.transport.communicator import Communicator
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
 WORDS = {"ipc": "IPC", "nccl": "NCCL", "host": "pinned host memory"}
@@ -40,9 +40,9 @@ def test_a_forced_transport(transport):
 @pytest.mark.mpi(min_size=3)
 def test_ipc_within_nodes_and_messages_between_them(comm):
     own = comm.Dup()
-    team = Team.of(own)
-    team.node.Free()
-    team.node, team.node_of = own.Split(own.rank % 2), np.arange(own.size) % 2
+    communicator = Communicator.of(own)
+    communicator.node.Free()
+    communicator.node, communicator.node_of = own.Split(own.rank % 2), np.arange(own.size) % 2
     check_layouts("IPC within each of 2 nodes", transport="ipc", comm=own)
     own.Barrier()
     own.Free()
@@ -73,7 +73,7 @@ def test_without_ipc_the_default_falls_back_to_messages(comm, backend, monkeypat
 def test_exported_memory_is_freed_once_every_rank_has_closed(comm):
     fft = distfft.plan((12, 6, 8), complex, transport="ipc")
     check_both_ways(fft)
-    exported = device_arenas._ledgers[fft._team].exported
+    exported = device_arenas._ledgers[fft._communicator].exported
     number = max(exported)
     for closing, kept in (comm.rank > 0, True), (True, False):
         if closing:

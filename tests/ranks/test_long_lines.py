@@ -6,7 +6,7 @@ from drawing import DTYPES, draw, draw_values, numpy_forward
 from holding import assert_holds, check_both_ways, parts
 
 import distfft
-from distfft.planning import long_lines
+from distfft.planner import four_step as long_lines
 from distfft.testing import op_callback, random_bricks
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.backends("cpu", "cuda", "rocm")]

@@ -10,8 +10,8 @@ from stand_in import only_on_the_stand_in
 
 import distfft
 from distfft import Brick, Callback, DistFFTError, Grid
-from distfft.backends.rocm.callback_functions import rocfft_takes_callbacks
-from distfft.backends.rocm.rocfft import Rocfft, RocfftPlan, rocfft
+from distfft.gpu.rocm.callback_functions import rocfft_takes_callbacks
+from distfft.gpu.rocm.rocfft import Rocfft, RocfftPlan, rocfft
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("rocm-native")]
 SHAPE = (12, 6, 8)

@@ -8,10 +8,10 @@ from drawing import DTYPES, draw, draw_axes, draw_boxes, draw_shape, draw_values
 from holding import Mirror, as_list, assert_holds
 
 import distfft
-from distfft.backends.cpu import backend, tiles
-from distfft.backends.gpu import sweeps
-from distfft.execution.executor import Executor
-from distfft.execution.gpu import carriers
+from distfft.cpu import backend, tiles
+from distfft.gpu import sweeps
+from distfft.gpu import transports as carriers
+from distfft.runtime.executor import Executor
 
 pytestmark = pytest.mark.mpi
 GHOST = 777

@@ -8,10 +8,10 @@ from holding import as_list, assert_holds, parts
 
 import distfft
 from distfft.api import planning
-from distfft.backends.cpu import backend as cpu
-from distfft.backends.cpu import threads
-from distfft.execution.blueprint import Choices
-from distfft.planning.operation import KINDS
+from distfft.cpu import backend as cpu
+from distfft.cpu import threads
+from distfft.planner.problem import KINDS
+from distfft.runtime.specification import Choices
 from distfft.testing import op_callback, random_bricks
 
 pytestmark = pytest.mark.mpi

@@ -49,14 +49,14 @@ def test_a_half_plan_refuses_what_it_would_round():
 
 @pytest.mark.backends("gpu")
 def test_complex_halves_pass_through_dlpack():
-    class Foreign:
+    class CppCallback:
         def __init__(self, array):
             self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
     with distfft.plan((4, 4), "complex32") as fft:
         x, y = fft.space.empty(), fft.spectrum.empty()
         x[...] = 1j
-        fft.forward(Foreign(x), Foreign(y))
+        fft.forward(CppCallback(x), CppCallback(y))
         assert_matches(fft.spectrum, y, reference(np.full((4, 4), 1j)))
 
 

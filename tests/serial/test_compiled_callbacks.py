@@ -9,10 +9,10 @@ import scipy.special
 from callback_samples import DATA, EXTREMES, FUNCTIONS, sample_values, ufunc_cases, ufunc_sample
 
 from distfft import CallbackError, Position
-from distfft.backends.cpu.compiling import line_kernel
-from distfft.backends.cpu.emit import pack_parameters
 from distfft.callbacks.expression import Place
 from distfft.callbacks.tracing import trace
+from distfft.cpu.compiling import line_kernel
+from distfft.cpu.emit import pack_parameters
 from distfft.geometry.box import Box
 
 PLACE = Place(Box((3, 2), (4, 14)), 0, 1, lengths=(5, 14), negative_from=(3, 7))

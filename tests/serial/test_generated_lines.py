@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from drawing import DTYPES, assert_close, draw_values, numpy_forward
 
-from distfft.backends.cpu import generated_engine
-from distfft.backends.cpu.engine import LineGroup
-from distfft.backends.cpu.generated_engine import GeneratedEngine
-from distfft.planning.operation import Operation
+from distfft.cpu import generated_engine
+from distfft.cpu.engine import LineGroup
+from distfft.cpu.generated_engine import GeneratedEngine
+from distfft.planner.problem import Operation
 
 # Every prime as a radix, ragged vectors, narrowed vectors, and two to four stages.
 POINTS = [16, 18, 22, 25, 26, 34, 49, 57, 63, 64, 100, 143, 256, 323, 375, 1001, 4096, 15625]

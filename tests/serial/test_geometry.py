@@ -4,8 +4,7 @@ from drawing import draw_boxes, draw_shape
 
 from distfft import Brick, Grid, LayoutError
 from distfft.geometry.box import Box, with_length
-from distfft.geometry.cuts import grid, spread
-from distfft.geometry.partition import Partition
+from distfft.geometry.partition import Partition, grid, spread
 from distfft.geometry.tiling import tiling_fault
 
 

@@ -19,15 +19,14 @@ from drawing import (
 )
 
 import distfft
-from distfft.geometry.cuts import grid
-from distfft.geometry.partition import Partition
-from distfft.planning.blocking import fit_to_cache
-from distfft.planning.delivery import Delivery, usual_delivery
-from distfft.planning.layouts import default_partition
-from distfft.planning.problem import Problem, Topology
-from distfft.planning.route import find_route
-from distfft.planning.schedule import build_schedule
-from distfft.planning.steps import Barrier, CallerBrick, Pass, Start, Wait
+from distfft.geometry.partition import Partition, grid
+from distfft.planner.blocking import fit_to_cache
+from distfft.planner.delivery import Delivery, usual_delivery
+from distfft.planner.layouts import default_partition
+from distfft.planner.problem import Problem, Topology
+from distfft.planner.route import find_route
+from distfft.planner.schedule import build_schedule
+from distfft.planner.steps import Barrier, CallerBrick, Pass, Start, Wait
 
 COMPLEX = np.dtype(complex)
 

@@ -6,22 +6,21 @@ from callback_samples import DATA, FUNCTIONS, ufunc_cases, ufunc_sample
 from stand_in import ACTIVE
 
 from distfft import CallbackError, CallbackModule, DistFFTError, PointerCallback, complex32
-from distfft.backends.cuda.nvrtc import Nvrtc
-from distfft.backends.gpu.compiling import compiled
-from distfft.backends.gpu.ends import Base, End, Piece
-from distfft.backends.gpu.library_calls import LibraryCall
-from distfft.backends.gpu.sweeps import plan_sweeps
-from distfft.backends.gpu.units import Abilities
-from distfft.backends.rocm.callback_functions import callback_source
-from distfft.backends.rocm.hiprtc import Hiprtc
+from distfft.callbacks.cpp import cpp_expression
 from distfft.callbacks.expression import NOTHING, Place
-from distfft.callbacks.foreign import foreign_expression
 from distfft.callbacks.tracing import trace
 from distfft.geometry.box import Box
-from distfft.geometry.elements import computed_as
+from distfft.geometry.dtypes import computed_as
 from distfft.geometry.strides import lay_out
-from distfft.planning.operation import Operation
-from distfft.planning.problem import Problem
+from distfft.gpu.compiling import compiled
+from distfft.gpu.cuda.nvrtc import Nvrtc
+from distfft.gpu.ends import Base, End, Piece
+from distfft.gpu.library_calls import LibraryCall
+from distfft.gpu.rocm.callback_functions import callback_source
+from distfft.gpu.rocm.hiprtc import Hiprtc
+from distfft.gpu.sweeps import plan_sweeps
+from distfft.gpu.units import Abilities
+from distfft.planner.problem import Operation, Problem
 from distfft.testing import op_callback
 
 PLACE = Place(Box((0, 0), (1, 12)), 0, 1, (1, 12), (1, 6))
@@ -140,7 +139,7 @@ def test_cpp_callbacks_by_source_by_pointer_and_as_bitcode(target, dtype):
             shape,
             computed,
             base,
-            nodes=tuple(foreign_expression(callback, None, name, PLACE, 0, stored, stored.itemsize, 1).nodes),
+            nodes=tuple(cpp_expression(callback, None, name, PLACE, 0, stored, stored.itemsize, 1).nodes),
         )._replace(dtype=NOTHING)
         for shape, computed, base, callback, name, stored in (
             (problem.shape, problem.dtype, Base.SOURCE, load, "load", dtype),

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from drawing import DTYPES, assert_close, draw, draw_axes, draw_shape, draw_values, numpy_forward, numpy_inverse
 
-from distfft.backends.gpu import sweeps
-from distfft.backends.gpu.ends import Base, End, Piece
-from distfft.backends.gpu.library_calls import LibraryCall
-from distfft.backends.gpu.sweeps import plan_sweeps
-from distfft.backends.gpu.units import Abilities
 from distfft.callbacks.expression import Node
 from distfft.geometry.box import Box
 from distfft.geometry.strides import lay_out
-from distfft.planning.problem import Problem
+from distfft.gpu import sweeps
+from distfft.gpu.ends import Base, End, Piece
+from distfft.gpu.library_calls import LibraryCall
+from distfft.gpu.sweeps import plan_sweeps
+from distfft.gpu.units import Abilities
+from distfft.planner.problem import Problem
 
 PLAN_TARGET_OFFSET = 2**20
 

@@ -1,0 +1,86 @@
+"""The C++ around a user's callback.
+
+The user's text goes last and into a namespace of its own, so that neither its macros nor its names meet ours.
+"""
+
+import re
+from functools import cache
+from importlib.resources import files
+
+from distfft.callbacks.expression import CppCode
+from distfft.geometry.dtypes import DType, computed_as, part_of
+
+_PARTS = {2: "rocfft_fp16", 4: "float", 8: "double"}
+# What the prelude stands in for.
+_VENDOR_HEADER = re.compile(
+    r'^[ \t]*#[ \t]*include[ \t]*[<"](hip/|hipfft|rocfft|cuda|cuComplex|cufft).*$', re.MULTILINE
+)
+
+
+def declaration(code: CppCode) -> str:
+    """Of `::distfft_load` or `::distfft_store`, which take and give the computed type."""
+    value, common = (
+        computed_as(code.element).name,
+        "int64 distfft_buffer, int64 distfft_offset, int64 distfft_data, int64 distfft_function",
+    )
+    if code.direction == "load":
+        return f"__device__ inline {value} distfft_load({common})"
+    return f"__device__ inline Nothing distfft_store({common}, {value} distfft_value)"
+
+
+def definition(code: CppCode) -> str:
+    space, value = f"distfft_predefined::{code.direction}_types", computed_as(code.element).name
+    element, loads = f"{space}::Tdata", code.direction == "load"
+    if code.source is None:
+        pointer = (
+            f"{element} (*)(void*, size_t, void*, void*)"
+            if loads
+            else f"void (*)(void*, size_t, {element}, void*, void*)"
+        )
+        function = f"({pointer})distfft_function"
+    else:
+        function = function_in(code.direction)
+    call = (
+        f"distfft_calls::{code.direction}<{element}, {code.itemsize}>({function}, (void*)distfft_buffer, distfft_offset"
+    )
+    if loads:
+        body = f"return distfft_calls::computed<{value}>({call}, (void*)distfft_data));"
+    else:
+        body = f"{call}, distfft_calls::stored<{element}>(distfft_value), (void*)distfft_data); return {{}};"
+    users = users_namespace(code.direction, code.source or "", code.element, finder(code.symbol) * bool(code.source))
+    return f"{users}\n{declaration(code)} {{ {body} }}"
+
+
+def finder(symbol: str) -> str:
+    """It stands inside the user's namespace, where the symbol's template arguments mean something."""
+    return f"INLINE auto distfft_named() {{ return distfft_calls::Resolve<Tdata>::of(user::{symbol}); }}"
+
+
+def function_in(name: str) -> str:
+    return f"distfft_predefined::{name}_types::user::distfft_named()"
+
+
+def with_types(source: str, element: DType) -> str:
+    """Source whose `Tdata` no longer follows the side on which it is used."""
+    return f'{_typedefs(element)}\n#line 1 "callback"\n' + source.removeprefix("\ufeff")
+
+
+def _typedefs(element: DType) -> str:
+    part = _PARTS[part_of(element).itemsize]
+    data = f"rocfft_complex<{part}>" if computed_as(element).kind == "c" else part
+    return f"typedef {part} Treal; typedef {data} Tdata, Trocfft;"
+
+
+def users_namespace(name: str, source: str, element: DType, tail: str) -> str:
+    # One file may hold the load and the store function, and is then compiled twice.
+    text = re.sub(r'extern\s*"C"', 'extern "C++"', _VENDOR_HEADER.sub("", source.removeprefix("\ufeff")))
+    return (
+        f"namespace distfft_predefined {{ namespace {name}_types {{\n"
+        f"{_typedefs(element)}\n"
+        f'namespace user {{\n#line 1 "callback"\n{text}\n\n#line 1 "distfft"\n{tail}\n}} }} }}'
+    )
+
+
+@cache
+def header(path: str) -> str:
+    return files("distfft").joinpath(f"{path}.hpp").read_text()

@@ -1,0 +1,101 @@
+"""Compiles LLVM's text for this processor through the disk cache, and loads it into the process."""
+
+import ctypes
+import itertools
+import os
+import threading
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from distfft.codegen.cache import compiled
+from distfft.cpu.ir import Function
+
+_names = itertools.count()
+_lock = threading.Lock()
+# A child must not inherit LLVM in the middle of another thread's work.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Processor(NamedTuple):
+    """What code is generated for."""
+
+    triple: str
+    name: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+
+class MachineCode(NamedTuple):
+    """A loaded function. Its memory is freed with `owner`."""
+
+    address: int
+    owner: Any
+
+    def callable(self, *parameters: type) -> Any:
+        """Returns it as a Python function, which runs without the interpreter's lock."""
+        function: Any = ctypes.CFUNCTYPE(None, *parameters)(self.address)
+        function.owner = self.owner
+        return function
+
+
+@cache
+def processor() -> Processor:
+    llvm = _llvm()
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+def load(function: Function, *, optimize: bool = False) -> MachineCode:
+    """Compiles and loads a function. With `optimize`, LLVM also simplifies it and moves work out of its loops."""
+    llvm, text, target = _llvm(), str(function), processor()
+    with _lock:
+        code = compiled((text, optimize, target, llvm.llvm_version_info), partial(_compile, text, optimize, target))
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("entry")
+        owner = library.link(_linker(), f"distfft{next(_names)}")
+    return MachineCode(owner["entry"], owner)
+
+
+def _compile(text: str, optimize: bool, target: Processor) -> bytes:
+    llvm, machine = _llvm(), _machine(target)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        builder = llvm.create_pass_builder(machine, options)
+        if optimize:
+            passes = builder.getModulePassManager()
+        else:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+        passes.run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+@cache
+def _machine(target: Processor) -> Any:
+    return (
+        _llvm()
+        .Target.from_triple(target.triple)
+        .create_target_machine(target.name, target.features, reloc="pic", codemodel="small")
+    )
+
+
+@cache
+def _linker() -> Any:
+    return _llvm().create_lljit_compiler(use_jit_link=True)
+
+
+@cache
+def _llvm() -> Any:
+    """Imported late, so that planning and `distfft explain` do not wait for it."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding

@@ -1,1 +1,0 @@
-"""Schedules on GPUs: their memory, and the ways in which data gets from one device to another."""

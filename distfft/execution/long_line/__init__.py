@@ -1,1 +1,0 @@
-"""The transform of a line that is spread over the ranks."""

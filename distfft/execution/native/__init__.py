@@ -1,1 +1,0 @@
-"""The rocm-native back end, which hands the distribution to rocFFT."""

@@ -1,0 +1,90 @@
+"""Where a kernel or a vendor's transform reads and writes. Addresses that change between calls stay symbolic."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from distfft.callbacks.expression import Node
+from distfft.geometry.box import Box, Shape, with_length
+from distfft.geometry.dtypes import DType
+from distfft.geometry.strides import Order, lay_out
+from distfft.planner.problem import Operation
+
+
+class Base(IntEnum):
+    """What an offset counts from. Each is aligned to 16 bytes."""
+
+    ZERO = 0
+    SOURCE = 1
+    TARGET = 2
+    SCRATCH = 3
+
+
+BASE_ALIGNMENT = 16
+
+
+class Piece(NamedTuple):
+    """A box in one strided array. The offset is that of its lower corner."""
+
+    box: Box
+    base: Base
+    offset: int
+    strides: Shape
+    near: bool = True  # in this device's own memory
+
+    def part(self, box: Box) -> "Piece":
+        steps = zip(box.lower, self.box.lower, self.strides, strict=True)
+        return self._replace(box=box, offset=self.offset + sum((low - start) * step for low, start, step in steps))
+
+    @property
+    def order(self) -> Order:
+        """Axes of extent 1 count as the slowest."""
+        shape = self.box.shape
+        return tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(self.strides[axis]))))
+
+
+class End(NamedTuple):
+    """The pieces that tile a box, their type, and the expression that elements pass through there."""
+
+    box: Box
+    pieces: tuple[Piece, ...]
+    dtype: DType
+    nodes: tuple[Node, ...] = ()
+
+    @classmethod
+    def of(cls, piece: Piece, dtype: DType, nodes: tuple[Node, ...] = ()) -> "End":
+        return cls(piece.box, (piece,), dtype, nodes)
+
+    def part(self, box: Box) -> "End":
+        pieces = tuple(piece.part(common) for piece in self.pieces if (common := piece.box & box).volume)
+        return End(box, pieces, self.dtype, self.nodes)
+
+    def along(self, axis: int, lower: int, upper: int) -> "End":
+        return self.part(Box(with_length(self.box.lower, axis, lower), with_length(self.box.upper, axis, upper)))
+
+    @property
+    def main(self) -> Piece:
+        return max(self.pieces, key=lambda piece: piece.box.volume)
+
+    @property
+    def plain(self) -> "End":
+        return self._replace(nodes=())
+
+    @property
+    def is_near_array(self) -> bool:
+        return len(self.pieces) == 1 and self.main.near
+
+    @property
+    def is_dense(self) -> bool:
+        shape, piece = self.box.shape, self.main
+        strides = lay_out(shape, piece.order, self.dtype.itemsize, pad=False)[0]
+        return self.is_near_array and all(
+            n == 1 or a == b for n, a, b in zip(shape, piece.strides, strides, strict=True)
+        )
+
+    def as_real(self, operation: Operation) -> "End":
+        """The real lines that take the same place as this array's half spectra, which must be contiguous."""
+        dtype, axis = np.finfo(self.dtype).dtype, operation.axis
+        box = Box(self.box.lower, with_length(self.box.upper, axis, operation.length))
+        return End.of(self.main._replace(box=box, strides=with_length(self.main.strides, axis, dtype.itemsize)), dtype)

@@ -1,0 +1,92 @@
+"""A plan's arenas on GPUs, and access to those of the other workers on the node.
+
+Memory that was exported must outlive the peers' handles to it, and closing a plan never communicates. So it stays in
+a ledger, until a later collective call finds that every rank of the node has let go.
+"""
+
+import itertools
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from distfft.errors import DistFFTError
+from distfft.geometry.strides import round_up
+from distfft.gpu.device import Device
+from distfft.gpu.memory import Block, Pool
+from distfft.planner.steps import Arena
+from distfft.runtime.executor import end_to_end
+from distfft.transport.communicator import Communicator
+
+# The driver packs smaller allocations together, and a handle would open them all.
+EXPORT_GRANULE = 2**21
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+        self.exported: dict[int, Block] = {}
+        self.closed: set[int] = set()
+
+
+_ledgers: weakref.WeakKeyDictionary[Communicator, _Ledger] = weakref.WeakKeyDictionary()
+
+
+def free_closed_exports(communicator: Communicator) -> None:
+    """Collective."""
+    if ledger := _ledgers.get(communicator):
+        for number in set.intersection(*communicator.node.allgather(ledger.closed.copy())):
+            ledger.closed.remove(number)
+            ledger.exported.pop(number, None)
+
+
+class DeviceArenas:
+    def __init__(self, sizes: Mapping[Arena, int], devices: Mapping[int, Device], pool: Pool, shared: bool) -> None:
+        self._devices = devices
+        self.blocks: dict[int, Block] = {}
+        self.addresses: dict[Arena, int] = {}
+        for worker, device in devices.items():
+            offsets, size = end_to_end({arena: size for arena, size in sizes.items() if arena.owner == worker})
+            if size:
+                self.blocks[worker] = block = pool.allocate(device, round_up(size, EXPORT_GRANULE) if shared else size)
+                self.addresses |= {arena: block.address + offset for arena, offset in offsets.items()}
+
+    def share(self, communicator: Communicator) -> bool:
+        """Collective. Whether this rank now reaches all arenas of its node."""
+        if communicator.node.size == 1:
+            return all(self._enable_peer(*pair) for pair in itertools.permutations(self._devices.values(), 2))
+        ledger = _ledgers.setdefault(communicator, _Ledger())
+        number, device, block = (
+            next(ledger.numbers),
+            self._devices[communicator.rank],
+            self.blocks.get(communicator.rank),
+        )
+        opened: list[int] = []
+        device.when_dropped(self, _close, device, opened, ledger.closed, number)
+        offer: tuple[bytes | None, dict[Arena, int]] = None, {}
+        if block:
+            offer = None, {arena: address - block.address for arena, address in self.addresses.items()}
+            with suppress(DistFFTError), device as runtime:
+                offer, ledger.exported[number] = (runtime.export_memory(block.address), offer[1]), block
+        for rank, (handle, offsets) in enumerate(communicator.node.allgather(offer)):
+            if offsets and rank != communicator.node.rank:
+                if handle is None:
+                    return False
+                try:
+                    with device as runtime:
+                        opened.append(runtime.open_memory(handle))
+                except DistFFTError:
+                    return False
+                self.addresses |= {arena: opened[-1] + offset for arena, offset in offsets.items()}
+        return True
+
+    @staticmethod
+    def _enable_peer(device: Device, other: Device) -> bool:
+        with device as runtime:
+            return runtime.enable_peer(other.number)
+
+
+def _close(device: Device, opened: list[int], closed: set[Any], number: int) -> None:
+    for address in opened:
+        device.runtime.close_memory(address)
+    closed.add(number)

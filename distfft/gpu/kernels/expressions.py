@@ -1,0 +1,99 @@
+"""Writes a traced expression as a C++ function, and packs its parameters.
+
+Only operation names, types and numbers of nodes reach the source; none of the user's text does.
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distfft.callbacks.cpp import ORIGIN
+from distfft.callbacks.expression import Expression, Node, index_axes
+from distfft.geometry.dtypes import DType
+from distfft.geometry.strides import round_up
+
+Nodes = tuple[Node, ...]
+_TABLE_OPS = ("lookup", "address")
+SLOT_BYTES = 16
+NO_PARAMETERS = bytes(SLOT_BYTES)
+# A kernel's arguments are limited to 4 KiB, so larger parameters lie in device memory.
+MOST_INLINE_BYTES = 768
+
+
+def takes_parameters(nodes: Nodes) -> bool:
+    return _parameter_bytes(nodes) > 0
+
+
+def is_plain(expression: Expression) -> bool:
+    """Whether its parameters are all in the kernel's arguments."""
+    return not expression.tables and SLOT_BYTES * len(expression.constants) <= MOST_INLINE_BYTES
+
+
+def function_source(
+    direction: str, nodes: Nodes, given: DType, place_of: Mapping[int, int], strides: Mapping[int, int]
+) -> str:
+    """Defines `on_load` or `on_store`. Array axis `a` has the global index `lower[a] + at[place_of[a]]`.
+
+    A C++ callback's offset has the byte `strides` of those axes compiled in.
+    """
+    nodes, name, needed = nodes or (Node("value", given),), direction.title(), index_axes(nodes)
+    members = [f"alignas(16) {node.dtype.name} c{node.slot};" for node in nodes if node.op == "constant"]
+    members += [f"Table<{len(node.args)}> t{node.slot};" for node in nodes if node.op in _TABLE_OPS]
+    inline = _parameter_bytes(nodes) <= MOST_INLINE_BYTES
+    lines = [
+        f"struct alignas(16) {name}Values {{ {' '.join(members) or 'char none;'} }};",
+        f"struct alignas(16) {name}Parameters {{ {name}Values{'' if inline else '*'} values; }};",
+        f"INLINE {nodes[-1].dtype.name} on_{direction}({nodes[0].dtype.name} value, const int64* at, "
+        f"const int64* lower, const {name}Parameters& parameters) {{",
+        f"    const {name}Values& p = {'' if inline else '*'}parameters.values;",
+    ]
+    code = nodes[-1].code
+    known = {ORIGIN + 1 + axis: stride // code.itemsize for axis, stride in strides.items()} if code else {}
+    for number, node in enumerate(nodes):
+        if node.op == "constant" and node.slot in known:
+            formula = f"{known[node.slot]}ll"
+        elif node.op != "index":
+            formula = _formula(node, nodes)
+        elif node.slot in needed:
+            formula = f"lower[{node.slot}]" + (f" + at[{place_of[node.slot]}]" if node.slot in place_of else "")
+        else:
+            continue
+        lines.append(f"    const {node.dtype.name} v{number} = {formula};")
+    return "\n".join([*lines, f"    return v{len(nodes) - 1};", "}"])
+
+
+def _formula(node: Node, nodes: Nodes) -> str:
+    args = [f"v{arg}" for arg in node.args]
+    match node.op:
+        case "value":
+            return "value"
+        case "constant":
+            return f"p.c{node.slot}"
+        case "lookup":
+            offsets = "".join(f" + p.t{node.slot}.offset({axis}, {arg})" for axis, arg in enumerate(args))
+            return f"*(const {node.dtype.name}*)(p.t{node.slot}.address{offsets})"
+        case "address":
+            return f"p.t{node.slot}.shape[0] ? int64(p.t{node.slot}.address) : 0"
+        case "cpp":
+            scaled = [f"{args[4]} * {args[5]}"] if args[4:] else []
+            return f"::distfft_{'store' if scaled else 'load'}({', '.join(args[:4] + scaled)})"
+        case "cast":
+            return f"np::cast<{node.dtype.name}>({args[0]})"
+        case "multiply" | "divide" if node.dtype.kind == "c":
+            # A real factor needs two operations rather than six. NumPy too divides by way of the reciprocal.
+            for whole, factor in [node.args, node.args[::-1]][: 2 if node.op == "multiply" else 1]:
+                if nodes[factor].op == "cast" and nodes[nodes[factor].args[0]].dtype.kind != "c":
+                    return f"v{whole} * ({'1 / ' * (node.op == 'divide')}v{factor}.re)"
+    return f"np::{node.op}({', '.join(args)})"
+
+
+def _parameter_bytes(nodes: Nodes) -> int:
+    tables = sum(round_up(8 + 16 * len(node.args), SLOT_BYTES) for node in nodes if node.op in _TABLE_OPS)
+    return tables + SLOT_BYTES * sum(node.op == "constant" for node in nodes)
+
+
+def pack_values(constants: Sequence[Any], tables: Sequence[Any]) -> bytes:
+    """The tables are device arrays."""
+    parts = [constant.tobytes().ljust(SLOT_BYTES, b"\0") for constant in constants]
+    parts += [struct.pack(f"{2 + 2 * table.ndim}q", table.address, *table.shape, *table.strides, 0) for table in tables]
+    return b"".join(parts) or NO_PARAMETERS

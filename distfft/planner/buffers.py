@@ -1,0 +1,102 @@
+"""Where data lies between passes.
+
+The first and last pass have the caller's arrays on one side. Every other pass has a home: an array in plan memory
+for each of its boxes, which workers of the same group read and write directly. Homes alternate between two arenas,
+and a pass works in its predecessor's home when it can reach all of it, so one node needs one array.
+"""
+
+import dataclasses
+import operator
+from dataclasses import dataclass
+
+from distfft.geometry.box import Box, Shape, with_length
+from distfft.geometry.dtypes import DType, in_single
+from distfft.geometry.partition import Partition
+from distfft.geometry.strides import Order, lay_out, round_up
+from distfft.planner.delivery import stays
+from distfft.planner.problem import Topology
+from distfft.planner.route import Route, Stage
+from distfft.planner.steps import Arena, Segment
+
+# Shorter contiguous runs waste most of the memory bandwidth.
+GOOD_RUN_BYTES = 512
+
+# One owner's offset and strides by row, and the bytes that they take together.
+Arrays = tuple[dict[int, tuple[int, Shape]], int]
+
+
+@dataclass(frozen=True, eq=False)
+class StageBuffer:
+    leg: Stage
+    order: Order
+    field: int
+    arena_number: int
+    padded: bool
+    narrow: bool
+    _laid_out: dict[int, Arrays] = dataclasses.field(default_factory=dict, init=False)
+
+    def itemsize(self, dtype: DType) -> int:
+        return (in_single(dtype) if self.narrow else dtype).itemsize
+
+    def segment(self, partition: Partition, row: int, dtype: DType) -> Segment:
+        """The array of one box. A real line and its half spectrum take the same place, one after the other."""
+        owner = int(partition.owner[row])
+        offset, strides = self._arrays(owner)[0][row]
+        strides = with_length(strides, self.order[-1], self.itemsize(dtype))
+        return Segment(partition.box(row), Arena(owner, self.field, self.arena_number), offset, strides)
+
+    def size(self, worker: int) -> int:
+        return self._arrays(worker)[1]
+
+    def is_one_span(self, whole: Box, part: Box) -> bool:
+        """Whether a part is cut from its array along the slowest axis alone, so that it can travel as it lies."""
+        row, whole_row, room = (
+            with_length(each, self.order[0], 1) for each in (part.shape, whole.shape, self.leg.room(whole))
+        )
+        return row == whole_row and all(map(operator.ge, row, room))
+
+    def _arrays(self, owner: int) -> Arrays:
+        if owner not in self._laid_out:
+            places, end, boxes = {}, 0, self.leg.after
+            for row in boxes.rows_of(owner):
+                strides, size = lay_out(
+                    self.leg.room(boxes.box(row)), self.order, self.itemsize(self.leg.dtype_out), pad=self.padded
+                )
+                places[row] = end, strides
+                end += round_up(size)
+            self._laid_out[owner] = places, end
+        return self._laid_out[owner]
+
+
+def find_homes(route: Route, topology: Topology, field: int, dense: bool, narrow: bool) -> list[StageBuffer | None]:
+    """Each leg's home. With two legs, the second has one only to read from.
+
+    Dense homes suit GPUs: no padding, and no transposing unless the last axis is short.
+    """
+    homes: list[StageBuffer | None] = [None] * len(route)
+    for position in range(1, max(len(route) - 1, min(len(route), 2))):
+        leg, earlier = route[position], homes[position - 1]
+        reachable = topology.groups == 1 or (earlier and stays(earlier.leg, leg))
+        if earlier and reachable and not leg.reshapes:
+            homes[position] = earlier
+        else:
+            order = _order(leg, route[position - 1], dense)
+            homes[position] = StageBuffer(
+                leg, order, field, 1 - earlier.arena_number if earlier else 0, not dense, narrow
+            )
+    return homes
+
+
+def _order(leg: Stage, previous: Stage, dense: bool) -> Order:
+    extents = leg.after.least_extents
+    axes = range(len(extents))
+    if leg.real:
+        fastest = leg.real.axis
+    else:
+        # Best is the axis that the previous pass did last, whose lines it can then write as they are.
+        wishes = [*(() if dense else previous.axes[-1:]), *reversed(axes)]
+        fastest = max(wishes, key=lambda axis: min(extents[axis] * leg.dtype_out.itemsize, GOOD_RUN_BYTES))
+    # Axes that are gathered here go slowest: each peer's part is then one span.
+    gathered = [axis for axis in previous.after.cut_axes if axis not in leg.before.cut_axes]
+    slower = sorted((axis for axis in axes if axis != fastest), key=lambda axis: axis not in gathered)
+    return (*slower, fastest)

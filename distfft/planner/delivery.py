@@ -1,0 +1,71 @@
+"""How data that crosses groups travels: in chunks that overlap the passes, or in combined messages."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from distfft.planner.problem import Topology
+from distfft.planner.route import Route, Stage
+
+MOST_CHUNKS = 8
+# Chunks on both sides cut a message by the square of their number, but to no less than this.
+LEAST_CHUNKED_BYTES = 2**17
+# Below this a message costs more than its bytes do.
+LEAST_LONE_BYTES = 2**17
+# Outbox and inbox take twice this beside the homes.
+MOST_COMBINED_BYTES = 2**24
+# A chunk's runs along the last axis keep this many elements.
+LEAST_RUN = 16
+
+
+@dataclass(frozen=True)
+class Delivery:
+    chunks: int = 1
+    combined: bool = False  # a group sends one message to each other group
+    narrow: bool = False  # plan memory and messages are in single precision
+
+
+def usual_delivery(routes: Sequence[Route], topology: Topology) -> Delivery:
+    """Between nodes. The first box stands for all."""
+    sizes = [
+        one.after.box(0).volume * one.dtype_out.itemsize // len(other.before.rows_meeting(one.after.box(0)))
+        for route in routes
+        for one, other in itertools.pairwise(route)
+        if not stays(one, other)
+    ]
+    if not sizes:
+        return Delivery()
+    if max(sizes) < LEAST_LONE_BYTES:
+        held = max(int(leg.after.loads.max()) * leg.dtype_out.itemsize for route in routes for leg in route)
+        return Delivery(combined=topology.shares and held <= MOST_COMBINED_BYTES)
+    return Delivery(chunks=max(1, min(MOST_CHUNKS, math.isqrt(min(sizes) // LEAST_CHUNKED_BYTES))))
+
+
+def stays(producer: Stage, consumer: Stage) -> bool:
+    return producer.after.ownership == consumer.before.ownership
+
+
+def in_chunks(route: Route, count: int) -> Route:
+    """Only axes that are cut anyway are cut further, so legs on the same boxes get the same chunks."""
+
+    def chunked(leg: Stage) -> Stage:
+        extents, last = leg.before.least_extents, len(leg.before.shape) - 1
+        fitting = {
+            axis: min(count, extents[axis] // (LEAST_RUN if axis == last else 1)) for axis in leg.before.cut_axes
+        }
+        axis = max(fitting, key=fitting.__getitem__, default=None)
+        if axis is None or fitting[axis] < 2:
+            return leg
+        return replace(leg, before=leg.before.in_chunks(axis, fitting[axis]), chunks=fitting[axis])
+
+    return tuple(map(chunked, route)) if count > 1 and len(route) > 1 else route
+
+
+def round_of(made: int, needed: int, chunks: int, *, early: bool) -> int:
+    """When a piece travels, given the chunks that make and need it. Round r < `chunks` leaves after chunk r.
+
+    A consumer's chunk needs a piece of every producer's chunk. So pieces for its first half leave while they are
+    being made, and the rest follow chunk by chunk while that half is transformed.
+    """
+    return made if early and needed <= max(made, chunks // 2 - 1) else chunks + needed

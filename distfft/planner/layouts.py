@@ -1,0 +1,84 @@
+"""The layouts that distfft proposes: the default one, and those that a route may pass through."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from distfft.geometry.box import Shape
+from distfft.geometry.partition import Integers, Partition, spread
+from distfft.planner.problem import Problem, Topology
+
+# Pencils are tried on this many of the longest axes, which bounds the search in high dimensions.
+PENCIL_AXES = 3
+
+
+def default_partition(problem: Problem, shape: Shape, ranks: int) -> Partition:
+    """Slabs, or pencils when ranks outnumber planes. The halved axis is the last to be cut."""
+    axes = sorted(cuttable_axes(problem, shape, ranks), key=lambda a: (a in problem.axes, a == problem.halved_axis, a))
+    count = 1
+    while count < len(axes) and math.prod(shape[axis] for axis in axes[:count]) < ranks:
+        count += 1
+    return spread(shape, axes[:count], ranks)
+
+
+def cuttable_axes(problem: Problem, shape: Shape, ranks: int) -> Sequence[int]:
+    """A layout that the caller will hold keeps batch axes whole, unless that leaves ranks idle."""
+    return problem.axes if math.prod(shape[axis] for axis in problem.axes) >= ranks else range(len(shape))
+
+
+def balanced_with_whole(shape: Shape, whole_axis: int, topology: Topology) -> Iterator[Partition]:
+    """Slabs and pencils that leave one axis whole, with neighbouring boxes in the same group."""
+    others = [axis for axis, length in enumerate(shape) if axis != whole_axis and length > 1]
+    # Later axes first: a pass over several ends on its earliest, and hands those lines on uncut.
+    longest = sorted(sorted(others, key=lambda axis: -shape[axis])[:PENCIL_AXES], reverse=True)
+    for axes in (*itertools.combinations(longest, 1), *itertools.permutations(longest, 2), others):
+        yield spread(shape, axes, topology.workers).dealt_to(topology.workers_by_group)
+
+
+def recut_with_whole(partition: Partition, axis: int) -> Iterator[Partition]:
+    """The partition with its cuts along `axis` moved elsewhere."""
+    if axis in partition.cut_axes:
+        whole = [
+            other for other, length in enumerate(partition.shape) if other not in partition.cut_axes and length > 1
+        ]
+        for other in sorted(whole, key=lambda other: -partition.shape[other])[:PENCIL_AXES]:
+            yield partition.recut(axis, other)
+
+
+PASS_PER_ELEMENT = 2
+AXIS_PER_ELEMENT = 3
+MESSAGE_PER_ELEMENT = 8
+SYNCHRONISATION = 5_000
+
+
+def pass_cost(partition: Partition, axes: int) -> int:
+    return int(partition.loads.max()) * (PASS_PER_ELEMENT + AXIS_PER_ELEMENT * axes)
+
+
+def move_cost(source: Partition, target: Partition, topology: Topology) -> int:
+    if topology.groups == 1:
+        return SYNCHRONISATION
+    (low_a, high_a, held_a), (low_b, high_b, held_b) = _group_bounds(source, topology), _group_bounds(target, topology)
+    # Bounding boxes stand in for the exact overlaps, whose number grows with the square of the job.
+    common = np.maximum(np.minimum(high_a, high_b) - np.maximum(low_a, low_b), 0).prod(axis=1)
+    staying = np.minimum(common, np.minimum(held_a, held_b))
+    busiest = int((np.maximum(held_a, held_b) - staying).max())
+    return SYNCHRONISATION + MESSAGE_PER_ELEMENT * busiest * topology.groups // topology.workers
+
+
+@lru_cache(maxsize=32)
+def _group_bounds(partition: Partition, topology: Topology) -> tuple[Integers, Integers, Integers]:
+    """Each group's bounding box, and the elements that it holds."""
+    occupied = partition.occupied
+    group = topology.group[occupied.owner]
+    rows = np.argsort(group, kind="stable")
+    present, starts = np.unique(group[rows], return_index=True)
+    lower = np.zeros((topology.group.max() + 1, len(partition.shape)), np.int64)
+    upper, held = np.zeros_like(lower), np.zeros(len(lower), np.int64)
+    lower[present] = np.minimum.reduceat(occupied.lower[rows], starts)
+    upper[present] = np.maximum.reduceat(occupied.upper[rows], starts)
+    held[present] = np.add.reduceat(occupied.volumes[rows], starts)
+    return lower, upper, held

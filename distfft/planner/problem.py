@@ -1,0 +1,200 @@
+"""What is done to the lines along one axis."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from distfft.geometry.box import Shape
+from distfft.geometry.dtypes import DType, in_half
+from distfft.geometry.partition import Integers
+
+KINDS = ("fft", *(f"{family}{number}" for family in ("dct", "dst") for number in range(1, 5)))
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A one-dimensional transform, never normalised. Lengths and the type are those of the space side."""
+
+    axis: int
+    kind: str  # one of KINDS, or "rfft"
+    length: int
+    modes: int  # the length of the grid whose wave numbers are kept
+    dtype: DType
+    inverse: bool = False
+    orthogonal: bool = False  # weighs a cosine or sine transform's ends, as SciPy's norm="ortho" does
+
+    @property
+    def is_real(self) -> bool:
+        return self.kind == "rfft"
+
+    @property
+    def is_fourier(self) -> bool:
+        return self.kind in ("fft", "rfft")
+
+    @property
+    def truncates(self) -> bool:
+        return self.modes < self.length
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every vendor's library has it."""
+        return self.is_fourier and not self.truncates
+
+    @property
+    def reshapes(self) -> bool:
+        return self.is_real or self.truncates
+
+    @property
+    def untruncated(self) -> "Operation":
+        return replace(self, modes=self.length)
+
+    @property
+    def spectrum_length(self) -> int:
+        return self.modes // 2 + 1 if self.is_real else self.modes
+
+    @property
+    def spectrum_dtype(self) -> DType:
+        return np.promote_types(self.dtype, np.complex64) if self.is_real else self.dtype
+
+    @property
+    def kept(self) -> tuple[int, int]:
+        """How many modes at the spectrum's start and at its end take part. The inverse skips a truncated Nyquist."""
+        tail = self.modes // 2 if self.kind == "fft" else 0
+        head = self.spectrum_length - tail
+        skipped = self.inverse and self.truncates and self.is_fourier and self.modes % 2 == 0
+        return (head - skipped, 0) if self.is_real else (head, tail - skipped)
+
+    @property
+    def period(self) -> int:
+        """The length of the Fourier transform that it is a part of, by which a round trip multiplies."""
+        return self.length if self.is_fourier else 2 * (self.length + {"dct1": -1, "dst1": 1}.get(self.kind, 0))
+
+    @property
+    def length_in(self) -> int:
+        return self.spectrum_length if self.inverse else self.length
+
+    @property
+    def length_out(self) -> int:
+        return self.length if self.inverse else self.spectrum_length
+
+    @property
+    def dtype_in(self) -> DType:
+        return self.spectrum_dtype if self.inverse else self.dtype
+
+    @property
+    def dtype_out(self) -> DType:
+        return self.dtype if self.inverse else self.spectrum_dtype
+
+    @property
+    def line_bytes(self) -> int:
+        return self.untruncated.spectrum_length * self.spectrum_dtype.itemsize
+
+    def reversed(self) -> "Operation":
+        return replace(self, inverse=not self.inverse)
+
+
+NORMS = ("backward", "ortho", "forward", "none")
+
+
+@dataclass(frozen=True)
+class Problem:
+    shape: Shape
+    dtype: DType
+    axes: tuple[int, ...]
+    norm: str
+    half: bool = False  # the caller's arrays are; `dtype` is what is computed with
+    # One for each of `axes`, or none for full Fourier transforms.
+    kinds: tuple[str, ...] = ()
+    modes: Shape = ()
+
+    def stored(self, computed: DType) -> DType:
+        return in_half(computed) if self.half else computed
+
+    @cached_property
+    def fourier_axes(self) -> tuple[int, ...]:
+        return tuple(axis for place, axis in enumerate(self.axes) if not self.kinds or self.kinds[place] == "fft")
+
+    @property
+    def halved_axis(self) -> int | None:
+        return self.fourier_axes[-1] if self.dtype.kind == "f" and self.fourier_axes else None
+
+    @property
+    def spectrum_dtype(self) -> DType:
+        return np.promote_types(self.dtype, np.complex64) if self.fourier_axes else self.dtype
+
+    @cached_property
+    def spectrum_shape(self) -> Shape:
+        lengths = {operation.axis: operation.length_out for operation in self.operations}
+        return tuple(lengths.get(axis, length) for axis, length in enumerate(self.shape))
+
+    @cached_property
+    def operations(self) -> tuple[Operation, ...]:
+        """The forward transform: the real axis first, then the others from the fastest in C order."""
+        operations = []
+        for place, axis in enumerate(self.axes):
+            kind, length = self.kinds[place] if self.kinds else "fft", self.shape[axis]
+            modes, orthogonal = self.modes[place] if self.modes else length, kind != "fft" and self.norm == "ortho"
+            if axis == self.halved_axis:
+                operations.append(Operation(axis, "rfft", length, modes, self.dtype))
+            elif length > 1 or kind != "fft":
+                operations.append(Operation(axis, kind, length, modes, self.spectrum_dtype, orthogonal=orthogonal))
+        return tuple(sorted(operations, key=lambda operation: (not operation.is_real, -operation.axis)))
+
+    def norm_factor(self, inverse: bool) -> float:
+        points = math.prod(operation.period for operation in self.operations)
+        if self.norm == "ortho":
+            return 1 / math.sqrt(points)
+        return 1 / points if self.norm == ("backward" if inverse else "forward") else 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    """Boxes are owned by workers. Worker r is rank r, and after those come any further devices of the ranks.
+
+    Workers with the same group number can reach each other's stage memory; the rest need messages.
+    """
+
+    group: Integers
+    further: tuple[int, ...] = ()  # the rank of each further worker
+
+    @classmethod
+    def unshared(cls, ranks: int, further: tuple[int, ...] = ()) -> "Topology":
+        return cls(np.arange(ranks + len(further)), further)
+
+    @property
+    def workers(self) -> int:
+        return len(self.group)
+
+    @property
+    def ranks(self) -> int:
+        return self.workers - len(self.further)
+
+    def rank_of(self, worker: int) -> int:
+        return worker if worker < self.ranks else self.further[worker - self.ranks]
+
+    def workers_of(self, rank: int) -> list[int]:
+        return [rank, *(worker for worker, owner in enumerate(self.further, self.ranks) if owner == rank)]
+
+    @cached_property
+    def groups(self) -> int:
+        return len(np.unique(self.group))
+
+    @cached_property
+    def workers_by_group(self) -> Integers:
+        return np.argsort(self.group, kind="stable")
+
+    @cached_property
+    def members(self) -> dict[int, Integers]:
+        names, starts = np.unique(self.group[self.workers_by_group], return_index=True)
+        return dict(zip(names.tolist(), np.split(self.workers_by_group, starts[1:]), strict=True))
+
+    @cached_property
+    def group_numbers(self) -> dict[int, int]:
+        """Without gaps."""
+        return {name: number for number, name in enumerate(self.members)}
+
+    @property
+    def shares(self) -> bool:
+        return self.groups < self.workers

@@ -1,0 +1,145 @@
+"""The text of `explain`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from distfft.geometry.dtypes import name_of
+from distfft.geometry.partition import Partition
+from distfft.planner.delivery import Delivery
+from distfft.planner.problem import Topology
+from distfft.planner.route import Stage
+from distfft.planner.steps import Pass, Start, Wait
+from distfft.runtime.specification import PlanSpec
+
+
+def report(spec: PlanSpec, workspace_bytes: int = 0) -> str:
+    passes = [step for step in spec.schedule.forward if isinstance(step, Pass)]
+    stages = [
+        "; ".join(
+            f"field {field}, " * (len(legs) > 1) + _stage(leg, spec.topology) for field, leg in enumerate(legs) if leg
+        )
+        for legs in itertools.zip_longest(*spec.legs)
+    ]
+    return compose([spec], stages, workspace_bytes or spec.workspace_bytes, spec.backend.fusion(passes, len(stages)))
+
+
+def compose(parts: Sequence[PlanSpec], stages: Sequence[str], workspace_bytes: int, callbacks: str) -> str:
+    """`parts` are the schedules of one plan."""
+    problem, backend, rank = parts[0].problem, parts[0].backend, parts[0].rank
+    steps = [step for part in parts for step in part.schedule.forward]
+    sends = [message for step in steps if isinstance(step, Start) for message in step.sends]
+    reached = sum(size for step in steps if isinstance(step, Pass) for size in _bytes_in_neighbours(step))
+    lines = [
+        f"plan: {name_of(problem.stored(problem.dtype))} {problem.shape} to "
+        f"{name_of(problem.stored(problem.spectrum_dtype))} {problem.spectrum_shape}, "
+        f"axes {problem.axes}, norm {problem.norm}, {_count(parts[0].topology.ranks, 'rank')}",
+        f"engine: {backend.engine_name}, on back end {backend.name}"
+        + f", {backend.threads} threads" * (backend.threads > 1),
+        f"transport: {_transport(parts[0])}{_delivery(parts[0].delivery)}",
+        "stages, which the inverse runs backwards:",
+        *(f"  {number}. {stage}" for number, stage in enumerate(stages, 1)),
+        f"bytes exchanged by rank {rank}: {_size(sum(message.size for message in sends))} sent in "
+        f"{_count(len(sends), 'message')}, {_size(reached)} read or written in other ranks' memory",
+        f"workspace per rank: {_size(workspace_bytes)} on rank {rank}",
+        f"callbacks: {callbacks}",
+    ]
+    return "\n".join(lines)
+
+
+def _transport(spec: PlanSpec) -> str:
+    topology, links = spec.topology, spec.links
+    if topology.workers == 1:
+        return "none, with one rank"
+    if topology.ranks == 1:
+        return "peer access between its devices" if spec.shares else "copies between its devices"
+    if topology.groups == 1:
+        return links.sharing
+    place = "node" if topology.groups == spec.nodes else "NUMA domain"
+    if spec.shares:
+        return f"{links.sharing} within each of {topology.groups} {place}s, {links.messages} between them"
+    return f"{links.messages}, since {links.why_unshared or f'each rank has a {place} to itself'}"
+
+
+def _delivery(delivery: Delivery) -> str:
+    chunks = f"; passes go in up to {delivery.chunks} chunks, which overlap the messages" * (delivery.chunks > 1)
+    return (
+        chunks
+        + "; ranks that share memory combine their messages" * delivery.combined
+        + "; stages and messages are in single precision" * delivery.narrow
+    )
+
+
+def _stage(leg: Stage, topology: Topology) -> str:
+    work = (
+        ", ".join(
+            f"{operation.kind} along axis {operation.axis}" + f" to {operation.modes} modes" * operation.truncates
+            for operation in leg.operations
+        )
+        or "copy"
+    )
+    return f"{work}{', twiddles' * leg.twiddled}: {bricks_text(leg.before, topology)}"
+
+
+def bricks_text(boxes: Partition, topology: Topology) -> str:
+    cuts = f", cut along axis {' and '.join(map(str, boxes.cut_axes))}" if boxes.cut_axes else ""
+    idle = f"only {boxes.busy_ranks} of " if boxes.busy_ranks < topology.workers else ""
+    largest = boxes.box(int(boxes.volumes.argmax())).shape
+    owners = _count(topology.workers, "device" if topology.further else "rank")
+    return f"{_count(len(boxes.owner), 'brick')} of up to {largest}{cuts}, on {idle}{owners}"
+
+
+def _bytes_in_neighbours(step: Pass) -> Iterator[int]:
+    for port in step.source, step.target:
+        for segment in port.memory if isinstance(port.memory, tuple) else ():
+            if segment.arena.owner != step.worker:
+                yield segment.box.volume * port.stored.itemsize
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _size(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 5)
+    return f"{size / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{size} B"
+
+
+class Network(NamedTuple):
+    bandwidth: float  # bytes per second, out of one node
+    latency: float  # seconds per message
+
+
+def forecast(spec: PlanSpec, network: Network) -> str:
+    at_home = spec.node_of == spec.node_of[spec.rank]
+    neighbours = int(np.count_nonzero(at_home))
+    latency = network.latency
+    if spec.delivery.combined:
+        # The bytes are the same, but one courier's share of them does not stand for its node's.
+        spec, latency = (
+            replace(spec, choices=spec.choices._replace(combined=False)),
+            latency / neighbours**2,
+        )
+    now = computing = carrying = link_free = 0.0
+    departures: dict[int, list[float]] = {}  # by stage, when each round has crossed
+    awaited: dict[int, int] = {}
+    for step in spec.schedule.forward:
+        if isinstance(step, Pass):
+            seconds = spec.backend.usual_seconds(step)
+            now, computing = now + seconds, computing + seconds
+        elif isinstance(step, Start) and step.sends:
+            sizes = [each.size for each in step.sends if not at_home[spec.topology.rank_of(each.peer)]]
+            seconds = sum(sizes) * neighbours / network.bandwidth + len(sizes) * latency
+            link_free, carrying = max(link_free, now) + seconds, carrying + seconds
+            departures.setdefault(step.stage, []).append(link_free)
+        elif isinstance(step, Wait):
+            rounds, number = departures.get(step.start.stage, [now]), awaited.get(step.start.stage, 0)
+            awaited[step.start.stage] = number + 1
+            now = max(now, rounds[min(number, len(rounds) - 1)])
+    return (
+        f"predicted time: {now:.3g} s, from {computing:.3g} s of passes and {carrying:.3g} s on the network "
+        f"at {network.bandwidth * 8e-9:g} Gbit/s per node and {network.latency * 1e6:g} us per message"
+    )
