@@ -34,6 +34,7 @@ class Node(NamedTuple):
     value               the element, as it lies in memory
     index               the global index along axis `slot`
     constant            constants[slot]
+    literal             the integer `slot`, which is part of the structure
     lookup              tables[slot][args]; negative indices count from the end
     cast, real, imag    of args[0]
     where               args[1] if args[0] else args[2]

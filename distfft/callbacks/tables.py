@@ -3,6 +3,7 @@
 Compiled code never raises, so every index is checked here, before any data moves.
 """
 
+import ctypes
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -17,6 +18,12 @@ from distfft.geometry.box import Box
 
 # Indices are evaluated this many at a time, so that checking needs no array of the brick's size.
 CHECK_ELEMENTS = 1 << 16
+_pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def host_address(array: NDArray[Any]) -> int:
+    """Returns `array.ctypes.data` in a tenth of the time. It is the first field of NumPy's array object."""
+    return _pointer_at(id(array) + _OBJECT_HEADER).value
 
 
 class Table(np.ndarray[Any, Any]):
@@ -152,6 +159,8 @@ def _evaluate(expression: Expression, node: Node, args: list[Any], grid: dict[in
     match node.op:
         case "index":
             return grid[node.slot]
+        case "literal":
+            return node.dtype.type(node.slot)
         case "constant":
             return expression.constants[node.slot]
         case "lookup":

@@ -67,6 +67,8 @@ def _formula(node: Node, nodes: Nodes) -> str:
     match node.op:
         case "value":
             return "value"
+        case "literal":
+            return f"{node.slot}ll"
         case "constant":
             return f"p.c{node.slot}"
         case "lookup":
