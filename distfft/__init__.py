@@ -1,14 +1,14 @@
 """Fast Fourier transforms spread over MPI ranks."""
 
-from distfft.api.fields import Fields
+from distfft.api.layouts import Fields
 from distfft.api.halos import Halo
 from distfft.api.jobs import explain, together, world
 from distfft.api.modules import CallbackModule
 from distfft.api.packs import Override
 from distfft.api.plan import Plan
-from distfft.api.planar import Planar
+from distfft.api.arrays import Planar
 from distfft.api.planning import plan
-from distfft.api.redistribution import redistribute, redistribution
+from distfft.api.planning import redistribute, redistribution
 from distfft.api.side import Side
 from distfft.callbacks.cpp import PointerCallback, SourceCallback
 from distfft.callbacks.forms import Callback, Position

@@ -1,45 +1,81 @@
-"""Checks on the caller's arrays."""
+"""Checks on one of the caller's arrays, whether it is on the host or on a device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
-from numpy.typing import NDArray
 
+from distfft.callbacks.tables import in_device_memory
 from distfft.errors import CallbackError, DistFFTError
 from distfft.geometry.box import Shape
-from distfft.geometry.dtypes import DType, complex32, converts_safely, name_of
-from distfft.gpu.arrays import DeviceArray, layout_of
-from distfft.gpu.spans import address_of, laid_over, span_of
+from distfft.geometry.dtypes import DType, complex32, converts_safely, name_of, part_of
+from distfft.runtime.memory import address_of, laid_over, layout_of, span_of
 
-Array = NDArray[Any] | DeviceArray
+# A NumPy array or a DeviceArray.
+Array = Any
+# Comparing all pairs of these is quicker than sorting them.
+_FEW_ARRAYS = 12
 
 
-def readable(name: str, given: Any, shape: Shape, dtype: DType | None) -> Array:
-    """Without `dtype`, any type will do and stays as it is."""
+@dataclass(frozen=True, eq=False)
+class Planar:
+    """One brick's complex array, held as two real ones. It goes wherever that array would.
+
+    Args:
+        real: The real parts.
+        imag: The imaginary parts.
+    """
+
+    real: Any
+    imag: Any
+
+
+def by_planes(make: Callable[[Any, DType], Array], given: Any, dtype: DType) -> Any:
+    """Returns `make(given, dtype)`, or for planar data the pair of that for each plane."""
+    if isinstance(given, Planar):
+        return Planar(make(given.real, part_of(dtype)), make(given.imag, part_of(dtype)))
+    return make(given, dtype)
+
+
+def is_array(given: Any) -> bool:
+    return isinstance(given, np.ndarray) or in_device_memory(given)
+
+
+def as_input(name: str, given: Any) -> Array:
+    """Returns anything that is like an array as one that kernels can read."""
     if given is None:
-        raise DistFFTError(f"{name} is None, but must be an array of shape {shape}")
-    array = given if isinstance(given, DeviceArray) else np.asarray(given)
+        raise DistFFTError(f"{name} is None, but must be an array")
+    if in_device_memory(given):
+        return given
+    # PyTorch's bfloat16 has no way into NumPy, and every one is a float32.
+    array = np.asanyarray(given.float() if str(getattr(given, "dtype", "")) == "torch.bfloat16" else given)
+    _check_unmasked(name, given)
+    if array.dtype.kind == "V" and not array.dtype.names and np.can_cast(array.dtype, np.float32):
+        return np.asarray(array, np.float32)  # one of the small types that JAX adds to NumPy
+    return np.asarray(array, array.dtype.newbyteorder("="))
+
+
+def as_output(name: str, given: Any) -> Array:
+    if not is_array(given):
+        kind = f"{type(given).__module__}.{type(given).__name__}"
+        raise DistFFTError(f"{name} must be a NumPy array or, on a GPU back end, a device array, not {kind}")
+    _check_unmasked(name, given)
+    return given if in_device_memory(given) else np.asarray(given)
+
+
+def check_input(name: str, array: Array, shape: Shape, dtype: DType | None) -> None:
+    """Without `dtype`, any type will do."""
     _check_shape(name, array, shape)
-    if dtype is None:
-        return array
-    if array.dtype != dtype and not converts_safely(array.dtype, dtype):
+    if dtype is not None and array.dtype != dtype and not converts_safely(array.dtype, dtype):
         raise DistFFTError(
             f"{name} has dtype {name_of(array.dtype)}, which does not convert safely to the plan's {name_of(dtype)}"
         )
-    return (
-        array.astype(array.dtype.newbyteorder())
-        if isinstance(array, np.ndarray) and not array.dtype.isnative
-        else array
-    )
 
 
-def writable(name: str, array: Any, shape: Shape, dtype: DType) -> Array:
-    if not isinstance(array, np.ndarray | DeviceArray):
-        kind = f"{type(array).__module__}.{type(array).__name__}"
-        raise DistFFTError(f"{name} must be a NumPy array or, on a GPU back end, a device array, not {kind}")
+def check_output(name: str, array: Array, shape: Shape, dtype: DType) -> None:
     _check_shape(name, array, shape)
     if array.dtype != dtype:
         raise DistFFTError(f"{name} has dtype {name_of(array.dtype)}, but the result is {name_of(dtype)}")
@@ -48,11 +84,10 @@ def writable(name: str, array: Any, shape: Shape, dtype: DType) -> Array:
         raise DistFFTError(f"{name} is read-only")
     if not flags.forc and _overlaps_itself(array):
         raise DistFFTError(f"{name} has strides {array.strides} that put several elements in the same place")
-    return array
 
 
-def check_device(name: str, array: Any, device: int) -> None:
-    if isinstance(array, DeviceArray) and array.size and array.device != device:
+def check_device(name: str, array: Array, device: int) -> None:
+    if in_device_memory(array) and array.size and array.device != device:
         raise DistFFTError(f"{name} is on device {array.device}, but its brick is on device {device}")
 
 
@@ -60,30 +95,35 @@ def check_addressable(name: str, array: Array) -> None:
     """A C++ callback counts in elements, and takes them to be aligned."""
     size = array.itemsize
     steps = (stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1)
-    if (
-        array.dtype.hasobject
-        or not size
-        or address_of(array) % math.gcd(size, 16)
-        or any(step % size for step in steps)
-    ):
+    if array.dtype.hasobject or not size or address_of(array) % math.gcd(size, 16) or any(step % size for step in steps):
         raise CallbackError(f"a C++ callback needs {name} to be aligned, with strides that are whole elements")
 
 
+def check_disjoint(name: str, arrays: Sequence[Array]) -> None:
+    """Only arrays whose spans of memory meet are compared, so many bricks stay cheap."""
+    layouts = [layout_of(array) for array in arrays]
+    if len(layouts) <= _FEW_ARRAYS:
+        pairs = [(one, other) for other in range(len(layouts)) for one in range(other)]
+    else:
+        pairs, reaching = [], list[tuple[int, int]]()
+        for (start, end), number in sorted((byte_bounds(array), number) for number, array in enumerate(layouts)):
+            reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
+            pairs += [(other, number) for _, other in reaching]
+            reaching.append((end, number))
+    for one, other in pairs:
+        if np.shares_memory(layouts[one], layouts[other]):
+            raise DistFFTError(f"arrays {one} and {other} of {name} overlap in memory")
+
+
 def planes_of(array: Array) -> tuple[Array, Array]:
-    return (
-        (array["real"], array["imag"])
-        if isinstance(array, np.ndarray) and array.dtype == complex32
-        else (array.real, array.imag)
-    )
+    if isinstance(array, np.ndarray) and array.dtype == complex32:
+        return array["real"], array["imag"]
+    return array.real, array.imag
 
 
 def in_buffer(name: str, buffer: Any, shape: Shape, dtype: DType, strides: Shape) -> Array:
-    """An array that begins where the dense `buffer` does."""
-    if (
-        not isinstance(buffer, np.ndarray | DeviceArray)
-        or buffer.dtype.hasobject
-        or (span := span_of(buffer)).size != buffer.nbytes
-    ):
+    """Returns an array that begins where the dense `buffer` does."""
+    if not is_array(buffer) or buffer.dtype.hasobject or (span := span_of(buffer)).size != buffer.nbytes:
         raise DistFFTError(f"{name} must be an array without gaps")
     reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)) + dtype.itemsize
     if min(strides) < 0 or (reach > buffer.nbytes and 0 not in shape):
@@ -93,21 +133,18 @@ def in_buffer(name: str, buffer: Any, shape: Shape, dtype: DType, strides: Shape
     return laid_over(span, shape, dtype, strides)
 
 
-def check_disjoint(name: str, arrays: Sequence[Array]) -> None:
-    """Only arrays whose spans of memory meet are compared, so many bricks stay cheap."""
-    layouts = [layout_of(array) for array in arrays]
-    reaching: list[tuple[int, int]] = []
-    for (start, end), number in sorted((byte_bounds(array), number) for number, array in enumerate(layouts)):
-        reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
-        for _, other in reaching:
-            if np.shares_memory(layouts[other], layouts[number]):
-                raise DistFFTError(f"{name}[{other}] and {name}[{number}] overlap in memory")
-        reaching.append((end, number))
-
-
 def _check_shape(name: str, array: Array, shape: Shape) -> None:
     if array.shape != shape:
         raise DistFFTError(f"{name} has shape {array.shape}, but must have shape {shape}")
+
+
+def _check_unmasked(name: str, given: Any) -> None:
+    """NumPy would drop the mask, also that of the rows in a list, and leave the values that it hid."""
+    if isinstance(given, list | tuple):
+        for entry in given:
+            _check_unmasked(name, entry)
+    elif isinstance(given, np.ndarray) and type(given) is not np.ndarray and np.ma.is_masked(given):
+        raise DistFFTError(f"{name} has masked elements; choose their values first, as with .filled(0)")
 
 
 def _overlaps_itself(array: Array) -> bool:

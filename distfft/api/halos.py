@@ -14,21 +14,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from distfft.api.arguments import halo_from
-from distfft.api.arrays import Array, check_device, check_disjoint, writable
-from distfft.api.backends import schedule_executor
-from distfft.api.side import Side
+from distfft.api.arrays import Array, as_output, check_device, check_disjoint, check_output
+from distfft.api.side import Side, local_side
+from distfft.callbacks.tables import in_device_memory
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import computed_as
 from distfft.geometry.ghosts import ghosts_of, grown
 from distfft.geometry.partition import Partition
-from distfft.gpu.arrays import DeviceArray
-from distfft.gpu.ordering import CallersOrder
 from distfft.planner.problem import Problem
 from distfft.planner.route import Stage
-from distfft.planner.steps import CallerBrick, SideName
-from distfft.runtime.backend import Binding
-from distfft.runtime.executor import Action, Bindings, Executor
+from distfft.planner.steps import Direction, Operand, SideName
+from distfft.runtime.executor import Executor, Task
 
 
 class _End(NamedTuple):
@@ -40,76 +37,91 @@ class _End(NamedTuple):
 
 
 class Halo:
-    """Collective, as are `fill` and `sum`. `width` and `periodic` are for all axes, or one for each."""
+    """Ghost cells round a side's bricks, edges and corners included. Making one is collective.
+
+    Args:
+        side: A plan's side, such as `fft.space`.
+        width: The number of ghost cells on each face, for all axes or one for each.
+        periodic: Whether the array wraps round, for all axes or one for each.
+    """
 
     def __init__(self, side: Side, width: Any = 1, periodic: Any = True) -> None:
-        if not isinstance(side, Side):
-            raise DistFFTError(f"a halo goes round a plan's side, such as fft.space, not {type(side).__name__}")
-        self._side, context, partition = side, side.context, side.layout.partition
-        communicator, self._lock, self._closed = context.communicator, threading.Lock(), False
-        with context.check_collectively("Halo"):
-            self.width, wraps = halo_from(width, periodic, side.shape)
-            if computed_as(side.dtype) != side.dtype:
-                raise DistFFTError("a halo needs single or double precision")
-        self._name = f"the halo of {self.width}, periodic {wraps}, round the {side.name} of {context.name}"
-        rows = partition.rows_of(communicator.rank)
-        with context.check_collectively(self._name):
-            own = [
-                (row, ghost) for row in rows for ghost in ghosts_of(partition.box(row), partition, self.width, wraps)
-            ]
-        workers, ghosts = (
-            list(itertools.chain(*each))
-            for each in zip(*communicator.comm.allgather((side.layout.workers, own)), strict=True)
-        )
-        ends: dict[SideName, list[_End]] = {
-            "space": [_End(workers[ghost.row], ghost.row, ghost.owned) for _, ghost in ghosts],
-            "spectrum": [_End(workers[row], row, ghost.cells) for row, ghost in ghosts],
-        }
-        self._blocks = {
-            CallerBrick(name, worker, 0, number): (end.row - rows.start, end.cells)
-            for name, blocks in ends.items()
-            for worker in set(side.layout.workers)
-            for number, end in enumerate(end for end in blocks if end.worker == worker)
-        }
-        self._executor = self._mover(ends["space"], ends["spectrum"]) if ghosts else None
+        if not isinstance(side, Side) or local_side(side).has_fields:
+            given = "a side with fields; take one of its .fields" if isinstance(side, Side) else type(side).__name__
+            raise DistFFTError(f"a halo goes round a plan's side, such as fft.space, not {given}")
+        self._side, self._lock, self._closed = local_side(side), threading.Lock(), False
+        self._context, (layout,) = self._side.context, self._side.layouts
+        self._tasks: dict[Direction, Task] = {}
+        context, partition = self._context, layout.partition
+        with context.call("Halo"):
+            with context.check_collectively("Halo"):
+                self.width, wraps = halo_from(width, periodic, side.shape)
+                if computed_as(side.dtype) != side.dtype:
+                    raise DistFFTError("a halo needs single or double precision")
+            self._name = f"the halo of {self.width}, periodic {wraps}, round {self._side.title}"
+            self._shapes = [grown(brick.box, self.width).shape for brick in self._side.bricks]
+            rows = partition.rows_of(context.spec.rank)
+            with context.check_collectively(self._name):
+                own = [(row, ghost) for row in rows for ghost in ghosts_of(partition.box(row), partition, self.width, wraps)]
+            gathered = zip(*context.communicator.comm.allgather((layout.workers, own)), strict=True)
+            workers, ghosts = (list(itertools.chain(*each)) for each in gathered)
+            ends: dict[SideName, list[_End]] = {
+                "space": [_End(workers[ghost.row], ghost.row, ghost.owned) for _, ghost in ghosts],
+                "spectrum": [_End(workers[row], row, ghost.cells) for row, ghost in ghosts],
+            }
+            self._blocks = {
+                Operand(name, worker, 0, number): (end.row - rows.start, end.cells)
+                for name, blocks in ends.items()
+                for worker in set(layout.workers)
+                for number, end in enumerate(end for end in blocks if end.worker == worker)
+            }
+            self._executor = self._mover(ends["space"], ends["spectrum"]) if ghosts else None
 
     def _mover(self, *sides: Sequence[_End]) -> Executor:
-        context, dtype = self._side.context, self._side.dtype
+        dtype = self._side.dtype
         upper = np.array([(number + 1, *end.cells.shape) for number, end in enumerate(sides[0])])
         lower, shape = np.zeros_like(upper), tuple(upper.max(axis=0).tolist())
         lower[:, 0] = upper[:, 0] - 1
         blocks = Partition(shape, lower, upper, lower[:, 0])
         route = tuple(Stage(blocks.owned_by(np.array([end.worker for end in ends])), dtype, ()) for ends in sides)
-        spec = replace(
-            context.spec,
-            problem=Problem(shape, dtype, (), "none"),
-            routes=(route,),
-            backend=context.spec.backend.another(),
-            borrows=False,
-            single_on_wire=False,
+        problem = Problem(shape, dtype, (), "none")
+        return self._context.executor(
+            replace(self._context.spec, problem=problem, routes=(route,), borrows=False, single_on_wire=False)
         )
-        return schedule_executor(spec, context.communicator, context.capabilities)
 
     def empty(self) -> Any:
-        """A new array for each of this rank's bricks, with its ghost cells."""
-        return self._side.shaped([self._side.new_array(number, shape) for number, shape in enumerate(self._shapes)])
+        """Returns a new array for each of this rank's bricks, with its ghost cells."""
+        return self._side.nested(list(map(self._side.new_array, self._side.bricks, self._shapes)))
 
     def interior(self, padded: Any) -> Any:
-        """Views without the ghost cells, which a transform takes as they are."""
+        """Returns views without the ghost cells, which a transform takes as they are.
+
+        Args:
+            padded: Arrays like those of `empty()`.
+        """
         inside = tuple(slice(width, -width or None) for width in self.width)
-        return self._side.shaped([array[inside] for array in self._side.unlisted("padded", padded)])
+        return self._side.nested([array[inside] for array in self._side.flat("padded", padded)])
 
     def fill(self, padded: Any) -> None:
-        """Sets each ghost cell to the cell that it stands for."""
-        self._exchange(padded, summing=False)
+        """Sets each ghost cell to the cell that it stands for. Collective.
+
+        Args:
+            padded: Arrays like those of `empty()`.
+        """
+        self._exchange(padded, "forward")
 
     def sum(self, padded: Any) -> None:
-        """Adds each ghost cell to the cell that it stands for, and leaves the ghost as it was."""
-        self._exchange(padded, summing=True)
+        """Adds each ghost cell to the cell that it stands for, and leaves the ghost as it was. Collective.
+
+        Args:
+            padded: Arrays like those of `empty()`.
+        """
+        self._exchange(padded, "inverse")
 
     def close(self) -> None:
+        """Frees its buffers, without communicating."""
         with self._lock:
-            self._closed = True
+            self._closed, self._tasks = True, {}
             if self._executor:
                 self._executor.release()
 
@@ -119,58 +131,43 @@ class Halo:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def _shapes(self) -> list[tuple[int, ...]]:
-        return [grown(box, self.width).shape for box, _ in self._side.placed]
-
-    def _exchange(self, padded: Any, *, summing: bool) -> None:
-        executor, agree = (
-            self._executor,
-            partial(self._side.context.check_collectively, f"{'sum' if summing else 'fill'} of {self._name}"),
-        )
-        with self._side.context.call(self._name), self._lock:
-            if executor and not executor.is_ready(summing):
-                with agree():
+    def _exchange(self, padded: Any, direction: Direction) -> None:
+        executor, context = self._executor, self._context
+        name = f"{'fill' if direction == 'forward' else 'sum'} of {self._name}"
+        with context.call(name), self._lock:
+            if executor and not executor.is_ready(direction):
+                with context.check_collectively(name):
                     self._checked(padded)
-                executor.make_ready(summing)
-            with agree():
-                arrays = self._checked(padded)
-                bindings, additions = self._bound(arrays, summing)
-                actions = executor.prepare(summing, bindings, executor.spec.problem.shape) if executor else []
-            if executor:
-                executor.run(actions + additions)
+                executor.make_ready(direction)
+            with context.check_collectively(name):
+                views, actions = self._views(self._checked(padded), summing=direction == "inverse")
+                if executor:
+                    if direction not in self._tasks:
+                        self._tasks[direction] = executor.task(direction, list(self._blocks), executor.spec.problem.shape)
+                    actions.insert(0, self._tasks[direction].prepare(views, None, [None] * len(views)))
+            for action in actions:
+                action()
 
     def _checked(self, padded: Any) -> list[Array]:
         if self._closed:
             raise DistFFTError("the halo is closed")
-        side, arrays = self._side, []
-        for given, shape, (_, device) in zip(side.unlisted("padded", padded), self._shapes, side.placed, strict=True):
-            arrays.append(writable("a padded array", side.context.spec.backend.adopt(given), shape, side.dtype))
-            check_device("a padded array", arrays[-1], device)
-            if isinstance(arrays[-1], DeviceArray) and not arrays[-1].aligned:
-                raise DistFFTError("a padded array must be aligned to the size of its elements")
+        side, name = self._side, "a padded array"
+        arrays = [as_output(name, side.backend.adopt(given)) for given in side.flat("padded", padded)]
+        for array, shape, brick in zip(arrays, self._shapes, side.bricks, strict=True):
+            check_output(name, array, shape, side.dtype)
+            check_device(name, array, brick.device)
+            if in_device_memory(array) and not array.aligned:
+                raise DistFFTError(f"{name} must be aligned to the size of its elements")
         check_disjoint("padded", arrays)
         return arrays
 
-    def _bound(self, arrays: Sequence[Array], summing: bool) -> tuple[Bindings, list[Action]]:
-        """Several ghosts may stand for one cell, so they land apart and are added in turn."""
-        bindings, additions = {}, []
-        for brick, (number, cells) in self._blocks.items():
-            view = arrays[number][(None, *cells.slices)]
-            if summing and brick.side == "space":
-                owned, view = view, view.empty_like() if isinstance(view, DeviceArray) else np.empty_like(view)
-                additions.append(Action(None, _adder(owned, view)))
-            bindings[brick] = Binding(view, None)
-        return bindings, additions
-
-
-def _adder(target: Any, source: Any) -> Callable[[], object]:
-    if not isinstance(target, DeviceArray):
-        return partial(np.add, target, source, out=target)
-    add = target.copier(source, adding=True)
-
-    def in_order() -> None:
-        with CallersOrder([target.storage]):
-            add()
-
-    return in_order
+    def _views(self, arrays: Sequence[Array], *, summing: bool) -> tuple[list[Array], list[Callable[[], object]]]:
+        """Several ghosts may stand for one cell, so when summing they land apart, and are then added in turn."""
+        views, additions = [], list[Callable[[], object]]()
+        for operand, (number, cells) in self._blocks.items():
+            view = owned = arrays[number][(None, *cells.slices)]
+            if summing and operand.role == "space":
+                view = owned.empty_like() if in_device_memory(owned) else np.empty_like(owned)
+                additions.append(owned.adder(view) if in_device_memory(owned) else partial(np.add, owned, view, owned))
+            views.append(view)
+        return views, additions

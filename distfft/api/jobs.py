@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from distfft.api.arguments import positive, problem_from, single_on_wire, threads_from, timeout_from
-from distfft.api.backends import Capabilities, candidates, explain_offline, link, select_backend, select_transport
+from distfft.api.backends import candidates, link, select_backend, select_transport
 from distfft.api.layouts import LayoutRequest, devices_in_use, layout_request, resolve_layouts
 from distfft.errors import DistFFTError, LayoutError
 from distfft.geometry.box import Shape
 from distfft.runtime.report import Network
-from distfft.runtime.specification import PlanSpec
+from distfft.runtime.specification import Capabilities, PlanSpec
 from distfft.transport import mpi
 from distfft.transport.aborting import abort_on_uncaught_exceptions
 from distfft.transport.communicator import Communicator
@@ -98,7 +98,7 @@ def explain(
     topology, links = link(chosen, transport, node_of, [Capabilities(own, gpu_aware_mpi=True) for own in in_use])
     route, _, _ = resolve_layouts(problem, spaces, spectra, in_use, topology, 0, chosen.dense)
     spec = PlanSpec(problem, (route,), topology, 0, chosen, links, node_of, single_on_wire=single_on_wire(wire))
-    return explain_offline(spec, network)
+    return chosen.explain(spec, network)
 
 
 def _requests(name: str, given: Any, shape: Shape, ranks: int) -> list[LayoutRequest]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from distfft.api.fields import Fields, FieldSides
-from distfft.api.side import Layout, Side
+from distfft.api.bricks import Layout
+from distfft.api.side import Side, local_side
 from distfft.errors import LayoutError
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.bricks import Brick, Grid
@@ -21,6 +21,17 @@ from distfft.planner.problem import Problem, Topology
 from distfft.planner.route import Route, find_route
 
 DEFAULT, ANY, BRICKS = "None", '"any"', "bricks"
+
+
+class Fields:
+    """Several arrays of one shape in one plan, as its `space` or `spectrum`.
+
+    Args:
+        *layouts: The layout of each field.
+    """
+
+    def __init__(self, *layouts: Any) -> None:
+        self.layouts = layouts
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,7 @@ def layout_request(name: str, given: Any, shape: Shape, ranks: int, device: int 
 def field_layouts(space: Any, spectrum: Any) -> list[tuple[Any, Any]] | None:
     """Both sides' layouts for each field, or None for a plan without fields. A single layout serves all fields."""
     sides = [
-        side.fields if isinstance(side, FieldSides) else side.layouts if isinstance(side, Fields) else None
+        side.fields if isinstance(side, Side) and local_side(side).has_fields else side.layouts if isinstance(side, Fields) else None
         for side in (space, spectrum)
     ]
     counts = {len(side) for side in sides if side is not None}
@@ -108,12 +119,12 @@ def split_over_devices(
 
 
 def _as_in(name: str, other: Side, shape: Shape) -> LayoutRequest:
-    extra = len(shape) - len(other.shape)
+    extra, (layout, *_) = len(shape) - len(other.shape), local_side(other).layouts
     if extra < 0 or shape[extra:] != other.shape:
         raise LayoutError(f"{name} has shape {shape}, so it cannot follow a layout of shape {other.shape}")
     boxes = tuple(Brick((..., *brick.slices)).box(shape) for brick in other.bricks)
-    order = (*range(extra), *(axis + extra for axis in other.layout.order))
-    return LayoutRequest(BRICKS, boxes=boxes, devices=other.layout.devices, listed=other.layout.listed, order=order)
+    order = (*range(extra), *(axis + extra for axis in layout.order))
+    return LayoutRequest(BRICKS, boxes=boxes, devices=layout.devices, listed=layout.listed, order=order)
 
 
 def devices_in_use(

@@ -6,18 +6,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distfft.api.fields import FieldSides, Sides
-from distfft.api.side import Side
+import numpy as np
+from distfft.api.arrays import Array, by_planes, is_array
+from distfft.api.bricks import LocalBrick, LocalSide
+from distfft.api.side import view_of
+from distfft.geometry.dtypes import DType, name_of
+from distfft.geometry.box import with_length
+from distfft.planner.problem import Problem
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 
-# For each batch axis that some override shortens, where the batch now ends.
-BatchEnds = dict[int, int]
-
-
 @dataclass(frozen=True)
 class Override:
-    """One buffer's shape, and its strides in elements, for one call. None keeps what the plan declares."""
+    """Changes one buffer of a variant pack, for one call.
+
+    Args:
+        uid: The buffer's unique id.
+        shape: Its shape, with a batch axis perhaps shorter. None keeps the brick's.
+        strides: Its strides in elements. None keeps those of `empty()`.
+    """
 
     uid: int
     shape: Sequence[int] | None = None
@@ -25,24 +32,20 @@ class Override:
 
 
 class Pack:
-    """Checked against the plan as far as one rank can."""
+    """A variant pack, checked against the plan as far as one rank can."""
 
-    def __init__(self, buffers: Any, overrides: Any, sides: Sequence[Sides], transformed: Sequence[int]) -> None:
-        self._bricks = {
-            uid: (field, place.box)
-            for side in sides
-            for field in side.fields
-            for uid, place in zip(field.own_uids, field.places, strict=True)
-        }
+    def __init__(self, buffers: Any, overrides: Any, sides: Sequence[LocalSide], problem: Problem) -> None:
+        self._bricks = {brick.uid: brick for side in sides for brick in side.bricks}
+        self.upper = problem.shape  # where this rank's overrides end the batch
+        self.used: list[Array] = []
         if not isinstance(buffers, Mapping):
             raise DistFFTError(f"a variant pack maps unique ids to buffers; got {type(buffers).__name__}")
         self._buffers = buffers
         for uid in buffers:
             self._check_known(uid, "the pack")
         self._overrides: dict[int, tuple[Shape, Shape | None]] = {}
-        self.batch_ends: BatchEnds = {}
         for override in _listed(overrides):
-            self._add(override, transformed)
+            self._add(override, problem.axes)
 
     def _check_known(self, uid: Any, holder: str) -> None:
         if uid not in self._bricks:
@@ -55,7 +58,7 @@ class Pack:
             raise DistFFTError(
                 f"the override of id {uid} is {'given twice' if uid in self._overrides else 'not in the pack'}"
             )
-        side, box = self._bricks[uid]
+        box, order = self._bricks[uid].box, self._bricks[uid].order
         # The batch may end before a brick begins.
         shape = _integers(uid, "shape", override.shape, [int(low == 0) for low in box.lower]) or box.shape
         strides = _integers(uid, "strides", override.strides, [1] * len(shape))
@@ -66,41 +69,44 @@ class Pack:
                     f"the override of id {uid} has extent {extent} on axis {axis}, which {rule} {declared}"
                 )
             if extent < declared:
-                self.batch_ends[axis] = min(box.lower[axis] + extent, self.batch_ends.get(axis, box.upper[axis]))
-        moving = [strides[axis] for axis in side.layout.order if shape[axis] > 1] if strides else []
+                self.upper = with_length(self.upper, axis, min(box.lower[axis] + extent, self.upper[axis]))
+        moving = [strides[axis] for axis in order if shape[axis] > 1] if strides else []
         if any(slow <= fast for slow, fast in itertools.pairwise(moving)):
             raise DistFFTError(
-                f"the override of id {uid} must keep the order of strides, from the slowest axis: {side.layout.order}"
+                f"the override of id {uid} must keep the order of strides, from the slowest axis: {order}"
             )
         self._overrides[uid] = shape, strides
 
-    def arrays(self, side: Sides, upper: Shape) -> Any:
-        """As a transform takes them, given where the batch ends on all ranks."""
-        if isinstance(side, FieldSides):
-            return [self.arrays(field, upper) for field in side.fields]
-        arrays = [self._array(side, number, uid, upper) for number, uid in enumerate(side.own_uids)]
-        return arrays if side.layout.listed else arrays[0]
+    def arrays(self, side: LocalSide, upper: Shape) -> Any:
+        """Returns the buffers as a transform takes them, given where the batch ends on all ranks."""
+        return side.each(lambda brick: self._array(side, brick, upper))
 
-    def _array(self, side: Side, number: int, uid: int, upper: Shape) -> Any:
-        box = side.places[number].box
-        wanted = (box & Box.whole(upper)).shape
+    def _array(self, side: LocalSide, brick: LocalBrick, upper: Shape) -> Any:
+        uid, wanted = brick.uid, (brick.box & Box.whole(upper)).shape
         if 0 in wanted:
-            return side.new_array(number, wanted)
+            return side.new_array(brick, wanted)
         if uid not in self._buffers:
-            raise DistFFTError(f"the pack has no buffer for id {uid}, the {side.name} brick {box}")
-        shape, strides = self._overrides.get(uid, (box.shape, None))
+            raise DistFFTError(f"the pack has no buffer for id {uid}, the {side.name} brick {brick.box}")
+        shape, strides = self._overrides.get(uid, (brick.box.shape, None))
         if shape != wanted:
             raise DistFFTError(
                 f"the overrides disagree on the batch: id {uid} has shape {shape}, but another makes it {wanted}"
             )
-        return side.array_in(self._buffers[uid], number, shape, strides, f"the buffer of id {uid}")
 
+        def shaped(buffer: Any, dtype: DType) -> Array:
+            array, name = side.backend.adopt(buffer), f"the buffer of id {uid}"
+            if strides is None and is_array(array) and array.shape in (shape, brick.box.shape):
+                array = array if array.shape == shape else array[tuple(map(slice, shape))]
+            elif getattr(array, "dtype", dtype) in (dtype, np.uint8):
+                array = view_of(side, brick, name, array, shape, strides, dtype)
+            else:
+                raise DistFFTError(
+                    f"{name} must be of the brick's shape, or hold {name_of(dtype)} or bytes, not {array.dtype}"
+                )
+            self.used.append(array)
+            return array
 
-def batch_upper(shape: Shape, ends_by_rank: Iterable[BatchEnds]) -> Shape:
-    upper = list(shape)
-    for axis, end in itertools.chain.from_iterable(ends.items() for ends in ends_by_rank):
-        upper[axis] = min(upper[axis], end)
-    return tuple(upper)
+        return by_planes(shaped, self._buffers[uid], side.dtype)
 
 
 def _listed(overrides: Any) -> Sequence[Override]:

@@ -1,118 +1,134 @@
-"""A plan. A call prepares locally, agrees with the other ranks, then runs."""
+"""A plan. Each call prepares locally, checks with the other ranks that all could, and then runs."""
 
-import itertools
 import math
+import os
 import threading
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from distfft.api.arguments import scale_from
 from distfft.api.arrays import check_device, in_buffer
-from distfft.api.backends import executor_for, schedule_executor
-from distfft.api.binding import array_of, bind, placed, raw_devices, trace_call
-from distfft.api.context import Context
-from distfft.api.fields import FieldSides, Sides
-from distfft.api.filtering import filter_bindings, filter_callback, is_free, with_free_spectrum
-from distfft.api.packs import Pack, batch_upper
-from distfft.api.planar import Interleaved
-from distfft.api.repeats import CheckedArrays, keep
-from distfft.api.side import Layout, Numbering, Side
-from distfft.callbacks.cpp import CppCallback
+from distfft.api.bricks import Context, Layout, LocalSide
+from distfft.api.calls import Filter, Transform, filter_callback
+from distfft.api.packs import Pack
+from distfft.api.side import Side
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
-from distfft.callbacks.fingerprint import fingerprint
-from distfft.errors import CallbackError, DistFFTError
+from distfft.codegen.cache import recalled
+from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
-from distfft.gpu.arrays import layout_of
-from distfft.gpu.rocm.plan_executor import RocfftExecutor
-from distfft.gpu.spans import address_of
-from distfft.planner.steps import SideName
-from distfft.runtime.executor import Action, Bindings, Executor
-from distfft.runtime.four_step import LongLineExecutor
+from distfft.geometry.dtypes import name_of
+from distfft.planner.route import with_free_end
+from distfft.planner.steps import Direction
+from distfft.runtime.executor import Executor, Prepared
+from distfft.runtime.memory import address_of, layout_of
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT
+from distfft.transport.mpi import mpi, wait
 
-
-class _Bound(NamedTuple):
-    """A call whose arrays have been checked."""
-
-    bindings: Bindings
-    closing: list[Action]
+_plans: "weakref.WeakSet[Plan]" = weakref.WeakSet()
 
 
 class Plan:
-    """Made by `distfft.plan`. Transforms and `callback_map` are collective; the rest is local."""
+    """A transform and its inverse, as `distfft.plan` returns them. Use it in a `with` block, or `close` it.
 
-    def __init__(self, context: Context, layouts: Sequence[Sequence[Layout]], has_fields: bool) -> None:
-        """Collective."""
-        self._context, self._communicator, self._check_collectively, self._name = (
-            context,
-            context.communicator,
-            context.check_collectively,
-            context.name,
-        )
-        self._executor = executor_for(context.spec, context.communicator, context.capabilities)
-        self._filtering: Executor | None = None
+    Attributes:
+        space: The `Side` that `forward` reads.
+        spectrum: The `Side` that `forward` writes.
+        comm: The communicator.
+        backend: The back end's name.
+        engine: The name of what does the arithmetic.
+        gpu_count: The number of GPUs that this rank sees, or None on the CPU.
+    """
+
+    def __init__(self, context: Context, spaces: list[Layout], spectra: list[Layout], has_fields: bool) -> None:
+        self._context, self._communicator, self._problem = context, context.communicator, context.spec.problem
         self._backend = backend = context.spec.backend
-        self._problem, self._device = context.spec.problem, context.capabilities.devices[0]
-        self._closed, self.comm = False, context.communicator.callers_comm
-        self._checked: dict[Hashable, CheckedArrays] = {}
-        self._workspace: Any = None
+        self._executor = backend.executor(context.spec, context.communicator, context.capabilities)
+        self._space = LocalSide.of("space", context, spaces, has_fields, 0)
+        self._spectrum = LocalSide.of("spectrum", context, spectra, has_fields, len(self._space.bricks))
+        self._transforms: dict[Direction, Transform] = {}
+        self._shortened: dict[tuple[Direction, Shape], Transform] = {}
+        self._filter: Filter | None = None
+        self._filtering = self._latest = self._executor
+        self._closed = False
         # Calls share the plan's memory, and run without the interpreter's lock.
         self._lock = threading.RLock()
-        self.space: Any = self._side("space", layouts[0], has_fields, 0)
-        self.spectrum: Any = self._side("spectrum", layouts[1], has_fields, len(placed(self.space)))
+        _plans.add(self)
+        self.space, self.spectrum, self.comm = Side(self._space), Side(self._spectrum), self._communicator.callers_comm
         self.backend, self.engine, self.gpu_count = backend.name, backend.engine_name, backend.device_count()
 
-    def _side(self, name: SideName, layouts: Sequence[Layout], has_fields: bool, first_uid: int) -> Sides:
-        starts = list(itertools.accumulate((len(layout.devices) for layout in layouts), initial=0))
-        fields = [
-            Side(name, layout, Numbering(field, start, starts[-1], first_uid + start), self._context)
-            for field, (layout, start) in enumerate(zip(layouts, starts, strict=False))
-        ]
-        return FieldSides(fields, self._check_collectively) if has_fields else fields[0]
+    def __repr__(self) -> str:
+        ranks = f"{self._communicator.size} rank{'s' * (self._communicator.size > 1)}"
+        return (
+            f"<{'closed ' * self._closed}distfft plan: {name_of(self.space.dtype)} {self.space.shape}, "
+            f"axes {self._problem.axes}, {ranks}, back end {self.backend}>"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a plan cannot be pickled or copied, since it holds this rank's memory and communicator; "
+            "keep the arguments of distfft.plan, and call it again where the plan is needed"
+        )
 
     def forward(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
-        """Space to spectrum: load, transform, scale, store. `out` may overlap `x`; otherwise `x` is unchanged."""
-        return self._transform(False, x, out, scale, load, store, None)
+        """Transforms from the space side to the spectrum: load, transform, scale, store. Collective.
+
+        Args:
+            x: This rank's part of the input, with any strides and any dtype that converts safely.
+            out: Where the result goes; a new array by default. It may overlap `x`, which is otherwise left unchanged.
+            scale: A real factor beside the norm, the same on all ranks.
+            load: A callback for each element of the input, or a list with one or None for each brick.
+            store: The same for the result.
+
+        Returns:
+            `out`, or the new array.
+        """
+        return self._transform("forward", x, out, scale, load, store)
 
     def inverse(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
-        """Spectrum to space, with the same arguments as `forward`."""
-        return self._transform(True, x, out, scale, load, store, None)
+        """Transforms from the spectrum to the space side: load, transform, scale, store. Collective.
+
+        Args:
+            x: This rank's part of the spectrum, with any strides and any dtype that converts safely.
+            out: Where the result goes; a new array by default. It may overlap `x`, which is otherwise left unchanged.
+            scale: A real factor beside the norm, the same on all ranks.
+            load: A callback for each element of the spectrum, or a list with one or None for each brick.
+            store: The same for the result.
+
+        Returns:
+            `out`, or the new array.
+        """
+        return self._transform("inverse", x, out, scale, load, store)
 
     def filter(self, x: Any, callback: Any, out: Any = None) -> Any:
-        """Forward, the callback on each element of the spectrum, inverse. `out` may overlap `x`."""
-        call = f"filter on {self._name}"
-        if isinstance(self._executor, LongLineExecutor):
-            with self._check_collectively(call):
-                filter_callback(callback, self._executor.spec)
-            return self.inverse(self.forward(x, store=callback), out)
-        with self._context.call(call), self._lock:
-            executor = self._filtering or self._start_filtering(call)
-            with self._check_collectively(call):
-                out = self.space.empty() if out is None else out
-                bindings = filter_bindings(executor.spec, self.space, self.spectrum, x, callback, out)
-                actions = executor.prepare_filter(bindings)
-            executor.run(actions)
-        return out
+        """Runs `forward`, a callback on each element of the spectrum, and `inverse`, as one. Collective.
 
-    def _start_filtering(self, call: str) -> Executor:
-        executor = self._executor
-        with self._check_collectively(call):
-            self._check_open()
-            if executor.spec.borrows:
-                raise DistFFTError("a filter needs a plan with its own workspace")
-        if not is_free(self.spectrum):
-            executor = schedule_executor(
-                with_free_spectrum(executor.spec), self._communicator, self._context.capabilities
-            )
-        elif isinstance(executor, RocfftExecutor):
-            executor = schedule_executor(executor.spec, self._communicator, self._context.capabilities)
-        if not executor.is_ready(False):
-            executor.make_ready(False)
-        self._filtering = executor
-        return executor
+        Args:
+            x: This rank's part of the space side.
+            callback: A function `(value, at, data)`, or a `Callback`.
+            out: Where the result goes; a new array by default. It may overlap `x`.
+
+        Returns:
+            `out`, or the new array.
+        """
+        name = f"filter on {self._context.name}"
+        with self._context.call(name), self._lock:
+            if self._executor.spec.four_step:
+                with self._context.check_collectively(name):
+                    filter_callback(callback, self._space)
+                return self.inverse(self.forward(x, store=callback), out)
+            ready = self._filter or self._first_filter(name)
+            with self._context.check_collectively(name):
+                out = self.space.empty() if out is None else out
+                run = ready.prepare(x, callback, out)
+            self._latest = self._filtering
+            run()
+        return out
 
     def execute(
         self,
@@ -125,31 +141,50 @@ class Plan:
         load: Any = None,
         store: Any = None,
     ) -> None:
-        """A transform on buffers that `pack` gives by unique id. Nothing is written unless all ranks' checks pass."""
-        communicator, call, sides = (
-            self._communicator,
-            f"execute with inverse={inverse} on {self._name}",
-            self._sides(inverse),
-        )
-        with self._context.call(call), self._lock:
-            with self._check_collectively(call):
-                self._check_open()
-                checked = Pack(pack, overrides, sides, self._problem.axes)
-            upper = batch_upper(self._problem.shape, communicator.comm.allgather(checked.batch_ends))
-            if self._executor.spec.borrows and not self._executor.is_ready(inverse):
-                self._executor.make_ready(inverse)
-            with self._check_collectively(call):
+        """Transforms buffers that are bound by unique id. Nothing is written unless all ranks' checks pass. Collective.
+
+        Args:
+            pack: A mapping from the ids in `space.uids` and `spectrum.uids` to arrays, or to plain memory.
+            workspace: `workspace_bytes` of memory, which a plan with `workspace="caller"` needs.
+            overrides: A list of `Override`, or a mapping from ids to `(shape, strides)`, for this call alone.
+            inverse: Whether to go from the spectrum to the space side.
+            scale: As for `forward`.
+            load: As for `forward`.
+            store: As for `forward`.
+        """
+        direction: Direction = "inverse" if inverse else "forward"
+        context, sides, factor = self._context, self._sides(direction), scale_from(scale)
+        name = f"execute with inverse={bool(inverse)} and scale {factor} on {context.name}"
+        with context.call(name), self._lock:
+            with context.check_collectively(name):
+                self._check_call(factor, scale)
+                checked = Pack(pack, overrides, sides, self._problem)
+            upper = self._least_on_all_ranks(checked.upper)
+            if not self._executor.is_ready(direction):
+                self._executor.make_ready(direction)
+            with context.check_collectively(name):
                 x, out = (checked.arrays(side, upper) for side in sides)
-                self._take_workspace(workspace)
-            self._transform(inverse, x, out, scale, load, store, upper)
+                self._take_workspace(workspace, checked)
+                clipped = (side.clipped(upper) for side in sides)
+                transform = recalled(self._shortened, (direction, upper), lambda: Transform(self._executor, direction, next(clipped), next(clipped), upper))
+                run = transform.prepare(x, out, factor or 0.0, load, store)
+            self._latest = self._executor
+            run()
 
     def callback_map(self, load: Any = None, store: Any = None, inverse: bool = False) -> dict[int, DeviceCallbacks]:
-        """This rank's callbacks by device, as a transform with these arguments would use them."""
-        with self._check_collectively(f"callback_map on {self._name}"):
-            return self._callback_map(load, store, inverse)
+        """Returns this rank's callbacks by device, as a transform would use them. Collective.
+
+        Args:
+            load: As for `forward`.
+            store: As for `forward`.
+            inverse: Whether that transform is the inverse.
+        """
+        (source, target), name = self._sides("inverse" if inverse else "forward"), f"callback_map on {self._context.name}"
+        with self._context.call(name), self._context.check_collectively(name):
+            return callback_map(load, store, source.placed, target.placed, self._communicator.rank, self._backend.adopt)
 
     def explain(self) -> str:
-        """The stages, the engine and the transport, and this rank's traffic and memory."""
+        """Describes the stages, the engine and the transport, and this rank's traffic and memory."""
         return self._executor.explain()
 
     @property
@@ -160,17 +195,17 @@ class Plan:
     @property
     def timings(self) -> dict[str, float]:
         """The seconds that this rank spent in each phase of the last transform."""
-        return self._executor.timings()
+        return self._latest.timings()
 
     def buffer(self, size: int, device: int | None = None) -> Any:
-        """That many uninitialised bytes where this back end keeps its arrays, for `space.view` and `spectrum.view`."""
-        device, count = self._device if device is None else device, self.gpu_count
-        if not (
-            isinstance(size, Integral)
-            and size >= 0
-            and isinstance(device, Integral)
-            and 0 <= device < (count or math.inf)
-        ):
+        """Returns uninitialised bytes where this back end keeps its arrays, for `Side.view` or as a workspace.
+
+        Args:
+            size: How many.
+            device: On which GPU; this rank's first by default.
+        """
+        device, count = self._context.capabilities.devices[0] if device is None else device, self.gpu_count or math.inf
+        if not (isinstance(size, Integral) and size >= 0 and isinstance(device, Integral) and 0 <= device < count):
             raise DistFFTError(f"cannot allocate {size!r} bytes on device {device!r}")
         return self._backend.empty((int(size),), np.dtype(np.uint8), (0,), int(device))
 
@@ -179,15 +214,12 @@ class Plan:
         self._executor.synchronize()
 
     def close(self) -> None:
-        """Frees the plan's memory. Results stay valid."""
+        """Frees the plan's memory, without communicating. Results stay valid."""
         with self._lock:
-            self._closed = True
-            self._checked.clear()
-            self._workspace = None
-            self._executor.release()
-            if self._filtering:
-                self._filtering.release()
-                self._filtering = None
+            self._closed, self._filter, self._transforms, self._shortened = True, None, {}, {}
+            for executor in {self._executor, self._filtering}:
+                executor.release()
+            self._backend.release()
 
     def __enter__(self) -> Self:
         return self
@@ -195,105 +227,99 @@ class Plan:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _sides(self, inverse: bool) -> tuple[Sides, Sides]:
-        return (self.spectrum, self.space) if inverse else (self.space, self.spectrum)
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise DistFFTError("the plan is closed")
-
-    def _callback_map(self, load: Any, store: Any, inverse: bool) -> dict[int, DeviceCallbacks]:
-        source, target = self._sides(inverse)
-        return callback_map(load, store, placed(source), placed(target), self._communicator.rank, self._backend.adopt)
-
-    def _take_workspace(self, given: Any) -> None:
-        borrows, size = self._executor.spec.borrows, self.workspace_bytes
-        if given is None:
-            if borrows:
-                raise DistFFTError(f"this plan needs the caller's workspace, of {size} bytes")
-            return
-        memory = in_buffer("the workspace", self._backend.adopt(given), (size,), np.dtype(np.uint8), (1,))
-        check_device("the workspace", memory, self._device)
-        if not layout_of(memory).flags.writeable or (
-            size and isinstance(memory, np.ndarray) != (self.gpu_count is None)
-        ):
-            raise DistFFTError("the workspace must be writable, and where the back end computes; fft.buffer makes one")
-        memory = memory[-address_of(memory) % WORKSPACE_ALIGNMENT :]
-        if borrows and (self._workspace is None or address_of(memory) != address_of(self._workspace)):
-            self._checked.clear()
-            self._workspace = None
-            self._executor.borrow(memory)
-            self._workspace = memory
-
-    def _transform(
-        self, inverse: bool, x: Any, out: Any, scale: Any, load: Any, store: Any, upper: Shape | None
-    ) -> Any:
-        """`upper` comes from `execute`."""
-        executor, factor = self._executor, scale_from(scale)
-        call = f"{'inverse' if inverse else 'forward'} with scale {factor} on {self._name}"
-        with self._context.call(call), self._lock:
-            with self._check_collectively(call):
-                self._check_open()
-                if factor is None:
-                    raise DistFFTError(f"scale must be a finite real number, not {scale!r}")
-                if upper is None and executor.spec.borrows:
-                    raise DistFFTError("this plan needs the caller's workspace; call execute(pack, workspace=...)")
-                out, upper = self._sides(inverse)[1].empty() if out is None else out, upper or self._problem.shape
-                prepared = self._prepare(inverse, x, out, factor, load, store, upper)
-            if isinstance(prepared, _Bound):
-                executor.make_ready(inverse)
-                with self._check_collectively(call):
-                    prepared = executor.prepare(inverse, prepared.bindings, upper) + prepared.closing
-            executor.run(prepared)
+    def _transform(self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any) -> Any:
+        context, factor = self._context, scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
+        if self._communicator.size == 1 and self._communicator.is_open:
+            # With nobody to check with, a small transform would spend much of its time on the names below.
+            with self._lock:
+                if (transform := self._transforms.get(direction)) and factor is not None:
+                    try:
+                        out = transform.target.each(transform.target.new_array) if out is None else out
+                        run = transform.prepare(x, out, factor, load, store)
+                    except BaseException:
+                        with context.check_collectively(direction):
+                            raise
+                    self._latest = self._executor
+                    run()
+                    return out
+        name = f"{direction} with scale {factor} on {context.name}"
+        with context.call(name), self._lock:
+            transform = self._transforms.get(direction) or self._first_transform(direction, name)
+            with context.check_collectively(name):
+                self._check_call(factor, scale)
+                out = transform.target.each(transform.target.new_array) if out is None else out
+                run = transform.prepare(x, out, factor or 0.0, load, store)
+            self._latest = self._executor
+            run()
         return out
 
-    def _prepare(
-        self, inverse: bool, x: Any, out: Any, scale: float, load: Any, store: Any, upper: Shape
-    ) -> list[Action] | _Bound:
-        """Stops at the bindings if the plan has no memory yet."""
-        key = (
-            self._backend.signature(x),
-            self._backend.signature(out),
-            inverse,
-            scale,
-            upper,
-            isinstance(load, CppCallback),
-        )
-        checked, fingerprints = self._checked.get(key), (fingerprint(load), fingerprint(store))
-        if checked and (actions := checked.untraced(fingerprints)):
-            return actions
-        source, target = (
-            side if upper == self._problem.shape else side.clipped(upper) for side in self._sides(inverse)
-        )
-        callbacks, scale = self._callback_map(load, store, inverse), scale * self._problem.norm_factor(inverse)
-        traced = trace_call(source, [checked.dtype], target, callbacks, scale, self.backend) if checked else None
-        if checked and traced is not None and (actions := checked.alike(fingerprints, traced)):
-            return actions
-        outputs, inputs = target.outputs("out", out), source.inputs("x", x, raw_devices(callbacks))
-        if callbacks and any(isinstance(held, Interleaved) for held in inputs + outputs):
-            raise CallbackError("callbacks cannot be used with planar data, as in rocFFT")
-        types = [array_of(held).dtype for held in inputs]
-        traced = trace_call(source, types, target, callbacks, scale, self.backend) if traced is None else traced
-        bindings = bind(source, inputs, target, outputs, traced)
-        if self._workspace is not None and any(
-            np.may_share_memory(layout_of(self._workspace), layout_of(each.array)) for each in bindings.values()
-        ):
-            raise DistFFTError("the workspace overlaps a buffer of the pack")
-        closing = [Action("copies", held.split) for held in outputs if isinstance(held, Interleaved)]
-        # Actions know only addresses, so private copies of the arrays must live until the last.
-        closing.append(Action(None, bindings.clear))
-        if not self._executor.is_ready(inverse):
-            return _Bound(bindings, closing)
-        given = bindings.copy()
-        actions = self._executor.prepare(inverse, bindings, upper)
-        direct = (
-            key[0]
-            and key[1]
-            # Only a C++ callback may be given any type, so such arrays are remembered under a key of their own.
-            and (key[-1] or not raw_devices(callbacks))
-            and all(bindings[brick] is binding for brick, binding in given.items())
-        )
-        if direct and (again := self._executor.for_repeating(actions, bindings)):
-            checked = checked or keep(self._checked, key, CheckedArrays(types[0]))
-            checked.remember(again, traced, fingerprints)
-        return actions + closing
+    def _first_transform(self, direction: Direction, name: str) -> Transform:
+        with self._context.check_collectively(name):
+            self._check_call()
+            if self._executor.spec.borrows:
+                raise DistFFTError("this plan needs the caller's workspace; call execute(pack, workspace=...)")
+        if not self._executor.is_ready(direction):
+            self._executor.make_ready(direction)
+        with self._context.check_collectively(name):
+            transform = Transform(self._executor, direction, *self._sides(direction), self._problem.shape)
+        self._transforms[direction] = transform
+        return transform
+
+    def _first_filter(self, name: str) -> Filter:
+        spec = self._executor.spec
+        with self._context.check_collectively(name):
+            self._check_call()
+            if spec.borrows:
+                raise DistFFTError("a filter needs a plan with its own workspace")
+        if not all(layout.free for layout in self._spectrum.layouts):
+            routes = tuple(with_free_end(spec.problem, route, spec.topology) for route in spec.routes)
+            self._filtering = self._context.executor(replace(spec, routes=routes))
+        elif not isinstance(self._executor, Executor):
+            self._filtering = self._context.executor(spec)
+        if not self._filtering.is_ready("filter"):
+            self._filtering.make_ready("filter")
+        with self._context.check_collectively(name):
+            ready = Filter(self._filtering, self._space, self._spectrum)
+        self._filter = ready
+        return ready
+
+    def _sides(self, direction: Direction) -> tuple[LocalSide, LocalSide]:
+        return (self._spectrum, self._space) if direction == "inverse" else (self._space, self._spectrum)
+
+    def _check_call(self, factor: float | None = 1.0, scale: Any = 1.0) -> None:
+        if self._closed:
+            raise DistFFTError("the plan is closed")
+        if factor is None:
+            raise DistFFTError(f"scale must be a finite real number, not {scale!r}")
+
+    def _least_on_all_ranks(self, shape: Shape) -> Shape:
+        if self._communicator.size == 1 or len(self._problem.axes) == len(shape):
+            return shape
+        least = np.array(shape)
+        wait([self._communicator.comm.Iallreduce(mpi().IN_PLACE, least, mpi().MIN)])
+        return tuple(least.tolist())
+
+    def _take_workspace(self, given: Any, pack: Pack) -> None:
+        borrows = self._executor.spec.borrows
+        if given is None:
+            if borrows:
+                raise DistFFTError(f"this plan needs the caller's workspace, of {self.workspace_bytes} bytes")
+            return
+        size, on_host = self.workspace_bytes, self.gpu_count is None
+        memory = in_buffer("the workspace", self._backend.adopt(given), (size,), np.dtype(np.uint8), (1,))
+        check_device("the workspace", memory, self._context.capabilities.devices[0])
+        if not layout_of(memory).flags.writeable or (size and isinstance(memory, np.ndarray) != on_host):
+            raise DistFFTError("the workspace must be writable, and where the back end computes; fft.buffer makes one")
+        if borrows:
+            if any(np.may_share_memory(layout_of(memory), layout_of(array)) for array in pack.used):
+                raise DistFFTError("the workspace overlaps a buffer of the pack")
+            self._executor.borrow(memory[-address_of(memory) % WORKSPACE_ALIGNMENT :])
+
+
+def _renew_locks() -> None:
+    """A forked child has none of the threads that may have held them."""
+    for plan in _plans:
+        plan._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

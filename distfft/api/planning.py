@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from distfft.api.arguments import problem_from, single_on_wire, threads_from
-from distfft.api.backends import candidates, capabilities, check_capabilities, link, select_backend, select_transport
-from distfft.api.context import Context
+from distfft.api.backends import candidates, link, select_backend, select_transport
+from distfft.api.bricks import Context
+from distfft.api.side import Side, local_side
+from distfft.api.arguments import NO_AXES
 from distfft.api.jobs import collectively
 from distfft.api.layouts import (
     DEFAULT,
@@ -62,10 +64,32 @@ def plan(
     tune: bool = False,
     timeout: float | None = None,
 ) -> Plan:
-    """Plans a transform of an array that is spread over the ranks of `comm`. Collective.
+    """Plans a transform of an array that is spread over the ranks of a communicator. Collective.
 
-    `shape` and `dtype` describe the space side; a real dtype means `rfftn`. `space` and `spectrum` say who holds
-    what: None, "any", a Grid, this rank's slices, a list of its bricks, a side of another plan, or Fields of these.
+    Args:
+        shape: The global shape of the space side.
+        dtype: Its type. A complex one means `fftn`, and a real one `rfftn`.
+        comm: An mpi4py communicator; `COMM_WORLD` by default.
+        axes: The axes to transform; all by default. The others are the batch.
+        norm: "backward", "ortho" or "forward", as in NumPy, or "none".
+        kinds: For each of `axes`, "fft" (the default), "dct1" to "dct4", or "dst1" to "dst4".
+        modes: For each of `axes`, the length of the smaller grid whose wave numbers are kept.
+        space: Who holds what: None for slabs or pencils, "any" for the fastest, a `Grid`, this rank's slices, a list
+            of its bricks, a side of another plan, or `Fields` of these.
+        spectrum: The same for the result. With None, it is cut as `space` is.
+        backend: "cpu", "cuda", "rocm", "rocm-native" or "auto".
+        engine: Who does the arithmetic: "auto", "generated", or a library: "mkl", "scipy", "cufft" or "rocfft".
+        transport: "auto" or "mpi"; on GPUs also "ipc", "host" or "nccl".
+        devices: Splits each of this rank's bricks over this many devices.
+        workspace: "own", or "caller" for a plan that works in the memory given to `execute`.
+        threads: For each rank; by default, the cores that it has to itself.
+        wire: "single" sends the messages of a double-precision plan in single precision.
+        tune: Whether to time the planner's choices, and remember the winner.
+        timeout: The seconds that a rank waits for the others before it ends the job.
+
+    Example:
+        >>> with distfft.plan((64, 64), np.float64) as fft:
+        ...     y = fft.forward(fft.space.scatter(np.ones((64, 64))))
     """
     with collectively(comm, "plan", timeout) as (communicator, seconds):
         if communicator.size > 1:
@@ -75,77 +99,76 @@ def plan(
             raise DistFFTError(f"tune must be True or False, not {tune!r}")
         problem = problem_from(shape, dtype, axes, norm, kinds, modes)
         usable = candidates(backend, engine, transport, communicator.node.rank)
-    asked, usable_by_rank = zip(*communicator.comm.allgather(({"backend": backend}, usable)), strict=True)
-    _check_same(asked)
-    name = next((each for each in usable if all(each in others for others in usable_by_rank)), "cpu")
-    with communicator.check_collectively("plan"):
-        chosen, transport = select_backend(name, engine), select_transport(name, transport)
-        count = chosen.device_count()
-        device = communicator.node.rank % count if count else 0
-        given = field_layouts(space, spectrum)
-        fields = [_requests(problem, *pair, devices, communicator, device) for pair in given or [(space, spectrum)]]
-        in_use = devices_in_use(fields, device, count)
-        if workspace not in ("own", "caller") or (workspace == "caller" and len(in_use) > 1):
-            raise DistFFTError(f'workspace must be "own", or "caller" with one device per rank, not {workspace!r}')
-        own_capabilities = capabilities(chosen, in_use, transport, nodes=len(set(communicator.node_of.tolist())))
-        check_capabilities(chosen, communicator, own_capabilities)
-    common = {
-        "shape": problem.shape,
-        "dtype": name_of(problem.stored(problem.dtype)),
-        "axes": problem.axes,
-        "norm": problem.norm,
-        "kinds": problem.kinds,
-        "modes": problem.modes,
-        "engine": chosen.engine_name if count else None,  # on a GPU it shapes the schedule
-        "transport": transport,
-        "workspace": workspace,
-        "wire": wire,
-        "tune": tune,
-        "space": ", ".join(request.kind for request, _ in fields),
-        "spectrum": ", ".join(request.kind for _, request in fields),
-    }
-    commons, fields_by_rank, all_capabilities = zip(
-        *communicator.comm.allgather((common, fields, own_capabilities)), strict=True
-    )
-    _check_same(commons)
-    threads, borrows = _threads(threads, communicator), workspace == "caller"
+    with communicator.call("plan", seconds):
+        asked, usable_by_rank = zip(*communicator.comm.allgather(({"backend": backend}, usable)), strict=True)
+        _check_same(asked)
+        name = next((each for each in usable if all(each in others for others in usable_by_rank)), "cpu")
+        with communicator.check_collectively("plan"):
+            chosen, transport = select_backend(name, engine), select_transport(name, transport)
+            count = chosen.device_count()
+            device = communicator.node.rank % count if count else 0
+            given = field_layouts(space, spectrum)
+            fields = [_requests(problem, *pair, devices, communicator, device) for pair in given or [(space, spectrum)]]
+            in_use = devices_in_use(fields, device, count)
+            if workspace not in ("own", "caller") or (workspace == "caller" and len(in_use) > 1):
+                raise DistFFTError(f'workspace must be "own", or "caller" with one device per rank, not {workspace!r}')
+            own_capabilities = chosen.capabilities(in_use, transport, communicator)
+        common = {
+            "shape": problem.shape,
+            "dtype": name_of(problem.stored(problem.dtype)),
+            "axes": problem.axes,
+            "norm": problem.norm,
+            "kinds": problem.kinds,
+            "modes": problem.modes,
+            "engine": chosen.engine_name if count else None,  # on a GPU it shapes the schedule
+            "transport": transport,
+            "workspace": workspace,
+            "wire": wire,
+            "tune": tune,
+            "space": ", ".join(request.kind for request, _ in fields),
+            "spectrum": ", ".join(request.kind for _, request in fields),
+        }
+        commons, fields_by_rank, all_capabilities = zip(
+            *communicator.comm.allgather((common, fields, own_capabilities)), strict=True
+        )
+        _check_same(commons)
+        threads, borrows = _threads(threads, communicator), workspace == "caller"
 
-    def build(choices: Choices) -> Plan:
-        # All ranks now know the same, so a faulty layout is the same error on each.
-        worker = select_backend(name, engine, threads)
-        topology, links = link(worker, transport, communicator.node_of, all_capabilities, borrows, choices.sharing)
-        all_devices, resolved = [each.devices for each in all_capabilities], []
-        for pairs in zip(*fields_by_rank, strict=True):
-            spaces, spectra = zip(*pairs, strict=True)
-            resolved.append(
-                resolve_layouts(
-                    problem, spaces, spectra, all_devices, topology, communicator.rank, worker.dense, choices.route
+        def build(choices: Choices) -> Plan:
+            # All ranks now know the same, so a faulty layout is the same error on each.
+            worker = select_backend(name, engine, threads)
+            topology, links = link(worker, transport, communicator.node_of, all_capabilities, borrows, choices.sharing)
+            all_devices, resolved = [each.devices for each in all_capabilities], []
+            for pairs in zip(*fields_by_rank, strict=True):
+                spaces, spectra = zip(*pairs, strict=True)
+                resolved.append(
+                    resolve_layouts(
+                        problem, spaces, spectra, all_devices, topology, communicator.rank, worker.dense, choices.route
+                    )
                 )
+            routes, *layouts = zip(*resolved, strict=True)
+            spec = PlanSpec(
+                problem, routes, topology, communicator.rank, worker, links, communicator.node_of, borrows, narrow, choices
             )
-        routes, *layouts = zip(*resolved, strict=True)
-        spec = PlanSpec(
-            problem, routes, topology, communicator.rank, worker, links, communicator.node_of, borrows, narrow, choices
-        )
-        if spec.delivery.chunks > 1 and not choices.chunks:
-            spec = replace(spec, overlap_pays=_overlap_pays(communicator, threads))
-        communicator.plans_made += 1
-        return Plan(
-            Context(f"plan {communicator.plans_made}", spec, communicator, own_capabilities, seconds),
-            layouts,
-            given is not None,
-        )
+            if spec.delivery.chunks > 1 and not choices.chunks:
+                spec = replace(spec, overlap_pays=_overlap_pays(communicator, threads))
+            communicator.plans_made += 1
+            return Plan(
+                Context(f"plan {communicator.plans_made}", spec, communicator, own_capabilities, seconds),
+                list(layouts[0]), list(layouts[1]), given is not None,
+            )
 
-    made = (
-        tuned(build, communicator, (common, name, chosen.engine_name, fields_by_rank, all_capabilities, threads))
-        if tune
-        else build(Choices())
-    )
-    executor = made._executor
-    if executor.gathers and math.prod(problem.shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
-        with communicator.check_collectively("plan"):  # a warning may be set to raise
-            if communicator.rank == 0:
-                warnings.warn(f"one rank will hold all of {problem.shape}: {executor.gathers}", stacklevel=2)
-    return made
+        made = (
+            tuned(build, communicator, (common, name, chosen.engine_name, fields_by_rank, all_capabilities, threads))
+            if tune
+            else build(Choices())
+        )
+        executor = made._executor
+        if executor.gathers and math.prod(problem.shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
+            with communicator.check_collectively("plan"):  # a warning may be set to raise
+                if communicator.rank == 0:
+                    warnings.warn(f"one rank will hold all of {problem.shape}: {executor.gathers}", stacklevel=2)
+        return made
 
 
 def _overlap_pays(communicator: Communicator, threads: int) -> bool:
@@ -185,3 +208,33 @@ def _check_same(commons: Sequence[Mapping[str, Any]]) -> None:
             if common[name] != first:
                 kind = LayoutError if name in ("space", "spectrum") else DistFFTError
                 raise kind(f"ranks disagree on {name}: rank 0 has {first}, but rank {rank} has {common[name]}")
+
+
+def redistribution(shape: Any, dtype: Any, source: Any, target: Any, **options: Any) -> Plan:
+    """Plans the move of an array between two layouts: `forward` goes there, and `inverse` back. Collective.
+
+    Args:
+        shape: The global shape.
+        dtype: The array's type.
+        source: The first layout, as `plan` takes it. It becomes the plan's `space`.
+        target: The second, which becomes its `spectrum`.
+        **options: Any other arguments of `plan`.
+    """
+    return plan(shape, dtype, axes=NO_AXES, space=source, spectrum=target, **options)
+
+
+def redistribute(x: Any, source: Side, target: Any, out: Any = None) -> Any:
+    """Moves an array once, from a side of some plan to any layout. Collective.
+
+    Args:
+        x: This rank's part.
+        source: The side that says how it lies, such as `fft.space`.
+        target: The new layout, as `plan` takes it.
+        out: Where the result goes; a new array by default.
+    """
+    if not isinstance(source, Side):
+        raise DistFFTError("source must be a plan's side, such as fft.space; distfft.redistribution takes any layout")
+    context = local_side(source).context
+    options = {"comm": source.comm, "backend": context.spec.backend.name, "timeout": context.timeout}
+    with redistribution(source.shape, source.dtype, source, target, **options) as move:
+        return move.forward(x, out)

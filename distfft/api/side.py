@@ -1,295 +1,191 @@
 """`fft.space` and `fft.spectrum`: who holds what, and arrays to match."""
 
-import copy
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.api.arrays import Array, check_device, check_disjoint, in_buffer, readable, writable
-from distfft.api.context import Context
-from distfft.api.planar import Interleaved, Planar
-from distfft.callbacks.expression import Place
+from distfft.api.arrays import as_input, by_planes, check_input, in_buffer
+from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.bricks import Brick
-from distfft.geometry.dtypes import DType, computed_as, converted, name_of, part_of
-from distfft.geometry.partition import Partition
-from distfft.geometry.strides import Order, lay_out
-from distfft.gpu.arrays import DeviceArray
-from distfft.planner.steps import CallerBrick, SideName
+from distfft.geometry.dtypes import DType, computed_as, converted, converts_safely, name_of, part_of
+from distfft.geometry.strides import lay_out
 from distfft.transport.messages import Region, exchange
 
 
-@dataclass(frozen=True)
-class Layout:
-    """All ranks' boxes on one side, and how this rank holds its own."""
-
-    partition: Partition
-    devices: tuple[int, ...]
-    workers: tuple[int, ...]
-    listed: bool
-    order: Order
-    free: bool = False  # the route chose it
-
-
-class Numbering(NamedTuple):
-    """Where one field's bricks stand among all of a side's, and their first unique id."""
-
-    field: int
-    first: int
-    total: int
-    first_uid: int
-
-
-# One brick's checked array.
-Held = Array | Interleaved
-
-
-def callers_arrays(bricks: Sequence[Held]) -> list[Array]:
-    return [array for held in bricks for array in (held.planes if isinstance(held, Interleaved) else [held])]
-
-
 class Side:
-    """Where this rank's bricks were given as a list, every per-brick result is a list too."""
+    """The space or the spectrum of a plan, as this rank holds it.
 
-    def __init__(
-        self,
-        name: SideName,
-        layout: Layout,
-        numbering: Numbering,
-        context: Context,
-    ) -> None:
-        communicator, problem, backend = context.communicator, context.spec.problem, context.spec.backend
-        self.name, self.context, self._check_collectively = name, context, context.check_collectively
-        self.layout, self.comm = layout, communicator.callers_comm
-        self.shape = layout.partition.shape
-        self.dtype = problem.stored(problem.dtype if name == "space" else problem.spectrum_dtype)
-        self._title, self._communicator, self._backend = f"the {name} of {context.name}", communicator, backend
-        boxes = layout.partition.boxes_of(communicator.rank)
-        self.placed = list(zip(boxes, layout.devices, strict=True))
-        self.own_uids = range(numbering.first_uid, numbering.first_uid + len(boxes))
-        signed = set(problem.fourier_axes) - {problem.halved_axis if name == "spectrum" else None}
-        self.negative_from = tuple((n + 1) // 2 if axis in signed else n for axis, n in enumerate(self.shape))
-        self.places = [
-            Place(box, number, numbering.total, self.shape, self.negative_from)
-            for number, box in enumerate(boxes, numbering.first)
-        ]
-        # How the schedule names each brick that is not empty.
-        counts: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
-        self.scheduled = {
-            number: CallerBrick(name, worker, numbering.field, next(counts[worker]))
-            for number, worker in enumerate(layout.workers)
-            if boxes[number].volume
-        }
+    Where the rank's bricks were given as a list, whatever is per brick is a list. With `Fields`, there is one more
+    level of lists round that, with an entry per field.
+
+    Attributes:
+        name: "space" or "spectrum".
+        shape: The global array's shape.
+        dtype: Its type.
+        comm: The plan's communicator.
+    """
+
+    def __init__(self, local: LocalSide) -> None:
+        self._local, self._context = local, local.context
+        self.name, self.shape, self.dtype = local.name, local.shape, local.dtype
+        self.comm = local.context.communicator.callers_comm
+        self._fields = [Side(field) for field in local.fields()] if local.has_fields else None
+
+    def __repr__(self) -> str:
+        boxes = ", ".join(str(brick.box) for brick in self._local.bricks) or "nothing"
+        return f"<{self._local.title}: {name_of(self.dtype)} {self.shape}, here {boxes}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a plan's side cannot be pickled or copied, since it belongs to this rank; keep its bricks")
 
     @property
     def fields(self) -> list["Side"]:
-        return [self]
-
-    def clipped(self, upper: Shape) -> "Side":
-        """As a transform of a shorter batch sees it."""
-        side = copy.copy(self)
-        side.places = [replace(place, box=place.box & Box.whole(upper)) for place in self.places]
-        side.scheduled = {number: brick for number, brick in self.scheduled.items() if side.places[number].box.volume}
-        return side
-
-    def as_output(self) -> "Side":
-        """As a filter's schedule names the space side that it writes."""
-        side = copy.copy(self)
-        side.scheduled = {number: replace(brick, side="spectrum") for number, brick in self.scheduled.items()}
-        return side
-
-    def __repr__(self) -> str:
-        return (
-            f"<{self._title}: {name_of(self.dtype)} {self.shape}, here {', '.join(str(box) for box, _ in self.placed)}>"
-        )
+        """A side for each field. Without `Fields`, this one alone."""
+        return list(self._fields or [self])
 
     @property
-    def bricks(self) -> list[Brick]:
-        """This rank's bricks."""
-        return [Brick(box.slices, device) for box, device in self.placed]
+    def bricks(self) -> list[Any]:
+        """This rank's bricks, each with its `slices` and `device`."""
+        if self._fields:
+            return [field.bricks for field in self._fields]
+        return [Brick(brick.box.slices, brick.device) for brick in self._local.bricks]
 
     @property
     def slices(self) -> Any:
         """This rank's part of the whole array is `whole[slices]`."""
-        return self._each(lambda place: place.box.slices)
+        return self._local.each(lambda brick: brick.box.slices)
 
     @property
     def uids(self) -> Any:
         """The bricks' unique ids in a variant pack."""
-        return self.shaped(list(self.own_uids))
+        return self._local.each(lambda brick: brick.uid)
 
     def empty(self) -> Any:
-        """A new array for this rank's part."""
-        return self.shaped([self.new_array(number, place.box.shape) for number, place in enumerate(self.places)])
-
-    def new_array(self, number: int, shape: Shape) -> Any:
-        return self._backend.empty(shape, self.dtype, self.layout.order, self.layout.devices[number])
+        """Returns a new array for this rank's part, aligned and ordered for speed."""
+        return self._local.each(self._local.new_array)
 
     def view(self, memory: Any, strides: Any = None) -> Any:
-        """This rank's part over a dense buffer, laid out as by `empty` or with `strides` in elements."""
-        buffers = self.unlisted("memory", memory)
-        steps = [None] * len(buffers) if strides is None else self.unlisted("strides", strides)
-        bricks = enumerate(zip(buffers, self.places, steps, strict=True))
-        return self.shaped(
-            [self._over(buffer, n, place.box.shape, given, "a view's memory") for n, (buffer, place, given) in bricks]
-        )
+        """Returns this rank's part as an array over the caller's memory.
 
-    def array_in(self, buffer: Any, number: int, shape: Shape, strides: Shape | None, name: str) -> Any:
-        """A variant pack's buffer: an array of the brick's shape, or else plain memory."""
-        if isinstance(buffer, Planar):
-            return Planar(
-                *(self._plane_in(plane, number, shape, strides, name) for plane in (buffer.real, buffer.imag))
-            )
-        return self._plane_in(buffer, number, shape, strides, name, whole=True)
+        Args:
+            memory: An array without gaps, such as `fft.buffer(size)`, or a `Planar` pair of them.
+            strides: In elements. By default, those of `empty()`.
+        """
+        local = self._local
+        steps = [None] * len(local.bricks) if strides is None else local.flat("strides", strides)
 
-    def _plane_in(
-        self, buffer: Any, number: int, shape: Shape, strides: Shape | None, name: str, *, whole: bool = False
-    ) -> Any:
-        array, dtype = self._backend.adopt(buffer), self.dtype if whole else part_of(self.dtype)
-        if (
-            strides is None
-            and isinstance(array, np.ndarray | DeviceArray)
-            and array.shape in (shape, self.places[number].box.shape)
-        ):
-            return array[tuple(map(slice, shape))]
-        if getattr(array, "dtype", dtype) not in (dtype, np.uint8):
-            raise DistFFTError(
-                f"{name} must be of the brick's shape, or hold {name_of(dtype)} or bytes, not {array.dtype}"
-            )
-        return self._over(array, number, shape, strides, name, dtype)
+        def view(brick: LocalBrick, buffer: Any, given: Any) -> Any:
+            def over(plane: Any, dtype: DType) -> Any:
+                return view_of(local, brick, "a view's memory", plane, brick.box.shape, given, dtype)
 
-    def _over(self, buffer: Any, number: int, shape: Shape, strides: Any, name: str, dtype: DType | None = None) -> Any:
-        if isinstance(buffer, Planar):
-            return Planar(
-                *(
-                    self._over(plane, number, shape, strides, name, part_of(self.dtype))
-                    for plane in (buffer.real, buffer.imag)
-                )
-            )
-        dtype = self.dtype if dtype is None else dtype
-        steps = (
-            lay_out(self.places[number].box.shape, self.layout.order, 1, pad=False)[0] if strides is None else strides
-        )
-        if len(steps) != len(shape):
-            raise DistFFTError(f"{name} needs {len(shape)} strides, not {len(steps)}")
-        return in_buffer(
-            name, self._backend.adopt(buffer), shape, dtype, tuple(step * dtype.itemsize for step in steps)
-        )
+            return by_planes(over, buffer, self.dtype)
+
+        return local.nested(list(map(view, local.bricks, local.flat("memory", memory), steps)))
 
     def indices(self) -> Any:
-        """Global indices, as one array per axis, shaped to broadcast."""
-        return self._each(lambda place: _indices(place.box))
+        """Returns the global indices of this rank's part: an array for each axis, shaped to broadcast."""
+        return self._local.each(lambda brick: _indices(brick.box))
 
     def frequencies(self) -> Any:
-        """Signed integer wave numbers, shaped like `indices()`. A batch axis has its plain index."""
+        """Returns the signed integer wave numbers, shaped like `indices()`. Axes that are not Fourier's give the index."""
 
-        def wave_numbers(place: Place) -> tuple[NDArray[np.int64], ...]:
-            axes = zip(_indices(place.box), place.negative_from, self.shape, strict=True)
-            return tuple(
-                np.where(index < negative_from, index, index - length) for index, negative_from, length in axes
-            )
+        def wave_numbers(brick: LocalBrick) -> tuple[NDArray[np.int64], ...]:
+            axes = zip(_indices(brick.box), brick.place.negative_from, self.shape, strict=True)
+            return tuple(np.where(index < first, index, index - length) for index, first, length in axes)
 
-        return self._each(wave_numbers)
+        return self._local.each(wave_numbers)
 
     def scatter(self, whole: Any) -> Any:
-        """Collective. Hands each rank its part of rank 0's array."""
-        with self._check_collectively(f"scatter on {self._title}"):
-            local = self.empty()
-            arrays = self.unlisted("", local)
-            landing = [
-                array if isinstance(array, np.ndarray) else np.empty(array.shape, self.dtype) for array in arrays
-            ]
-            parts = []
-            if self._communicator.rank == 0:
-                whole = converted(
-                    readable("the whole array", self._backend.adopt(whole), self.shape, self.dtype), self.dtype
-                )
-                parts = list(self._parts_of(whole))
-        exchange(self._communicator.comm, parts, self._own_regions(landing))
-        with self._check_collectively(f"scatter on {self._title}"):
-            for array, values in zip(arrays, landing, strict=True):
-                if array is not values:
-                    array[...] = values
-        return local
+        """Hands each rank its part of rank 0's array. Collective.
 
-    def gather(self, local: Any) -> NDArray[Any] | None:
-        """Collective. The whole array on rank 0, and None elsewhere."""
-        with self._check_collectively(f"gather on {self._title}"):
-            inputs = self.inputs("the local array", local)
-            arrays = [converted(held.array if isinstance(held, Interleaved) else held, self.dtype) for held in inputs]
-            whole = np.empty(self.shape, self.dtype) if self._communicator.rank == 0 else None
-        exchange(self._communicator.comm, self._own_regions(arrays), [] if whole is None else self._parts_of(whole))
+        Args:
+            whole: The global array, which only rank 0 needs. Floating-point values come in the side's dtype if they
+                convert to it safely. Any others keep their own.
+        """
+        local, context, call = self._local, self._context, f"scatter on {self._local.title}"
+        comm = context.communicator.comm
+        with context.call(call):
+            if self._fields:
+                with context.check_collectively(call):
+                    wholes = [None] * len(self._fields) if whole is None else local.by_field("the whole arrays", whole)
+                return [field.scatter(each) for field, each in zip(self._fields, wholes, strict=True)]
+            with context.check_collectively(call):
+                whole = self._to_scatter(whole) if comm.rank == 0 else None
+            dtype = comm.bcast(None if whole is None else whole.dtype)
+            with context.check_collectively(call):
+                arrays = [local.new_array(brick, dtype=dtype) for brick in local.bricks]
+                hosts = [each if isinstance(each, np.ndarray) else np.empty(each.shape, dtype) for each in arrays]
+            exchange(comm, self._regions_in(whole), _regions_of(hosts))
+            with context.check_collectively(call):
+                for array, host in zip(arrays, hosts, strict=True):
+                    if array is not host:
+                        array[...] = host
+        return local.nested(arrays)
+
+    def gather(self, local: Any) -> Any:
+        """Returns the whole array on rank 0, and None elsewhere. Collective.
+
+        Args:
+            local: This rank's part, of any dtype. The result has the type that holds all ranks' values.
+        """
+        side, context, call = self._local, self._context, f"gather on {self._local.title}"
+        comm = context.communicator.comm
+        with context.call(call):
+            if self._fields:
+                with context.check_collectively(call):
+                    parts = side.by_field("the local arrays", local)
+                wholes = [field.gather(each) for field, each in zip(self._fields, parts, strict=True)]
+                return wholes if comm.rank == 0 else None
+            with context.check_collectively(call):
+                arrays = side.arrays("the local array", local)
+                side.check("the local array", arrays, writing=False, any_type=[brick.device for brick in side.bricks])
+            dtypes = set.union(*comm.allgather({array.dtype for array in arrays if array.size}))
+            with context.check_collectively(call):
+                dtype = _movable(dtypes.pop() if len(dtypes) == 1 else reduce(np.promote_types, map(computed_as, dtypes)))
+                hosts = [converted(array, dtype) for array in arrays if array.size]
+                whole = np.empty(self.shape, dtype) if comm.rank == 0 else None
+            exchange(comm, _regions_of(hosts), self._regions_in(whole))
         return whole
 
-    def inputs(self, name: str, given: Any, raw: Sequence[int] = ()) -> list[Held]:
-        """The caller's arrays, one per brick, checked for reading. On the `raw` devices they may have any type."""
-        inputs = self._checked(name, given, readable, raw)
-        for held in inputs:
-            if isinstance(held, Interleaved):
-                held.join()
-        return inputs
+    def _to_scatter(self, whole: Any) -> NDArray[Any]:
+        array = as_input("the whole array", self._local.backend.adopt(whole))
+        check_input("the whole array", array, self.shape, None)
+        converts = computed_as(array.dtype).kind in "fc" and converts_safely(array.dtype, self.dtype)
+        return converted(array, self.dtype if converts else _movable(array.dtype))
 
-    def outputs(self, name: str, given: Any) -> list[Held]:
-        """The caller's arrays, one per brick, checked for writing."""
-        outputs = self._checked(name, given, writable, ())
-        arrays = callers_arrays(outputs)
-        if len(arrays) > 1:
-            check_disjoint(name, arrays)
-        return outputs
+    def _regions_in(self, whole: NDArray[Any] | None) -> Iterator[Region]:
+        if whole is not None:
+            occupied = self._local.layouts[0].partition.occupied
+            for row, owner in enumerate(occupied.owner.tolist()):
+                yield Region.of(owner, whole[occupied.box(row).slices])
 
-    def _checked(self, name: str, given: Any, check: Callable[..., Array], raw: Sequence[int]) -> list[Held]:
-        held: list[Held] = []
-        for number, (place, entry, device) in enumerate(
-            zip(self.places, self.unlisted(name, given), self.layout.devices, strict=True)
-        ):
-            label, shape = f"{name}[{number}]" if self.layout.listed else name, place.box.shape
-            if not isinstance(entry, Planar):
-                held.append(
-                    check(label, self._adopted(label, entry, device), shape, None if device in raw else self.dtype)
-                )
-            elif computed_as(self.dtype).kind != "c":
-                raise DistFFTError(f"{label} is planar, but the {self.name} side is real")
-            else:
-                planes = (f"{label}.real", entry.real), (f"{label}.imag", entry.imag)
-                real, imag = (
-                    check(text, self._adopted(text, plane, device), shape, part_of(self.dtype))
-                    for text, plane in planes
-                )
-                held.append(Interleaved((real, imag), self.new_array(number, shape)))
-        return held
 
-    def _adopted(self, label: str, given: Any, device: int) -> Any:
-        array = self._backend.adopt(given)
-        check_device(label, array, device)
-        return array
+def local_side(side: Side) -> LocalSide:
+    """The part of a side that is not public."""
+    return side._local
 
-    def unlisted(self, name: str, given: Any) -> Sequence[Any]:
-        if not self.layout.listed:
-            return [given]
-        if not isinstance(given, list | tuple) or len(given) != len(self.places):
-            got = f"{len(given)} entries" if isinstance(given, list | tuple) else f"type {type(given).__name__}"
-            raise DistFFTError(f"{name} must be a list of {len(self.places)} arrays, one per brick, but has {got}")
-        return given
 
-    def _each(self, make: Callable[[Place], Any]) -> Any:
-        return self.shaped([make(place) for place in self.places])
+def view_of(side: LocalSide, brick: LocalBrick, name: str, buffer: Any, shape: Shape, strides: Any, dtype: DType) -> Any:
+    """Returns an array of that shape over a dense buffer. `strides` are in elements, or None for the brick's own."""
+    steps = lay_out(brick.box.shape, brick.order, 1, pad=False)[0] if strides is None else strides
+    if len(steps) != len(shape):
+        raise DistFFTError(f"{name} needs {len(shape)} strides, not {len(steps)}")
+    return in_buffer(name, side.backend.adopt(buffer), shape, dtype, tuple(step * dtype.itemsize for step in steps))
 
-    def shaped(self, results: list[Any]) -> Any:
-        return results if self.layout.listed else results[0]
 
-    def _own_regions(self, arrays: Sequence[NDArray[Any]]) -> list[Region]:
-        return [Region.of(0, array) for array in arrays if array.size]
+def _movable(dtype: DType) -> DType:
+    if dtype.hasobject or not dtype.itemsize:
+        raise DistFFTError(f"an array of dtype {dtype} cannot be moved, since its values do not lie in it")
+    return dtype
 
-    def _parts_of(self, whole: NDArray[Any]) -> Iterator[Region]:
-        occupied = self.layout.partition.occupied
-        for row, owner in enumerate(occupied.owner.tolist()):
-            yield Region.of(owner, whole[occupied.box(row).slices])
+
+def _regions_of(arrays: Sequence[NDArray[Any]]) -> list[Region]:
+    return [Region.of(0, array) for array in arrays if array.size]
 
 
 def _indices(box: Box) -> tuple[NDArray[np.int64], ...]:

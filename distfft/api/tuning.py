@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from distfft.api.plan import Plan
+from distfft.api.side import Side, local_side
 from distfft.codegen.cache import cache_folder, save
 from distfft.runtime.specification import Choices, PlanSpec
 from distfft.transport.communicator import Communicator
@@ -60,8 +61,8 @@ def _race(build: Callable[[Choices], Plan], communicator: Communicator) -> Choic
 
 def _essence(spec: PlanSpec) -> Hashable:
     """Many choices come to the same plan."""
-    legs = tuple((leg.before.ownership, leg.operations) for route in spec.legs for leg in route)
-    return legs, spec.topology.group.tobytes(), spec.delivery
+    stages = tuple((stage.before.ownership, stage.operations) for route in spec.stages for stage in route)
+    return stages, spec.topology.group.tobytes(), spec.delivery
 
 
 def _round_trip_seconds(plan: Plan, communicator: Communicator) -> float:
@@ -79,12 +80,11 @@ def _round_trip_seconds(plan: Plan, communicator: Communicator) -> float:
     return min(times[1:])
 
 
-def _zeros(side: Any) -> Iterator[tuple[int, Any]]:
-    for field in side.fields:
-        for number, (uid, place) in enumerate(zip(field.own_uids, field.places, strict=True)):
-            array = field.new_array(number, place.box.shape)
-            array[...] = 0
-            yield uid, array
+def _zeros(side: Side) -> Iterator[tuple[int, Any]]:
+    for brick in local_side(side).bricks:
+        array = local_side(side).new_array(brick)
+        array[...] = 0
+        yield brick.uid, array
 
 
 def _record_for(problem: object, communicator: Communicator) -> Path:

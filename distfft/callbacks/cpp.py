@@ -14,14 +14,19 @@ from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType, computed_as
 from distfft.geometry.strides import round_up
 
-# The places of a foreign expression's constants. A stride per axis follows them.
-BUFFER, FUNCTION, SCALE, ORIGIN = range(4)
 _SYMBOL = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, ]*>)?", re.ASCII)
 
 
 @dataclass(frozen=True, eq=False)
 class SourceCallback:
-    """C++ source, compiled at run time, and the name of the function in it."""
+    """A callback in C++, which is compiled at run time.
+
+    Args:
+        source: The text, which defines a function with the signature of rocFFT's load or store callback.
+        symbol: That function's name.
+        data: What its `data` argument points to: bytes, a NumPy scalar or array, or a mapping of real numbers.
+        shared_bytes: Must be 0, as in rocFFT.
+    """
 
     source: str
     symbol: str
@@ -31,7 +36,13 @@ class SourceCallback:
 
 @dataclass(frozen=True, eq=False)
 class PointerCallback:
-    """A compiled function's address, or a mapping from each device to its own."""
+    """A callback that is already compiled.
+
+    Args:
+        address: The function's address, or a mapping from each device to its own.
+        data: As for `SourceCallback`.
+        shared_bytes: Must be 0, as in rocFFT.
+    """
 
     address: int | Mapping[int, int]
     data: Any = None
@@ -70,16 +81,12 @@ def address_on(callback: PointerCallback, device: int) -> int:
 
 
 def cpp_expression(
-    callback: CppCallback,
-    data: Any,
-    direction: Literal["load", "store"],
-    place: Place,
-    device: int,
-    element: DType,
-    itemsize: int,
-    scale: float,
+    callback: CppCallback, data: Any, direction: Literal["load", "store"], device: int, element: DType, itemsize: int, scale: float
 ) -> Expression:
-    """`element` is the side's type, and `itemsize` that of the caller's array. `aim` must follow."""
+    """An expression of one node. Its constants are the function's address and the scale, and its table is the data.
+
+    `element` is the side's type, and `itemsize` that of the caller's array.
+    """
     if callback.shared_bytes:
         raise CallbackError("callbacks get no shared memory, as in rocFFT; shared_bytes must be 0")
     if isinstance(callback, SourceCallback):
@@ -87,32 +94,7 @@ def cpp_expression(
         code, function = CppCode(direction, callback.source, callback.symbol, element, itemsize), 0
     else:
         code, function = CppCode(direction, None, "", element, itemsize), address_on(callback, device)
-    computed, expression = computed_as(element), Expression()
-    value = expression.add(Node("value", NOTHING if direction == "load" else computed))
-    numbers = [
-        np.int64(0),
-        np.int64(function),
-        np.finfo(computed).dtype.type(scale),
-        *map(np.int64, (0, *place.box.lower)),
-    ]
-    buffer, pointer, factor, offset, *strides = map(expression.constant, numbers)
-    for axis, stride in enumerate(strides):
-        step = expression.add(Node("multiply", INT64, (expression.add(Node("index", INT64, slot=axis)), stride)))
-        offset = expression.add(Node("add", INT64, (offset, step)))
-    content = packed(data)
+    content, computed = packed(data), computed_as(element)
     # Doubles, so that the data is aligned for any of its members.
-    expression.tables.append(np.frombuffer(bytearray(content.ljust(round_up(len(content), 16), b"\0")), np.complex128))
-    address = expression.add(Node("address", INT64, (buffer,)))
-    arguments = (buffer, offset, address, pointer, *([value, factor] if direction == "store" else []))
-    expression.add(Node("cpp", computed if direction == "load" else NOTHING, arguments, code=code))
-    return expression
-
-
-def aim(expression: Expression, address: int, lower: Sequence[int], strides: Sequence[int], itemsize: int) -> None:
-    """Points it at the array that it will see. `strides` are in bytes."""
-    steps = [stride // itemsize for stride in strides]
-    origin = -sum(low * step for low, step in zip(lower, steps, strict=True))
-    expression.constants[BUFFER], expression.constants[ORIGIN:] = (
-        np.int64(address),
-        list(map(np.int64, (origin, *steps))),
-    )
+    table = np.frombuffer(bytearray(content.ljust(round_up(len(content), 16), b"\0")), np.complex128)
+    return Expression([Node("cpp", computed, code=code)], [np.int64(function), np.finfo(computed).dtype.type(scale)], [table])

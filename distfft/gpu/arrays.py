@@ -165,6 +165,10 @@ class DeviceArray:
         steps = (stride for stride, extent in zip(self.strides, self.shape, strict=True) if extent > 1)
         return not any(start % self.itemsize for start in (self.address, *steps))
 
+    def reinterpreted(self, address: int, shape: Shape, dtype: DType, strides: Shape) -> "DeviceArray":
+        """Another array within the same allocation."""
+        return DeviceArray.at(self.storage, Description(address, shape, dtype, strides, not self.layout.flags.writeable))
+
     def empty_like(self) -> "DeviceArray":
         return DeviceArray.empty(self.storage.device, self.storage.pool, self.shape, self.dtype, self.end.main.order)
 
@@ -218,6 +222,3 @@ class DeviceArray:
         return download
 
 
-def layout_of(array: Any) -> NDArray[Any]:
-    """A NumPy array with the same addresses, for questions of overlap. It must not be read."""
-    return array.layout if isinstance(array, DeviceArray) else array

@@ -28,7 +28,7 @@ from distfft.gpu.units import Abilities, fused_ends
 from distfft.gpu.vendor import Vendor
 from distfft.planner.blocking import lend_to_closing_copy, unusual_apart
 from distfft.planner.route import Route
-from distfft.planner.steps import Arena, CallerBrick, Pass, Port
+from distfft.planner.steps import Arena, Operand, Pass, Port
 from distfft.runtime.backend import Binding
 
 # Bytes per second along one axis.
@@ -115,7 +115,7 @@ class GpuBackend:
         limits = (self.vendor.runtime().hardware(device).shared_bytes for device in devices)
         return Abilities(self._generates, self.vendor.keeps_input, min(limits, default=self.vendor.usual_shared_bytes))
 
-    def legs(self, route: Route) -> Route:
+    def stages(self, route: Route) -> Route:
         # Only a generated kernel reads the other owners' pieces while it transforms.
         return unusual_apart(route if self._generates == "never" else lend_to_closing_copy(route, cache_bytes=0))
 
@@ -244,7 +244,7 @@ class GpuBackend:
         """As if the caller's arrays were in C order."""
 
         def end(port: Port, base: Base) -> End:
-            if not isinstance(port.memory, CallerBrick):
+            if not isinstance(port.memory, Operand):
                 return _end(step, port, None, {segment.arena: 0 for segment in port.memory})
             strides = lay_out(port.box.shape, tuple(range(len(port.box.shape))), port.dtype.itemsize, pad=False)[0]
             return End.of(Piece(port.box, base, 0, strides), port.dtype)

@@ -9,7 +9,7 @@ from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import Order
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.units import Abilities, filters_in_one_kernel
-from distfft.planner.steps import Arena, CallerBrick, Pass, Port, Segment
+from distfft.planner.steps import Arena, Operand, Pass, Port, Segment
 
 
 def arena_of(step: Pass) -> Arena:
@@ -25,7 +25,7 @@ class Detour(NamedTuple):
 def detour(step: Pass, abilities: Abilities, empty: Callable[[Shape, DType, Order], DeviceArray]) -> Detour | None:
     forward = step.operations[: step.before_pointwise]
     fuses = bool(forward) and filters_in_one_kernel(forward[-1], abilities)
-    if fuses and len(forward) == 1 and not (isinstance(step.source.memory, CallerBrick) or step.source.narrow):
+    if fuses and len(forward) == 1 and not (isinstance(step.source.memory, Operand) or step.source.narrow):
         return None
     upper, dtype = step.source.box.upper, forward[-1].dtype_out if forward else step.source.dtype
     for operation in forward:

@@ -10,7 +10,7 @@ from distfft.gpu.arrays import DeviceArray, layout_of
 from distfft.gpu.backend import GpuBackend
 from distfft.gpu.device import Device
 from distfft.gpu.ordering import CallersOrder
-from distfft.gpu.spans import span_of, twin
+from distfft.runtime.memory import span_of, twin
 from distfft.runtime.aliasing import is_cpp, outputs_of, protect_tables
 from distfft.runtime.backend import Binding
 from distfft.runtime.executor import Action, Bindings

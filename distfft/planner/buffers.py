@@ -1,8 +1,8 @@
 """Where data lies between passes.
 
-The first and last pass have the caller's arrays on one side. Every other pass has a home: an array in plan memory
-for each of its boxes, which workers of the same group read and write directly. Homes alternate between two arenas,
-and a pass works in its predecessor's home when it can reach all of it, so one node needs one array.
+The first and last pass have the caller's arrays on one side. Every other pass has a stage buffer: an array in plan memory
+for each of its boxes, which workers of the same group read and write directly. Buffers alternate between two arenas,
+and a pass works in its predecessor's buffer when it can reach all of it, so one node needs one array.
 """
 
 import dataclasses
@@ -27,7 +27,9 @@ Arrays = tuple[dict[int, tuple[int, Shape]], int]
 
 @dataclass(frozen=True, eq=False)
 class StageBuffer:
-    leg: Stage
+    """The arrays in plan memory that hold one stage's boxes."""
+
+    stage: Stage
     order: Order
     field: int
     arena_number: int
@@ -51,16 +53,16 @@ class StageBuffer:
     def is_one_span(self, whole: Box, part: Box) -> bool:
         """Whether a part is cut from its array along the slowest axis alone, so that it can travel as it lies."""
         row, whole_row, room = (
-            with_length(each, self.order[0], 1) for each in (part.shape, whole.shape, self.leg.room(whole))
+            with_length(each, self.order[0], 1) for each in (part.shape, whole.shape, self.stage.room(whole))
         )
         return row == whole_row and all(map(operator.ge, row, room))
 
     def _arrays(self, owner: int) -> Arrays:
         if owner not in self._laid_out:
-            places, end, boxes = {}, 0, self.leg.after
+            places, end, boxes = {}, 0, self.stage.after
             for row in boxes.rows_of(owner):
                 strides, size = lay_out(
-                    self.leg.room(boxes.box(row)), self.order, self.itemsize(self.leg.dtype_out), pad=self.padded
+                    self.stage.room(boxes.box(row)), self.order, self.itemsize(self.stage.dtype_out), pad=self.padded
                 )
                 places[row] = end, strides
                 end += round_up(size)
@@ -68,35 +70,35 @@ class StageBuffer:
         return self._laid_out[owner]
 
 
-def find_homes(route: Route, topology: Topology, field: int, dense: bool, narrow: bool) -> list[StageBuffer | None]:
-    """Each leg's home. With two legs, the second has one only to read from.
+def find_buffers(route: Route, topology: Topology, field: int, dense: bool, narrow: bool) -> list[StageBuffer | None]:
+    """Each stage's buffer. With two stages, the second has one only to read from.
 
-    Dense homes suit GPUs: no padding, and no transposing unless the last axis is short.
+    Dense buffers suit GPUs: no padding, and no transposing unless the last axis is short.
     """
-    homes: list[StageBuffer | None] = [None] * len(route)
+    buffers: list[StageBuffer | None] = [None] * len(route)
     for position in range(1, max(len(route) - 1, min(len(route), 2))):
-        leg, earlier = route[position], homes[position - 1]
-        reachable = topology.groups == 1 or (earlier and stays(earlier.leg, leg))
-        if earlier and reachable and not leg.reshapes:
-            homes[position] = earlier
+        stage, earlier = route[position], buffers[position - 1]
+        reachable = topology.groups == 1 or (earlier and stays(earlier.stage, stage))
+        if earlier and reachable and not stage.reshapes:
+            buffers[position] = earlier
         else:
-            order = _order(leg, route[position - 1], dense)
-            homes[position] = StageBuffer(
-                leg, order, field, 1 - earlier.arena_number if earlier else 0, not dense, narrow
+            order = _order(stage, route[position - 1], dense)
+            buffers[position] = StageBuffer(
+                stage, order, field, 1 - earlier.arena_number if earlier else 0, not dense, narrow
             )
-    return homes
+    return buffers
 
 
-def _order(leg: Stage, previous: Stage, dense: bool) -> Order:
-    extents = leg.after.least_extents
+def _order(stage: Stage, previous: Stage, dense: bool) -> Order:
+    extents = stage.after.least_extents
     axes = range(len(extents))
-    if leg.real:
-        fastest = leg.real.axis
+    if stage.real:
+        fastest = stage.real.axis
     else:
         # Best is the axis that the previous pass did last, whose lines it can then write as they are.
         wishes = [*(() if dense else previous.axes[-1:]), *reversed(axes)]
-        fastest = max(wishes, key=lambda axis: min(extents[axis] * leg.dtype_out.itemsize, GOOD_RUN_BYTES))
+        fastest = max(wishes, key=lambda axis: min(extents[axis] * stage.dtype_out.itemsize, GOOD_RUN_BYTES))
     # Axes that are gathered here go slowest: each peer's part is then one span.
-    gathered = [axis for axis in previous.after.cut_axes if axis not in leg.before.cut_axes]
+    gathered = [axis for axis in previous.after.cut_axes if axis not in stage.before.cut_axes]
     slower = sorted((axis for axis in axes if axis != fastest), key=lambda axis: axis not in gathered)
     return (*slower, fastest)

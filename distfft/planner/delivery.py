@@ -13,7 +13,7 @@ MOST_CHUNKS = 8
 LEAST_CHUNKED_BYTES = 2**17
 # Below this a message costs more than its bytes do.
 LEAST_LONE_BYTES = 2**17
-# Outbox and inbox take twice this beside the homes.
+# Outbox and inbox take twice this beside the buffers.
 MOST_COMBINED_BYTES = 2**24
 # A chunk's runs along the last axis keep this many elements.
 LEAST_RUN = 16
@@ -37,7 +37,7 @@ def usual_delivery(routes: Sequence[Route], topology: Topology) -> Delivery:
     if not sizes:
         return Delivery()
     if max(sizes) < LEAST_LONE_BYTES:
-        held = max(int(leg.after.loads.max()) * leg.dtype_out.itemsize for route in routes for leg in route)
+        held = max(int(stage.after.loads.max()) * stage.dtype_out.itemsize for route in routes for stage in route)
         return Delivery(combined=topology.shares and held <= MOST_COMBINED_BYTES)
     return Delivery(chunks=max(1, min(MOST_CHUNKS, math.isqrt(min(sizes) // LEAST_CHUNKED_BYTES))))
 
@@ -47,17 +47,17 @@ def stays(producer: Stage, consumer: Stage) -> bool:
 
 
 def in_chunks(route: Route, count: int) -> Route:
-    """Only axes that are cut anyway are cut further, so legs on the same boxes get the same chunks."""
+    """Only axes that are cut anyway are cut further, so stages on the same boxes get the same chunks."""
 
-    def chunked(leg: Stage) -> Stage:
-        extents, last = leg.before.least_extents, len(leg.before.shape) - 1
+    def chunked(stage: Stage) -> Stage:
+        extents, last = stage.before.least_extents, len(stage.before.shape) - 1
         fitting = {
-            axis: min(count, extents[axis] // (LEAST_RUN if axis == last else 1)) for axis in leg.before.cut_axes
+            axis: min(count, extents[axis] // (LEAST_RUN if axis == last else 1)) for axis in stage.before.cut_axes
         }
         axis = max(fitting, key=fitting.__getitem__, default=None)
         if axis is None or fitting[axis] < 2:
-            return leg
-        return replace(leg, before=leg.before.in_chunks(axis, fitting[axis]), chunks=fitting[axis])
+            return stage
+        return replace(stage, before=stage.before.in_chunks(axis, fitting[axis]), chunks=fitting[axis])
 
     return tuple(map(chunked, route)) if count > 1 and len(route) > 1 else route
 

@@ -1,28 +1,34 @@
-"""One long axis as rows x columns, so that its line can stay spread over the workers.
+"""The four-step transform, which takes one long axis as rows x columns so that its line can stay spread over workers.
 
-Index j = j1 * columns + j2 and wave number k = k1 + rows * k2. The transform runs along j1, multiplies by
-exp(-2 pi i k1 j2 / length), and runs along j2. A length that does not factor well is a convolution with a chirp, which
-is a filter on a longer line that does (Bluestein's method).
+With index j = j1 * columns + j2 and wave number k = k1 + rows * k2, it transforms along j1, multiplies by the twiddles
+exp(-2 pi i k1 j2 / length), and transforms along j2. A length that does not factor well is a convolution with a chirp,
+which is a filter on a longer line that does (Bluestein's method).
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from distfft.geometry.box import Box, Shape
-from distfft.geometry.dtypes import DType
+from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.partition import Partition, spread
 from distfft.planner.problem import Operation, Problem, Topology
-from distfft.planner.route import Route, Stage
+from distfft.planner.route import Route, Stage, moving_route
+from distfft.planner.schedule import Schedule
+from distfft.planner.steps import SIDES, Body, Folding, Map, Operand, Pass, Port, SideName, Step
 
 # A shorter line is faster on one worker, and small there.
 LEAST_LENGTH = 2**16
 ROWS_PER_WORKER = 4
 
 
-class FourStep(NamedTuple):
+class Factors(NamedTuple):
+    """One axis, split in two."""
+
     axis: int
     rows: int
     columns: int
@@ -34,8 +40,12 @@ class FourStep(NamedTuple):
     def with_axis_as(self, shape: Shape, first: int, second: int) -> Shape:
         return (*shape[: self.axis], first, second, *shape[self.axis + 1 :])
 
-    def pieces(self, box: Box, spectral: bool) -> Iterator[tuple[slice, Box]]:
-        """A range is the end of a run, whole runs, and the start of one: each with its place in the range."""
+    def folding(self, ndim: int, spectral: bool) -> Folding:
+        multiples = self.with_axis_as((1,) * ndim, *((1, self.rows) if spectral else (self.columns, 1)))
+        return tuple(zip(self.with_axis_as(tuple(range(ndim)), self.axis, self.axis), multiples, strict=True))
+
+    def pieces(self, box: Box, spectral: bool) -> Iterator[Box]:
+        """Folds a range of the line into up to three boxes: the end of a run, whole runs, and the start of one."""
         low, high, run = box.lower[self.axis], box.upper[self.axis], self.rows if spectral else self.columns
         first = min(-(-low // run) * run, high)
         last = max(high // run * run, first)
@@ -43,46 +53,169 @@ class FourStep(NamedTuple):
             if start < stop:
                 corners = divmod(start, run), ((stop - 1) // run + 1, (stop - 1) % run + 1)
                 lower, upper = (corner[:: -1 if spectral else 1] for corner in corners)
-                yield (
-                    slice(start - low, stop - low),
-                    Box(self.with_axis_as(box.lower, *lower), self.with_axis_as(box.upper, *upper)),
-                )
+                yield Box(self.with_axis_as(box.lower, *lower), self.with_axis_as(box.upper, *upper))
 
-    def partition(self, line: Partition, spectral: bool, workers: int) -> Partition:
-        boxes = [
-            [piece for box in line.boxes_of(worker) for _, piece in self.pieces(box, spectral)]
-            for worker in range(workers)
-        ]
-        return Partition.of(self.with_axis_as(line.shape, self.rows, self.columns), boxes)
 
-    def route(self, space: Partition, spectrum: Partition | None, dtype: DType, topology: Topology) -> Route:
-        """Between partitions of the line. Without a spectrum, it ends where the last transform does."""
-        start = self.partition(space, False, topology.workers)
-        legs = [Stage(start, dtype, ())]
-        for whole, cut in (self.axis, self.axis + 1), (self.axis + 1, self.axis):
+@dataclass(frozen=True, eq=False)
+class FourStep:
+    """A long line's routes and steps.
+
+    A complex line of just the right length is transformed in the caller's bricks. Any other is embedded in a complex
+    buffer, to and from which it is moved.
+    """
+
+    problem: Problem
+    factors: Factors
+    callers: dict[SideName, Partition]
+    topology: Topology
+
+    @classmethod
+    def of(cls, problem: Problem, route: Route, topology: Topology) -> "FourStep | None":
+        """Returns None unless the route would leave most workers idle on a line that the caller has spread."""
+        if len(problem.operations) != 1 or not (line := problem.operations[0]).is_plain or line.length < LEAST_LENGTH:
+            return None
+        callers = dict(zip(SIDES, (route[0].before, route[-1].after), strict=True))
+        busy = next(stage.before.busy_ranks for stage in route if stage.operations)
+        if 2 * busy > max(side.busy_ranks for side in callers.values()):
+            return None
+        return cls(problem, _factors(line, topology.workers), callers, topology)
+
+    @property
+    def is_padded(self) -> bool:
+        return self.factors.length > self.problem.shape[self.factors.axis]
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.is_padded or self.problem.halved_axis is not None
+
+    @cached_property
+    def lines(self) -> dict[SideName, Partition]:
+        """The bricks of the complex line, before folding."""
+        if not self.is_embedded:
+            return self.callers
+        shape = with_length(self.problem.shape, self.factors.axis, self.factors.length)
+        return dict.fromkeys(SIDES, spread(shape, [self.factors.axis], self.topology.workers).occupied)
+
+    @cached_property
+    def routes(self) -> tuple[Route, ...]:
+        """The folded transform's and, for an embedded line, those from each side to the buffer."""
+        axis, dtype, topology = self.factors.axis, self.problem.spectrum_dtype, self.topology
+        stages = [Stage(start := self._folded("space"), dtype, ())]
+        for whole, cut in (axis, axis + 1), (axis + 1, axis):
             boxes = spread(start.shape, [cut], topology.workers).dealt_to(topology.workers_by_group).occupied
             operation = Operation(whole, "fft", start.shape[whole], start.shape[whole], dtype)
-            legs.append(Stage(boxes, dtype, (operation,), twiddled=whole == self.axis))
-        return (*legs, Stage(self.partition(spectrum, True, topology.workers), dtype, ())) if spectrum else tuple(legs)
+            stages.append(Stage(boxes, dtype, (operation,), twiddled=whole == axis))
+        if not self.is_padded:
+            stages.append(Stage(self._folded("spectrum"), dtype, ()))
+        sides = zip(self.callers.items(), (self.problem.dtype, dtype), strict=True)
+        moves = [moving_route(side, self.lines[name].within(side.shape), own) for (name, side), own in sides]
+        return tuple(stages), *(moves if self.is_embedded else ())
+
+    def schedule(self, build: Callable[[int], Schedule]) -> Schedule:
+        """Joins the routes' steps. `build` gives the schedule of one route, by its number."""
+        parts = [build(number) for number in range(len(self.routes))]
+        inner, arenas = parts[0], {arena: size for part in parts for arena, size in part.arenas.items()}
+        if not self.is_embedded:
+            return Schedule(self._unfolded(inner.forward), self._unfolded(inner.inverse), arenas)
+
+        def embedded(source: int, target: int, prefix: str) -> tuple[Step, ...]:
+            steps = inner.filter if self.is_padded else inner.inverse if prefix else inner.forward
+            return _in_turn(
+                self._moving(parts[source].forward, SIDES[source - 1]),
+                self._unfolded(steps, prefix),
+                self._moving(parts[target].inverse, SIDES[target - 1]),
+            )
+
+        setup = self._unfolded(inner.forward, "setup ") if self.is_padded else ()
+        return Schedule(embedded(1, 2, ""), embedded(2, 1, "inverse "), arenas, setup)
+
+    def buffer_bytes(self, rank: int) -> int:
+        """The size of the buffer, and of the chirp's spectrum."""
+        elements = sum(box.volume for box in self.lines["space"].boxes_of(rank))
+        return elements * self.problem.spectrum_dtype.itemsize * (self.is_embedded + self.is_padded)
+
+    def _folded(self, side: SideName) -> Partition:
+        line, workers = self.lines[side], range(self.topology.workers)
+        boxes = [[piece for _, _, piece in self._pieces(side, worker)] for worker in workers]
+        return Partition.of(self.factors.with_axis_as(line.shape, self.factors.rows, self.factors.columns), boxes)
+
+    def _pieces(self, side: SideName, worker: int) -> list[tuple[int, Box, Box]]:
+        """Each folded piece of the worker's bricks, after that brick's number and box."""
+        bricks = enumerate(self.lines[side].boxes_of(worker))
+        return [(number, box, piece) for number, box in bricks for piece in self.factors.pieces(box, side == "spectrum")]
+
+    def _unfolded(self, steps: Sequence[Step], prefix: str = "") -> tuple[Step, ...]:
+        """The folded transform's steps, with its pieces found in the bricks of the line.
+
+        An embedded line's maps get the roles "embed", "filter" and "extract", after the prefix.
+        """
+
+        def find(piece: Operand) -> tuple[Operand, Shape, Folding] | None:
+            if piece.role not in ("space", "spectrum", "result") or (self.is_padded and piece.role == "spectrum"):
+                return None
+            side: SideName = "spectrum" if piece.role == "spectrum" else "space"
+            number, brick, _ = self._pieces(side, piece.worker)[piece.number]
+            operand = Operand("buffer" if self.is_embedded else side, piece.worker, 0, number)
+            return operand, brick.lower, self.factors.folding(len(brick.lower), side == "spectrum")
+
+        def unfold_port(port: Port) -> Port:
+            if not isinstance(port.memory, Operand):
+                return port
+            if found := find(port.memory):
+                return replace(port, memory=found[0], origin=found[1], folding=found[2])
+            return replace(port, memory=Operand("chirp spectrum", port.memory.worker))
+
+        def unfold_body(body: Body) -> Iterator[Operation | Map]:
+            for place, item in enumerate(body):
+                if isinstance(item, Operation) or "twiddle" in item.operand.role:
+                    yield item
+                elif not (found := find(item.operand)):
+                    yield Map(Operand(prefix + item.operand.role, item.operand.worker))
+                elif self.is_embedded:
+                    loading = place == 0 and isinstance(step.inputs[0].memory, Operand)
+                    yield Map(Operand(prefix + ("embed" if loading else "extract"), item.operand.worker), found[2])
+                else:
+                    yield Map(found[0], found[2])
+
+        unfolded: list[Step] = []
+        for step in steps:
+            if isinstance(step, Pass):
+                step = replace(step.with_ports(unfold_port), body=tuple(unfold_body(step.body)))
+            unfolded.append(step)
+        return tuple(unfolded)
+
+    def _moving(self, steps: Sequence[Step], side: SideName) -> list[Step]:
+        """The steps of a move between one side and the buffer, under those names."""
+        buffer = "real buffer" if side == "space" and self.problem.dtype.kind == "f" else "buffer"
+
+        def renamed(step: Pass) -> Pass:
+            def operand(old: Operand) -> Operand:
+                return Operand(side if old.role == "space" else buffer, old.worker, 0, old.number)
+
+            def port(old: Port) -> Port:
+                return replace(old, memory=operand(old.memory)) if isinstance(old.memory, Operand) else old
+
+            body = tuple(Map(operand(item.operand)) for item in step.body if isinstance(item, Map))
+            return replace(step.with_ports(port), body=body)
+
+        return [renamed(step) if isinstance(step, Pass) else step for step in steps]
 
 
-def fold_for(problem: Problem, route: Route, topology: Topology) -> FourStep | None:
-    """None unless the route would leave most workers idle on a line that the caller has spread."""
-    if (
-        len(problem.operations) != 1
-        or not (operation := problem.operations[0]).is_plain
-        or operation.length < LEAST_LENGTH
-    ):
-        return None
-    busy = next(leg.before.busy_ranks for leg in route if leg.operations)
-    if 2 * busy > max(route[0].before.busy_ranks, route[-1].after.busy_ranks):
-        return None
-    length, root = operation.length, math.isqrt(operation.length)
+def _in_turn(*parts: Sequence[Step]) -> tuple[Step, ...]:
+    """Joins lists of steps, and numbers their stages anew."""
+    numbers: dict[tuple[int, int], int] = {}
+    steps = itertools.chain.from_iterable(zip(itertools.repeat(part), steps) for part, steps in enumerate(parts))
+    return tuple(
+        replace(step, stage=numbers.setdefault((part, step.stage), len(numbers))) if isinstance(step, Pass) else step
+        for part, step in steps
+    )
+
+
+def _factors(line: Operation, workers: int) -> Factors:
+    length, root = line.length, math.isqrt(line.length)
     divisors = np.flatnonzero(length % np.arange(1, root + 1) == 0) + 1
-    if (rows := int(divisors[-1])) >= max(2, min(ROWS_PER_WORKER * topology.workers, root // 4)):
-        return FourStep(operation.axis, rows, length // rows)
+    if (rows := int(divisors[-1])) >= max(2, min(ROWS_PER_WORKER * workers, root // 4)):
+        return Factors(line.axis, rows, length // rows)
     rows = 2 ** math.isqrt(2 * length).bit_length() // 2
     least = -(-2 * length // rows)
-    return FourStep(
-        operation.axis, rows, min(odd * 2 ** (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15))
-    )
+    return Factors(line.axis, rows, min(odd * 2 ** (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15)))

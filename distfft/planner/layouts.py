@@ -1,4 +1,7 @@
-"""The layouts that distfft proposes: the default one, and those that a route may pass through."""
+"""The layouts that distfft proposes, by default and along a route, and what visiting them costs.
+
+Costs are rough nanoseconds, in integers, so that every worker finds the same route.
+"""
 
 import itertools
 import math
@@ -58,7 +61,7 @@ def pass_cost(partition: Partition, axes: int) -> int:
     return int(partition.loads.max()) * (PASS_PER_ELEMENT + AXIS_PER_ELEMENT * axes)
 
 
-def move_cost(source: Partition, target: Partition, topology: Topology) -> int:
+def reshape_cost(source: Partition, target: Partition, topology: Topology) -> int:
     if topology.groups == 1:
         return SYNCHRONISATION
     (low_a, high_a, held_a), (low_b, high_b, held_b) = _group_bounds(source, topology), _group_bounds(target, topology)

@@ -1,4 +1,4 @@
-"""What is done to the lines along one axis."""
+"""What is to be computed, as an operation for each axis, and which workers can reach each other's memory."""
 
 import math
 from dataclasses import dataclass, replace
@@ -60,10 +60,10 @@ class Operation:
 
     @property
     def kept(self) -> tuple[int, int]:
-        """How many modes at the spectrum's start and at its end take part. The inverse skips a truncated Nyquist."""
+        """How many modes at the spectrum's start and at its end take part. A truncated Nyquist mode is zero."""
         tail = self.modes // 2 if self.kind == "fft" else 0
         head = self.spectrum_length - tail
-        skipped = self.inverse and self.truncates and self.is_fourier and self.modes % 2 == 0
+        skipped = self.truncates and self.is_fourier and self.modes % 2 == 0
         return (head - skipped, 0) if self.is_real else (head, tail - skipped)
 
     @property
@@ -141,6 +141,12 @@ class Problem:
             elif length > 1 or kind != "fft":
                 operations.append(Operation(axis, kind, length, modes, self.spectrum_dtype, orthogonal=orthogonal))
         return tuple(sorted(operations, key=lambda operation: (not operation.is_real, -operation.axis)))
+
+    def negative_from(self, spectral: bool) -> Shape:
+        """For each axis of a side, the first index that stands for a negative wave number."""
+        signed = set(self.fourier_axes) - {self.halved_axis if spectral else None}
+        lengths = enumerate(self.spectrum_shape if spectral else self.shape)
+        return tuple((length + 1) // 2 if axis in signed else length for axis, length in lengths)
 
     def norm_factor(self, inverse: bool) -> float:
         points = math.prod(operation.period for operation in self.operations)

@@ -1,7 +1,7 @@
 """One worker's part in handing a stage from one pass to the next. Everything follows from intersecting boxes.
 
-Within a group, a piece lies in a home that both workers reach. Between groups it is a message, from the producer's
-home to the consumer's; a pass without a home packs or unpacks it on the way, in the spare arena.
+Within a group, a piece lies in a buffer that both workers reach. Between groups it is a message, from the producer's
+buffer to the consumer's; a pass without a buffer packs or unpacks it on the way, in the spare arena.
 """
 
 import itertools
@@ -22,27 +22,29 @@ from distfft.planner.steps import Arena, Message, Segment
 
 @dataclass
 class Traffic:
-    """One side of a move: segments for each of the worker's boxes, and its messages by the two boxes' rows."""
+    """One side of a reshape: segments for each of the worker's boxes, and its messages by the two boxes' rows."""
 
     segments: list[tuple[Segment, ...]] = field(default_factory=list)
     messages: dict[tuple[int, int], Message] = field(default_factory=dict)
-    room: Counter[Arena] = field(default_factory=Counter)  # the bytes that it takes outside the homes
+    room: Counter[Arena] = field(default_factory=Counter)  # the bytes that it takes outside the buffers
 
 
 @dataclass(frozen=True)
 class Reshape:
+    """The change of layout between two stages."""
+
     producer: Stage
     consumer: Stage
-    producer_home: StageBuffer | None
-    consumer_home: StageBuffer | None
+    producer_buffer: StageBuffer | None
+    consumer_buffer: StageBuffer | None
     topology: Topology
 
     @property
-    def home(self) -> StageBuffer:
+    def buffer(self) -> StageBuffer:
         """Where the pieces lie that stay within a group."""
-        home = self.producer_home or self.consumer_home
-        assert home is not None
-        return home
+        buffer = self.producer_buffer or self.consumer_buffer
+        assert buffer is not None
+        return buffer
 
     @property
     def dtype(self) -> DType:
@@ -50,16 +52,16 @@ class Reshape:
 
     @property
     def itemsize(self) -> int:
-        return self.home.itemsize(self.dtype)
+        return self.buffer.itemsize(self.dtype)
 
     def traffic(self, worker: int, *, producing: bool) -> Traffic:
         mine, theirs = self._partitions(producing)
-        my_home, their_home = (self.producer_home, self.consumer_home)[:: 1 if producing else -1]
+        my_buffer, their_buffer = (self.producer_buffer, self.consumer_buffer)[:: 1 if producing else -1]
         traffic = Traffic()
         for row in mine.rows_of(worker):
             box = mine.box(row)
-            if self.topology.groups == 1 or (my_home is self.home and my_home is their_home):
-                traffic.segments.append(self._in_home(self.home, box))
+            if self.topology.groups == 1 or (my_buffer is self.buffer and my_buffer is their_buffer):
+                traffic.segments.append(self._in_buffer(self.buffer, box))
                 continue
             segments: list[Segment] = []
             for their_row, piece in theirs.overlaps(box):
@@ -67,16 +69,16 @@ class Reshape:
                 if self.topology.group[peer] == self.topology.group[worker]:
                     segments.append(self._within_group(row, their_row, piece, producing))
                     continue
-                if my_home:
-                    whole = my_home.segment(mine, row, self.dtype)
-                    segment, as_span = whole.part(piece), not their_home and my_home.is_one_span(whole.box, piece)
+                if my_buffer:
+                    whole = my_buffer.segment(mine, row, self.dtype)
+                    segment, as_span = whole.part(piece), not their_buffer and my_buffer.is_one_span(whole.box, piece)
                 else:
                     segment, as_span = self._pack(traffic, worker, piece, theirs, their_row)
                 segments.append(segment)
                 rows = (row, their_row) if producing else (their_row, row)
                 traffic.messages[rows] = self._message(peer, segment, as_span)
-            in_one_array = my_home is self.home
-            traffic.segments.append((self.home.segment(mine, row, self.dtype),) if in_one_array else tuple(segments))
+            in_one_array = my_buffer is self.buffer
+            traffic.segments.append((self.buffer.segment(mine, row, self.dtype),) if in_one_array else tuple(segments))
         return traffic
 
     def _partitions(self, producing: bool) -> tuple[Partition, ...]:
@@ -85,31 +87,31 @@ class Reshape:
 
     def _within_group(self, row: int, their_row: int, piece: Box, producing: bool) -> Segment:
         mine, theirs = self._partitions(producing)
-        holder = (mine, row) if producing == (self.producer_home is not None) else (theirs, their_row)
-        return self.home.segment(*holder, self.dtype).part(piece)
+        holder = (mine, row) if producing == (self.producer_buffer is not None) else (theirs, their_row)
+        return self.buffer.segment(*holder, self.dtype).part(piece)
 
-    def _in_home(self, home: StageBuffer, box: Box) -> tuple[Segment, ...]:
-        partition = home.leg.before if home.leg is self.consumer else home.leg.after
-        return tuple(home.segment(partition, row, self.dtype).part(piece) for row, piece in partition.overlaps(box))
+    def _in_buffer(self, buffer: StageBuffer, box: Box) -> tuple[Segment, ...]:
+        partition = buffer.stage.before if buffer.stage is self.consumer else buffer.stage.after
+        return tuple(buffer.segment(partition, row, self.dtype).part(piece) for row, piece in partition.overlaps(box))
 
     def _pack(
         self, traffic: Traffic, worker: int, piece: Box, theirs: Partition, their_row: int
     ) -> tuple[Segment, bool]:
-        """Room for a piece in the spare arena. A span keeps the home's padding, so that MPI sees plain bytes."""
-        whole = self.home.segment(theirs, their_row, self.dtype)
-        as_span = self.home.is_one_span(whole.box, piece)
+        """Room for a piece in the spare arena. A span keeps the buffer's padding, so that MPI sees plain bytes."""
+        whole = self.buffer.segment(theirs, their_row, self.dtype)
+        as_span = self.buffer.is_one_span(whole.box, piece)
         if as_span:
-            slowest = self.home.order[0]
+            slowest = self.buffer.order[0]
             strides, size = whole.strides, piece.shape[slowest] * whole.strides[slowest]
         else:
-            strides, size = lay_out(piece.shape, self.home.order, self.itemsize, pad=False)
-        spare = Arena(worker, self.home.field, 1 - self.home.arena_number)
+            strides, size = lay_out(piece.shape, self.buffer.order, self.itemsize, pad=False)
+        spare = Arena(worker, self.buffer.field, 1 - self.buffer.arena_number)
         segment = Segment(piece, spare, traffic.room[spare], strides)
         traffic.room[spare] += round_up(size)
         return segment, as_span
 
     def _message(self, peer: int, segment: Segment, as_span: bool) -> Message:
-        order = self.home.order[:1] if as_span else self.home.order
+        order = self.buffer.order[:1] if as_span else self.buffer.order
         shape = tuple(map(segment.box.shape.__getitem__, order))
         strides = tuple(map(segment.strides.__getitem__, order))
         itemsize = strides[0] if as_span else self.itemsize
@@ -120,8 +122,14 @@ OUTBOX, INBOX = 2, 3
 
 
 class CombinedReshape(Reshape):
+    """Each group sends one message to each other group, for when the pieces are small.
+
+    Passes write the pieces into the outbox of the group's gateway for their destination, and read them from its inbox.
+    A group's workers take turns at being the gateway.
+    """
+
     def traffic(self, worker: int, *, producing: bool) -> Traffic:
-        if self.producer_home is self.consumer_home:
+        if self.producer_buffer is self.consumer_buffer:
             return super().traffic(worker, producing=producing)
         (mine, theirs), group = self._partitions(producing), self.topology.group
         pairs, sizes = self._crossing(worker, producing)
@@ -130,24 +138,24 @@ class CombinedReshape(Reshape):
         abroad = group[theirs.owner[pairs[:, 1]]]
         bounds = np.flatnonzero(np.diff(abroad, prepend=-1, append=-1)).tolist()
         for first, last in itertools.pairwise(bounds):
-            courier = self._courier(group[worker], abroad[first])
-            arena, start = Arena(courier, self.home.field, OUTBOX if producing else INBOX), ends.get(courier, 0)
+            gateway = self._gateway(group[worker], abroad[first])
+            arena, start = Arena(gateway, self.buffer.field, OUTBOX if producing else INBOX), ends.get(gateway, 0)
             offsets = start + np.cumsum(sizes[first:last]) - sizes[first:last]
-            ends[courier] = start + int(sizes[first:last].sum())
+            ends[gateway] = start + int(sizes[first:last].sum())
             own = mine.owner[pairs[first:last, 0]] == worker
             for (row, their_row), offset in zip(pairs[first:last][own].tolist(), offsets[own].tolist(), strict=True):
                 places[row, their_row] = arena, offset
-            if courier == worker:
-                peer, size = self._courier(abroad[first], group[worker]), ends[courier] - start
+            if gateway == worker:
+                peer, size = self._gateway(abroad[first], group[worker]), ends[gateway] - start
                 traffic.messages[0, first] = Message(
                     peer, arena, start, (size // self.itemsize,), (self.itemsize,), self.itemsize
                 )
-                traffic.room[arena] = ends[courier]
+                traffic.room[arena] = ends[gateway]
         for row in mine.rows_of(worker):
             traffic.segments.append(
                 tuple(
                     Segment(
-                        piece, *places[row, other], lay_out(piece.shape, self.home.order, self.itemsize, pad=False)[0]
+                        piece, *places[row, other], lay_out(piece.shape, self.buffer.order, self.itemsize, pad=False)[0]
                     )
                     if (row, other) in places
                     else self._within_group(row, other, piece, producing)
@@ -173,6 +181,6 @@ class CombinedReshape(Reshape):
         )
         return pairs, extents.prod(axis=1) * self.itemsize
 
-    def _courier(self, group: int, destination: int) -> int:
+    def _gateway(self, group: int, destination: int) -> int:
         members, numbers = self.topology.members, self.topology.group_numbers
         return int(members[group][numbers[destination] % len(members[group])])

@@ -14,7 +14,6 @@ from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Partition
 from distfft.planner import layouts
-from distfft.planner import layouts as costs
 from distfft.planner.problem import Operation, Problem, Topology
 
 Operations = tuple[Operation, ...]
@@ -28,7 +27,7 @@ class Stage:
     dtype_in: DType
     operations: Operations
     chunks: int = 1  # consecutive boxes that make up one brick
-    twiddled: bool = False  # after its operation, as the first half of a long line
+    twiddled: bool = False  # after its operation, as the first half of a four-step transform
 
     @cached_property
     def after(self) -> Partition:
@@ -77,6 +76,12 @@ def find_route(
     return list(itertools.islice(_cheapest_first(problem, space, spectrum, topology), place + 1))[-1]
 
 
+def with_free_end(problem: Problem, route: Route, topology: Topology) -> Route:
+    """The cheapest route from the same start that ends where its last transform does, as a filter's may."""
+    found = find_route(problem, route[0].before, None, topology)
+    return found if found[-1].operations or len(found) == 1 else found[:-1]
+
+
 def _cheapest_first(
     problem: Problem, space: Partition | None, spectrum: Partition | None, topology: Topology
 ) -> Iterator[Route]:
@@ -84,13 +89,13 @@ def _cheapest_first(
     frontier: list[tuple[int, int, Route, Operations]] = []
 
     def propose(cost: int, route: Route, partition: Partition, operations: Operations, left: Operations) -> None:
-        leg = Stage(partition.occupied, route[-1].dtype_out if route else problem.dtype, operations)
-        cost += costs.pass_cost(partition, len(operations))
+        stage = Stage(partition.occupied, route[-1].dtype_out if route else problem.dtype, operations)
+        cost += layouts.pass_cost(partition, len(operations))
         if route:
-            cost += costs.move_cost(route[-1].after, partition, topology)
+            cost += layouts.reshape_cost(route[-1].after, partition, topology)
         left = tuple(operation for operation in left if operation not in operations)
         cost += len(left)  # among equals, work early: a copy is better last, where it can take over an axis
-        heapq.heappush(frontier, (cost, next(ties), (*route, leg), left))
+        heapq.heappush(frontier, (cost, next(ties), (*route, stage), left))
 
     @cache
     def balanced(shape: Shape, whole_axis: int) -> list[Partition]:
@@ -119,7 +124,7 @@ def _cheapest_first(
         here = route[-1].after
         arrived = here.ownership == goal.ownership or (spectrum is None and _fit_for_caller(problem, here, topology))
         if arrived and not left:
-            if (stops := tuple((leg.before.ownership, leg.operations) for leg in route)) not in found:
+            if (stops := tuple((stage.before.ownership, stage.operations) for stage in route)) not in found:
                 found.add(stops)
                 yield route
         elif (here.ownership, left) not in visited:

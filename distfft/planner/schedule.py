@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from distfft.planner.buffers import StageBuffer, find_homes
+from distfft.planner.buffers import StageBuffer, find_buffers
 from distfft.planner.delivery import Delivery, in_chunks, round_of, stays
 from distfft.planner.problem import Topology
 from distfft.planner.reshapes import CombinedReshape, Reshape
@@ -14,7 +14,9 @@ from distfft.planner.route import Route, Stage
 from distfft.planner.steps import (
     Arena,
     Barrier,
-    CallerBrick,
+    Body,
+    Map,
+    Operand,
     Memory,
     Message,
     Pass,
@@ -28,14 +30,17 @@ from distfft.planner.steps import (
 )
 
 # The chunk that makes a piece, the chunk that needs it, and its message.
-Parcel = tuple[int, int, Message]
+_ChunkMessage = tuple[int, int, Message]
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The steps of each direction, and the plan memory that they use."""
+
     forward: tuple[Step, ...]
     inverse: tuple[Step, ...]
     arenas: dict[Arena, int]  # this rank's own, with their sizes in bytes
+    setup: tuple[Step, ...] = ()  # runs once, before the first call
 
     @cached_property
     def filter(self) -> tuple[Step, ...]:
@@ -43,76 +48,82 @@ class Schedule:
 
 
 @dataclass
-class _Round:
-    """A rank's passes on one leg, by chunk, and the messages that follow them."""
+class _LocalStage:
+    """A rank's passes on one stage, by chunk, and the messages that follow them."""
 
     passes: defaultdict[int, list[Pass]] = field(default_factory=lambda: defaultdict(list))
-    sends: list[Parcel] = field(default_factory=list)
-    receives: list[Parcel] = field(default_factory=list)
+    sends: list[_ChunkMessage] = field(default_factory=list)
+    receives: list[_ChunkMessage] = field(default_factory=list)
     # Whether those may travel during the passes: nothing else is under way, and nobody reads where they land.
     early: bool = True
 
 
 def build_schedule(
-    fields: Sequence[Route], topology: Topology, rank: int, *, dense: bool = False, delivery: Delivery | None = None
+    fields: Sequence[Route],
+    topology: Topology,
+    rank: int,
+    *,
+    dense: bool = False,
+    delivery: Delivery | None = None,
+    first_field: int = 0,
 ) -> Schedule:
     """Fields and devices advance together, so they share barriers and rounds of messages."""
     delivery = delivery or Delivery()
     arenas: Counter[Arena] = Counter()
-    stages = [_Round() for _ in range(max(map(len, fields)))]
-    for number, whole in enumerate(fields):
+    local_stages = [_LocalStage() for _ in range(max(map(len, fields)))]
+    for number, whole in enumerate(fields, first_field):
         route = in_chunks(whole, delivery.chunks)
-        homes = find_homes(route, topology, number, dense, delivery.narrow)
+        buffers = find_buffers(route, topology, number, dense, delivery.narrow)
         for position in range(1, len(route)):
-            settled = position == 1 or homes[position] is homes[position - 1]
-            stages[position].early &= settled and stays(*route[position - 1 : position + 1])
+            settled = position == 1 or buffers[position] is buffers[position - 1]
+            local_stages[position].early &= settled and stays(*route[position - 1 : position + 1])
         for worker in topology.workers_of(rank):
-            arenas |= _add_worker(stages, route, homes, number, topology, worker, delivery)
+            arenas |= _add_worker(local_stages, route, buffers, number, topology, worker, delivery)
     overlapping = delivery.chunks > 1
-    forward = _overlapped(stages, topology, delivery.chunks) if overlapping else _in_turn(stages, topology)
+    forward = _overlapped(local_stages, topology, delivery.chunks) if overlapping else _in_turn(local_stages, topology)
     return Schedule(tuple(forward), tuple(backwards(forward)), dict(arenas))
 
 
-def _in_turn(stages: Sequence[_Round], topology: Topology) -> list[Step]:
+def _in_turn(local_stages: Sequence[_LocalStage], topology: Topology) -> list[Step]:
     steps: list[Step] = []
-    for number, stage in enumerate(stages):
-        steps += stage.passes[0]
+    for number, local in enumerate(local_stages):
+        steps += local.passes[0]
         # Before the messages, a neighbour may still be reading where they will land, or filling an outbox.
-        fence = [Barrier(number)] * (topology.shares and stage is not stages[-1])
-        start = Start(number, *(tuple(each for *_, each in parcels) for parcels in (stage.sends, stage.receives)))
+        fence = [Barrier(number)] * (topology.shares and local is not local_stages[-1])
+        start = Start(number, *(tuple(each for *_, each in entries) for entries in (local.sends, local.receives)))
         exchange: list[Step] = [start, Wait(start)] if start.sends or start.receives else []
         steps += fence if topology.groups == 1 else [*fence, *exchange, *fence]
     return steps
 
 
-def _overlapped(stages: Sequence[_Round], topology: Topology, chunks: int) -> list[Step]:
+def _overlapped(local_stages: Sequence[_LocalStage], topology: Topology, chunks: int) -> list[Step]:
     steps: list[Step] = []
     arriving: list[tuple[int, Start]] = []  # each round, with the first chunk that needs some of it
     leaving: list[Start] = []
-    for number, stage in enumerate(stages):
-        sending, receiving = (_rounds(parcels, chunks, stage.early) for parcels in (stage.sends, stage.receives))
+    for number, local in enumerate(local_stages):
+        sending, receiving = (_rounds(entries, chunks, local.early) for entries in (local.sends, local.receives))
         sends = {turn: Start(number, messages, ()) for turn, (_, messages) in sending.items()}
         receives = [(needed, Start(number, (), messages)) for needed, messages in receiving.values()]
         posting = [start for _, start in receives]
-        steps += posting * stage.early
+        steps += posting * local.early
         for chunk in range(chunks):
             while any(needed <= chunk for needed, _ in arriving):
                 steps.append(Wait(arriving.pop(0)[1]))
-            steps += stage.passes[chunk]
+            steps += local.passes[chunk]
             steps += [sends[chunk]] if chunk in sends else []
         steps += map(Wait, leaving)
         late = [start for turn, start in sends.items() if turn >= chunks]
-        fence = [Barrier(number)] * (topology.shares and stage is not stages[-1])
-        steps += [*late, *fence] if stage.early else [*fence, *posting, *late]
+        fence = [Barrier(number)] * (topology.shares and local is not local_stages[-1])
+        steps += [*late, *fence] if local.early else [*fence, *posting, *late]
         arriving, leaving = receives, list(sends.values())
     return steps
 
 
-def _rounds(parcels: Sequence[Parcel], chunks: int, early: bool) -> dict[int, tuple[int, tuple[Message, ...]]]:
+def _rounds(entries: Sequence[_ChunkMessage], chunks: int, early: bool) -> dict[int, tuple[int, tuple[Message, ...]]]:
     """In their order: the first chunk that needs each round, and its messages."""
-    rounds: dict[int, list[Parcel]] = defaultdict(list)
-    for parcel in parcels:
-        rounds[round_of(*parcel[:2], chunks, early=early)].append(parcel)
+    rounds: dict[int, list[_ChunkMessage]] = defaultdict(list)
+    for entry in entries:
+        rounds[round_of(*entry[:2], chunks, early=early)].append(entry)
     return {
         turn: (min(needed for _, needed, _ in each), tuple(message for *_, message in each))
         for turn, each in sorted(rounds.items())
@@ -120,9 +131,9 @@ def _rounds(parcels: Sequence[Parcel], chunks: int, early: bool) -> dict[int, tu
 
 
 def _add_worker(
-    stages: Sequence[_Round],
+    local_stages: Sequence[_LocalStage],
     route: Route,
-    homes: Sequence[StageBuffer | None],
+    buffers: Sequence[StageBuffer | None],
     field: int,
     topology: Topology,
     worker: int,
@@ -130,41 +141,45 @@ def _add_worker(
 ) -> Counter[Arena]:
     """Returns the arenas that it needs."""
 
-    def chunk_of(leg: Stage, row: int) -> int:
-        return row % leg.chunks * delivery.chunks // leg.chunks
+    def chunk_of(stage: Stage, row: int) -> int:
+        return row % stage.chunks * delivery.chunks // stage.chunks
 
     arenas: Counter[Arena] = Counter()
-    for home in filter(None, homes):
-        arenas |= Counter({Arena(worker, field, home.arena_number): home.size(worker)})
+    for buffer in filter(None, buffers):
+        arenas |= Counter({Arena(worker, field, buffer.arena_number): buffer.size(worker)})
     sources: list[Sequence[Memory]] = [_caller_bricks("space", field, route[0], worker)]
     targets: list[Sequence[Memory]] = []
-    for stage, legs, their_homes in zip(stages, itertools.pairwise(route), itertools.pairwise(homes), strict=False):
-        move = (CombinedReshape if delivery.combined else Reshape)(*legs, *their_homes, topology)
-        outgoing, incoming = (move.traffic(worker, producing=producing) for producing in (True, False))
+    for local, stages, their_buffers in zip(local_stages, itertools.pairwise(route), itertools.pairwise(buffers), strict=False):
+        reshape = (CombinedReshape if delivery.combined else Reshape)(*stages, *their_buffers, topology)
+        outgoing, incoming = (reshape.traffic(worker, producing=producing) for producing in (True, False))
         arenas |= outgoing.room + incoming.room
         targets.append(outgoing.segments)
         sources.append(incoming.segments)
-        for parcels, traffic in (stage.sends, outgoing), (stage.receives, incoming):
-            parcels += [
-                (chunk_of(legs[0], made), chunk_of(legs[1], needed), message)
+        for entries, traffic in (local.sends, outgoing), (local.receives, incoming):
+            entries += [
+                (chunk_of(stages[0], made), chunk_of(stages[1], needed), message)
                 for (made, needed), message in sorted(traffic.messages.items())
             ]
     targets.append(_caller_bricks("spectrum", field, route[-1], worker))
-    for number, leg in enumerate(route):
-        for row, source, target in zip(leg.before.rows_of(worker), sources[number], targets[number], strict=True):
-            ends = (leg.before, leg.dtype_in, source), (leg.after, leg.dtype_out, target)
+    for number, stage in enumerate(route):
+        for row, source, target in zip(stage.before.rows_of(worker), sources[number], targets[number], strict=True):
+            ends = (stage.before, stage.dtype_in, source), (stage.after, stage.dtype_out, target)
             reading, writing = (
-                Port(boxes.box(row), dtype, memory, origin=boxes.box(row - row % leg.chunks).lower)
-                if isinstance(memory, CallerBrick)
+                Port(boxes.box(row), dtype, memory, origin=boxes.box(row - row % stage.chunks).lower)
+                if isinstance(memory, Operand)
                 else Port(boxes.box(row), dtype, memory, narrow=delivery.narrow)
                 for boxes, dtype, memory in ends
             )
-            twiddle = CallerBrick("twiddle", worker, field, 0) if leg.twiddled else None
-            stages[number].passes[chunk_of(leg, row)].append(
-                Pass(number, worker, reading, leg.operations, writing, leg.chunks, twiddle)
+            body: Body = stage.operations + (Map(Operand("twiddle", worker, field)),) * stage.twiddled
+            if isinstance(source, Operand):
+                body = (Map(source), *body)
+            if isinstance(target, Operand):
+                body = (*body, Map(target))
+            local_stages[number].passes[chunk_of(stage, row)].append(
+                Pass(number, worker, (reading,), body, (writing,), stage.chunks)
             )
     return arenas
 
 
-def _caller_bricks(side: SideName, field: int, leg: Stage, worker: int) -> list[CallerBrick]:
-    return [CallerBrick(side, worker, field, row // leg.chunks) for row in range(len(leg.before.rows_of(worker)))]
+def _caller_bricks(side: SideName, field: int, stage: Stage, worker: int) -> list[Operand]:
+    return [Operand(side, worker, field, row // stage.chunks) for row in range(len(stage.before.rows_of(worker)))]

@@ -2,10 +2,10 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, in_single
@@ -13,22 +13,23 @@ from distfft.planner.problem import Operation
 
 SideName = Literal["space", "spectrum"]
 SIDES: tuple[SideName, SideName] = ("space", "spectrum")
-# Where a call brings an expression but no array.
-PointwiseName = Literal["filter", "twiddle", "inverse twiddle"]
+Direction = Literal["forward", "inverse", "filter"]
+# For each axis of a pass, the axis of the array along which it moves, and by how many elements. Empty if they are the same.
+Folding = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
-class CallerBrick:
-    """The caller's array for one of this worker's non-empty bricks."""
+class Operand:
+    """Names an array or an elementwise expression, or one of each, that comes with a call.
 
-    side: SideName | PointwiseName
+    The roles "space" and "spectrum" are the caller's non-empty bricks with their callbacks, numbered for each worker
+    and field. A filter adds "filter" and "result", and a four-step transform has roles of its own.
+    """
+
+    role: str
     worker: int
-    field: int
-    number: int
-
-    def is_output(self, inverse: bool) -> bool:
-        """A filter's output counts as the spectrum."""
-        return self.side == ("space" if inverse else "spectrum")
+    field: int = 0
+    number: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,25 +55,31 @@ class Segment:
         return Segment(box, self.arena, offset, self.strides)
 
 
-Memory = CallerBrick | tuple[Segment, ...]
+Memory = Operand | tuple[Segment, ...]
 
 
 @dataclass(frozen=True)
 class Port:
-    """One end of a pass: a box, and the memory that holds it."""
+    """An input or an output of a pass: a box, the type in which it is computed with, and the memory that holds it."""
 
     box: Box
     dtype: DType
     memory: Memory
-    origin: Shape = ()  # the lower corner of a caller's brick, of which the box may be a part
+    origin: Shape = ()  # the global index of an operand's first element
+    folding: Folding = ()
     narrow: bool = False  # plan memory holds it in single precision
+
+    def locate(self, strides: Shape) -> tuple[int, Shape]:
+        """Returns the box's offset and strides within an operand that has these strides."""
+        steps = tuple(strides[axis] * multiple for axis, multiple in self.folding) or strides
+        return sum(map(operator.mul, self.box.lower, steps)) - sum(map(operator.mul, self.origin, strides)), steps
 
     @property
     def stored(self) -> DType:
         return in_single(self.dtype) if self.narrow else self.dtype
 
     def part(self, box: Box) -> "Port":
-        if isinstance(self.memory, CallerBrick):
+        if isinstance(self.memory, Operand):
             return replace(self, box=box)
         segments = tuple(segment.part(common) for segment in self.memory if (common := segment.box & box).volume)
         return replace(self, box=box, memory=segments)
@@ -81,39 +88,64 @@ class Port:
         return self.part(Box(with_length(self.box.lower, axis, lower), with_length(self.box.upper, axis, upper)))
 
 
+@dataclass(frozen=True)
+class Map:
+    """Applies an operand's expression, if the call brings one, to every element."""
+
+    operand: Operand
+    folding: Folding = ()  # relates the pass's indices to those that the expression reads
+
+    def reversed(self) -> "Map":
+        return replace(self, operand=replace(self.operand, role="inverse twiddle")) if self.operand.role == "twiddle" else self
+
+
+Body = tuple[Operation | Map, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """Load a box, transform it, store it. Callbacks, conversion and scaling happen at the caller's ports."""
+    """One trip through memory: load a box, run the body on it in cache, and store it."""
 
     stage: int
     worker: int
-    source: Port
-    operations: tuple[Operation, ...]
-    target: Port
+    inputs: tuple[Port, ...]
+    body: Body
+    outputs: tuple[Port, ...]
     chunks: int = 1  # how many passes like this make up the brick
-    pointwise: CallerBrick | None = None
 
     @property
-    def before_pointwise(self) -> int:
-        """The number of operations. A filter stands between the forward and inverse ones, and twiddles face them."""
-        return sum(not operation.inverse for operation in self.operations)
+    def operations(self) -> tuple[Operation, ...]:
+        return tuple(item for item in self.body if isinstance(item, Operation))
 
     @property
-    def filters(self) -> bool:
-        return self.pointwise is not None and self.pointwise.side == "filter"
+    def operands(self) -> list[Operand]:
+        arrays = [port.memory for port in self.inputs + self.outputs if isinstance(port.memory, Operand)]
+        return arrays + [item.operand for item in self.body if isinstance(item, Map)]
 
     @cached_property
     def in_place(self) -> bool:
         """Whether it writes to plan memory that it also reads."""
-        source, target = self.source.memory, self.target.memory
-        if isinstance(source, CallerBrick) or isinstance(target, CallerBrick):
-            return False
-        return not {segment.arena for segment in source}.isdisjoint(segment.arena for segment in target)
+        read, written = (
+            {segment.arena for port in ports if isinstance(port.memory, tuple) for segment in port.memory}
+            for ports in (self.inputs, self.outputs)
+        )
+        return not read.isdisjoint(written)
 
     def reversed(self) -> "Pass":
-        operations = tuple(operation.reversed() for operation in reversed(self.operations))
-        pointwise = self.pointwise and replace(self.pointwise, side="inverse twiddle")
-        return replace(self, source=self.target, operations=operations, target=self.source, pointwise=pointwise)
+        body = tuple(item.reversed() for item in reversed(self.body))
+        return replace(self, inputs=self.outputs, body=body, outputs=self.inputs)
+
+    def with_ports(self, change: Callable[[Port], Port]) -> "Pass":
+        return replace(self, inputs=tuple(map(change, self.inputs)), outputs=tuple(map(change, self.outputs)))
+
+    def with_role(self, old: str, new: str) -> "Pass":
+        """Returns the pass with one role of its operands renamed."""
+
+        def renamed(operand: Any) -> Any:
+            return replace(operand, role=new) if isinstance(operand, Operand) and operand.role == old else operand
+
+        body = tuple(replace(item, operand=renamed(item.operand)) if isinstance(item, Map) else item for item in self.body)
+        return replace(self.with_ports(lambda port: replace(port, memory=renamed(port.memory))), body=body)
 
 
 @dataclass(frozen=True)
@@ -175,36 +207,31 @@ def backwards(steps: Sequence[Step]) -> list[Step]:
     return [opposite(step) for step in reversed(steps)]
 
 
-def clipped(steps: Sequence[Step], upper: Shape) -> tuple[Step, ...]:
-    """`upper` is the space side's shape, with shorter batch axes. The spectrum is nowhere longer."""
-    limit, kept = Box.whole(upper), list[Step]()
-    for step in steps:
-        if not isinstance(step, Pass):
-            kept.append(step)
-        elif (step.source.box & limit).volume:
-            source, target = (port.part(port.box & limit) for port in (step.source, step.target))
-            kept.append(replace(step, source=source, target=target))
-    return tuple(kept)
-
-
 def there_and_back(forward: Sequence[Step], inverse: Sequence[Step]) -> tuple[Step, ...]:
-    """The fused pass writes where it read, which is where the inverse's first pass would have written."""
+    """A filter: the forward steps and then the inverse, with the two passes that meet made one.
+
+    That pass writes where it read, which is where the inverse's first pass would have written.
+    """
     last = max((step.stage for step in forward if isinstance(step, Pass)), default=0)
     steps: list[Step] = []
     for step in forward:
-        if isinstance(step, Pass) and isinstance(brick := step.target.memory, CallerBrick):
-            operations = step.operations + step.reversed().operations
-            step = replace(
-                step, operations=operations, target=_as_output(step.source), pointwise=replace(brick, side="filter")
-            )
+        if isinstance(step, Pass) and isinstance(step.outputs[0].memory, Operand):
+            there, back = step.with_role("spectrum", "filter"), step.reversed().with_role("space", "result")
+            step = replace(there, body=there.body + back.body[1:], outputs=back.outputs)
         steps.append(step)
     for step in inverse:
         if not isinstance(step, Pass):
             steps.append(step)
-        elif not isinstance(step.source.memory, CallerBrick):
-            steps.append(replace(step, stage=2 * last - step.stage, target=_as_output(step.target)))
+        elif not isinstance(step.inputs[0].memory, Operand):
+            steps.append(replace(step.with_role("space", "result"), stage=2 * last - step.stage))
     return tuple(steps)
 
 
-def _as_output(port: Port) -> Port:
-    return replace(port, memory=replace(port.memory, side="spectrum")) if isinstance(port.memory, CallerBrick) else port
+def clipped(steps: Sequence[Step], limit_for: Callable[[Pass], Box]) -> tuple[Step, ...]:
+    """The steps for a shorter batch. Memory and messages stay as they are, and the passes do less."""
+
+    def clip(step: Pass) -> Pass:
+        return step.with_ports(lambda port: port.part(port.box & limit_for(step)))
+
+    parts = (clip(step) if isinstance(step, Pass) else step for step in steps)
+    return tuple(step for step in parts if not isinstance(step, Pass) or step.inputs[0].box.volume)

@@ -1,1 +1,1 @@
-"""Runs schedules: a back end does the passes and a transport the exchanges, in memory that is owned here."""
+"""Turns a rank's schedule into programs and runs them, on any back end."""

@@ -1,75 +1,79 @@
-"""Private copies of what a call would overwrite before it has read it."""
+"""Makes private copies of what a call would overwrite before it has read it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distfft.callbacks.cpp import aim
-from distfft.callbacks.expression import Expression
-from distfft.gpu.arrays import DeviceArray, layout_of
-from distfft.gpu.spans import address_of, span_of, twin
-from distfft.planner.steps import CallerBrick, Pass, Step
-from distfft.runtime.backend import Binding
-from distfft.runtime.executor import Bindings
+from distfft.planner.steps import Operand, Pass
+from distfft.runtime.backend import Call
+from distfft.runtime.memory import address_of, layout_of, span_of, twin
 
 
-def outputs_of(bindings: Bindings, inverse: bool) -> list[Any]:
-    return [binding.array for brick, binding in bindings.items() if brick.is_output(inverse)]
+class Hazard(NamedTuple):
+    """An input, and the outputs that are written in the stage that reads it. Operands go by their numbers."""
+
+    source: int
+    targets: Sequence[int]
+    own_target: int | None  # of the pass that reads it, which may work in place
 
 
-def protect_tables(bindings: Bindings, outputs: Sequence[Any]) -> None:
-    """A table must read as it was at the call, even if the result is about to overwrite it."""
-    for binding in bindings.values():
-        if binding.expression and binding.expression.tables:
-            tables = binding.expression.tables
-            tables[:] = [
-                _copy(table) if not layout_of(table).flags.aligned or _may_overlap(table, outputs) else table
-                for table in tables
-            ]
+def hazards(passes: Sequence[Pass], numbers: Mapping[Operand, int]) -> list[Hazard]:
+    def operands(ports: Sequence[Any]) -> list[int]:
+        return [numbers[port.memory] for port in ports if isinstance(port.memory, Operand)]
 
-
-def protect_inputs(steps: Sequence[Step], bindings: Bindings) -> None:
-    """An input is at risk from the stores of its own stage, unless it is transformed in place by one pass of ours."""
-    passes = [step for step in steps if isinstance(step, Pass)]
-    stores = [(step, bindings[step.target.memory]) for step in passes if isinstance(step.target.memory, CallerBrick)]
+    written: dict[int, list[int]] = defaultdict(list)
     for step in passes:
-        if isinstance(step.source.memory, CallerBrick):
-            source = bindings[step.source.memory]
-            risks = [
-                target.array
-                for other, target in stores
-                if other.stage == step.stage and not (other is step and _in_place(source, target))
-            ]
-            if _may_overlap(source.array, risks):
-                # A C++ callback may know the strides.
-                copy = twin(source.array, _copy(span_of(source.array))) if is_cpp(source) else _copy(source.array)
-                bindings[step.source.memory] = Binding(copy, source.expression)
-
-
-def bound(step: Pass, bindings: Bindings) -> tuple[Binding | None, Binding | None, Expression | None]:
-    """Both ends and the pointwise step, with any C++ callback aimed at the array that it is finally to see."""
-    ends = [
-        bindings[port.memory] if isinstance(port.memory, CallerBrick) else None for port in (step.source, step.target)
+        written[step.stage] += operands(step.outputs)
+    return [
+        Hazard(source, written[step.stage], next(iter(operands(step.outputs)), None))
+        for step in passes
+        for source in operands(step.inputs)
+        if written[step.stage]
     ]
-    for end, port in zip(ends, (step.source, step.target), strict=True):
-        if end and end.expression and is_cpp(end):
-            aim(end.expression, address_of(end.array), port.origin, end.array.strides, end.array.itemsize)
-    return ends[0], ends[1], bindings[step.pointwise].expression if step.pointwise else None
 
 
-def is_cpp(binding: Binding) -> bool:
-    return bool(binding.expression and binding.expression.cpp)
+def protect_inputs(call: Call, hazards: Sequence[Hazard]) -> tuple[int, ...]:
+    """Copies the inputs that are at risk, and returns the numbers of those that are transformed in place."""
+    in_place: tuple[int, ...] = ()
+    for source, targets, own_target in hazards:
+        array = call.arrays[source]
+        for target in targets:
+            if not np.may_share_memory(layout_of(array), layout_of(call.arrays[target])):
+                continue
+            if target == own_target and _coincide(call, source, target):
+                in_place += (source,)
+                continue
+            # A C++ callback may know the strides.
+            call.replace(source, twin(array, _copy(span_of(array))) if _is_cpp(call, source) else _copy(array))
+            in_place = tuple(number for number in in_place if number != source)
+            break
+    return in_place
 
 
-def _in_place(source: Binding, target: Binding) -> bool:
-    one, other = ((address_of(each.array), each.array.strides, each.array.dtype) for each in (source, target))
-    return one == other and not is_cpp(source) and not is_cpp(target)
+def protect_tables(call: Call) -> None:
+    """A table must read as it was at the call, even if the result is about to overwrite it."""
+    for number, expression in enumerate(call.expressions):
+        if expression and any([_is_written(table, call) for table in expression.tables]):
+            tables = [_copy(table) if _is_written(table, call) else table for table in expression.tables]
+            call.expressions[number] = replace(expression, tables=tables)
+
+
+def _is_written(array: Any, call: Call) -> bool:
+    return any([np.may_share_memory(layout_of(array), layout_of(call.arrays[number])) for number in call.outputs])
+
+
+def _coincide(call: Call, source: int, target: int) -> bool:
+    one, other = call.arrays[source], call.arrays[target]
+    alike = one is other or (address_of(one), one.strides, one.dtype) == (address_of(other), other.strides, other.dtype)
+    return alike and not _is_cpp(call, source) and not _is_cpp(call, target)
+
+
+def _is_cpp(call: Call, number: int) -> bool:
+    return bool((expression := call.expressions[number]) and expression.cpp)
 
 
 def _copy(array: Any) -> Any:
-    return array.compacted() if isinstance(array, DeviceArray) else array.copy("K")
-
-
-def _may_overlap(array: Any, others: Sequence[Any]) -> bool:
-    return any(np.may_share_memory(layout_of(array), layout_of(other)) for other in others)
+    return array.copy("K") if isinstance(array, np.ndarray) else array.compacted()

@@ -1,40 +1,92 @@
-"""Back ends: memory, local transforms and kernels. They know nothing of ranks."""
+"""What a back end provides: `Backend` for planning and arrays, and `Resources` for running one plan's steps."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from distfft.callbacks.expression import Expression
+from distfft.callbacks.expression import Expression, Node
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType
+from distfft.transport.communicator import Communicator
+from distfft.geometry.partition import Integers
 from distfft.geometry.strides import Order
+from distfft.planner.problem import Operation
 from distfft.planner.route import Route
-from distfft.planner.steps import Pass
+from distfft.planner.steps import Operand, Pass, Start
+
+if TYPE_CHECKING:
+    from distfft.runtime.executor import Executor
+    from distfft.runtime.report import Network
+    from distfft.runtime.specification import Capabilities, Links, PlanSpec
+
+# Runs one step, given what `Resources.bind` made of the call.
+Runner = Callable[[Any], object]
 
 
-@dataclass(frozen=True)
-class Binding:
-    """The caller's array at one port of a pass, and what is done to each element on its way."""
+class Call:
+    """One call's arrays and expressions, by the numbers of their operands. Either may be None."""
 
-    array: Any  # None for a pointwise step
-    expression: Expression | None
+    __slots__ = ("arrays", "closing", "expressions", "operands", "outputs", "signatures")
+
+    def __init__(
+        self,
+        operands: Sequence[Operand | None],
+        outputs: Sequence[int],
+        arrays: list[Any],
+        signatures: Hashable,
+        expressions: list[Expression | None],
+    ) -> None:
+        self.operands, self.outputs, self.arrays, self.expressions = operands, outputs, arrays, expressions
+        self.signatures = signatures  # of the arrays, or None once one has been replaced
+        self.closing: list[Callable[[], object]] = []  # runs after the last step
+
+    def replace(self, number: int, array: Any) -> None:
+        self.arrays[number], self.signatures = array, None
+
+
+class BoundMap(NamedTuple):
+    """A map that has an expression: its operand's number, and its nodes in terms of the pass's own indices."""
+
+    number: int
+    nodes: tuple[Node, ...]
+
+
+class BoundPass(NamedTuple):
+    """A pass with all that its code may depend on.
+
+    Of the arrays, that is only what `Backend.signature` covers. One whose type is not its port's is converted.
+    A C++ callback is the first or last map, and does the loading or storing itself.
+    """
+
+    step: Pass
+    body: tuple[Operation | BoundMap, ...]
+    numbers: Mapping[Operand, int]
+    arrays: Sequence[Any]
+    in_place: bool  # each line is stored where it was loaded
 
 
 class Backend(Protocol):
-    """What planning and the public interface need. How passes are prepared is between it and its executor."""
+    """A kind of hardware, with the choices that were made for a plan."""
 
     name: str
     engine_name: str
-    # Whether arrays keep C order without padding, rather than follow the lines of a pass.
+    # Whether stage buffers keep C order without padding.
     dense: bool
-    transports: tuple[str, ...]
     threads: int  # of the host, that share a pass
 
-    def another(self) -> "Backend":
-        """The same choices, with memory and plans of its own."""
+    def capabilities(self, devices: tuple[int, ...], transport: str, communicator: Communicator) -> "Capabilities":
+        """Finds what this rank brings to a plan, and raises if that will not do. Local."""
 
-    def legs(self, route: Route) -> Route:
-        """The route, regrouped into the passes that suit the hardware."""
+    def links(self, transport: str, node_of: Integers, ranks: Sequence["Capabilities"], why_unshared: str) -> "Links":
+        """Says how data gets between workers. It may add a reason of its own why they share no memory."""
+
+    def executor(self, spec: "PlanSpec", communicator: Communicator, own: "Capabilities") -> "Executor":
+        """Returns what runs the plan on this rank. Collective."""
+
+    def explain(self, spec: "PlanSpec", network: "Network") -> str:
+        """Describes a plan for a job that is not running."""
+
+    def stages(self, route: Route) -> Route:
+        """Regroups a route into the passes that suit the hardware."""
 
     def scratch_bytes(self, step: Pass) -> int:
         """The memory that a pass needs beside the arenas. Allocates nothing."""
@@ -43,18 +95,58 @@ class Backend(Protocol):
         """What the pass takes on the hardware that distfft was measured on."""
 
     def fusion(self, passes: Sequence[Pass], stages: int) -> str:
-        """How callbacks are applied in these forward passes, in words."""
+        """Says how callbacks are applied in these forward passes."""
 
     def device_count(self) -> int | None:
-        """None where device numbers are only labels."""
+        """The number of GPUs, or None where device numbers are only labels."""
 
-    def empty(self, shape: Shape, dtype: DType, order: Order, device: int) -> Any: ...
+    def empty(self, shape: Shape, dtype: DType, order: Order, device: int) -> Any:
+        """Allocates an array where this back end computes."""
 
     def adopt(self, given: Any) -> Any:
-        """A DeviceArray if `given` is on one of this back end's GPUs; otherwise `given` itself."""
+        """Returns a DeviceArray if `given` is on one of this back end's GPUs, and otherwise `given` itself."""
 
-    def signature(self, given: Any) -> Hashable:
-        """Equal for arrays that one prepared call can serve; None if there is no quick way to tell."""
+    def signature(self, array: Any) -> Hashable:
+        """All that checks and programs depend on in a host or device array: its type and layout, not its address."""
 
     def release(self) -> None:
-        """Frees scratch memory and vendor plans."""
+        """Frees the arrays that were kept for later results."""
+
+
+class Resources(Protocol):
+    """One schedule's memory and transport on this rank."""
+
+    spec: "PlanSpec"  # `allocate` may fall back to another
+
+    def allocate(self) -> None:
+        """Takes the plan's memory and opens its transport. Collective."""
+
+    def borrow(self, workspace: Any) -> None:
+        """Makes later calls work in these aligned bytes of the caller's."""
+
+    def stage(self, call: Call) -> None:
+        """Replaces the arrays and tables that kernels cannot use where they lie."""
+
+    def compile(self, bound: BoundPass) -> Runner:
+        """Builds a pass. The result must keep neither the arrays nor their addresses."""
+
+    def bind(self, call: Call) -> Any:
+        """Packs a call's addresses and numbers for the runners. It is the last thing that may fail before data moves."""
+
+    def start(self, step: Start) -> None:
+        """Posts a round of messages."""
+
+    def wait(self, step: Start) -> None:
+        """Completes a round of messages."""
+
+    def barrier(self) -> None:
+        """Waits until the workers that share this rank's memory have finished their earlier passes."""
+
+    def timings(self) -> dict[str, float]:
+        """The seconds of those phases of the last call that the host's clock does not show."""
+
+    def synchronize(self) -> None:
+        """Waits for the work that has been issued."""
+
+    def release(self) -> None:
+        """Frees the memory."""

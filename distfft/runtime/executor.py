@@ -1,69 +1,88 @@
-"""What executors share. They take memory at the first transform, so a plan that is only inspected costs none."""
+"""The executor, which runs a schedule's steps on any back end.
+
+A `Task` is one direction of a plan. For each combination of array types and callback structure it builds a program: a
+runner for each step. Addresses and numbers reach the runners only as arguments, so a program serves any such call.
+"""
 
 import itertools
-import time
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from time import perf_counter
+from typing import Any
 
+from distfft.callbacks.expression import Expression
+from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
-from distfft.geometry.strides import round_up
-from distfft.planner.steps import Arena, CallerBrick, Step, clipped
-from distfft.runtime.backend import Binding
+from distfft.planner.problem import Operation
+from distfft.planner.steps import Barrier, Direction, Operand, Pass, Start, Step
+from distfft.runtime import aliasing
+from distfft.runtime.backend import BoundMap, BoundPass, Call, Resources, Runner
+from distfft.runtime.four_step import Supplied, four_step_operands, in_folded_indices
 from distfft.runtime.report import report
 from distfft.runtime.specification import PlanSpec
-from distfft.transport.aborting import abort
 from distfft.transport.communicator import Communicator
 
-Bindings = dict[CallerBrick, Binding]
+# For each task. The oldest goes first.
+KEPT_PROGRAMS = 32
+
+# A call that is ready to run, and can no longer fail for a reason of its own.
+Prepared = Callable[[], None]
 
 
-class Action(NamedTuple):
-    phase: str | None  # under which the host's time for it is reported
-    run: Callable[[], object]
+class Executor:
+    """One schedule on this rank. It takes memory only in `make_ready`, so a plan that is only inspected costs none."""
 
-
-class Executor(ABC):
-    def __init__(self, spec: PlanSpec, communicator: Communicator) -> None:
-        """Collective."""
-        self.spec, self._communicator = spec, communicator
+    def __init__(self, resources: Resources, communicator: Communicator, device: int) -> None:
+        self.resources, self._communicator, self._device = resources, communicator, device
         self.remarks: list[str] = []
-        self._allocated = False
-        self._clipped: dict[tuple[bool, Shape], tuple[Step, ...]] = {}
-        self._seconds: list[tuple[str, float]] = []
+        self._ready = self._running = False
+        self._supplied: Supplied = {}
+        self._clock: tuple[Sequence[str], Sequence[float]] = (), ()
 
-    def is_ready(self, inverse: bool) -> bool:
-        return self._allocated
+    @property
+    def spec(self) -> PlanSpec:
+        return self.resources.spec
 
-    @abstractmethod
-    def make_ready(self, inverse: bool) -> None:
-        """Collective."""
+    def is_ready(self, direction: Direction) -> bool:
+        return self._ready
 
-    @abstractmethod
-    def prepare(self, inverse: bool, bindings: Bindings, upper: Shape) -> list[Action]:
-        """Local. Does all that can fail, and changes none of the caller's data. `bindings` must outlive the run.
+    def make_ready(self, direction: Direction) -> None:
+        """Allocates the plan's memory. Collective."""
+        self.resources.allocate()
+        if four_step := self.spec.four_step:
+            with self._communicator.check_collectively("preparing a long line"):
+                self._supplied = four_step_operands(four_step, self.spec.rank, self.spec.backend, self._device)
+                setup = Task(self, self.spec.schedule.setup, [], self._supplied).prepare([], (), [])
+            setup()
+        self._ready = True
 
-        `upper` is the space side's shape, in which batch axes may be shorter.
-        """
-
-    def prepare_filter(self, bindings: Bindings) -> list[Action]:
-        """Likewise, once ready for the forward transform."""
-        raise NotImplementedError
+    def task(self, direction: Direction, operands: Sequence[Operand | None], upper: Shape) -> "Task":
+        """Returns the task whose calls bring these operands. `upper` is the shape, with the batch perhaps shorter."""
+        return Task(self, self.spec.steps(direction, upper), operands, self._supplied)
 
     def borrow(self, workspace: Any) -> None:
-        """Local, once ready. Later calls work in these aligned bytes."""
-        raise NotImplementedError
+        self.resources.borrow(workspace)
 
-    def for_repeating(self, actions: list[Action], bindings: Bindings) -> list[Action] | None:
-        """The prepared call in a form that can run again on the same arrays, after its constants have changed."""
-        return None
+    def run(self, phases: Sequence[str], program: Sequence[Runner], arguments: Any, call: Call) -> None:
+        if self._running:
+            raise DistFFTError("a plan cannot be called from a signal handler that has interrupted it")
+        try:
+            self._running, stamps = True, [perf_counter()]
+            for runner in program:
+                runner(arguments)
+                stamps.append(perf_counter())
+            for action in call.closing:
+                action()
+        finally:
+            self._running = False
+        self._clock = phases, stamps
 
-    @abstractmethod
-    def release(self) -> None: ...
-
-    def synchronize(self) -> None:  # noqa: B027  (the host's work is done when it returns)
-        """Waits for the work that has been issued."""
+    def timings(self) -> dict[str, float]:
+        seconds: dict[str, float] = defaultdict(float)
+        for phase, (start, stop) in zip(self._clock[0], itertools.pairwise(self._clock[1]), strict=True):
+            seconds[phase] += stop - start
+        return dict(seconds) | self.resources.timings()
 
     def explain(self) -> str:
         return "\n".join([report(self.spec), *self.remarks])
@@ -74,38 +93,81 @@ class Executor(ABC):
 
     @property
     def gathers(self) -> str | None:
-        """Why data that the caller has spread comes together on one worker."""
+        """Why data that the caller has spread comes together on one worker, if it does."""
         return "only the one axis of a plain transform can be split" if self.spec.gathers else None
 
-    def run(self, actions: Sequence[Action]) -> None:
-        self._seconds = []
-        try:
-            for phase, action in actions:
-                began = time.perf_counter()
-                action()
-                if phase:
-                    self._seconds.append((phase, time.perf_counter() - began))
-        except BaseException as error:
-            if self._communicator.size > 1:
-                abort(self._communicator.rank, error)
-            raise
+    def synchronize(self) -> None:
+        self.resources.synchronize()
 
-    def timings(self) -> dict[str, float]:
-        phases: dict[str, float] = defaultdict(float)
-        for phase, seconds in self._seconds:
-            phases[phase] += seconds
-        return dict(phases)
-
-    def _steps(self, inverse: bool, upper: Shape | None = None) -> tuple[Step, ...]:
-        steps = self.spec.schedule.inverse if inverse else self.spec.schedule.forward
-        if upper is None or upper == self.spec.problem.shape:
-            return steps
-        if (inverse, upper) not in self._clipped:
-            self._clipped[inverse, upper] = clipped(steps, upper)
-        return self._clipped[inverse, upper]
+    def release(self) -> None:
+        self._supplied = {}
+        self.resources.release()
 
 
-def end_to_end(arenas: Mapping[Arena, int]) -> tuple[dict[Arena, int], int]:
-    """Each arena's offset in one stretch of memory, and the size of that."""
-    offsets = list(itertools.accumulate(map(round_up, arenas.values()), initial=0))
-    return dict(zip(arenas, offsets, strict=False)), offsets[-1]
+class Task:
+    """A list of steps, and the programs that have been built for it."""
+
+    def __init__(
+        self, executor: Executor, steps: Sequence[Step], operands: Sequence[Operand | None], supplied: Supplied
+    ) -> None:
+        self._executor, self._resources, self._steps = executor, executor.resources, steps
+        self._phases = list(map(_phase, steps))
+        passes = [step for step in steps if isinstance(step, Pass)]
+        named = {operand for step in passes for operand in step.operands}
+        own = {operand: values for operand, values in supplied.items() if operand in named}
+        self._operands = [operand if operand in named else None for operand in operands] + list(own)
+        self._own_arrays, self._own_expressions = ([values[part] for values in own.values()] for part in (0, 1))
+        self._numbers = {operand: number for number, operand in enumerate(self._operands) if operand}
+        written = {port.memory for step in passes for port in step.outputs if isinstance(port.memory, Operand)}
+        self._outputs = sorted(self._numbers[operand] for operand in written)
+        self._hazards = aliasing.hazards(passes, self._numbers)
+        self._programs: dict[Hashable, list[Runner]] = {}
+
+    def prepare(self, arrays: list[Any], signatures: Hashable, expressions: list[Expression | None]) -> Prepared:
+        """Does all that can fail, and changes none of the caller's data. Local.
+
+        The lists have an entry for each operand, and `signatures` are the back end's for the arrays.
+        """
+        resources = self._resources
+        call = Call(
+            self._operands, self._outputs, arrays + self._own_arrays, signatures, expressions + self._own_expressions
+        )
+        resources.stage(call)
+        in_place = aliasing.protect_inputs(call, self._hazards) if self._hazards else ()
+        structure = None
+        if any(call.expressions):
+            aliasing.protect_tables(call)
+            structure = tuple([each and tuple(each.nodes) for each in call.expressions])
+        if call.signatures is None:
+            signature = resources.spec.backend.signature
+            call.signatures = tuple([None if each is None else signature(each) for each in call.arrays])
+        key = call.signatures, structure, in_place
+        program = self._programs.get(key)
+        if program is None:
+            program = self._programs[key] = [self._runner(step, call, in_place) for step in self._steps]
+            if len(self._programs) > KEPT_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+        return partial(self._executor.run, self._phases, program, resources.bind(call), call)
+
+    def _runner(self, step: Step, call: Call, in_place: Sequence[int]) -> Runner:
+        resources = self._resources
+        if isinstance(step, Pass):
+            sources = (self._numbers[port.memory] for port in step.inputs if isinstance(port.memory, Operand))
+            overwrites = step.in_place or any(number in in_place for number in sources)
+            return resources.compile(BoundPass(step, tuple(self._body(step, call)), self._numbers, call.arrays, overwrites))
+        if isinstance(step, Barrier):
+            return lambda _: resources.barrier()
+        if isinstance(step, Start):
+            return lambda _: resources.start(step)
+        return lambda _: resources.wait(step.start)
+
+    def _body(self, step: Pass, call: Call) -> Iterator[Operation | BoundMap]:
+        for item in step.body:
+            if isinstance(item, Operation):
+                yield item
+            elif (number := self._numbers.get(item.operand)) is not None and (found := call.expressions[number]):
+                yield BoundMap(number, in_folded_indices(found.nodes, item.folding))
+
+
+def _phase(step: Step) -> str:
+    return f"stage {step.stage + 1}" if isinstance(step, Pass) else "barriers" if isinstance(step, Barrier) else "messages"

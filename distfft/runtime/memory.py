@@ -1,24 +1,41 @@
-"""Host arrays that start on a cache line, which vector loads and streaming stores need for full speed."""
+"""Allocates host memory, and views the bytes of an array that is on the host or on a device."""
 
+import ctypes
+import itertools
 import mmap
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from distfft.callbacks.tables import host_address
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import CACHE_LINE, Order, lay_out, round_up
+from distfft.planner.steps import Arena
 
 HUGE_PAGE = 2**21
 HUGE_FROM = 2**17
+# Aligning a smaller array takes longer than it saves.
+ALIGNED_FROM = 2**13
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Bytes that start on a cache line, which vector loads and streaming stores need for full speed."""
     memory = np.empty(size + CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % CACHE_LINE
+    start = -host_address(memory) % CACHE_LINE
     return memory[start : start + size]
+
+
+def aligned_empty(shape: Shape, dtype: DType, order: Order) -> NDArray[Any]:
+    strides, size = lay_out(shape, order, dtype.itemsize, pad=False)
+    if size < ALIGNED_FROM:
+        return np.ndarray(shape, dtype, None, 0, strides if size else None)
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -host_address(memory) % CACHE_LINE, strides)
 
 
 def workspace_memory(size: int) -> NDArray[np.uint8]:
@@ -29,9 +46,45 @@ def workspace_memory(size: int) -> NDArray[np.uint8]:
     with suppress(OSError):  # a kernel without them
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(mapping, np.uint8)
-    return memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+    return memory[-host_address(memory) % HUGE_PAGE :][:size]
 
 
-def aligned_empty(shape: Shape, dtype: DType, order: Order) -> NDArray[Any]:
-    strides, size = lay_out(shape, order, dtype.itemsize, pad=False)
-    return np.ndarray(shape, dtype, aligned_bytes(size), 0, strides) if size else np.empty(shape, dtype)
+def end_to_end(arenas: Mapping[Arena, int]) -> tuple[dict[Arena, int], int]:
+    """Returns each arena's offset in one stretch of memory, and the size of that."""
+    offsets = list(itertools.accumulate(map(round_up, arenas.values()), initial=0))
+    return dict(zip(arenas, offsets, strict=False)), offsets[-1]
+
+
+def layout_of(array: Any) -> NDArray[Any]:
+    """A NumPy array with the same addresses, for questions of overlap. That of a device array must not be read."""
+    return array if isinstance(array, np.ndarray) else array.layout
+
+
+def address_of(array: Any) -> int:
+    return host_address(layout_of(array))
+
+
+def span_of(array: Any) -> Any:
+    """The bytes from an array's lowest address to its highest."""
+    layout = layout_of(array)
+    start, end = byte_bounds(layout) if array.size else (address_of(array),) * 2
+    if array is not layout:
+        return array.reinterpreted(start, (end - start,), np.dtype(np.uint8), (1,))
+    memory = (ctypes.c_uint8 * (end - start)).from_address(start)
+    vars(memory)["owner"] = array
+    span = np.frombuffer(memoryview(memory), np.uint8)
+    span.flags.writeable = layout.flags.writeable
+    return span
+
+
+def laid_over(span: Any, shape: Shape, dtype: DType, strides: Shape, offset: int = 0) -> Any:
+    """An array over those bytes."""
+    if not isinstance(span, np.ndarray):
+        return span.reinterpreted(span.address + offset, shape, dtype, strides)
+    return np.ndarray(shape, dtype, span, offset, strides) if 0 not in shape else np.empty(shape, dtype)
+
+
+def twin(array: Any, span: Any) -> Any:
+    """The array as it lies in a copy of its span."""
+    offset = address_of(array) - byte_bounds(layout_of(array))[0]
+    return laid_over(span, array.shape, array.dtype, array.strides, offset)

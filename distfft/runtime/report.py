@@ -1,4 +1,4 @@
-"""The text of `explain`."""
+"""The text of `explain`: a plan's stages, traffic and memory, and its predicted time."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,20 +11,32 @@ from distfft.geometry.dtypes import name_of
 from distfft.geometry.partition import Partition
 from distfft.planner.delivery import Delivery
 from distfft.planner.problem import Topology
-from distfft.planner.route import Stage
+from distfft.planner.route import Route, Stage
 from distfft.planner.steps import Pass, Start, Wait
 from distfft.runtime.specification import PlanSpec
 
 
-def report(spec: PlanSpec, workspace_bytes: int = 0) -> str:
+def report(spec: PlanSpec) -> str:
+    if four_step := spec.four_step:
+        factors = four_step.factors
+        how = f"as a convolution of length {factors.length}, there and back, " * four_step.is_padded
+        length = spec.problem.shape[factors.axis]
+        title = f"a line of {length} stays spread, {how}folded to {factors.rows} x {factors.columns}:"
+        return f"{title}\n{_report(spec, spec.stages[:1])}"
+    return _report(spec, spec.stages)
+
+
+def _report(spec: PlanSpec, routes: Sequence[Route]) -> str:
     passes = [step for step in spec.schedule.forward if isinstance(step, Pass)]
     stages = [
         "; ".join(
-            f"field {field}, " * (len(legs) > 1) + _stage(leg, spec.topology) for field, leg in enumerate(legs) if leg
+            f"field {field}, " * (len(fields) > 1) + _stage(stage, spec.topology)
+            for field, stage in enumerate(fields)
+            if stage
         )
-        for legs in itertools.zip_longest(*spec.legs)
+        for fields in itertools.zip_longest(*routes)
     ]
-    return compose([spec], stages, workspace_bytes or spec.workspace_bytes, spec.backend.fusion(passes, len(stages)))
+    return compose([spec], stages, spec.workspace_bytes, spec.backend.fusion(passes, len(stages)))
 
 
 def compose(parts: Sequence[PlanSpec], stages: Sequence[str], workspace_bytes: int, callbacks: str) -> str:
@@ -73,15 +85,15 @@ def _delivery(delivery: Delivery) -> str:
     )
 
 
-def _stage(leg: Stage, topology: Topology) -> str:
+def _stage(stage: Stage, topology: Topology) -> str:
     work = (
         ", ".join(
             f"{operation.kind} along axis {operation.axis}" + f" to {operation.modes} modes" * operation.truncates
-            for operation in leg.operations
+            for operation in stage.operations
         )
         or "copy"
     )
-    return f"{work}{', twiddles' * leg.twiddled}: {bricks_text(leg.before, topology)}"
+    return f"{work}{', twiddles' * stage.twiddled}: {bricks_text(stage.before, topology)}"
 
 
 def bricks_text(boxes: Partition, topology: Topology) -> str:
@@ -93,7 +105,7 @@ def bricks_text(boxes: Partition, topology: Topology) -> str:
 
 
 def _bytes_in_neighbours(step: Pass) -> Iterator[int]:
-    for port in step.source, step.target:
+    for port in step.inputs + step.outputs:
         for segment in port.memory if isinstance(port.memory, tuple) else ():
             if segment.arena.owner != step.worker:
                 yield segment.box.volume * port.stored.itemsize
@@ -113,12 +125,18 @@ class Network(NamedTuple):
     latency: float  # seconds per message
 
 
+def report_with_forecast(spec: PlanSpec, network: Network) -> str:
+    embedded = spec.four_step and spec.four_step.is_embedded
+    return report(spec) if embedded else f"{report(spec)}\n{forecast(spec, network)}"
+
+
 def forecast(spec: PlanSpec, network: Network) -> str:
-    at_home = spec.node_of == spec.node_of[spec.rank]
-    neighbours = int(np.count_nonzero(at_home))
+    """Predicts a transform's time by playing one rank's steps. Its peers are taken to do as it does, when it does."""
+    on_node = spec.node_of == spec.node_of[spec.rank]
+    neighbours = int(np.count_nonzero(on_node))
     latency = network.latency
     if spec.delivery.combined:
-        # The bytes are the same, but one courier's share of them does not stand for its node's.
+        # The bytes are the same, but one gateway's share of them does not stand for its node's.
         spec, latency = (
             replace(spec, choices=spec.choices._replace(combined=False)),
             latency / neighbours**2,
@@ -131,7 +149,7 @@ def forecast(spec: PlanSpec, network: Network) -> str:
             seconds = spec.backend.usual_seconds(step)
             now, computing = now + seconds, computing + seconds
         elif isinstance(step, Start) and step.sends:
-            sizes = [each.size for each in step.sends if not at_home[spec.topology.rank_of(each.peer)]]
+            sizes = [each.size for each in step.sends if not on_node[spec.topology.rank_of(each.peer)]]
             seconds = sum(sizes) * neighbours / network.bandwidth + len(sizes) * latency
             link_free, carrying = max(link_free, now) + seconds, carrying + seconds
             departures.setdefault(step.stage, []).append(link_free)

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ from distfft.planner.delivery import Delivery, stays, usual_delivery
 from distfft.planner.problem import Problem, Topology
 from distfft.planner.route import Route, find_route
 from distfft.planner.schedule import Schedule, build_schedule
-from distfft.planner.steps import Pass, Start
+from distfft.planner.steps import Direction, Pass, Start, Step, clipped
+from distfft.planner.four_step import FourStep
+from distfft.geometry.box import Box, Shape
 from distfft.runtime.backend import Backend
 
 WORKSPACE_ALIGNMENT = 256
@@ -30,6 +32,16 @@ class Links:
     must_share: bool = False
 
 
+class Capabilities(NamedTuple):
+    """What one rank brings to a plan."""
+
+    devices: tuple[int, ...] = (0,)
+    location: str = ""  # of its first device
+    gpu_aware_mpi: bool = False
+    nccl: bool = False
+    numa_domain: int = -1
+
+
 class Choices(NamedTuple):
     """What tuning may change. None leaves it to the usual rule."""
 
@@ -41,6 +53,8 @@ class Choices(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PlanSpec:
+    """The problem, its routes and the machine, from which the schedule follows."""
+
     problem: Problem
     routes: tuple[Route, ...]  # by field
     topology: Topology
@@ -52,6 +66,13 @@ class PlanSpec:
     single_on_wire: bool = False
     choices: Choices = Choices()  # noqa: RUF009
     overlap_pays: bool = True
+    auxiliary: bool = False  # its steps are run as they are, for a filter or a halo
+
+    @cached_property
+    def four_step(self) -> FourStep | None:
+        """How a long line stays spread, if this is one."""
+        suitable = len(self.routes) == 1 and not self.topology.further and not self.borrows
+        return FourStep.of(self.problem, self.routes[0], self.topology) if suitable and not self.auxiliary else None
 
     @cached_property
     def nodes(self) -> int:
@@ -61,23 +82,38 @@ class PlanSpec:
     def delivery(self) -> Delivery:
         if self.topology.groups == 1:
             return Delivery()
-        moves = any(not stays(*legs) for route in self.legs for legs in itertools.pairwise(route))
-        narrow = self.single_on_wire and moves and self.problem.spectrum_dtype.itemsize == 16
+        moves = any(not stays(*stages) for route in self.stages for stages in itertools.pairwise(route))
+        narrow = self.single_on_wire and moves and not self.four_step and self.problem.spectrum_dtype.itemsize == 16
         if self.backend.dense:
             return Delivery(narrow=narrow)
         # Within a node the cores themselves move the messages, so there is nothing to overlap.
-        usual = usual_delivery(self.legs, self.topology) if self.nodes > 1 else Delivery()
+        usual = usual_delivery(self.stages, self.topology) if self.nodes > 1 else Delivery()
         combined = usual.combined if self.choices.combined is None else self.choices.combined
         chunks = self.choices.chunks or (usual.chunks if self.overlap_pays else 1)
         return Delivery(1 if combined else chunks, combined, narrow)
 
     @cached_property
-    def legs(self) -> list[Route]:
-        return [self.backend.legs(route) for route in self.routes]
+    def stages(self) -> list[Route]:
+        return [self.backend.stages(route) for route in (self.four_step or self).routes]
 
     @cached_property
     def schedule(self) -> Schedule:
-        return build_schedule(self.legs, self.topology, self.rank, dense=self.backend.dense, delivery=self.delivery)
+        build = partial(build_schedule, topology=self.topology, rank=self.rank, dense=self.backend.dense, delivery=self.delivery)
+        if self.four_step:
+            return self.four_step.schedule(lambda number: build([self.stages[number]], first_field=number))
+        return build(self.stages)
+
+    def steps(self, direction: Direction, upper: Shape) -> tuple[Step, ...]:
+        """`upper` is the space side's shape, in which batch axes may be shorter. The spectrum is nowhere longer."""
+        steps: tuple[Step, ...] = getattr(self.schedule, direction)
+
+        def limit_for(step: Pass) -> Box:
+            if self.four_step and len(step.inputs[0].box.shape) > len(upper):
+                factors = self.four_step.factors
+                return Box.whole(factors.with_axis_as(upper, factors.rows, factors.columns))
+            return Box.whole(upper)
+
+        return steps if upper == self.problem.shape else clipped(steps, limit_for)
 
     @property
     def shares(self) -> bool:
@@ -106,24 +142,25 @@ class PlanSpec:
             if isinstance(step, Pass):
                 scratch |= Counter({step.worker: self.backend.scratch_bytes(step)})
         slack = WORKSPACE_ALIGNMENT * (len(self.schedule.arenas) + 2) * self.borrows
-        return self.arena_bytes + scratch.total() + self.packing_bytes.total() + slack
+        buffers = self.four_step.buffer_bytes(self.rank) if self.four_step else 0
+        return self.arena_bytes + buffers + scratch.total() + self.packing_bytes.total() + slack
 
     @property
     def gathers(self) -> bool:
         """Whether data that the caller has spread comes together on one worker."""
-        return any(
-            route[0].before.busy_ranks > 1 and leg.before.busy_ranks == 1
+        return not self.four_step and any(
+            route[0].before.busy_ranks > 1 and stage.before.busy_ranks == 1
             for route in self.routes
-            for leg in route[1:-1]
+            for stage in route[1:-1]
         )
 
     def unshared(self, why: str) -> "PlanSpec":
         """The same two sides, with all data moving by messages."""
         topology = Topology.unshared(self.topology.ranks, self.topology.further)
-        # A route that only moves data, or takes a long line in halves, does not depend on who shares.
+        # A route that only moves data does not depend on who shares.
         routes = tuple(
             find_route(self.problem, route[0].before, route[-1].after, topology)
-            if any(leg.operations for leg in route) and not any(leg.twiddled for leg in route)
+            if any(stage.operations for stage in route)
             else route
             for route in self.routes
         )

@@ -1,15 +1,13 @@
 """Messages that travel while the passes run.
 
-Most MPI libraries move a message on only while they are called, so the compiled loop calls `poll`. A large message
+Most MPI libraries move a message on only while they are called, so the passes call `test` as they go. A large message
 also waits for the receiver's answer, which queues behind all that the receiver is sending; the link then carries one
 direction at a time. So messages go in slices, and only a few to each peer are under way.
 """
 
-import ctypes
 import math
-import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from distfft.transport.messages import Region, post
@@ -19,7 +17,7 @@ SLICE_BYTES, SLICES_UNDER_WAY = 2**18, 2
 
 
 class Progress:
-    """Each batch of messages has a key."""
+    """Rounds of messages that are under way, each known by a key."""
 
     def __init__(self, comm: Any) -> None:
         self._comm = comm
@@ -27,9 +25,6 @@ class Progress:
         self._queues: dict[int, deque[tuple[Hashable, Region]]] = defaultdict(deque)  # by peer
         self._leaving: list[tuple[Any, Hashable, int]] = []
         self._unsent: Counter[Hashable] = Counter()
-        self._failure: BaseException | None = None
-        self._function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(_weakly(self))
-        self.poll = ctypes.cast(self._function, ctypes.c_void_p).value or 0
 
     def start(self, key: Hashable, sends: Iterable[Region], receives: Iterable[Region]) -> None:
         self._arriving[key] = [post(self._comm.Irecv, part) for region in receives for part in sliced(region)]
@@ -37,19 +32,17 @@ class Progress:
             for part in sliced(region):
                 self._queues[part.peer].append((key, part))
                 self._unsent[key] += 1
-        self._advance()
+        self.test()
 
-    def finish(self, key: Hashable) -> None:
+    def wait(self, key: Hashable) -> None:
         def done() -> bool:
-            self._advance()
+            self.test()
             return not self._unsent[key] and mpi().Request.Testall(self._arriving[key])
 
-        if self._failure:
-            raise self._failure
         wait_until(done)
         del self._arriving[key], self._unsent[key]
 
-    def _advance(self) -> None:
+    def test(self) -> None:
         if not self._leaving and self._arriving:
             self._comm.Iprobe(tag=0)
         for number in sorted(mpi().Request.Testsome([each[0] for each in self._leaving]) or (), reverse=True):
@@ -62,19 +55,6 @@ class Progress:
                 self._leaving.append((post(self._comm.Isend, part), key, peer))
             if not queue:
                 del self._queues[peer]
-
-
-def _weakly(progress: Progress) -> Callable[[int], int]:
-    reference = weakref.proxy(progress)
-
-    def poll(_: int) -> int:
-        try:
-            reference._advance()
-        except BaseException as error:  # ctypes would print it and carry on
-            reference._failure = error
-        return 0
-
-    return poll
 
 
 def sliced(region: Region) -> Iterator[Region]:

@@ -26,7 +26,7 @@ from distfft.planner.layouts import default_partition
 from distfft.planner.problem import Problem, Topology
 from distfft.planner.route import find_route
 from distfft.planner.schedule import build_schedule
-from distfft.planner.steps import Barrier, CallerBrick, Pass, Start, Wait
+from distfft.planner.steps import Barrier, Operand, Pass, Start, Wait
 
 COMPLEX = np.dtype(complex)
 
@@ -96,7 +96,7 @@ class Machine:
         return np.ndarray(shape, np.uint8, self.arenas[message.arena], message.offset, strides)
 
     def parts(self, rank, port, wholes):
-        if isinstance(port.memory, CallerBrick):
+        if isinstance(port.memory, Operand):
             yield ..., wholes[port.memory.field][port.box.slices]
             return
         assert sum(segment.box.volume for segment in port.memory) == port.box.volume
@@ -176,12 +176,12 @@ def route_of(shape, ranks, *, axes=None, counts=None, free=False, group=None, dt
 
 
 def test_slabs_take_planes_then_lines_and_a_free_spectrum_saves_the_copy():
-    assert [leg.axes for leg in route_of((256, 256, 256), 2)[0]] == [(2, 1), (0,), ()]
-    assert [leg.axes for leg in route_of((256, 256, 256), 2, free=True)[0]] == [(2, 1), (0,)]
+    assert [stage.axes for stage in route_of((256, 256, 256), 2)[0]] == [(2, 1), (0,), ()]
+    assert [stage.axes for stage in route_of((256, 256, 256), 2, free=True)[0]] == [(2, 1), (0,)]
 
 
 def test_planes_too_large_for_the_cache_need_no_extra_pass():
-    assert [leg.axes for leg in route_of((1024, 1024, 1024), 8)[0]] == [(2,), (0,), (1,)]
+    assert [stage.axes for stage in route_of((1024, 1024, 1024), 8)[0]] == [(2,), (0,), (1,)]
 
 
 def test_a_batch_split_exchanges_nothing():

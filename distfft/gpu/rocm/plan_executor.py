@@ -17,7 +17,7 @@ from distfft.gpu.rocm.plan_spec import RocfftPlanSpec
 from distfft.gpu.rocm.rocfft import rocfft
 from distfft.gpu.staging import Staging
 from distfft.gpu.transports import GPU_AWARE_MPI
-from distfft.planner.steps import SIDES, CallerBrick, SideName
+from distfft.planner.steps import SIDES, Operand, SideName
 from distfft.runtime.backend import Binding
 from distfft.runtime.executor import Action, Bindings, Executor
 from distfft.runtime.specification import PlanSpec
@@ -157,7 +157,7 @@ class RocfftExecutor(Executor):
             }
             inner = SIDES[name == "space"]  # to that schedule, rocFFT's bricks are the other side
             own |= {
-                CallerBrick(inner, worker, 0, 0): Binding(each.array, None)
+                Operand(inner, worker, 0, 0): Binding(each.array, None)
                 for worker, each in self._buffers[name].items()
             }
             return self._sides[name].actions(inverse, own, upper)

@@ -1,0 +1,195 @@
+"""This rank's bricks on one side of a plan, and the checks on the caller's arrays for them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distfft.api.arrays import Planar, as_input, as_output, check_device, check_input, check_output, planes_of
+from distfft.callbacks.expression import Place
+from distfft.errors import DistFFTError
+from distfft.geometry.box import Box, Shape
+from distfft.geometry.dtypes import computed_as, part_of
+from distfft.geometry.partition import Partition
+from distfft.geometry.strides import Order
+from distfft.planner.steps import Operand, SideName
+from distfft.runtime.executor import Executor
+from distfft.runtime.specification import Capabilities, PlanSpec
+from distfft.transport.communicator import Communicator
+
+
+class Context(NamedTuple):
+    """Where a plan runs: what its sides, and anything made from them, need of it."""
+
+    name: str
+    spec: PlanSpec
+    communicator: Communicator
+    capabilities: Capabilities
+    timeout: float
+
+    def call(self, name: str) -> AbstractContextManager[None]:
+        return self.communicator.call(name, self.timeout)
+
+    def check_collectively(self, name: str) -> AbstractContextManager[None]:
+        return self.communicator.check_collectively(name, self.timeout)
+
+    def executor(self, spec: PlanSpec) -> Executor:
+        """Returns an executor for other steps on the same ranks and devices. Collective."""
+        return spec.backend.executor(replace(spec, auxiliary=True), self.communicator, self.capabilities)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All ranks' boxes for one field on one side, and how this rank holds its own."""
+
+    partition: Partition
+    devices: tuple[int, ...]
+    workers: tuple[int, ...]
+    listed: bool  # the caller gives and gets lists of arrays
+    order: Order
+    free: bool = False  # the route chose it
+
+
+class LocalBrick(NamedTuple):
+    place: Place
+    device: int
+    order: Order
+    operand: Operand | None  # how the schedule names it, unless it is empty
+    uid: int
+    label: str  # its place in the caller's nested lists, such as "[0][2]"
+
+    @property
+    def box(self) -> Box:
+        return self.place.box
+
+
+class LocalSide:
+    """The bricks of all fields in one flat list, which the caller nests by field and by brick."""
+
+    def __init__(
+        self, name: SideName, context: Context, layouts: Sequence[Layout], has_fields: bool, bricks: Sequence[LocalBrick]
+    ) -> None:
+        self.name, self.context, self.layouts, self.has_fields, self.bricks = name, context, layouts, has_fields, bricks
+        problem, self.backend = context.spec.problem, context.spec.backend
+        self.shape = layouts[0].partition.shape
+        self.dtype = problem.stored(problem.dtype if name == "space" else problem.spectrum_dtype)
+        self.title = f"the {name} of {context.name}"
+        self.is_single = not has_fields and not layouts[0].listed
+        self.placed = [(brick.box, brick.device) for brick in bricks]
+
+    @classmethod
+    def of(
+        cls, name: SideName, context: Context, layouts: Sequence[Layout], has_fields: bool, first_uid: int
+    ) -> "LocalSide":
+        shape, total = layouts[0].partition.shape, sum(len(layout.devices) for layout in layouts)
+        negative_from, bricks = context.spec.problem.negative_from(name == "spectrum"), list[LocalBrick]()
+        for field, layout in enumerate(layouts):
+            counts: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+            boxes = layout.partition.boxes_of(context.spec.rank)
+            for number, (box, device, worker) in enumerate(zip(boxes, layout.devices, layout.workers, strict=True)):
+                operand = Operand(name, worker, field, next(counts[worker])) if box.volume else None
+                place = Place(box, len(bricks), total, shape, negative_from)
+                label = f"[{field}]" * has_fields + f"[{number}]" * layout.listed
+                bricks.append(LocalBrick(place, device, layout.order, operand, first_uid + len(bricks), label))
+        return cls(name, context, layouts, has_fields, bricks)
+
+    def fields(self) -> list["LocalSide"]:
+        bricks = iter(self.bricks)
+        return [
+            LocalSide(self.name, self.context, [layout], False, list(itertools.islice(bricks, len(layout.devices))))
+            for layout in self.layouts
+        ]
+
+    def clipped(self, upper: Shape) -> "LocalSide":
+        """The side as a transform of a shorter batch sees it."""
+        bricks = [brick._replace(place=replace(brick.place, box=brick.box & Box.whole(upper))) for brick in self.bricks]
+        return LocalSide(self.name, self.context, self.layouts, self.has_fields, bricks)
+
+    def flat(self, name: str, given: Any) -> list[Any]:
+        """Returns what the caller gave for each brick."""
+        if self.is_single:
+            return [given]
+        fields = self.by_field(name, given) if self.has_fields else [given]
+        return [
+            entry
+            for field, (layout, each) in enumerate(zip(self.layouts, fields, strict=True))
+            for entry in (
+                _listed(name + f"[{field}]" * self.has_fields, each, len(layout.devices), "brick")
+                if layout.listed
+                else [each]
+            )
+        ]
+
+    def by_field(self, name: str, given: Any) -> Sequence[Any]:
+        return _listed(name, given, len(self.layouts), "field")
+
+    def nested(self, entries: Sequence[Any]) -> Any:
+        """The opposite of `flat`."""
+        if self.is_single:
+            return entries[0]
+        rest = iter(entries)
+        fields = [list(itertools.islice(rest, len(each.devices))) if each.listed else next(rest) for each in self.layouts]
+        return fields if self.has_fields else fields[0]
+
+    def each(self, make: Callable[[LocalBrick], Any]) -> Any:
+        return self.nested(list(map(make, self.bricks)))
+
+    def new_array(self, brick: LocalBrick, shape: Shape | None = None, dtype: Any = None) -> Any:
+        return self.backend.empty(shape or brick.box.shape, self.dtype if dtype is None else dtype, brick.order, brick.device)
+
+    def arrays(self, name: str, given: Any, splits: list[Callable[[], None]] | None = None) -> list[Any]:
+        """Returns a host or device array for each brick, not yet checked. They are outputs if `splits` is given.
+
+        Planar data passes through an interleaved array, and `splits` gets what must then copy an output back.
+        """
+        arrays = self.flat(name, given)
+        for number, entry in enumerate(arrays):
+            if type(entry) is not np.ndarray or not entry.dtype.isnative:
+                label = name + self.bricks[number].label
+                if isinstance(entry, Planar):
+                    arrays[number] = self._interleaved(label, entry, self.bricks[number], splits)
+                else:
+                    arrays[number] = (as_input if splits is None else as_output)(label, self.backend.adopt(entry))
+        return arrays
+
+    def check(self, name: str, arrays: Sequence[Any], *, writing: bool, any_type: Sequence[int] = ()) -> None:
+        """Checks all that an array's signature covers. On the devices in `any_type`, an input may have any type."""
+        for brick, array in zip(self.bricks, arrays, strict=True):
+            label, shape = name + brick.label, brick.box.shape
+            if array.shape == self.shape != shape:
+                raise DistFFTError(
+                    f"{label} is the whole array, but this rank holds only {brick.box} of it, of shape {shape}; "
+                    f"pass whole[fft.{self.name}.slices], or use fft.{self.name}.scatter"
+                )
+            check_device(label, array, brick.device)
+            if writing:
+                check_output(label, array, shape, self.dtype)
+            else:
+                check_input(label, array, shape, None if brick.device in any_type else self.dtype)
+
+    def _interleaved(self, label: str, planar: Planar, brick: LocalBrick, splits: list[Any] | None) -> Any:
+        if computed_as(self.dtype).kind != "c":
+            raise DistFFTError(f"{label} is planar, but the {self.name} side is real")
+        convert, check = (as_input, check_input) if splits is None else (as_output, check_output)
+        array = self.new_array(brick)
+        for name, part in zip(("real", "imag"), planes_of(array), strict=True):
+            plane = convert(f"{label}.{name}", self.backend.adopt(getattr(planar, name)))
+            check_device(f"{label}.{name}", plane, brick.device)
+            check(f"{label}.{name}", plane, brick.box.shape, part_of(self.dtype))
+            if splits is None:
+                part[...] = plane
+            else:
+                splits.append(partial(plane.__setitem__, ..., part))
+        return array
+
+
+def _listed(name: str, given: Any, count: int, noun: str) -> Sequence[Any]:
+    if not isinstance(given, list | tuple) or len(given) != count:
+        got = f"{len(given)} entries" if isinstance(given, list | tuple) else f"type {type(given).__name__}"
+        raise DistFFTError(f"{name} must be a list of {count} entries, one per {noun}, but has {got}")
+    return given

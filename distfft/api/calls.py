@@ -1,0 +1,173 @@
+"""The local part of a call: it checks the caller's arrays, traces the callbacks, and hands both to the executor."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from distfft.api.arrays import Planar, check_addressable, check_disjoint
+from distfft.api.bricks import LocalBrick, LocalSide
+from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
+from distfft.callbacks.device_map import DeviceCallbacks, callback_map
+from distfft.callbacks.expression import Expression, Place
+from distfft.callbacks.forms import Function
+from distfft.callbacks.tracing import trace
+from distfft.errors import CallbackError
+from distfft.geometry.box import Box, Shape
+from distfft.geometry.dtypes import computed_as
+from distfft.planner.steps import Direction, Operand
+from distfft.runtime.executor import Executor, Prepared
+
+CallbackMap = Mapping[int, DeviceCallbacks]
+KEPT_SIGNATURES = 64
+_NO_CALLBACKS = DeviceCallbacks()
+_PLANAR_REFUSAL = "callbacks cannot be used with planar data, as in rocFFT"
+
+
+class Transform:
+    """One direction of a plan, from the bricks of one side to those of another."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        direction: Direction,
+        source: LocalSide,
+        target: LocalSide,
+        upper: Shape,
+        further: Sequence[Operand] = (),
+    ) -> None:
+        """`further` operands have an expression but no array."""
+        self.source, self.target, self._backend = source, target, source.backend
+        self._norm_factor = executor.spec.problem.norm_factor(inverse=direction != "forward")
+        role = "result" if direction == "filter" else target.name
+        outputs = [brick.operand and replace(brick.operand, role=role) for brick in target.bricks]
+        self._task = executor.task(direction, [*(brick.operand for brick in source.bricks), *outputs, *further], upper)
+        self._checked: set[Hashable] = set()
+        self._plain: tuple[float, list[Expression | None]] | None = None
+
+    def prepare(
+        self, x: Any, out: Any, scale: float, load: Any, store: Any, further: Sequence[Expression | None] = ()
+    ) -> Prepared:
+        """Does all that can fail on this rank, and changes none of the caller's data."""
+        source, target, splits = self.source, self.target, list[Callable[[], None]]()
+        outputs = target.arrays("out", out, splits)
+        inputs = source.arrays("x", x)
+        arrays = inputs + outputs
+        signatures = tuple(map(self._backend.signature, arrays))
+        callbacks = {} if load is None and store is None else self.callback_map(load, store)
+        if signatures not in self._checked:
+            self._check(inputs, outputs, signatures, callbacks)
+        if len(outputs) > 1 or splits:
+            check_disjoint("out", _callers_arrays(target, out, outputs))
+        if (callbacks or further) and (splits or any([type(each) is Planar for each in source.flat("x", x)])):
+            raise CallbackError(_PLANAR_REFUSAL)
+        scale *= self._norm_factor
+        if callbacks:
+            expressions = self._traced(arrays, callbacks, scale)
+        else:
+            if not self._plain or self._plain[0] != scale or not scale:  # zeros are equal, whatever their signs
+                self._plain = scale, self._traced(arrays, {}, scale)
+            expressions = self._plain[1]
+        if further:
+            arrays, expressions = arrays + [None] * len(further), [*expressions, *further]
+        run = self._task.prepare(arrays, signatures, expressions)
+        return partial(_run_all, [run, *splits]) if splits else run
+
+    def callback_map(self, load: Any, store: Any) -> dict[int, DeviceCallbacks]:
+        rank = self.source.context.spec.rank
+        return callback_map(load, store, self.source.placed, self.target.placed, rank, self._backend.adopt)
+
+    def _check(self, inputs: list[Any], outputs: list[Any], signatures: Hashable, callbacks: CallbackMap) -> None:
+        # A C++ callback does its own loading, so its input may have any type.
+        any_type = [device for device, entry in callbacks.items() if isinstance(entry.load_fn, CppCallback)]
+        self.target.check("out", outputs, writing=True)
+        self.source.check("x", inputs, writing=False, any_type=any_type)
+        if not any_type or all(array.dtype == self.source.dtype for array in inputs):
+            if len(self._checked) >= KEPT_SIGNATURES:
+                self._checked.clear()
+            self._checked.add(signatures)
+
+    def _traced(self, arrays: Sequence[Any], callbacks: CallbackMap, scale: float) -> list[Expression | None]:
+        expressions: list[Expression | None] = []
+        for brick in self.source.bricks:
+            entry = callbacks.get(brick.device, _NO_CALLBACKS)
+            array, function = arrays[len(expressions)], entry.load_fn
+            expressions.append(function and _expression("load", self.source, brick, array, function, entry.load_data, 1.0, callbacks))
+        for brick in self.target.bricks:
+            entry = callbacks.get(brick.device, _NO_CALLBACKS)
+            array, function = arrays[len(expressions)], entry.store_fn
+            expressions.append(_expression("store", self.target, brick, array, function, entry.store_data, scale, callbacks))
+        return expressions
+
+
+class Filter:
+    """A forward transform, a callback and the inverse, on a route that ends wherever the last transform does."""
+
+    def __init__(self, executor: Executor, space: LocalSide, spectrum: LocalSide) -> None:
+        self._spec, self._places = executor.spec, dict[Operand, Place]()
+        if all(layout.free for layout in spectrum.layouts):
+            self._places = {replace(each.operand, role="filter"): each.place for each in spectrum.bricks if each.operand}
+        else:
+            negative_from, fields = self._spec.problem.negative_from(spectral=True), len(self._spec.routes)
+            for field, route in enumerate(self._spec.routes):
+                for worker in self._spec.topology.workers_of(self._spec.rank):
+                    for number, box in enumerate(route[-1].after.boxes_of(worker)):
+                        place = Place(box, field, fields, spectrum.shape, negative_from, is_callers=False)
+                        self._places[Operand("filter", worker, field, number)] = place
+        self._transform = Transform(executor, "filter", space, space, space.shape, list(self._places))
+
+    def prepare(self, x: Any, callback: Any, out: Any) -> Prepared:
+        problem, (function, data) = self._spec.problem, filter_callback(callback, self._transform.source)
+        dtype, scale = problem.spectrum_dtype, problem.norm_factor(inverse=False)
+        traced = [trace(function, data, place, stored=dtype, computed=dtype, scale=scale) for place in self._places.values()]
+        return self._transform.prepare(x, out, 1.0, None, None, traced)
+
+
+def filter_callback(callback: Any, side: LocalSide) -> tuple[Function, Any]:
+    """Returns a filter's function, and its data as a device takes it."""
+    if isinstance(callback, list | tuple):
+        raise CallbackError("a filter takes one callback, for all bricks")
+    entry = callback_map(None, callback, [], [(Box((), ()), 0)], side.context.spec.rank, side.backend.adopt).get(0)
+    if entry is None or entry.store_fn is None or isinstance(entry.store_fn, CppCallback):
+        raise CallbackError("a filter needs a Python callback; there is no buffer for a C++ one to load or store")
+    return entry.store_fn, entry.store_data
+
+
+def _expression(
+    direction: Literal["load", "store"],
+    side: LocalSide,
+    brick: LocalBrick,
+    array: Any,
+    function: Function | CppCallback | None,
+    data: Any,
+    scale: float,
+    callbacks: CallbackMap,
+) -> Expression | None:
+    if not brick.operand or not array.size:
+        return None
+    if not isinstance(function, CppCallback):
+        dtype = computed_as(side.dtype)
+        return trace(function, data, brick.place, stored=dtype, computed=dtype, scale=scale)
+    if isinstance(function, PointerCallback):
+        from distfft.api.modules import callable_on
+
+        served = sum(function in (entry.load_fn, entry.store_fn) for entry in callbacks.values())
+        if side.backend.name != "cpu" and served > 1 and not isinstance(function.address, Mapping):
+            raise CallbackError("a function pointer belongs to one device; give a mapping from each device to its own")
+        function = callable_on(function, side.backend.name, brick.device)
+    check_addressable(f"the {side.name} brick {brick.box}", array)
+    return cpp_expression(function, data, direction, brick.device, side.dtype, array.itemsize, scale)
+
+
+def _callers_arrays(side: LocalSide, given: Any, arrays: Sequence[Any]) -> list[Any]:
+    """The arrays, but both planes in place of an interleaved copy."""
+    return [
+        each
+        for entry, array in zip(side.flat("out", given), arrays, strict=True)
+        for each in (map(side.backend.adopt, (entry.real, entry.imag)) if isinstance(entry, Planar) else [array])
+    ]
+
+
+def _run_all(actions: Sequence[Callable[[], None]]) -> None:
+    for action in actions:
+        action()
