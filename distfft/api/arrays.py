@@ -95,7 +95,12 @@ def check_addressable(name: str, array: Array) -> None:
     """A C++ callback counts in elements, and takes them to be aligned."""
     size = array.itemsize
     steps = (stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1)
-    if array.dtype.hasobject or not size or address_of(array) % math.gcd(size, 16) or any(step % size for step in steps):
+    if (
+        array.dtype.hasobject
+        or not size
+        or address_of(array) % math.gcd(size, 16)
+        or any(step % size for step in steps)
+    ):
         raise CallbackError(f"a C++ callback needs {name} to be aligned, with strides that are whole elements")
 
 

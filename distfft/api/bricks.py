@@ -72,7 +72,12 @@ class LocalSide:
     """The bricks of all fields in one flat list, which the caller nests by field and by brick."""
 
     def __init__(
-        self, name: SideName, context: Context, layouts: Sequence[Layout], has_fields: bool, bricks: Sequence[LocalBrick]
+        self,
+        name: SideName,
+        context: Context,
+        layouts: Sequence[Layout],
+        has_fields: bool,
+        bricks: Sequence[LocalBrick],
     ) -> None:
         self.name, self.context, self.layouts, self.has_fields, self.bricks = name, context, layouts, has_fields, bricks
         problem, self.backend = context.spec.problem, context.spec.backend
@@ -133,14 +138,18 @@ class LocalSide:
         if self.is_single:
             return entries[0]
         rest = iter(entries)
-        fields = [list(itertools.islice(rest, len(each.devices))) if each.listed else next(rest) for each in self.layouts]
+        fields = [
+            list(itertools.islice(rest, len(each.devices))) if each.listed else next(rest) for each in self.layouts
+        ]
         return fields if self.has_fields else fields[0]
 
     def each(self, make: Callable[[LocalBrick], Any]) -> Any:
         return self.nested(list(map(make, self.bricks)))
 
     def new_array(self, brick: LocalBrick, shape: Shape | None = None, dtype: Any = None) -> Any:
-        return self.backend.empty(shape or brick.box.shape, self.dtype if dtype is None else dtype, brick.order, brick.device)
+        return self.backend.empty(
+            shape or brick.box.shape, self.dtype if dtype is None else dtype, brick.order, brick.device
+        )
 
     def arrays(self, name: str, given: Any, splits: list[Callable[[], None]] | None = None) -> list[Any]:
         """Returns a host or device array for each brick, not yet checked. They are outputs if `splits` is given.

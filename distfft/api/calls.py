@@ -92,11 +92,15 @@ class Transform:
         for brick in self.source.bricks:
             entry = callbacks.get(brick.device, _NO_CALLBACKS)
             array, function = arrays[len(expressions)], entry.load_fn
-            expressions.append(function and _expression("load", self.source, brick, array, function, entry.load_data, 1.0, callbacks))
+            expressions.append(
+                function and _expression("load", self.source, brick, array, function, entry.load_data, 1.0, callbacks)
+            )
         for brick in self.target.bricks:
             entry = callbacks.get(brick.device, _NO_CALLBACKS)
             array, function = arrays[len(expressions)], entry.store_fn
-            expressions.append(_expression("store", self.target, brick, array, function, entry.store_data, scale, callbacks))
+            expressions.append(
+                _expression("store", self.target, brick, array, function, entry.store_data, scale, callbacks)
+            )
         return expressions
 
 
@@ -106,7 +110,9 @@ class Filter:
     def __init__(self, executor: Executor, space: LocalSide, spectrum: LocalSide) -> None:
         self._spec, self._places = executor.spec, dict[Operand, Place]()
         if all(layout.free for layout in spectrum.layouts):
-            self._places = {replace(each.operand, role="filter"): each.place for each in spectrum.bricks if each.operand}
+            self._places = {
+                replace(each.operand, role="filter"): each.place for each in spectrum.bricks if each.operand
+            }
         else:
             negative_from, fields = self._spec.problem.negative_from(spectral=True), len(self._spec.routes)
             for field, route in enumerate(self._spec.routes):
@@ -119,7 +125,9 @@ class Filter:
     def prepare(self, x: Any, callback: Any, out: Any) -> Prepared:
         problem, (function, data) = self._spec.problem, filter_callback(callback, self._transform.source)
         dtype, scale = problem.spectrum_dtype, problem.norm_factor(inverse=False)
-        traced = [trace(function, data, place, stored=dtype, computed=dtype, scale=scale) for place in self._places.values()]
+        traced = [
+            trace(function, data, place, stored=dtype, computed=dtype, scale=scale) for place in self._places.values()
+        ]
         return self._transform.prepare(x, out, 1.0, None, None, traced)
 
 

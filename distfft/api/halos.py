@@ -62,7 +62,11 @@ class Halo:
             self._shapes = [grown(brick.box, self.width).shape for brick in self._side.bricks]
             rows = partition.rows_of(context.spec.rank)
             with context.check_collectively(self._name):
-                own = [(row, ghost) for row in rows for ghost in ghosts_of(partition.box(row), partition, self.width, wraps)]
+                own = [
+                    (row, ghost)
+                    for row in rows
+                    for ghost in ghosts_of(partition.box(row), partition, self.width, wraps)
+                ]
             gathered = zip(*context.communicator.comm.allgather((layout.workers, own)), strict=True)
             workers, ghosts = (list(itertools.chain(*each)) for each in gathered)
             ends: dict[SideName, list[_End]] = {
@@ -143,7 +147,9 @@ class Halo:
                 views, actions = self._views(self._checked(padded), summing=direction == "inverse")
                 if executor:
                     if direction not in self._tasks:
-                        self._tasks[direction] = executor.task(direction, list(self._blocks), executor.spec.problem.shape)
+                        self._tasks[direction] = executor.task(
+                            direction, list(self._blocks), executor.spec.problem.shape
+                        )
                     actions.insert(0, self._tasks[direction].prepare(views, None, [None] * len(views)))
             for action in actions:
                 action()

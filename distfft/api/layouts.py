@@ -76,7 +76,11 @@ def layout_request(name: str, given: Any, shape: Shape, ranks: int, device: int 
 def field_layouts(space: Any, spectrum: Any) -> list[tuple[Any, Any]] | None:
     """Both sides' layouts for each field, or None for a plan without fields. A single layout serves all fields."""
     sides = [
-        side.fields if isinstance(side, Side) and local_side(side).has_fields else side.layouts if isinstance(side, Fields) else None
+        side.fields
+        if isinstance(side, Side) and local_side(side).has_fields
+        else side.layouts
+        if isinstance(side, Fields)
+        else None
         for side in (space, spectrum)
     ]
     counts = {len(side) for side in sides if side is not None}

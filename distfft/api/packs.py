@@ -2,19 +2,20 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
 from distfft.api.arrays import Array, by_planes, is_array
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.api.side import view_of
-from distfft.geometry.dtypes import DType, name_of
-from distfft.geometry.box import with_length
-from distfft.planner.problem import Problem
 from distfft.errors import DistFFTError
-from distfft.geometry.box import Box, Shape
+from distfft.geometry.box import Box, Shape, with_length
+from distfft.geometry.dtypes import DType, name_of
+from distfft.planner.problem import Problem
+
 
 @dataclass(frozen=True)
 class Override:

@@ -4,9 +4,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn, Self
 
@@ -25,7 +23,7 @@ from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import name_of
 from distfft.planner.route import with_free_end
 from distfft.planner.steps import Direction
-from distfft.runtime.executor import Executor, Prepared
+from distfft.runtime.executor import Executor
 from distfft.runtime.memory import address_of, layout_of
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT
 from distfft.transport.mpi import mpi, wait
@@ -166,7 +164,11 @@ class Plan:
                 x, out = (checked.arrays(side, upper) for side in sides)
                 self._take_workspace(workspace, checked)
                 clipped = (side.clipped(upper) for side in sides)
-                transform = recalled(self._shortened, (direction, upper), lambda: Transform(self._executor, direction, next(clipped), next(clipped), upper))
+                transform = recalled(
+                    self._shortened,
+                    (direction, upper),
+                    lambda: Transform(self._executor, direction, next(clipped), next(clipped), upper),
+                )
                 run = transform.prepare(x, out, factor or 0.0, load, store)
             self._latest = self._executor
             run()
@@ -179,7 +181,10 @@ class Plan:
             store: As for `forward`.
             inverse: Whether that transform is the inverse.
         """
-        (source, target), name = self._sides("inverse" if inverse else "forward"), f"callback_map on {self._context.name}"
+        (source, target), name = (
+            self._sides("inverse" if inverse else "forward"),
+            f"callback_map on {self._context.name}",
+        )
         with self._context.call(name), self._context.check_collectively(name):
             return callback_map(load, store, source.placed, target.placed, self._communicator.rank, self._backend.adopt)
 

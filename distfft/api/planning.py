@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from distfft.api.arguments import problem_from, single_on_wire, threads_from
+from distfft.api.arguments import NO_AXES, problem_from, single_on_wire, threads_from
 from distfft.api.backends import candidates, link, select_backend, select_transport
 from distfft.api.bricks import Context
-from distfft.api.side import Side, local_side
-from distfft.api.arguments import NO_AXES
 from distfft.api.jobs import collectively
 from distfft.api.layouts import (
     DEFAULT,
@@ -25,6 +23,7 @@ from distfft.api.layouts import (
     split_over_devices,
 )
 from distfft.api.plan import Plan
+from distfft.api.side import Side, local_side
 from distfft.api.tuning import tuned
 from distfft.errors import DistFFTError, LayoutError
 from distfft.geometry.dtypes import name_of
@@ -148,14 +147,25 @@ def plan(
                 )
             routes, *layouts = zip(*resolved, strict=True)
             spec = PlanSpec(
-                problem, routes, topology, communicator.rank, worker, links, communicator.node_of, borrows, narrow, choices
+                problem,
+                routes,
+                topology,
+                communicator.rank,
+                worker,
+                links,
+                communicator.node_of,
+                borrows,
+                narrow,
+                choices,
             )
             if spec.delivery.chunks > 1 and not choices.chunks:
                 spec = replace(spec, overlap_pays=_overlap_pays(communicator, threads))
             communicator.plans_made += 1
             return Plan(
                 Context(f"plan {communicator.plans_made}", spec, communicator, own_capabilities, seconds),
-                list(layouts[0]), list(layouts[1]), given is not None,
+                list(layouts[0]),
+                list(layouts[1]),
+                given is not None,
             )
 
         made = (

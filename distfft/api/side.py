@@ -12,7 +12,7 @@ from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.bricks import Brick
-from distfft.geometry.dtypes import DType, computed_as, converted, converts_safely, name_of, part_of
+from distfft.geometry.dtypes import DType, computed_as, converted, converts_safely, name_of
 from distfft.geometry.strides import lay_out
 from distfft.transport.messages import Region, exchange
 
@@ -146,7 +146,9 @@ class Side:
                 side.check("the local array", arrays, writing=False, any_type=[brick.device for brick in side.bricks])
             dtypes = set.union(*comm.allgather({array.dtype for array in arrays if array.size}))
             with context.check_collectively(call):
-                dtype = _movable(dtypes.pop() if len(dtypes) == 1 else reduce(np.promote_types, map(computed_as, dtypes)))
+                dtype = _movable(
+                    dtypes.pop() if len(dtypes) == 1 else reduce(np.promote_types, map(computed_as, dtypes))
+                )
                 hosts = [converted(array, dtype) for array in arrays if array.size]
                 whole = np.empty(self.shape, dtype) if comm.rank == 0 else None
             exchange(comm, _regions_of(hosts), self._regions_in(whole))
@@ -170,7 +172,9 @@ def local_side(side: Side) -> LocalSide:
     return side._local
 
 
-def view_of(side: LocalSide, brick: LocalBrick, name: str, buffer: Any, shape: Shape, strides: Any, dtype: DType) -> Any:
+def view_of(
+    side: LocalSide, brick: LocalBrick, name: str, buffer: Any, shape: Shape, strides: Any, dtype: DType
+) -> Any:
     """Returns an array of that shape over a dense buffer. `strides` are in elements, or None for the brick's own."""
     steps = lay_out(brick.box.shape, brick.order, 1, pad=False)[0] if strides is None else strides
     if len(steps) != len(shape):

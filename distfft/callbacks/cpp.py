@@ -2,14 +2,14 @@
 
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
 
-from distfft.callbacks.expression import INT64, NOTHING, CppCode, Expression, Node, Place
+from distfft.callbacks.expression import CppCode, Expression, Node
 from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType, computed_as
 from distfft.geometry.strides import round_up
@@ -81,7 +81,13 @@ def address_on(callback: PointerCallback, device: int) -> int:
 
 
 def cpp_expression(
-    callback: CppCallback, data: Any, direction: Literal["load", "store"], device: int, element: DType, itemsize: int, scale: float
+    callback: CppCallback,
+    data: Any,
+    direction: Literal["load", "store"],
+    device: int,
+    element: DType,
+    itemsize: int,
+    scale: float,
 ) -> Expression:
     """An expression of one node. Its constants are the function's address and the scale, and its table is the data.
 
@@ -97,4 +103,6 @@ def cpp_expression(
     content, computed = packed(data), computed_as(element)
     # Doubles, so that the data is aligned for any of its members.
     table = np.frombuffer(bytearray(content.ljust(round_up(len(content), 16), b"\0")), np.complex128)
-    return Expression([Node("cpp", computed, code=code)], [np.int64(function), np.finfo(computed).dtype.type(scale)], [table])
+    return Expression(
+        [Node("cpp", computed, code=code)], [np.int64(function), np.finfo(computed).dtype.type(scale)], [table]
+    )

@@ -142,7 +142,9 @@ class FourStep:
     def _pieces(self, side: SideName, worker: int) -> list[tuple[int, Box, Box]]:
         """Each folded piece of the worker's bricks, after that brick's number and box."""
         bricks = enumerate(self.lines[side].boxes_of(worker))
-        return [(number, box, piece) for number, box in bricks for piece in self.factors.pieces(box, side == "spectrum")]
+        return [
+            (number, box, piece) for number, box in bricks for piece in self.factors.pieces(box, side == "spectrum")
+        ]
 
     def _unfolded(self, steps: Sequence[Step], prefix: str = "") -> tuple[Step, ...]:
         """The folded transform's steps, with its pieces found in the bricks of the line.

@@ -16,9 +16,9 @@ from distfft.planner.steps import (
     Barrier,
     Body,
     Map,
-    Operand,
     Memory,
     Message,
+    Operand,
     Pass,
     Port,
     SideName,
@@ -149,7 +149,9 @@ def _add_worker(
         arenas |= Counter({Arena(worker, field, buffer.arena_number): buffer.size(worker)})
     sources: list[Sequence[Memory]] = [_caller_bricks("space", field, route[0], worker)]
     targets: list[Sequence[Memory]] = []
-    for local, stages, their_buffers in zip(local_stages, itertools.pairwise(route), itertools.pairwise(buffers), strict=False):
+    for local, stages, their_buffers in zip(
+        local_stages, itertools.pairwise(route), itertools.pairwise(buffers), strict=False
+    ):
         reshape = (CombinedReshape if delivery.combined else Reshape)(*stages, *their_buffers, topology)
         outgoing, incoming = (reshape.traffic(worker, producing=producing) for producing in (True, False))
         arenas |= outgoing.room + incoming.room

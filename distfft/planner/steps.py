@@ -96,7 +96,11 @@ class Map:
     folding: Folding = ()  # relates the pass's indices to those that the expression reads
 
     def reversed(self) -> "Map":
-        return replace(self, operand=replace(self.operand, role="inverse twiddle")) if self.operand.role == "twiddle" else self
+        return (
+            replace(self, operand=replace(self.operand, role="inverse twiddle"))
+            if self.operand.role == "twiddle"
+            else self
+        )
 
 
 Body = tuple[Operation | Map, ...]
@@ -144,7 +148,9 @@ class Pass:
         def renamed(operand: Any) -> Any:
             return replace(operand, role=new) if isinstance(operand, Operand) and operand.role == old else operand
 
-        body = tuple(replace(item, operand=renamed(item.operand)) if isinstance(item, Map) else item for item in self.body)
+        body = tuple(
+            replace(item, operand=renamed(item.operand)) if isinstance(item, Map) else item for item in self.body
+        )
         return replace(self.with_ports(lambda port: replace(port, memory=renamed(port.memory))), body=body)
 
 

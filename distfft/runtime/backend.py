@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from distfft.callbacks.expression import Expression, Node
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType
-from distfft.transport.communicator import Communicator
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import Order
 from distfft.planner.problem import Operation
 from distfft.planner.route import Route
 from distfft.planner.steps import Operand, Pass, Start
+from distfft.transport.communicator import Communicator
 
 if TYPE_CHECKING:
     from distfft.runtime.executor import Executor

@@ -154,7 +154,9 @@ class Task:
         if isinstance(step, Pass):
             sources = (self._numbers[port.memory] for port in step.inputs if isinstance(port.memory, Operand))
             overwrites = step.in_place or any(number in in_place for number in sources)
-            return resources.compile(BoundPass(step, tuple(self._body(step, call)), self._numbers, call.arrays, overwrites))
+            return resources.compile(
+                BoundPass(step, tuple(self._body(step, call)), self._numbers, call.arrays, overwrites)
+            )
         if isinstance(step, Barrier):
             return lambda _: resources.barrier()
         if isinstance(step, Start):
@@ -170,4 +172,6 @@ class Task:
 
 
 def _phase(step: Step) -> str:
-    return f"stage {step.stage + 1}" if isinstance(step, Pass) else "barriers" if isinstance(step, Barrier) else "messages"
+    return (
+        f"stage {step.stage + 1}" if isinstance(step, Pass) else "barriers" if isinstance(step, Barrier) else "messages"
+    )

@@ -60,7 +60,10 @@ def in_folded_indices(nodes: Sequence[Node], folding: Folding) -> tuple[Node, ..
         total = folded.add(Node("literal", INT64, slot=0))
         for place, (axis, multiple) in enumerate(folding):
             if axis == node.slot:
-                factors = folded.add(Node("index", INT64, slot=place)), folded.add(Node("literal", INT64, slot=multiple))
+                factors = (
+                    folded.add(Node("index", INT64, slot=place)),
+                    folded.add(Node("literal", INT64, slot=multiple)),
+                )
                 total = folded.add(Node("add", INT64, (total, folded.add(Node("multiply", INT64, factors)))))
         moved.append(total)
     return tuple(folded.nodes)
@@ -80,7 +83,9 @@ def twiddles(factors: Factors, inverse: bool, box: Box, dtype: DType) -> Express
 
     columns = np.arange(box.lower[axis + 1], box.upper[axis + 1]) * (-1 if inverse else 1)
     rows = {"coarse": np.arange(0, factors.rows, 2**bits), "fine": np.arange(2**bits)}
-    tables = {name: roots_of_unity(np.outer(each, columns), factors.length).astype(dtype) for name, each in rows.items()}
+    tables = {
+        name: roots_of_unity(np.outer(each, columns), factors.length).astype(dtype) for name, each in rows.items()
+    }
     return traced(twiddle, tables, box, dtype)
 
 

@@ -8,15 +8,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from distfft.geometry.box import Box, Shape
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import round_up
 from distfft.planner.delivery import Delivery, stays, usual_delivery
+from distfft.planner.four_step import FourStep
 from distfft.planner.problem import Problem, Topology
 from distfft.planner.route import Route, find_route
 from distfft.planner.schedule import Schedule, build_schedule
 from distfft.planner.steps import Direction, Pass, Start, Step, clipped
-from distfft.planner.four_step import FourStep
-from distfft.geometry.box import Box, Shape
 from distfft.runtime.backend import Backend
 
 WORKSPACE_ALIGNMENT = 256
@@ -98,7 +98,9 @@ class PlanSpec:
 
     @cached_property
     def schedule(self) -> Schedule:
-        build = partial(build_schedule, topology=self.topology, rank=self.rank, dense=self.backend.dense, delivery=self.delivery)
+        build = partial(
+            build_schedule, topology=self.topology, rank=self.rank, dense=self.backend.dense, delivery=self.delivery
+        )
         if self.four_step:
             return self.four_step.schedule(lambda number: build([self.stages[number]], first_field=number))
         return build(self.stages)
