@@ -96,7 +96,7 @@ def explain(
     in_use = [devices_in_use([pair], 0, count) for pair in zip(spaces, spectra, strict=True)]
     node_of = np.arange(ranks) // per_node
     topology, links = link(chosen, transport, node_of, [Capabilities(own, gpu_aware_mpi=True) for own in in_use])
-    route, _, _ = resolve_layouts(problem, spaces, spectra, in_use, topology, 0, chosen.dense)
+    route, _, _ = resolve_layouts(problem, spaces, spectra, in_use, topology, 0)
     spec = PlanSpec(problem, (route,), topology, 0, chosen, links, node_of, single_on_wire=single_on_wire(wire))
     return chosen.explain(spec, network)
 

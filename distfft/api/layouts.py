@@ -158,7 +158,6 @@ def resolve_layouts(
     devices: Sequence[tuple[int, ...]],
     topology: Topology,
     rank: int,
-    dense: bool,
     place: int = 0,
 ) -> tuple[Route, Layout, Layout]:
     """Takes every rank's requests and devices in use, and returns the route and both sides as `rank` sees them."""
@@ -182,17 +181,15 @@ def resolve_layouts(
 
     route = find_route(problem, by_worker(space, spaces), by_worker(spectrum, spectra), topology, place)
 
-    def layout(request: LayoutRequest, fixed: Partition | None, found: Partition, line_axes: Shape) -> Layout:
-        # A free side lies as the neighbouring pass reads or writes it, with that pass's lines contiguous.
-        fastest = () if fixed or dense else line_axes
-        order = request.order or (*(axis for axis in range(len(found.shape)) if axis not in fastest), *fastest)
+    def layout(request: LayoutRequest, fixed: Partition | None, found: Partition) -> Layout:
+        order = request.order or tuple(range(len(found.shape)))
         partition = fixed or found.one_box_each(topology.ranks)
         return Layout(partition, request.devices, workers(rank, request), request.listed, order, free=not fixed)
 
     return (
         route,
-        layout(spaces[rank], space, route[0].before, route[0].axes[:1]),
-        layout(spectra[rank], spectrum, route[-1].after, route[-1].axes[-1:]),
+        layout(spaces[rank], space, route[0].before),
+        layout(spectra[rank], spectrum, route[-1].after),
     )
 
 

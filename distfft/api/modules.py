@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.api.backends import VENDORS, gpu_fault
+from distfft.gpu.selection import VENDORS, gpu_fault
 from distfft.callbacks.cpp import PointerCallback, SourceCallback, address_on, check_source
 from distfft.codegen.cpp import finder, function_in, header, users_namespace, with_types
 from distfft.cpu.cpp import host_library

@@ -142,7 +142,7 @@ def plan(
                 spaces, spectra = zip(*pairs, strict=True)
                 resolved.append(
                     resolve_layouts(
-                        problem, spaces, spectra, all_devices, topology, communicator.rank, worker.dense, choices.route
+                        problem, spaces, spectra, all_devices, topology, communicator.rank, choices.route
                     )
                 )
             routes, *layouts = zip(*resolved, strict=True)

@@ -1,6 +1,6 @@
-"""The arithmetic of a small forward transform, on values that write code, and the choice of radices."""
+"""The arithmetic of a small forward transform, on any values that write code, and its twiddles."""
 
-import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import cache, reduce
@@ -20,12 +20,18 @@ Value = TypeVar("Value", bound=Symbol)
 
 
 def butterfly(inputs: Sequence[Value]) -> list[Value]:
-    count = len(inputs)
+    count, factors = len(inputs), prime_factors(len(inputs))
     if count <= 2:
         return list(inputs) if count == 1 else [inputs[0] + inputs[1], inputs[0] - inputs[1]]
-    outer = next(factor for factor in itertools.chain([4] * (count > 4), range(2, count + 1)) if count % factor == 0)
-    if outer == count:
+    if len(factors) == 1:
         return _odd_prime(inputs)
+    if (outer := factors[0] ** factors.count(factors[0])) < count:
+        # Coprime factors need no twiddles, in Good and Thomas's order.
+        inner = count // outer
+        parts = [butterfly([inputs[(a * inner + b * outer) % count] for b in range(inner)]) for a in range(outer)]
+        columns = [butterfly([part[k] for part in parts]) for k in range(inner)]
+        return [columns[k % inner][k % outer] for k in range(count)]
+    outer = 4 if count % 8 == 0 else factors[0]
     parts = [butterfly(inputs[start::outer]) for start in range(outer)]
     columns = [
         butterfly([part[k] * _root(start * k, count) if start * k else part[k] for start, part in enumerate(parts)])
@@ -34,6 +40,7 @@ def butterfly(inputs: Sequence[Value]) -> list[Value]:
     return [column[row] for row in range(outer) for column in columns]
 
 
+@cache
 def _root(exponent: int, count: int) -> complex:
     return complex(roots_of_unity(np.array(exponent), count))
 
@@ -41,24 +48,48 @@ def _root(exponent: int, count: int) -> complex:
 def _odd_prime(inputs: Sequence[Value]) -> list[Value]:
     """Outputs k and -k share their products with the sums and differences of inputs j and -j."""
     count, half = len(inputs), range(1, len(inputs) // 2 + 1)
-    sums, differences = [inputs[j] + inputs[-j] for j in half], [inputs[j] - inputs[-j] for j in half]
+    sums, differences = zip(*((inputs[j] + inputs[-j], inputs[j] - inputs[-j]) for j in half), strict=True)
     outputs = [sum(sums, inputs[0])] * count
     for k in half:
-        roots = [_root(k * j, count) for j in half]
+        roots = [_root(k * j % count, count) for j in half]
         even = sum((value * root.real for value, root in zip(sums, roots, strict=True)), inputs[0])
         odd = reduce(operator.add, (value * root.imag for value, root in zip(differences, roots, strict=True))) * 1j
         outputs[k], outputs[-k] = even + odd, even - odd
     return outputs
 
 
-def prime_factors(number: int, largest: int) -> list[int] | None:
-    """None if one exceeds `largest`."""
+@cache
+def operations_in(radix: int) -> int:
+    """About how many real operations a butterfly takes, where a product and a sum are one."""
+    total = 0
+
+    class Counted:
+        def __add__(self, other: "Counted") -> "Counted":
+            nonlocal total
+            total += 2
+            return self
+
+        __sub__ = __add__
+
+        def __mul__(self, constant: complex) -> "Counted":
+            nonlocal total
+            total += 4 * bool(constant.real and constant.imag)
+            return self
+
+    butterfly([Counted()] * radix)
+    return total
+
+
+def prime_factors(number: int) -> list[int]:
+    """In rising order, each as often as it divides."""
     factors = []
-    for factor in range(2, largest + 1):
+    for factor in range(2, math.isqrt(number) + 1):
         while number % factor == 0:
             factors.append(factor)
             number //= factor
-    return factors if number == 1 else None
+        if factor * factor > number:
+            break
+    return factors + [number] * (number > 1)
 
 
 @cache

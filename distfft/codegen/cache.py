@@ -49,7 +49,6 @@ def save(content: bytes, path: Path) -> None:
     draft = path.with_suffix(f".{uuid.uuid4().hex}.code")
     try:
         draft.write_bytes(content)
-        os.utime(draft, (0, 0)) if path.suffix == ".py" else None
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,1 +1,103 @@
-class CpuBackend: ...
+"""The CPU back end's choices for planning, and its arrays."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from distfft.callbacks.tables import host_address, in_device_memory
+from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, block_extents, long_operations
+from distfft.cpu.resources import ALIGNMENT_MATTERS_FROM, HostResources
+from distfft.errors import DistFFTError
+from distfft.geometry.box import Box, Shape
+from distfft.geometry.dtypes import DType
+from distfft.geometry.partition import Integers
+from distfft.geometry.strides import CACHE_LINE, Order, lay_out
+from distfft.planner.blocking import fit_to_cache
+from distfft.planner.route import Route
+from distfft.planner.steps import Pass
+from distfft.runtime.executor import Executor
+from distfft.runtime.memory import aligned_empty
+from distfft.runtime.report import Network, report_with_forecast
+from distfft.runtime.specification import Capabilities, Links, PlanSpec
+from distfft.transport import cores
+from distfft.transport.communicator import Communicator
+
+# Bytes per second on one core: of any pass, and of each axis in it.
+COPY_RATE, AXIS_RATE = 14e9, 25e9
+ENGINE_NAMES = {"auto": "generated kernels", "generated": "generated kernels", "mkl": "MKL", "scipy": "SciPy"}
+
+
+class CpuBackend:
+    name = "cpu"
+    dense = False
+    # A pass takes several axes only while their lines fit in this. It is the same on all ranks, whatever their caches.
+    cache_bytes = 4 * 2**20
+
+    def __init__(self, engine: str, threads: int = 1) -> None:
+        self.engine_name, self.threads = ENGINE_NAMES[engine], threads
+        self._library = engine if engine in ("mkl", "scipy") else None
+        if engine == "mkl":
+            from distfft.cpu.libraries import mkl
+
+            mkl()
+
+    def capabilities(self, devices: tuple[int, ...], transport: str, communicator: Communicator) -> Capabilities:
+        return Capabilities(numa_domain=cores.numa_domain(cores.bound_cpus()))
+
+    def links(self, transport: str, node_of: Integers, ranks: Sequence[Capabilities], why_unshared: str) -> Links:
+        return Links(why_unshared=why_unshared)
+
+    def executor(self, spec: PlanSpec, communicator: Communicator, own: Capabilities) -> Executor:
+        return Executor(HostResources(spec, communicator, self._library), communicator, device=0)
+
+    def explain(self, spec: PlanSpec, network: Network) -> str:
+        return report_with_forecast(spec, network)
+
+    def stages(self, route: Route) -> Route:
+        return fit_to_cache(route, self.cache_bytes)
+
+    def scratch_bytes(self, step: Pass) -> int:
+        """An estimate from above for the widest vectors, since building the pass would take its tables too."""
+        operations, ports = step.operations, step.inputs + step.outputs
+        dtype = max((port.dtype for port in ports), key=lambda dtype: dtype.itemsize)
+        lanes, lengths = CACHE_LINE // np.finfo(dtype).dtype.itemsize, {each.axis: each.length for each in operations}
+        box = Box.whole(tuple(lengths.get(axis, extent) for axis, extent in enumerate(ports[0].box.shape)))
+        long = set() if self._library else long_operations(box, operations, lanes)
+        points = [math.isqrt(8 * each.length) if each in long else each.length for each in operations]
+        tile = 2 * CACHE_LINE * 2 * max([*points, 64])
+        buffers = 2 * bool(self._library and operations) or 3 * bool(long) or min(max(len(operations) - 1, 0), 2 - (len(lengths) < 3))
+        least = LIBRARY_BLOCK_BYTES * self.threads if self._library else LEAST_BLOCK_BYTES
+        order = tuple(range(len(box.shape)))
+        extents = block_extents(box, operations, long, order, dtype.itemsize, lanes, least)
+        lengths = {each.axis: each.untruncated.spectrum_length for each in operations}
+        shape = tuple((extents | lengths)[axis] for axis in order)
+        block = lay_out(shape, order, dtype.itemsize, pad=True)[1] * buffers * (len(lengths) > 1 or buffers > 1)
+        copies = 1 if self._library else min(self.threads, box.volume // math.prod(shape) or 1)
+        return copies * block + self.threads * tile
+
+    def usual_seconds(self, step: Pass) -> float:
+        size = step.inputs[0].box.volume * step.inputs[0].dtype.itemsize
+        return size * (1 / COPY_RATE + len(step.operations) / AXIS_RATE) / self.threads
+
+    def fusion(self, passes: Sequence[Pass], stages: int) -> str:
+        return f"compiled and fused, load into stage 1 and store into stage {stages}"
+
+    def device_count(self) -> None:
+        return None
+
+    def empty(self, shape: Shape, dtype: DType, order: Order, device: int) -> Any:
+        return aligned_empty(shape, dtype, order)
+
+    def adopt(self, given: Any) -> Any:
+        if in_device_memory(given):
+            raise DistFFTError("the array is on a GPU, but the plan's back end is cpu; copy it with np.asarray")
+        return given
+
+    def signature(self, array: Any) -> Hashable:
+        misalignment = array.nbytes >= ALIGNMENT_MATTERS_FROM and host_address(array) % CACHE_LINE
+        return array.shape, array.strides, array.dtype, array.flags.writeable, misalignment
+
+    def release(self) -> None:
+        pass

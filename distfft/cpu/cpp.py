@@ -1,4 +1,98 @@
-"""Compiles C++ callbacks with the system's compiler."""
+"""Compiles C++ callbacks with the system's compiler, as kernels that load or store a tile."""
+
+import ctypes
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from functools import lru_cache, partial
+from pathlib import Path
+
+from distfft.callbacks.expression import CppCode
+from distfft.codegen.cache import compiled
+from distfft.codegen.cpp import declaration, definition, header
+from distfft.cpu import records
+from distfft.cpu.jit import MachineCode, processor
+from distfft.errors import CallbackError
+from distfft.geometry.dtypes import computed_as, part_of, parts_in
+
+_OPTIONS = ("-std=c++17", "-O3", "-fPIC", "-fno-strict-aliasing", "-fno-semantic-interposition")
+KEPT_LIBRARIES = 64
 
 
-def host_library(body): ...
+class _Library(ctypes.CDLL):
+    """A shared library that is unloaded when it is dropped."""
+
+    file: int
+
+    def __del__(self, close: object = ctypes.CDLL(None).dlclose, close_file: object = os.close) -> None:
+        if "file" in vars(self):
+            close(ctypes.c_void_p(self._handle))  # type: ignore[operator]
+            close_file(self.file)  # type: ignore[operator]
+
+
+def cpp_kernel(code: CppCode, lanes: int) -> MachineCode:
+    value = computed_as(code.element)
+    settings = {"loads": int(code.direction == "load"), "itemsize": code.itemsize, "parts": parts_in(value)}
+    settings |= {"lanes": lanes, "header_bytes": records.HEADER_BYTES}
+    constants = ", ".join(f"distfft_{name} = {number}" for name, number in settings.items())
+    arguments = "call.buffer, offset, call.data, call.function"
+    visit = f"value = distfft_load({arguments})" if settings["loads"] else f"distfft_store({arguments}, value * call.scale)"
+    # Ours comes first, where the user's macros cannot reach it.
+    parts = [
+        f"{declaration(code)};",
+        f"typedef {value.name} distfft_element; typedef {part_of(value).name} distfft_real;",
+        f"constexpr int64 {constants};",
+        f"struct distfft_step {{ int64 {', '.join(records.STEP)}; }};",
+        f"#define DISTFFT_VISIT {visit}",
+        header("cpu/host_kernel"),
+        definition(code),
+    ]
+    library = host_library("\n".join(parts))
+    return MachineCode(ctypes.cast(library["distfft_kernel"], ctypes.c_void_p).value or 0, library)
+
+
+def host_library(body: str) -> ctypes.CDLL:
+    """Compiles and loads source after the predefined names. What it includes is read again, so it is never stale."""
+    command = (*shlex.split(os.environ.get("CXX") or "c++"), *_OPTIONS)
+    if (compiler := shutil.which(command[0])) is None:
+        raise CallbackError(
+            f"C++ callbacks need a compiler on the CPU, but {command[0]} was not found; install one or set CXX"
+        )
+    source = "\n".join([header("cpu/on_host"), header("codegen/numerics"), header("codegen/prelude"), body])
+    status = Path(compiler).stat()
+    toolchain = status.st_mtime, status.st_size, processor(), os.environ.get("LIBRARY_PATH")
+    return _loaded(command, toolchain, source, _run(command, ["-E", "-P"], source))
+
+
+@lru_cache(maxsize=KEPT_LIBRARIES)
+def _loaded(command: tuple[str, ...], toolchain: object, source: str, preprocessed: bytes) -> ctypes.CDLL:
+    code = compiled((command, toolchain, preprocessed), partial(_build, command, source))
+    # A file in memory, since the cache and the temporary folder may both forbid running code.
+    file = os.memfd_create("distfft")
+    try:
+        Path(path := f"/proc/self/fd/{file}").write_bytes(code)
+        library = _Library(path)
+    except OSError as error:
+        os.close(file)
+        raise CallbackError(f"the compiled callback could not be loaded: {error}") from error
+    # While it is open, no other library gets this name.
+    library.file = file
+    return library
+
+
+def _build(command: tuple[str, ...], source: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "callback.so")
+        _run(command, ["-shared", "-o", str(built)], source)
+        return built.read_bytes()
+
+
+def _run(command: tuple[str, ...], options: list[str], source: str) -> bytes:
+    # Warnings would only bury the errors.
+    result = subprocess.run([*command, "-w", "-x", "c++", "-", *options], input=source.encode(), capture_output=True, check=False)
+    if result.returncode:
+        raise CallbackError(f"{command[0]} could not compile the callback:\n{result.stderr.decode(errors='replace')}")
+    return result.stdout

@@ -27,6 +27,15 @@ class Processor(NamedTuple):
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def registers(self) -> int:
+        """The number of vector registers."""
+        return 16 if self.is_x86 and not self.has("avx512f") else 32
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 

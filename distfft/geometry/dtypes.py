@@ -27,6 +27,11 @@ def part_of(stored: DType) -> DType:
     return float16 if stored == complex32 else np.finfo(stored).dtype
 
 
+def parts_in(dtype: DType) -> int:
+    """How many reals make one element."""
+    return 2 if dtype.kind == "c" or dtype == complex32 else 1
+
+
 def name_of(dtype: DType) -> str:
     return "complex32" if dtype == complex32 else str(dtype)
 

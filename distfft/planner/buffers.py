@@ -73,7 +73,7 @@ class StageBuffer:
 def find_buffers(route: Route, topology: Topology, field: int, dense: bool, narrow: bool) -> list[StageBuffer | None]:
     """Each stage's buffer. With two stages, the second has one only to read from.
 
-    Dense buffers suit GPUs: no padding, and no transposing unless the last axis is short.
+    Dense buffers, without padding, suit GPUs.
     """
     buffers: list[StageBuffer | None] = [None] * len(route)
     for position in range(1, max(len(route) - 1, min(len(route), 2))):
@@ -82,22 +82,20 @@ def find_buffers(route: Route, topology: Topology, field: int, dense: bool, narr
         if earlier and reachable and not stage.reshapes:
             buffers[position] = earlier
         else:
-            order = _order(stage, route[position - 1], dense)
+            order = _order(stage, route[position - 1])
             buffers[position] = StageBuffer(
                 stage, order, field, 1 - earlier.arena_number if earlier else 0, not dense, narrow
             )
     return buffers
 
 
-def _order(stage: Stage, previous: Stage, dense: bool) -> Order:
+def _order(stage: Stage, previous: Stage) -> Order:
     extents = stage.after.least_extents
     axes = range(len(extents))
     if stage.real:
         fastest = stage.real.axis
     else:
-        # Best is the axis that the previous pass did last, whose lines it can then write as they are.
-        wishes = [*(() if dense else previous.axes[-1:]), *reversed(axes)]
-        fastest = max(wishes, key=lambda axis: min(extents[axis] * stage.dtype_out.itemsize, GOOD_RUN_BYTES))
+        fastest = max(reversed(axes), key=lambda axis: min(extents[axis] * stage.dtype_out.itemsize, GOOD_RUN_BYTES))
     # Axes that are gathered here go slowest: each peer's part is then one span.
     gathered = [axis for axis in previous.after.cut_axes if axis not in stage.before.cut_axes]
     slower = sorted((axis for axis in axes if axis != fastest), key=lambda axis: axis not in gathered)

@@ -167,8 +167,8 @@ class FourStep:
                 return replace(port, memory=found[0], origin=found[1], folding=found[2])
             return replace(port, memory=Operand("chirp spectrum", port.memory.worker))
 
-        def unfold_body(body: Body) -> Iterator[Operation | Map]:
-            for place, item in enumerate(body):
+        def unfold_body(step: Pass) -> Iterator[Operation | Map]:
+            for place, item in enumerate(step.body):
                 if isinstance(item, Operation) or "twiddle" in item.operand.role:
                     yield item
                 elif not (found := find(item.operand)):
@@ -182,7 +182,7 @@ class FourStep:
         unfolded: list[Step] = []
         for step in steps:
             if isinstance(step, Pass):
-                step = replace(step.with_ports(unfold_port), body=tuple(unfold_body(step.body)))
+                step = replace(step.with_ports(unfold_port), body=tuple(unfold_body(step)))
             unfolded.append(step)
         return tuple(unfolded)
 

@@ -42,7 +42,7 @@ def line_shape(
 
     `stride` is 0 unless the lines lie across memory at one end. Interleaved lines do so at both.
     """
-    if points * itemsize > shared_limit or prime_factors(points, LARGEST_PRIME) is None:
+    if points * itemsize > shared_limit or max(prime_factors(points), default=1) > LARGEST_PRIME:
         return None
     radices = radices_of(points, LARGEST_RADIX[itemsize])
     threads = _threads(points, radices)

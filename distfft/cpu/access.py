@@ -1,0 +1,175 @@
+"""Generates the loads and stores of a kernel: between vectors and scratch slots, or the arrays in memory."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+from distfft.cpu.expressions import Element, convert, scalar_type
+from distfft.cpu.ir import I32, I64, POINTER, VOID, Value
+from distfft.cpu.records import STEP, Frame, field
+from distfft.geometry.dtypes import DType, parts_in
+from distfft.geometry.strides import CACHE_LINE
+
+
+class Slots(NamedTuple):
+    """`count` reals in scratch. The table has a 32-bit offset for each, or if they are `paired` for every other one."""
+
+    reals: int
+    paired: bool
+
+
+class Elements(NamedTuple):
+    """`count` elements of each line, in an array. The table has 64-bit offsets.
+
+    Where neighbouring lines are neighbours in memory, each element is one load and has its own offset. Otherwise they
+    are `transposed`: the elements are contiguous from one offset, and each line is loaded apart.
+    """
+
+    stored: DType
+    computed: DType
+    elements: int
+    transposed: bool
+    masked: bool = False  # some lanes may lie beyond the array
+    streaming: bool = False  # stores go past the cache, which saves reading their lines first
+
+
+Access = Slots | Elements
+
+
+class Transfer:
+    """One end of a kernel. It is made before the loop, where it emits what all turns have in common."""
+
+    def __init__(self, access: Access, frame: Frame, name: str, real: DType, lanes: int) -> None:
+        self._access, self._function, self._lanes = access, frame.function, lanes
+        self._vector, self._vector_bytes = scalar_type(real).times(lanes), lanes * real.itemsize
+        self._table = field(frame.step, STEP, f"{name}_table", POINTER)
+        self._slots: Callable[[int], Value] | None = None
+        if isinstance(access, Slots):
+            self._start = frame.scratch
+            return
+        self._start, self._parts = frame.address(name), parts_in(access.stored)
+        self._scalar, self._mask = scalar_type(access.stored), None
+        if access.transposed:
+            # Lanes beyond the last line repeat it.
+            last, stride = frame.valid - 1, frame.lane_stride(name)
+            self._lines = [frame.function.intrinsic("smin", last, last.like(lane)) * stride for lane in range(lanes)]
+        elif access.masked:
+            numbers = [number // self._parts for number in range(lanes * self._parts)]
+            self._mask = frame.function.constant(I32.times(len(numbers)), numbers) < frame.valid.convert("trunc", I32)
+
+    def read(self, turn: Value) -> list[Callable[[], Value]]:
+        """Returns a function for each real, which emits its load."""
+        access = self._access
+        if isinstance(access, Slots):
+            slot = self._slots = self._slot_finder(access, turn)
+            return [partial(lambda place: slot(place).load(self._vector), place) for place in range(access.reals)]
+        rows = self._load_transposed(access, turn) if access.transposed else []
+
+        @cache
+        def element(place: int) -> Element:
+            if rows:
+                stored = tuple(rows[place * self._parts : (place + 1) * self._parts])
+            else:
+                whole = self._load(self._element_address(access, turn, place))
+                stored = tuple(whole.shuffle(range(part, whole.type.lanes, self._parts)) for part in range(self._parts))
+            return stored if access.stored == access.computed else convert(stored, access.stored, access.computed)
+
+        places = [(place, part) for place in range(access.elements) for part in range(parts_in(access.computed))]
+        return [partial(lambda place, part: element(place)[part], *each) for each in places]
+
+    def write(self, turn: Value, results: Sequence[tuple[int, Value]]) -> None:
+        access = self._access
+        if isinstance(access, Slots):
+            slot = self._slots or self._slot_finder(access, turn)
+            for place, value in results:
+                slot(place).store(value)
+            return
+        reals, parts = dict(results), self._parts
+        elements: dict[int, Element] = {}
+        for place in dict.fromkeys(place // parts for place, _ in results):
+            element = tuple(reals[place * parts + part] for part in range(parts))
+            elements[place] = element if access.stored == access.computed else convert(element, access.computed, access.stored)
+        if access.transposed:
+            self._store_transposed(access, turn, [part for place in sorted(elements) for part in elements[place]])
+            return
+        for place, element in elements.items():
+            whole = element[0].shuffle(_zipped(0, self._lanes, self._lanes), element[1]) if parts == 2 else element[0]
+            self._store(access, self._element_address(access, turn, place), whole)
+
+    def _slot_finder(self, access: Slots, turn: Value) -> Callable[[int], Value]:
+        together = 1 + access.paired
+        row = self._table + turn * (4 * access.reals // together)
+
+        @cache
+        def entry(number: int) -> Value:
+            return self._start + (row + 4 * number).load(I32, constant=True).convert("zext", I64)
+
+        return lambda place: entry(place // together) + place % together * self._vector_bytes
+
+    def _element_address(self, access: Elements, turn: Value, place: int) -> Value:
+        entries = 1 if access.transposed else access.elements
+        return self._start + (self._table + turn * (8 * entries) + 8 * place).load(I64)
+
+    def _load(self, address: Value) -> Value:
+        type = self._scalar.times(self._lanes * self._parts)
+        if self._mask is None:
+            return address.load(type)
+        arguments = address, self._function.constant(I32, 1), self._mask, self._function.constant(type, 0)
+        return self._function.call(f"llvm.masked.load.{type.suffix}.p0", type, *arguments)
+
+    def _store(self, access: Elements, address: Value, value: Value) -> None:
+        if self._mask is not None:
+            arguments = value, address, self._function.constant(I32, 1), self._mask
+            self._function.call(f"llvm.masked.store.{value.type.suffix}.p0", VOID, *arguments)
+        elif access.streaming:
+            alignment = min(CACHE_LINE, value.type.lanes * value.type.bits // 8)
+            self._function.emit(VOID, f"store {value}, {address}, align {alignment}, !nontemporal !{{i32 1}}")
+        else:
+            address.store(value)
+
+    def _load_transposed(self, access: Elements, turn: Value) -> list[Value]:
+        address, run = self._element_address(access, turn, 0), access.elements * self._parts
+        pieces = [(address + line).load(self._scalar.times(run)) for line in self._lines]
+        return _transposed([_joined(pieces[first::run]) for first in range(run)])
+
+    def _store_transposed(self, access: Elements, turn: Value, reals: list[Value]) -> None:
+        address, run, rows = self._element_address(access, turn, 0), len(reals), _transposed(reals)
+        for lane, line in enumerate(self._lines):
+            first = lane // run * run
+            self._store(access, address + line, rows[lane % run].shuffle(range(first, first + run)))
+
+
+def _joined(pieces: Sequence[Value]) -> Value:
+    if len(pieces) == 1:
+        return pieces[0]
+    low, high = _joined(pieces[: len(pieces) // 2]), _joined(pieces[len(pieces) // 2 :])
+    return low.shuffle(range(2 * low.type.lanes), high)
+
+
+def _zipped(first: int, count: int, lanes: int) -> list[int]:
+    return [lane + second for lane in range(first, first + count) for second in (0, lanes)]
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Transposes each of the squares that lie side by side in these vectors.
+
+    Processors interleave cheaply within 16 bytes, and beyond that move whole blocks cheaply, so it does both in turn.
+    """
+    lanes, group = rows[0].type.lanes, min(len(rows), 128 // rows[0].type.bits)
+    zips = [
+        [lane for start in range(0, lanes, group) for lane in _zipped(start + half, group // 2, lanes)]
+        for half in (0, group // 2)
+    ]
+    for _ in range(group.bit_length() - 1):
+        rows = [
+            rows[start + row].shuffle(mask, rows[start + row + group // 2])
+            for start in range(0, len(rows), group)
+            for row in range(group // 2)
+            for mask in zips
+        ]
+    while group < len(rows):
+        low = [lanes + lane - group if lane & group else lane for lane in range(lanes)]
+        masks = low, [lane + group for lane in low]
+        rows = [rows[row & ~group].shuffle(masks[bool(row & group)], rows[row | group]) for row in range(len(rows))]
+        group *= 2
+    return rows

@@ -1,0 +1,278 @@
+"""Turns a pass into the jobs that the driver runs: it cuts the box into blocks, and each sweep into tasks."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distfft.callbacks.tables import host_address
+from distfft.cpu import records
+from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall
+from distfft.cpu.jit import Processor
+from distfft.cpu.long_lines import is_long, transform_long_lines
+from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
+from distfft.cpu.routines import Geometry, Routine
+from distfft.cpu.sweeps import (
+    LEAST_TILE_ELEMENTS,
+    MOST_TILE_ELEMENTS,
+    Columns,
+    Dimension,
+    Mapping,
+    Sweep,
+    Tiling,
+    View,
+    best_tiling,
+    cells,
+    evenly_divided,
+)
+from distfft.geometry.box import Box, Shape
+from distfft.geometry.partition import Integers
+from distfft.geometry.strides import CACHE_LINE, Order, round_up
+from distfft.planner.problem import Operation
+
+# A block is at least this large, and one for a library, which is called from Python, this large for each thread.
+LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES = 2**15, 2**19
+# Less is done before another thread has joined in.
+LEAST_THREAD_BYTES = 2**15
+ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18
+
+
+class Job(NamedTuple):
+    """Items that threads may do in any order. Item i is the tasks from address `starts[i]` up to `starts[i + 1]`."""
+
+    starts: Integers
+    size: int  # of its data, in bytes
+
+
+class _Tasks(NamedTuple):
+    """Task records for the first block, and how far each of their words moves along each axis of the pass."""
+
+    words: Integers
+    moves: Integers
+
+
+class Pass:
+    """The jobs and library calls of one pass, in their order. It owns all that the jobs' records point to."""
+
+    def __init__(
+        self,
+        source: View,
+        body: Sequence[Operation | Mapping],
+        target: View,
+        processor: Processor,
+        threads: int,
+        by_library: bool,
+    ) -> None:
+        self._body, self._processor, self._by_library = body, processor, by_library
+        self._operations = [item for item in body if isinstance(item, Operation)]
+        self._axes = list(dict.fromkeys(operation.axis for operation in self._operations))
+        self._itemsize = max(source.computed.itemsize, target.computed.itemsize)
+        self.lanes = processor.vector_bytes // np.finfo(source.computed).dtype.itemsize
+        self.threads = max(1, min(threads, source.box.volume * self._itemsize // LEAST_THREAD_BYTES))
+        self._long = long_operations(source.box, self._operations, self.lanes) if not by_library else set()
+        self._owned: list[Any] = []
+        self._tile_bytes = self._own_buffer_bytes = self._shared_bytes = 0
+        self.actions: list[Job | LibraryCall] = []
+        independent: list[Integers] = []
+        for cell in cells(source.box, (source, target), self._axes):
+            ends = source.within(cell, self._axes), target.within(cell, self._axes)
+            if sweep := self._as_one_sweep(*ends):
+                independent += [tasks.words for tasks in self._tasks(sweep, (0,) * len(cell.shape), shared=True)]
+                continue
+            least = LIBRARY_BLOCK_BYTES * self.threads if by_library else LEAST_BLOCK_BYTES
+            extents = block_extents(cell, self._operations, self._long, source.order, self._itemsize, self.lanes, least)
+            for region, block in evenly_divided(cell, extents):
+                independent += self._in_blocks(*ends, region, block)
+        if independent:
+            self.actions.append(self._job(independent, source.box.volume))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._shared_bytes + self.threads * self._thread_bytes
+
+    def record(self, job: Job, first: int, last: int, following: int = 0) -> int:
+        """Returns the address of a record for some of a job's items."""
+        words = records.filled(
+            JOB,
+            next=following,
+            starts=host_address(job.starts),
+            first=first,
+            last=last,
+            threads=max(1, min(self.threads, last - first, job.size // LEAST_THREAD_BYTES)),
+            vector_lanes=self.lanes,
+            scratch_offset=self._shared_bytes + self._own_buffer_bytes + HEADER_BYTES,
+            scratch_stride=self._thread_bytes,
+        )
+        self._owned += np.array(words, np.int64), job
+        return host_address(self._owned[-2])
+
+    @property
+    def _thread_bytes(self) -> int:
+        return self._own_buffer_bytes + HEADER_BYTES + round_up(max(self._tile_bytes, 128), 128)
+
+    def _chain(self, source: View, target: View) -> Chain:
+        chain = Chain(source, self._processor)
+        for item in self._body:
+            if isinstance(item, Mapping):
+                chain.apply(item)
+            elif self._by_library:
+                chain.call_library(item)
+            elif item in self._long:
+                transform_long_lines(chain, item)
+            else:
+                chain.transform(item)
+        chain.finish(target)
+        return chain
+
+    def _as_one_sweep(self, source: View, target: View) -> Sweep | None:
+        lengths = {operation.axis: operation.length for operation in self._operations}
+        if self._long or (self._by_library and lengths) or (len(lengths) > 1 and math.prod(lengths.values()) > MOST_TILE_ELEMENTS):
+            return None
+        first, *others = self._chain(source, target).links
+        return first if isinstance(first, Sweep) and not others else None
+
+    def _in_blocks(self, source: View, target: View, region: Box, block: dict[int, int]) -> list[Integers]:
+        """Returns an item for each block if each thread can take whole ones. Otherwise they share every sweep."""
+        extents = tuple(block.get(axis, extent) for axis, extent in enumerate(region.shape))
+        first = Box(region.lower, tuple(low + extent for low, extent in zip(region.lower, extents, strict=True)))
+        counts = [whole // extent for whole, extent in zip(region.shape, extents, strict=True)]
+        steps = tuple(extent * (count > 1) for extent, count in zip(extents, counts, strict=True))
+        corners, volume = _grid(counts, np.diag(steps)), first.volume
+        chain = self._chain(source.within(first, self._axes), target.within(first, self._axes))
+        starts = list(itertools.accumulate(map(round_up, chain.buffer_sizes), initial=0))
+        uneven = len(corners) < 0.8 * round_up(len(corners), self.threads)
+        shared = self._by_library or (uneven and volume * self._itemsize >= 2 * LEAST_THREAD_BYTES)
+        if shared:
+            self._shared_bytes = max(self._shared_bytes, starts[-1])
+        else:
+            self._own_buffer_bytes = max(self._own_buffer_bytes, starts[-1])
+        place = partial(_placed, starts, SCRATCH, 0) if shared else partial(_placed, starts, OWN_SCRATCH, -HEADER_BYTES - starts[-1])
+        links = [
+            link._replace(source=place(link.source), target=place(link.target))
+            if isinstance(link, LibraryCall)
+            else self._tasks(link._replace(sources=tuple(map(place, link.sources)), target=place(link.target)), steps, shared)
+            for link in chain.links
+        ]
+        if not shared:
+            tasks = [each for link in links if isinstance(link, list) for each in link]
+            words = np.concatenate([each.words.ravel() for each in tasks])
+            return [words + corners @ np.concatenate([np.tile(each.moves, len(each.words)) for each in tasks], axis=1)]
+        for corner, link in itertools.product(corners, links):
+            if isinstance(link, list):
+                self.actions.append(self._job([each.words + corner @ each.moves for each in link], volume))
+            else:
+                self.actions.append(link)
+        return []
+
+    def _job(self, items: Sequence[Integers], elements: int) -> Job:
+        """Each row of the arrays is an item."""
+        words = np.concatenate([each.ravel() for each in items])
+        sizes = np.repeat([each.shape[1] for each in items], [len(each) for each in items])
+        self._owned.append(words)
+        return Job(host_address(words) + 8 * np.append(0, np.cumsum(sizes)), elements * self._itemsize)
+
+    def _tasks(self, sweep: Sweep, block_steps: Shape, shared: bool) -> list[_Tasks]:
+        """With `shared`, the tasks are small enough to be items."""
+        size = sweep.target.box.volume * sweep.target.computed.itemsize
+        item_bytes = min(MOST_ITEM_BYTES, size // (ITEMS_PER_THREAD * self.threads) if self.threads > 1 else size)
+        found = []
+        for cell in cells(sweep.target.box, sweep.views, sweep.axes):
+            whole = sweep.within(cell)
+            tiling = best_tiling(whole, self._processor)
+            for part, extents in evenly_divided(cell, tiling.extents):
+                within = whole.within(part)
+                own = tiling if part == cell else best_tiling(within, self._processor, extents)
+                found += self._tiled(within, own, block_steps, max(item_bytes, LEAST_THREAD_BYTES // 4) if shared else 2**62)
+        return found
+
+    def _tiled(self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int) -> Iterator[_Tasks]:
+        columns, target, along = Columns(sweep), sweep.target, tiling.lanes
+        rows, *outer = tiling.outer or [Dimension(1, columns.along(0, 0))]
+        moves = columns.between_blocks(sweep.folding, len(block_steps))
+        strides = np.vstack([*(each.strides for each in (rows, *outer)), moves * np.array(block_steps)[:, None]])
+
+        def on_cache_lines(first_lane: int, column: int, offset: int) -> bool:
+            start = offset + first_lane * along.strides[column] + target.misalignment
+            return start % CACHE_LINE == 0 and not (strides[:, column] % CACHE_LINE).any()
+
+        elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
+        width = max(1, min(LEAST_TILE_ELEMENTS // elements, along.extent // self.lanes))
+        for first, count, vectors in self._spans(target, columns, along, width, on_cache_lines):
+            ragged, tile_lanes = count % self.lanes > 0, vectors * self.lanes
+            geometry = Geometry(tiling.extents, vectors, along._replace(extent=count), rows, ragged, partial(on_cache_lines, first))
+            self._owned.append(routine := Routine(sweep, columns, geometry, self._processor))
+            self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
+            lines = max(1, item_bytes // (elements * target.computed.itemsize))
+            lanes_each, rows_each = min(round_up(lines, tile_lanes), count), min(max(1, lines // count), rows.extent)
+            counts = [*(each.extent for each in reversed(outer)), -(-rows.extent // rows_each), -(-count // lanes_each)]
+            steps = np.zeros((len(counts), 2 + len(along.strides)), np.int64)
+            steps[:, 2:] = [*(each.strides for each in reversed(outer)), rows.strides, along.strides]
+            steps[-2, 1], steps[-1, 0] = 1, 1
+            steps[-2:] *= [[rows_each], [lanes_each]]
+            places, size = _grid(counts, steps), len(TASK) + len(along.strides)
+            words = np.empty((len(places), size), np.int64)
+            words[:, : len(TASK)] = records.filled(TASK, size=8 * size, steps=routine.address, tile_lanes=tile_lanes)
+            words[:, TASK["lanes"] // 8] = np.minimum(lanes_each, count - places[:, 0])
+            words[:, TASK["rows"] // 8] = np.minimum(rows_each, rows.extent - places[:, 1])
+            words[:, len(TASK) :] = places[:, 2:] + np.multiply(first, along.strides)
+            yield _Tasks(words, np.pad(moves, [(0, 0), (len(TASK), 0)]))
+
+    def _spans(
+        self, target: View, columns: Columns, along: Dimension, width: int, on_cache_lines: Callable[[int, int, int], bool]
+    ) -> list[tuple[int, int, int]]:
+        """Splits the lanes into spans, each a first lane, a count, and the width of its tiles in vectors.
+
+        Streaming stores need a first span that ends on a cache line, and a wide tile must have all of its lanes.
+        """
+        column, head = columns.of(target.main), 0
+        if target.streams and along.strides[column] == target.stored.itemsize and along.extent >= 4 * self.lanes:
+            heads = range(CACHE_LINE // target.stored.itemsize)
+            head = next((lane for lane in heads if on_cache_lines(lane, column, target.main.offset)), 0)
+            width = max(width, CACHE_LINE // (self.lanes * target.stored.itemsize))
+        rest = along.extent - head
+        wide = rest - rest % (width * self.lanes) if width > 1 else rest
+        return [span for span in ((0, head, 1), (head, wide, width), (head + wide, rest - wide, 1)) if span[1]]
+
+
+def long_operations(box: Box, operations: Sequence[Operation], lanes: int) -> set[Operation]:
+    return {each for each in operations if is_long(each, box.volume // box.shape[each.axis], lanes)}
+
+
+def block_extents(
+    box: Box, operations: Sequence[Operation], long: set[Operation], order: Order, itemsize: int, lanes: int, least: int
+) -> dict[int, int]:
+    """The extents along the batch axes of a block that holds whole lines, and enough of them to fill the lanes."""
+    lengths = {operation.axis: box.shape[operation.axis] for operation in operations}
+    elements, extents = math.prod(lengths.values()), {}
+    longest = max((lengths[each.axis] for each in operations if each not in long), default=1)
+    for axis in reversed(order):
+        if axis not in lengths:
+            extent, wanted = box.shape[axis], max(-(-least // (elements * itemsize)), -(-2 * lanes * longest // elements))
+            if axis == order[-1] or extent * elements < 4 * lanes * longest:
+                wanted = round_up(wanted, lanes)
+            extents[axis] = extent if extent < 1.5 * wanted else wanted
+            elements *= extents[axis]
+    return extents
+
+
+def _grid(counts: Sequence[int], steps: Integers) -> Integers:
+    """All sums of fewer than `counts[i]` times row i of `steps`, with the last changing fastest."""
+    points = np.zeros((1, steps.shape[1]), np.int64)
+    for count, step in zip(counts, steps, strict=True):
+        points = (points[:, None] + np.arange(count)[:, None] * step).reshape(-1, len(step))
+    return points
+
+
+def _placed(starts: Sequence[int], base: int, offset: int, view: View) -> View:
+    """Puts a view's buffers in the scratch memory."""
+    return view._replace(
+        pieces=tuple(
+            piece._replace(base=base, offset=offset + starts[FIRST_BUFFER - piece.base] + piece.offset)
+            if piece.base <= FIRST_BUFFER
+            else piece
+            for piece in view.pieces
+        )
+    )

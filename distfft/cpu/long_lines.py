@@ -1,0 +1,260 @@
+"""Transforms lines that are too long for a tile, or too few to fill its lanes.
+
+The four-step method folds such a line into rows and columns, each of which are neighbours for the other. The rest of
+the lowering runs along the line: a pick is a view of a buffer, and a rotation is a map.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.callbacks.expression import INT64, Expression, Node
+from distfft.callbacks.symbols import Symbol
+from distfft.callbacks.tables import host_address
+from distfft.codegen import lowering
+from distfft.codegen.lowering import ZERO
+from distfft.cpu.chains import Chain, Fold, folded, resized
+from distfft.cpu.expressions import pack_parameters
+from distfft.cpu.records import NULL
+from distfft.cpu.sweeps import Join, Mapping, Piece, View
+from distfft.cpu.tiles import best_method, divisors, smooth_lengths
+from distfft.geometry.box import Box, with_length
+from distfft.geometry.dtypes import DType, parts_in
+from distfft.geometry.partition import Integers
+from distfft.geometry.strides import Order, round_up
+from distfft.planner.four_step import Factors
+from distfft.planner.problem import Operation
+from distfft.runtime.four_step import twiddles
+
+# In complex points. A tile of longer lines outgrows a core's cache.
+MOST_TILE_POINTS = 4096
+# A shorter line takes less time in one lane than the calls of several sweeps do.
+LEAST_FOLDED_POINTS = 160
+_ZEROS = np.zeros(4)
+
+
+def is_long(operation: Operation, lines: int, lanes: int) -> bool:
+    points = operation.length // (1 if operation.kind == "fft" or operation.length % 2 else 2)
+    return points > MOST_TILE_POINTS or (points >= LEAST_FOLDED_POINTS and 2 * lines < lanes)
+
+
+def transform_long_lines(chain: Chain, operation: Operation) -> None:
+    if operation.is_fourier or operation.dtype.kind == "f":
+        _Line(chain, operation).transform()
+        return
+    # The real and the imaginary parts are lines of their own.
+    source = chain.materialize(chain.order)
+    target = chain.buffer(resized(source.box, operation.axis, operation.length_out), source.computed, source.order)
+    chain.held += source, target
+    for part in range(2):
+        chain.start((_part_of(source, part),), source.box, np.finfo(source.computed).dtype)
+        _Line(chain, operation).transform()
+        chain.finish(_part_of(target, part))
+    del chain.held[-2:]
+    chain.start((target,), target.box, target.computed)
+
+
+class _Line:
+    """Adds the steps of one lowered operation to a chain."""
+
+    def __init__(self, chain: Chain, operation: Operation) -> None:
+        self._chain, self._operation, self._axis = chain, operation, operation.axis
+        self._real = np.finfo(chain.dtype).dtype
+        self._complex = np.promote_types(self._real, np.complex64)
+        self._picks: Integers | None = None  # that have yet to be applied
+
+    def transform(self) -> None:
+        chain, operation = self._chain, self._operation
+        if chain.fold or any(isinstance(item, Operation) for item in chain.body):
+            chain.materialize(self._line_order if chain.dtype == self._real else chain.order)
+        for step in lowering.lower(operation):
+            if isinstance(step, lowering.Pick):
+                picks = step.indices
+                self._picks = picks if self._picks is None else np.where(picks == ZERO, ZERO, self._picks[picks])
+            elif isinstance(step, lowering.RealSplit):
+                self._split(step)
+            elif isinstance(step, lowering.Rotate):
+                self._in_pairs()
+                self._rotate(step.matrices)
+            else:
+                self._in_pairs()
+                self._dft(step)
+        if self._picks is not None:
+            self._in_pairs()
+        if operation.dtype_out.kind == "f" or not operation.is_fourier:
+            self._restart(self._as(self._dense(), self._real, operation.length_out))
+
+    def _in_pairs(self) -> None:
+        """Makes the sweep's result the line as complex numbers, with any picks applied."""
+        chain, picks = self._chain, self._picks
+        if picks is not None:
+            self._picks = None
+            self._restart(*self._picked(self._dense(), np.append(picks, [ZERO] * (len(picks) % 2)).astype(np.int64)))
+            if len(chain.sources) == 2:
+                chain.body.append(Join())
+                chain.dtype = self._complex
+        elif chain.dtype == self._real:
+            self._restart(self._as(self._dense(), self._complex, chain.box.shape[self._axis] // 2))
+
+    def _rotate(self, matrices: NDArray[np.float64]) -> None:
+        (a, b), (c, d) = matrices.transpose(1, 2, 0)
+        plain, conjugate = (a + d + 1j * (c - b)) / 2, (a - d + 1j * (c + b)) / 2
+        if conjugate.any():
+            self._apply(lambda value, one, other: value * one + np.conj(value) * other, 1, plain, conjugate)
+        else:
+            self._apply(np.multiply, 1, plain)
+
+    def _split(self, step: lowering.RealSplit) -> None:
+        dense, picks, self._picks = self._dense(), self._picks, None
+        count, length = step.half + (not step.inverse), step.half + step.inverse
+        ignored: Sequence[int] = ()
+        if picks is not None:
+            # The ends' imaginary parts are all that a plain inverse ignores, and a view of whole elements is faster.
+            plain = len(picks) == 2 * dense.box.shape[self._axis] and (picks[2:-1] == np.arange(2, len(picks) - 1)).all()
+            ignored = (0,) * plain
+            if not plain:
+                self._picks = picks
+                self._in_pairs()
+                dense = self._dense()
+        run = min(count, length)
+        ahead = [(0, 1, run), (0, 0, count - run)]
+        behind = [(step.half, -1, count)] if step.inverse else [(0, 0, 1), (step.half - 1, -1, step.half)]
+        self._restart(*(self._in_runs(dense, self._complex, runs) for runs in (ahead, behind)))
+
+        def split(value: Any, mirror: Any, weight: Any, index: Any) -> Any:
+            if ignored:
+                value, mirror = (np.where(index == 0, each.real, each) for each in (value, mirror))
+            mirror = np.conj(mirror)
+            return (mirror + mirror if step.inverse else mirror) + weight * (value - mirror)
+
+        self._apply(split, 2, step.weights(count), with_index=True)
+
+    def _dft(self, step: lowering.Dft) -> None:
+        factors, cost = self._best_factors(step.length)
+        convolution = min(map(self._best_factors, smooth_lengths(2 * step.length - 1)), key=lambda found: found[1])
+        if cost <= 2.5 * convolution[1]:
+            self._four_step(factors, step.inverse)
+        else:
+            self._bluestein(convolution[0], step)
+
+    def _best_factors(self, length: int) -> tuple[Factors, float]:
+        processor = self._chain.processor
+        lanes = processor.vector_bytes // self._real.itemsize
+
+        def cost(rows: int) -> float:
+            total = 0.0
+            for points, lines in (rows, length // rows), (length // rows, rows):
+                if points > max(4 * MOST_TILE_POINTS, 4 * math.isqrt(length)):
+                    return math.inf
+                crowding = 1 + 0.25 * max(0.0, math.log2(points / 256))
+                total += (best_method(points, processor.registers).cost + 15) * crowding * points * round_up(lines, lanes)
+            return total
+
+        rows = min(divisors(length), key=cost)
+        return Factors(self._axis, rows, length // rows), cost(rows)
+
+    def _four_step(self, factors: Factors, inverse: bool, *, spectral: bool = False) -> None:
+        """Leaves the second sweep open. From a `spectral` order, it ends in the natural one."""
+        chain, axis = self._chain, self._axis
+        if not spectral:
+            if chain.fold:
+                chain.materialize(chain.order)
+            body, fold = chain.body, Fold(factors, spectral=False)
+            chain.start(tuple(folded(view, fold) for view in chain.sources), chain.box, self._complex, fold)
+            for item in body:
+                chain.apply(item) if isinstance(item, Mapping) else chain.body.append(item)
+        first, second = (axis + 1, axis) if spectral else (axis, axis + 1)
+        box, order = chain.sources[0].box, [each for each in chain.sources[0].order if each != first]
+        # The axis that has been transformed is where the second sweep's lanes run, unless a batch axis is faster.
+        order.insert(order.index(second) + 1, first)
+        expression = twiddles(factors, inverse, Box(with_length(box.lower, axis + 1, 0), box.upper), self._complex)
+        assert expression
+        chain.body += Operation(first, "fft", box.shape[first], box.shape[first], self._complex, inverse), _fixed(expression)
+        middle, fold = chain.buffer(box, self._complex, tuple(order)), Fold(factors, not spectral)
+        chain.finish(middle, is_folded=True)
+        chain.start((middle,), chain.box, self._complex, fold)
+        chain.body.append(Operation(second, "fft", box.shape[second], box.shape[second], self._complex, inverse))
+
+    def _bluestein(self, factors: Factors, step: lowering.Dft) -> None:
+        length, padded = step.length, factors.length
+        chirp = lowering.chirp(length, step.inverse)
+        self._restart(self._in_runs(self._dense(), self._complex, [(0, 1, length), (ZERO, 0, padded - length)]))
+        self._apply(np.multiply, 1, np.pad(chirp, (0, padded - length)))
+        self._four_step(factors, inverse=False)
+        self._apply(np.multiply, 1, lowering.chirp_spectrum(length, padded, step.inverse))
+        self._four_step(factors, inverse=True, spectral=True)
+        self._restart(self._as(self._dense(), self._complex, length))
+        self._apply(np.multiply, 1, chirp)
+
+    @property
+    def _line_order(self) -> Order:
+        return *(axis for axis in self._chain.order if axis != self._axis), self._axis
+
+    def _dense(self) -> View:
+        """Returns the sweep's result so far as one array in which lines are contiguous."""
+        chain, view = self._chain, self._chain.sources[0]
+        plain = not (chain.body or chain.fold or view.cpp) and view.stored == view.computed and len(view.pieces) == 1
+        if plain and view.main.strides[self._axis] == view.stored.itemsize:
+            return view
+        return chain.materialize(self._line_order)
+
+    def _restart(self, *sources: View) -> None:
+        self._chain.start(sources, sources[0].box, sources[0].computed)
+
+    def _as(self, dense: View, dtype: DType, length: int) -> View:
+        return self._in_runs(dense, dtype, [(0, 1, length)])
+
+    def _picked(self, dense: View, picks: Integers) -> tuple[View, ...]:
+        """One view of complex numbers if the picks keep pairs together, or else one of each part."""
+        real, imag = picks[::2], picks[1::2]
+        if np.where(real == ZERO, imag == ZERO, (real % 2 == 0) & (imag == real + 1)).all():
+            return (self._in_runs(dense, self._complex, _runs(real // 2)),)
+        return tuple(self._in_runs(dense, self._real, _runs(part)) for part in (real, imag))
+
+    def _in_runs(self, dense: View, dtype: DType, runs: Any) -> View:
+        """A view of contiguous lines, from runs of elements of that type: each a first index, a step and a count."""
+        axis, piece, pieces, done = self._axis, dense.main, [], 0
+        for first, step, count in runs:
+            box = Box(with_length(dense.box.lower, axis, done), with_length(dense.box.upper, axis, done + count))
+            if count and first == ZERO:
+                pieces.append(Piece(box, NULL, host_address(_ZEROS), (0,) * len(box.shape), moves=False))
+            elif count:
+                strides = with_length(piece.strides, axis, step * dtype.itemsize)
+                pieces.append(piece._replace(box=box, offset=piece.offset + first * dtype.itemsize, strides=strides))
+            done += count
+        return View(resized(dense.box, axis, done), tuple(pieces), dtype, dtype, cold=dense.cold)
+
+    def _apply(self, function: Callable[..., Any], values: int, *tables: NDArray[Any], with_index: bool = False) -> None:
+        """Adds a map of the sweep's values and of each table's entry for the element."""
+        expression = Expression(tables=[table.astype(self._complex) for table in tables])
+        nodes = [expression.add(Node("value", self._complex, slot=slot)) for slot in range(values)]
+        index = expression.add(Node("index", INT64, slot=self._axis))
+        nodes += [expression.add(Node("lookup", self._complex, (index,), slot)) for slot in range(len(tables))]
+        function(*(Symbol(expression, node) for node in [*nodes, *[index] * with_index]))
+        self._chain.apply(_fixed(expression))
+
+
+def _fixed(expression: Expression) -> Mapping:
+    parameters = np.frombuffer(pack_parameters(expression), np.uint8)
+    return Mapping(tuple(expression.nodes), NULL, host_address(parameters), (expression, parameters))
+
+
+def _part_of(view: View, part: int) -> View:
+    real = np.finfo(view.computed).dtype
+    piece = view.main._replace(offset=view.main.offset + part * real.itemsize)
+    return view._replace(pieces=(piece,), stored=real, computed=real)
+
+
+def _runs(indices: Integers) -> Iterator[tuple[int, int, int]]:
+    """Splits indices into runs of one step each. Zeros make runs of their own."""
+    edges = np.flatnonzero(np.diff(indices == ZERO)) + 1
+    for start, stop in itertools.pairwise([0, *edges.tolist(), len(indices)]):
+        while start < stop:
+            steps = np.diff(indices[start:stop])
+            count = 1 + (int(np.argmax(np.append(steps != steps[0], True))) if len(steps) else 0)
+            yield int(indices[start]), int(steps[0]) if len(steps) else 0, count
+            start += count

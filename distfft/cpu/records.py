@@ -1,0 +1,89 @@
+"""The records through which Python describes a pass to the generated code. Every field is a 64-bit integer.
+
+A job is a list of items, which threads share out. An item is a run of tasks. A task takes a rectangle of lines, one
+tile at a time, through a chain of steps. No record holds an address that changes between calls: those are in the
+call's arguments, and records name them by number.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distfft.cpu.ir import I64, POINTER, Function, Type, Value
+
+# The numbers of the arguments. An array's address and its expression's parameters follow for each operand.
+NULL, WORKSPACE, SCRATCH, FIRST_OPERAND = range(4)
+# Stands for the scratch memory of the thread that runs the task.
+OWN_SCRATCH = -1
+# Just before its slots, each thread keeps the address of the arguments.
+HEADER_BYTES = 64
+PREFETCH_GROUP = 4
+
+
+def _record(names: str) -> dict[str, int]:
+    return {name: 8 * place for place, name in enumerate(names.split())}
+
+
+# A place that moves with the tile: argument `base`, plus the task's word at `column`, plus so much per lane and row.
+LOCATOR = _record("base column lane_stride row_stride")
+# `full` and `partial` are the kernels for tiles with and without all of their lanes. Locators of indices follow.
+STEP = _record(
+    "next full partial count constants indices parameters parameters_offset scale scale_offset "
+    + " ".join(
+        f"{name}_table {name}_count " + " ".join(f"{name}_{word}" for word in LOCATOR)
+        for name in ("reader", "writer", "next_input", "next_output")
+    )
+)
+# The words that locators refer to follow.
+TASK = _record("size steps lanes tile_lanes rows")
+# Item i is the tasks from address `starts[i]` up to `starts[i + 1]`. Offsets are in the scratch memory.
+JOB = _record("next starts first last threads vector_lanes scratch_offset scratch_stride")
+
+KERNEL_PARAMETERS = (POINTER, POINTER, POINTER, I64, I64, I64)
+
+
+def filled(record: dict[str, int], **values: int) -> list[int]:
+    """A record's words. Those that are not named are zero."""
+    words = [0] * len(record)
+    for name, value in values.items():
+        words[record[name] // 8] = value
+    return words
+
+
+def field(pointer: Value, record: dict[str, int], name: str, type: Type = I64) -> Value:
+    """Emits the load of a field that does not change while the function runs."""
+    return (pointer + record[name]).load(type, constant=True)
+
+
+class Frame(NamedTuple):
+    """A kernel's function and its parameters, in which it finds the places of one tile."""
+
+    function: Function
+    step: Value
+    task: Value
+    scratch: Value
+    lane: Value  # the first of the tile, within the task
+    row: Value
+    valid: Value  # how many lanes hold lines
+
+    def address(self, name: str) -> Value:
+        locator = self.step + STEP[f"{name}_base"]
+        return self._argument(field(locator, LOCATOR, "base")) + self._offset(locator)
+
+    def lane_stride(self, name: str) -> Value:
+        return field(self.step, STEP, f"{name}_lane_stride")
+
+    def index(self, place: int) -> Value:
+        return self._offset(self.step + 8 * (len(STEP) + place * len(LOCATOR)))
+
+    def parameters(self, name: str) -> Value:
+        return self._argument(field(self.step, STEP, name)) + field(self.step, STEP, f"{name}_offset")
+
+    def _argument(self, number: Value) -> Value:
+        arguments = (self.scratch + -HEADER_BYTES).load(POINTER, constant=True)
+        given = (arguments + self.function.intrinsic("smax", number, number.like(0)) * 8).load(POINTER, constant=True)
+        return (number < 0).select(self.scratch, given)
+
+    def _offset(self, locator: Value) -> Value:
+        column, per_lane, per_row = (field(locator, LOCATOR, name) for name in ("column", "lane_stride", "row_stride"))
+        return (self.task + column).load(I64, constant=True) + self.lane * per_lane + self.row * per_row

@@ -1,0 +1,209 @@
+"""One schedule's memory and messages on the CPU, with a node's arenas in one shared mapping."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.callbacks.tables import host_address
+from distfft.cpu import driver, jit, jobs
+from distfft.cpu.chains import LibraryCall
+from distfft.cpu.expressions import pack_parameters
+from distfft.cpu.records import FIRST_OPERAND, WORKSPACE
+from distfft.cpu.sweeps import Mapping, Piece, View
+from distfft.geometry.strides import CACHE_LINE
+from distfft.planner.problem import Operation
+from distfft.planner.steps import Arena, Message, Operand, Port, Start
+from distfft.runtime.backend import BoundPass, Call, Runner
+from distfft.runtime.memory import end_to_end, workspace_memory
+from distfft.runtime.specification import PlanSpec
+from distfft.transport import messages, shared_memory
+from distfft.transport.communicator import Communicator
+from distfft.transport.mpi import mpi, wait
+from distfft.transport.progress import Progress
+
+TOO_LITTLE_SHARED_MEMORY = "there is too little shared memory"
+# Only an array this large can be streamed to, and so only its alignment is part of its signature.
+ALIGNMENT_MATTERS_FROM = 2**20
+# While messages are under way, a pass returns to MPI after about this much.
+POLL_BYTES = 2**18
+# Where the contents of a bytes object begin.
+_BYTES_OFFSET = (ctypes.cast(_SAMPLE := b"sample", ctypes.c_void_p).value or 0) - id(_SAMPLE)
+
+
+class HostResources:
+    def __init__(self, spec: PlanSpec, communicator: Communicator, library: str | None) -> None:
+        """Collective. `library` names the engine, unless that is the generated kernels."""
+        self.spec, self._communicator, self._library = spec, communicator, library
+        self._requests: list[Any] = []
+        self._progress = Progress(communicator.comm)
+        self._offsets: dict[Arena, int] = {}
+        self.release()
+        if spec.shares:
+            node = communicator.node
+            self._fall_back_unless(node.allreduce(spec.arena_bytes) <= shared_memory.room() or node.size == 1)
+
+    def allocate(self) -> None:
+        communicator, shared = self._communicator, None
+        if self.spec.shares and communicator.node.size > 1:
+            shared = shared_memory.share(communicator.node, end_to_end(self.spec.schedule.arenas)[1])
+        if self.spec.shares:
+            self._fall_back_unless(shared is not None or communicator.node.size == 1)
+        self._offsets, size = end_to_end(self.spec.schedule.arenas)
+        shared = shared if self.spec.shares else None
+        with communicator.check_collectively("the allocation of a plan's memory"):
+            memory = np.frombuffer(shared[0], np.uint8) if shared else workspace_memory(0 if self.spec.borrows else size)
+        if shared:
+            arenas = zip(shared[1], communicator.node.allgather(self._offsets), strict=True)
+            self._offsets = {arena: start + offset for start, offsets in arenas for arena, offset in offsets.items()}
+        self._use(memory, self._scratch)
+
+    def borrow(self, workspace: Any) -> None:
+        rest = workspace[end_to_end(self.spec.schedule.arenas)[1] :]
+        self._use(workspace, rest if len(rest) >= self._scratch_needed else self._scratch)
+
+    def release(self) -> None:
+        self._scratch_needed = 0
+        self._use(*[workspace_memory(0)] * 2)
+
+    def stage(self, call: Call) -> None:
+        pass
+
+    def compile(self, bound: BoundPass) -> Runner:
+        step, count = bound.step, len(bound.arrays)
+        body = [
+            item if isinstance(item, Operation) else Mapping(item.nodes, FIRST_OPERAND + count + item.number)
+            for item in bound.body
+        ]
+        source, target = (self._view(bound, port, body, storing) for port, storing in ((*step.inputs, False), (*step.outputs, True)))
+        work = jobs.Pass(source, body, target, jit.processor(), self.spec.backend.threads, bool(self._library))
+        self._scratch_needed = max(self._scratch_needed, work.scratch_bytes)
+        if len(self._scratch) < self._scratch_needed:
+            self._use(self.memory, workspace_memory(self._scratch_needed))
+        runners = self._runners(work)
+        if len(runners) == 1:
+            return runners[0]
+
+        def run(arguments: Any) -> None:
+            for runner in runners:
+                runner(arguments)
+
+        return run
+
+    def bind(self, call: Call) -> tuple[bytes, Any]:
+        """Returns the block of arguments, and all that must stay alive for it."""
+        addresses = [0 if array is None else host_address(array) for array in call.arrays]
+        parameters: list[Any] = []
+        if any(call.expressions):
+            parameters = [each and pack_parameters(each) for each in call.expressions]
+            addresses += [id(each) + _BYTES_OFFSET for each in parameters]
+        return self._first_arguments + _packer(len(addresses))(*addresses), (parameters, self.memory, self._scratch)
+
+    def start(self, step: Start) -> None:
+        sends, receives = map(self._region, step.sends), map(self._region, step.receives)
+        if self._overlaps:
+            self._progress.start(step, sends, receives)
+        else:
+            self._requests = messages.start(self._communicator.comm, sends, receives)
+
+    def wait(self, step: Start) -> None:
+        if self._overlaps:
+            self._progress.wait(step)
+        else:
+            wait(self._requests)
+
+    def barrier(self) -> None:
+        self._communicator.node_barrier()
+
+    def timings(self) -> dict[str, float]:
+        return {}
+
+    def synchronize(self) -> None:
+        pass
+
+    @property
+    def _overlaps(self) -> bool:
+        return self.spec.delivery.chunks > 1
+
+    def _fall_back_unless(self, fine_here: bool) -> None:
+        if not self._communicator.comm.allreduce(fine_here, mpi().LAND):
+            self.spec = self.spec.unshared(TOO_LITTLE_SHARED_MEMORY)
+
+    def _use(self, memory: NDArray[np.uint8], scratch: NDArray[np.uint8]) -> None:
+        self.memory, self._scratch = memory, scratch
+        self._first_arguments = _packer(FIRST_OPERAND)(0, host_address(memory), host_address(scratch))
+
+    def _view(self, bound: BoundPass, port: Port, body: list[Operation | Mapping], storing: bool) -> View:
+        """Takes a C++ callback out of the body, since that is how the view is read or written."""
+        size, threads = port.box.volume * port.stored.itemsize * bound.step.chunks, self.spec.backend.threads
+        own, shared = _cache_sizes()
+        overwrites = storing and bound.in_place
+        cold = not overwrites and (size > own * threads // 2 or self.spec.shares)
+        streams = storing and not overwrites and size * self._communicator.node.size > shared // 2
+        if not isinstance(port.memory, Operand):
+            pieces = (Piece(each.box, WORKSPACE, self._offsets[each.arena] + each.offset, each.strides) for each in port.memory)
+            return View(port.box, tuple(pieces), port.stored, port.dtype, cold=cold, streams=streams)
+        number = bound.numbers[port.memory]
+        array, end = bound.arrays[number], body[-1 if storing else 0] if body else None
+        cpp = end if isinstance(end, Mapping) and (code := end.nodes[-1].code) and (code.direction == "store") == storing else None
+        if cpp:
+            body.pop(-1 if storing else 0)
+        piece = Piece(port.box, FIRST_OPERAND + number, *port.locate(array.strides))
+        known = array.nbytes >= ALIGNMENT_MATTERS_FROM
+        return View(port.box, (piece,), array.dtype, port.dtype, cpp, cold, streams and known, known * host_address(array) % CACHE_LINE)
+
+    def _runners(self, work: jobs.Pass) -> list[Runner]:
+        """Jobs that follow each other are one native call, unless MPI must be called in between."""
+        runners: list[Runner] = []
+        transforms: dict[Any, Runner] = {}
+        following = 0
+        for action in reversed(work.actions):
+            if isinstance(action, LibraryCall):
+                transforms[action] = transforms.get(action) or self._library_runner(action, work.threads)
+                runners.append(transforms[action])
+                following = 0
+            elif self._overlaps:
+                count = len(action.starts) - 1
+                each = max(1, count * POLL_BYTES // action.size) * work.threads
+                for first in reversed(range(0, count, each)):
+                    record = work.record(action, first, min(first + each, count))
+                    runners += lambda _: self._progress.test(), driver.runner(record, work.threads, work)
+            else:
+                del runners[len(runners) - bool(following) :]
+                following = work.record(action, 0, len(action.starts) - 1, following)
+                runners.append(driver.runner(following, work.threads, work))
+        return runners[::-1]
+
+    def _library_runner(self, call: LibraryCall, threads: int) -> Runner:
+        from distfft.cpu.libraries import line_transform
+
+        lines = call.source.box.volume // call.operation.length_in
+        transform = line_transform(self._library or "", call.operation, lines, threads)
+
+        def rows(view: View, scratch: NDArray[np.uint8]) -> NDArray[Any]:
+            return np.ndarray((lines, view.box.volume // lines), view.stored, scratch, view.main.offset)
+
+        return lambda arguments: transform(rows(call.source, arguments[1][2]), rows(call.target, arguments[1][2]))
+
+    def _region(self, message: Message) -> messages.Region:
+        address = host_address(self.memory) + self._offsets[message.arena] + message.offset
+        return messages.Region(message.peer, address, message.shape, message.strides, message.itemsize)
+
+
+@cache
+def _packer(words: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{words}Q").pack
+
+
+@cache
+def _cache_sizes() -> tuple[int, int]:
+    """The bytes in a core's own cache, and in the last level."""
+    sizes = {2: 2**20, 3: 2**25}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        sizes[int(folder.with_name("level").read_text())] = int(folder.read_text().strip("K\n")) * 1024
+    return sizes[2], sizes[3]

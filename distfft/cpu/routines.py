@@ -1,0 +1,342 @@
+"""Builds the chain of steps that takes one tile from memory through a sweep's body and back.
+
+Where neighbouring lines are neighbours in memory, the first step loads from the array and the last stores to it.
+Otherwise a step of its own transposes the lines into scratch or out of it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.callbacks.expression import Node, Place, index_axes
+from distfft.callbacks.tables import host_address
+from distfft.callbacks.tracing import trace
+from distfft.cpu import records
+from distfft.cpu.access import Access, Elements, Slots
+from distfft.cpu.jit import Processor
+from distfft.cpu.kernels import COPY, Body, Butterfly, Elementwise, Kernel, compiled_kernel, slots_access
+from distfft.cpu.records import LOCATOR, PREFETCH_GROUP, STEP, TASK
+from distfft.cpu.sweeps import Columns, Dimension, Join, Mapping, Sweep, View
+from distfft.cpu.tiles import ZERO_SLOTS, Tile
+from distfft.geometry.box import Box
+from distfft.geometry.dtypes import DType, parts_in
+from distfft.geometry.partition import Integers
+from distfft.geometry.strides import CACHE_LINE, round_up
+
+# Slots that lie a multiple of this apart share a set of the cache, so a pair is skipped each time.
+_CACHE_WAY_BYTES = 4096
+_NOWHERE = np.iinfo(np.int64).min
+
+
+class Geometry(NamedTuple):
+    """A tile's shape and its way through the memory."""
+
+    extents: dict[int, int]  # along the axes that it takes but does not transform
+    width: int  # in vectors of lines
+    lanes: Dimension
+    rows: Dimension
+    ragged: bool  # the last tile of a row may lack lanes
+    streams: Callable[[int, int], bool]  # whether an offset in a column is on a cache line in all tiles
+
+
+class _Group(NamedTuple):
+    """Those of a tile's elements in one view that move alike: their byte offsets, and their slots."""
+
+    view: View
+    base: int
+    column: int
+    offsets: Integers
+    slots: Integers
+
+
+class _End(NamedTuple):
+    access: Access
+    table: Integers  # with a row for each turn
+    group: _Group | None = None
+
+
+@dataclass
+class _Loop:
+    body: Body
+    reader: _End
+    writer: _End
+    constants: NDArray[Any] | None = None
+    mapping: Mapping | None = None
+    indices: Integers | None = None
+    scale: Mapping | None = None
+    prefetches: dict[str, tuple[_Group, Integers]] = field(default_factory=dict)
+
+
+class Routine:
+    """`address` is that of the first step's record. The routine owns all that its records point to."""
+
+    def __init__(self, sweep: Sweep, columns: Columns, geometry: Geometry, processor: Processor) -> None:
+        self._sweep, self._columns, self._geometry, self._processor = sweep, columns, geometry, processor
+        self._real, self._lanes = sweep.real, processor.vector_bytes // sweep.real.itemsize
+        self._axes = [*geometry.extents, *sweep.axes]
+        self._tile, self._owned = Tile(processor.registers), list[Any]()
+        loops = self._plan()
+        self.scratch_bytes = int(self._slot_offsets(np.array(self._tile.slot_count)))
+        self.address = 0
+        for loop in reversed(loops):
+            self.address = self._own(np.array(self._record(loop), np.int64))
+        del self._tile
+
+    def _plan(self) -> list[_Loop]:
+        sweep, body = self._sweep, list(self._sweep.body)
+        scales = body and isinstance(body[-1], Mapping) and body[-1].nodes == _scale_nodes(sweep.target.computed)
+        scale = body.pop() if scales else None
+        values = [self._tile.allocate((*self._shape(view), parts_in(view.computed))) for view in sweep.sources]
+        sources = [group for view, value in zip(sweep.sources, values, strict=True) for group in self._groups(view, value)]
+        loops = []
+        for item in body:
+            if isinstance(item, Join):
+                values = [np.concatenate(values, axis=-1)]
+            elif isinstance(item, Mapping):
+                loops.append(self._elementwise(item, values))
+                values = [loops[-1].writer.table.reshape(*values[0].shape[:-1], -1)]
+            else:
+                values = [self._tile.transform(values[0], 1 + self._axes.index(item.axis), item)]
+                loops += [_Loop(step.body, _slots(step.reads), _slots(step.writes), step.constants) for step in self._tile.steps]
+                self._tile.steps.clear()
+        targets = self._groups(sweep.target, values[0])
+        if not (len(sources) == 1 and loops and self._fuse_load(sources[0], loops, values[0])):
+            loops[:0] = [_Loop(COPY, memory, slots) for group in sources for memory, slots in self._copies(group, False)]
+        stores = loops[-1:]
+        if not (len(targets) == 1 and self._fuse_store(targets[0], loops[-1])):
+            stores = [_Loop(COPY, slots, memory) for group in targets for memory, slots in self._copies(group, True)]
+            loops += stores
+        for loop in stores:
+            loop.scale = scale if isinstance(scale, Mapping) else None
+        self._add_prefetches(loops, "next_input", sources)
+        if not any(isinstance(loop.writer.access, Elements) and loop.writer.access.streaming for loop in stores):
+            self._add_prefetches(loops, "next_output", targets)
+        return loops
+
+    def _shape(self, view: View) -> tuple[int, ...]:
+        return self._geometry.width, *(self._geometry.extents.get(axis, view.box.shape[axis]) for axis in self._axes)
+
+    def _groups(self, view: View, value: Integers) -> list[_Group]:
+        found: dict[tuple[int, int], list[tuple[Integers, Integers]]] = defaultdict(list)
+        for piece in view.pieces:
+            column, spans = self._columns.of(piece), [slice(None)]
+            offsets = piece.offset + np.arange(self._geometry.width) * (self._lanes * self._geometry.lanes.strides[column])
+            for axis in self._axes:
+                first, count = piece.box.lower[axis] - view.box.lower[axis], self._geometry.extents.get(axis, piece.box.shape[axis])
+                offsets = offsets[..., None] + np.arange(count) * piece.strides[axis]
+                spans.append(slice(first, first + count))
+            found[piece.base, column].append((offsets.ravel(), value[tuple(spans)].reshape(offsets.size, -1)))
+        return [_Group(view, *key, *map(np.concatenate, zip(*parts, strict=True))) for key, parts in found.items()]
+
+    def _elementwise(self, mapping: Mapping, values: Sequence[Integers]) -> _Loop:
+        shape, parts, lower = values[0].shape[:-1], parts_in(mapping.nodes[-1].dtype), self._sweep.target.box.lower
+        reads, grid = np.concatenate(values, axis=-1).reshape(math.prod(shape), -1), np.indices(shape).reshape(len(shape), -1)
+        steps = {axis: self._geometry.lanes.strides[self._columns.of_index(axis)] for axis in sorted(index_axes(mapping.nodes))}
+        indices = [
+            lower[axis] + grid[0] * self._lanes * step + (grid[1 + self._axes.index(axis)] if axis in self._axes else 0)
+            for axis, step in steps.items()
+        ]
+        in_place = values[0].shape[-1] == parts and values[0].min() >= ZERO_SLOTS
+        writes = reads[:, :parts] if in_place else self._tile.allocate((len(reads), parts))
+        body = Elementwise(mapping.nodes, tuple(value.shape[-1] for value in values), tuple(steps.items()))
+        return _Loop(body, _slots(reads), _slots(writes), mapping=mapping, indices=np.stack(indices, 1) if steps else None)
+
+    def _is_direct(self, group: _Group) -> bool:
+        return not group.view.cpp and self._geometry.lanes.strides[group.column] == group.view.stored.itemsize
+
+    def _direct(self, group: _Group, offsets: Integers, storing: bool) -> _End:
+        view, first = group.view, int(offsets.flat[0])
+        streaming = storing and view.streams and self._geometry.streams(group.column, first)
+        size = min(CACHE_LINE, self._lanes * view.stored.itemsize)
+        streaming = streaming and not ((offsets - first) % size).any() and size * self._geometry.width >= CACHE_LINE
+        return _End(Elements(view.stored, view.computed, offsets.shape[1], False, streaming=streaming), offsets, group)
+
+    def _offsets_for(self, group: _Group, slots: Integers) -> Integers | None:
+        """Where the elements lie that a loop has in these slots, or None unless they are all whole elements."""
+        parts = group.slots.shape[1]
+        if not self._is_direct(group) or group.view.stored != group.view.computed or slots.shape[1] % parts:
+            return None
+        elements = np.full(self._tile.slot_count, -1)
+        elements[group.slots[:, 0]] = np.arange(len(group.slots))
+        found = elements[slots[:, ::parts]]
+        whole = found.min() >= 0 and (group.slots[found].reshape(slots.shape) == slots).all()
+        return group.offsets[found] if whole else None
+
+    def _fuse_load(self, group: _Group, loops: list[_Loop], result: Integers) -> bool:
+        first = loops[0]
+        if (offsets := self._offsets_for(group, first.reader.table)) is None:
+            return False
+        missing = np.zeros(self._tile.slot_count, bool)
+        missing[group.slots], missing[first.writer.table] = True, False
+        if missing[result].any() or any(missing[loop.reader.table].any() for loop in loops[1:]):
+            return False
+        first.reader = self._direct(group, offsets, storing=False)
+        _in_memory_order(first, offsets)
+        return True
+
+    def _fuse_store(self, group: _Group, last: _Loop) -> bool:
+        loading = last.reader.group
+        if loading and loading.view.cpp:
+            return False
+        # In place, a turn must not store an element that a later one is to load.
+        keeps_places = isinstance(last.body, Elementwise) or last.body is COPY or group.slots.shape[1] == 2
+        if loading and not (keeps_places and loading.slots.shape == group.slots.shape):
+            return False
+        offsets = self._offsets_for(group, last.writer.table)
+        if offsets is None or len(np.unique(offsets)) < len(group.offsets):
+            return False
+        last.writer = self._direct(group, offsets, storing=True)
+        _in_memory_order(last, offsets)
+        return True
+
+    def _copies(self, group: _Group, storing: bool) -> Iterator[tuple[_End, _End]]:
+        """The ends in memory and in scratch of the loops that only load or store a group."""
+        order = np.argsort(group.offsets, kind="stable")
+        view, offsets, slots = group.view, group.offsets[order], group.slots[order]
+        if view.cpp:
+            access = Elements(view.stored, view.computed, 1, transposed=True)
+            yield _End(access, offsets[:, None], group), _End(Slots(slots.shape[1], paired=False), slots)
+            return
+        if self._is_direct(group):
+            yield self._direct(group, offsets[:, None], storing), _slots(slots)
+            return
+        size, streamed = view.stored.itemsize, np.zeros(len(offsets), bool)
+        most = self._lanes // parts_in(view.stored)
+        if storing and view.streams and self._geometry.lanes.strides[group.column] % CACHE_LINE == 0 and most * size >= 16:
+            streamed = self._in_whole_cache_lines(group, offsets)
+        for chosen, streaming in (streamed, True), (~streamed, False):
+            if chosen.any():
+                runs = _runs(offsets[chosen], size, most, parts_in(view.stored), whole=streaming)
+                access = Elements(view.stored, view.computed, runs.shape[1], transposed=True, streaming=streaming)
+                yield _End(access, offsets[chosen][runs[:, :1]], group), _slots(slots[chosen][runs].reshape(len(runs), -1))
+
+    def _in_whole_cache_lines(self, group: _Group, offsets: Integers) -> NDArray[np.bool]:
+        size = group.view.stored.itemsize
+        shifts = [shift for shift in range(0, CACHE_LINE, size) if self._geometry.streams(group.column, int(offsets[0]) - shift)]
+        if not shifts or ((offsets - offsets[0]) % size).any():
+            return np.zeros(len(offsets), bool)
+        _, line, counts = np.unique((offsets - offsets[0] + shifts[0]) // CACHE_LINE, return_inverse=True, return_counts=True)
+        return counts[line] * size == CACHE_LINE
+
+    def _add_prefetches(self, loops: Sequence[_Loop], name: str, groups: Sequence[_Group]) -> None:
+        """Spreads the next tile's cache lines over the turns of the butterflies."""
+        butterflies, geometry = [loop for loop in loops if isinstance(loop.body, Butterfly)], self._geometry
+        cold = sorted((group for group in groups if group.view.cold), key=lambda group: -len(group.offsets))
+        for place, group in enumerate(cold[: len(butterflies)]):
+            stride, tile_lanes = geometry.lanes.strides[group.column], self._lanes * geometry.width
+            step = stride * tile_lanes if geometry.lanes.extent > tile_lanes else geometry.rows.strides[group.column]
+            offsets = group.offsets + step + group.view.misalignment
+            lines = np.unique((offsets[:, None] + np.arange(self._lanes) * stride) // CACHE_LINE) * CACHE_LINE
+            sharing = butterflies[place :: min(len(cold), len(butterflies))]
+            for loop, share in zip(sharing, np.array_split(lines - group.view.misalignment, len(sharing)), strict=True):
+                if len(share):
+                    turns = len(loop.reader.table)
+                    each = round_up(-(-len(share) // turns), PREFETCH_GROUP)
+                    loop.prefetches[name] = group, share[np.arange(turns * each) * len(share) // (turns * each)].reshape(turns, each)
+
+    def _record(self, loop: _Loop) -> list[int]:
+        in_place = loop.reader.access == loop.writer.access and not (loop.reader.group or loop.writer.group)
+        in_place = in_place and np.array_equal(loop.reader.table, loop.writer.table)
+        words = {"next": self.address, "count": len(loop.reader.table)}
+        for name, end in ("reader", loop.reader), ("writer", loop.writer):
+            if isinstance(end.access, Slots):
+                table = self._slot_offsets(end.table[:, :: 1 + end.access.paired]).astype(np.uint32)
+                words[f"{name}_table"] = self._own(table)
+            elif end.group:
+                words |= self._place(name, end.group, end.table)
+        for name, (group, table) in loop.prefetches.items():
+            words |= self._place(name, group, table)
+        if loop.constants is not None:
+            words["constants"] = self._own(loop.constants.astype(self._real))
+        if loop.indices is not None:
+            words["indices"] = self._own(loop.indices)
+        cpp = next((end.group.view.cpp for end in (loop.reader, loop.writer) if end.group and end.group.view.cpp), None)
+        for name, mapping in ("parameters", cpp or loop.mapping), ("scale", loop.scale):
+            if mapping:
+                words |= {name: mapping.base, f"{name}_offset": mapping.offset}
+                self._owned.append(mapping.owner)
+        codes = self._cpp_kernels(cpp) if cpp else self._kernels(loop, in_place)
+        self._owned += codes
+        steps = loop.body.steps if isinstance(loop.body, Elementwise) else ()
+        indices = [records.filled(LOCATOR, **self._locator(self._columns.of_index(axis))) for axis, _ in steps]
+        return sum(indices, records.filled(STEP, full=codes[0].address, partial=codes[-1].address, **words))
+
+    def _kernels(self, loop: _Loop, in_place: bool) -> list[Any]:
+        """The kernel for full tiles and, if it is another, that for the others."""
+        constants = 0 if loop.constants is None else loop.constants.shape[1]
+        reader, writer = loop.reader.access, None if in_place else loop.writer.access
+        full = Kernel(self._real, self._lanes, reader, loop.body, writer, constants, bool(loop.scale))
+        partial = full._replace(reader=_masked(reader), writer=writer and _masked(writer))
+        streams = isinstance(writer, Elements) and writer.streaming and not writer.transposed
+        # Masks cost nothing with AVX-512, so one kernel does.
+        kernels = [partial] if self._processor.has("avx512f") and not streams else [full, partial][: 1 + self._geometry.ragged]
+        return [compiled_kernel(kernel, type(kernel.body), self._processor) for kernel in kernels]
+
+    def _cpp_kernels(self, cpp: Mapping) -> list[Any]:
+        from distfft.cpu.cpp import cpp_kernel
+
+        assert cpp.nodes[-1].code
+        return [cpp_kernel(cpp.nodes[-1].code, self._lanes)]
+
+    def _place(self, name: str, group: _Group, table: Integers) -> dict[str, int]:
+        words = {"table": self._own(table), "count": table.shape[1], "base": group.base, **self._locator(group.column)}
+        return {f"{name}_{word}": value for word, value in words.items()}
+
+    def _locator(self, column: int) -> dict[str, int]:
+        lanes, rows = self._geometry.lanes, self._geometry.rows
+        return {"column": 8 * (len(TASK) + column), "lane_stride": lanes.strides[column], "row_stride": rows.strides[column]}
+
+    def _slot_offsets(self, slots: Integers) -> Integers:
+        size = self._processor.vector_bytes
+        way = _CACHE_WAY_BYTES // size
+        return (slots + 2 * (slots // way + slots // (way * way // 2))) * size
+
+    def _own(self, array: NDArray[Any]) -> int:
+        self._owned.append(np.ascontiguousarray(array))
+        return host_address(self._owned[-1])
+
+
+def _slots(table: Integers) -> _End:
+    return _End(slots_access(table), table)
+
+
+def _masked(access: Access) -> Access:
+    return access._replace(masked=True, streaming=False) if isinstance(access, Elements) and not access.transposed else access
+
+
+def _in_memory_order(loop: _Loop, offsets: Integers) -> None:
+    order = np.argsort(offsets.min(axis=1), kind="stable")
+    loop.reader, loop.writer = (end._replace(table=end.table[order]) for end in (loop.reader, loop.writer))
+    loop.constants, loop.indices = (None if table is None else table[order] for table in (loop.constants, loop.indices))
+
+
+def _runs(offsets: Integers, itemsize: int, most: int, parts: int, *, whole: bool) -> Integers:
+    """Covers sorted elements by runs of neighbours, all of one length: a row of their numbers for each.
+
+    A stretch's last run may overlap the one before. With `whole`, the stretches are multiples of the longest run.
+    """
+    starts = np.flatnonzero(np.diff(offsets, prepend=offsets[0] - 2 * itemsize) != itemsize)
+    lengths = np.diff(starts, append=len(offsets))
+
+    def cost(run: int) -> float:
+        return float((-(-lengths // run)).sum()) * (most * parts + run * parts * (1 + math.log2(run * parts)))
+
+    fitting = [run for run in (1, 2, 4, 8, 16) if run <= min(most, lengths.min())]
+    run = fitting[-1] if whole else min(fitting, key=cost)
+    counts = -(-lengths // run)
+    within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    firsts = np.repeat(starts, counts) + np.minimum(within * run, np.repeat(lengths - run, counts))
+    return firsts[:, None] + np.arange(run)
+
+
+@cache
+def _scale_nodes(dtype: DType) -> tuple[Node, ...]:
+    """A map that only scales is left to the step that stores."""
+    expression = trace(None, None, Place(Box((), ()), 0, 1, (), ()), stored=dtype, computed=dtype, scale=2.0)
+    return tuple(expression.nodes) if expression else ()

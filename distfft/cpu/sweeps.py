@@ -1,0 +1,263 @@
+"""A sweep takes a box from memory through one tile's worth of work and back. This module decides how it is tiled."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distfft.callbacks.expression import Node, index_axes
+from distfft.cpu.jit import Processor
+from distfft.cpu.tiles import STEP_COST, best_method
+from distfft.geometry.box import Box, Shape, with_length
+from distfft.geometry.dtypes import DType, parts_in
+from distfft.geometry.partition import Integers
+from distfft.geometry.strides import Order, round_up
+from distfft.planner.problem import Operation
+from distfft.planner.steps import Folding
+
+# A tile takes axes that it does not transform only up to this many elements, and a long one in parts of this length.
+MOST_TILE_ELEMENTS, PART_LENGTH = 2048, 64
+# With fewer elements, a tile takes several vectors of lines, to spread the cost of calling its kernels.
+LEAST_TILE_ELEMENTS = 32
+# In vector operations, like `STEP_COST`.
+CALL_COST, TRANSPOSE_COST = 60.0, 8.0
+L1_BYTES = 48 * 1024
+
+
+class Piece(NamedTuple):
+    """A box in one strided array. Its lower corner lies `offset` bytes after the address in argument `base`."""
+
+    box: Box
+    base: int
+    offset: int
+    strides: Shape
+    moves: bool = True  # with the block that is being worked on, unlike a block's buffer
+
+    def part(self, box: Box) -> "Piece":
+        steps = map(operator.sub, box.lower, self.box.lower)
+        return self._replace(box=box, offset=self.offset + sum(map(operator.mul, steps, self.strides)))
+
+
+class Mapping(NamedTuple):
+    """An expression, whose parameters lie `offset` bytes after the address in argument `base`."""
+
+    nodes: tuple[Node, ...]
+    base: int
+    offset: int = 0
+    owner: Any = None  # of the parameters, if they do not come with the call
+
+
+class View(NamedTuple):
+    """The pieces that tile a box."""
+
+    box: Box
+    pieces: tuple[Piece, ...]
+    stored: DType
+    computed: DType
+    cpp: Mapping | None = None  # a C++ callback, which does the loading or storing
+    cold: bool = False  # it is not in this core's cache
+    streams: bool = False  # it will have left all caches before it is read
+    misalignment: int = 0  # of the base
+
+    def part(self, box: Box) -> "View":
+        pieces = tuple(piece.part(common) for piece in self.pieces if (common := piece.box & box).volume)
+        return self._replace(box=box, pieces=pieces)
+
+    def within(self, box: Box, whole_axes: Sequence[int]) -> "View":
+        """The part in that box, except that some axes stay whole."""
+        lower, upper = box.lower, box.upper
+        for axis in whole_axes:
+            lower, upper = with_length(lower, axis, self.box.lower[axis]), with_length(upper, axis, self.box.upper[axis])
+        return self if (lower, upper) == (self.box.lower, self.box.upper) else self.part(Box(lower, upper))
+
+    @property
+    def main(self) -> Piece:
+        return self.pieces[0] if len(self.pieces) == 1 else max(self.pieces, key=lambda piece: piece.box.volume)
+
+    @property
+    def order(self) -> Order:
+        """The axes from the slowest to the fastest. Those of extent 1 count as the slowest."""
+        shape, strides = self.box.shape, self.main.strides
+        return tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(strides[axis]))))
+
+
+class Join:
+    """Makes one complex value of two real ones."""
+
+
+Item = Operation | Mapping | Join
+
+
+class Sweep(NamedTuple):
+    sources: tuple[View, ...]
+    body: tuple[Item, ...]
+    target: View
+    folding: Folding = ()  # relates its axes to those of the pass
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return *self.sources, self.target
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """Those that it transforms."""
+        return tuple(dict.fromkeys(item.axis for item in self.body if isinstance(item, Operation)))
+
+    @property
+    def real(self) -> DType:
+        return np.finfo(self.target.computed).dtype
+
+    def within(self, box: Box) -> "Sweep":
+        *sources, target = (view.within(box, self.axes) for view in self.views)
+        return self._replace(sources=tuple(sources), target=target)
+
+
+class Dimension(NamedTuple):
+    """One or more axes along which tiles follow each other, and how far each column moves from one to the next."""
+
+    extent: int
+    strides: Shape
+
+
+class Tiling(NamedTuple):
+    cost: float  # in vector operations
+    extents: dict[int, int]  # of a tile along the axes that it takes but does not transform
+    lanes: Dimension
+    outer: list[Dimension]  # the fastest first
+
+
+class Columns:
+    """Numbers the places that move from tile to tile: each set of strides in the sweep's pieces, and each index."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._transformed, self._ndim = sweep.axes, len(sweep.target.box.shape)
+        self.numbers: dict[tuple[Shape, bool], int] = {}
+        for view in sweep.views:
+            for piece in (view.main, *view.pieces):
+                self.of(piece)
+        for item in sweep.body:
+            for axis in sorted(index_axes(item.nodes)) if isinstance(item, Mapping) else ():
+                self.of_index(axis)
+
+    def of(self, piece: Piece) -> int:
+        return self._number(piece.strides, piece.moves)
+
+    def of_index(self, axis: int) -> int:
+        return self._number(with_length((0,) * self._ndim, axis, 1), True)
+
+    def along(self, axis: int, step: int = 1) -> Shape:
+        return tuple(strides[axis] * step for strides, _ in self.numbers)
+
+    def between_blocks(self, folding: Folding, ndim: int) -> Integers:
+        """How far each column moves with a step along each axis of the pass."""
+        moves = np.zeros((ndim, len(self.numbers)), np.int64)
+        for axis in range(self._ndim):
+            moves[folding[axis][0] if folding else axis] = [strides[axis] * moving for strides, moving in self.numbers]
+        return moves
+
+    def _number(self, strides: Shape, moves: bool) -> int:
+        outer = tuple(0 if axis in self._transformed else stride for axis, stride in enumerate(strides))
+        return self.numbers.setdefault((outer, moves), len(self.numbers))
+
+
+def cells(box: Box, views: Sequence[View], whole_axes: Sequence[int]) -> Iterator[Box]:
+    """Cuts a box wherever a piece ends, except along the axes that stay whole."""
+    ranges = []
+    for axis, (low, high) in enumerate(zip(box.lower, box.upper, strict=True)):
+        cuts = {low} if axis in whole_axes else {piece.box.lower[axis] for view in views for piece in view.pieces}
+        ranges.append(itertools.pairwise([*sorted(cuts), high]))
+    return (Box(*zip(*spans, strict=True)) for spans in itertools.product(*ranges))
+
+
+def evenly_divided(box: Box, extents: dict[int, int]) -> Iterator[tuple[Box, dict[int, int]]]:
+    """Cuts a box into parts that a tile or a block divides exactly. Each comes with that one's extents."""
+    choices = []
+    for axis, extent in extents.items():
+        low, high = box.lower[axis], box.upper[axis]
+        middle = high - (high - low) % extent
+        spans = (low, middle, extent), (middle, high, high - middle)
+        choices.append([(axis, *span) for span in spans if span[0] < span[1]])
+    for choice in itertools.product(*choices):
+        lower, upper = box.lower, box.upper
+        for axis, low, high, _ in choice:
+            lower, upper = with_length(lower, axis, low), with_length(upper, axis, high)
+        yield Box(lower, upper), {axis: extent for axis, _, _, extent in choice}
+
+
+def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | None = None) -> Tiling:
+    """Chooses the axes that a tile takes, unless they are given, and those along which its lanes run."""
+    columns, shape, lanes = Columns(sweep), sweep.target.box.shape, processor.vector_bytes // sweep.real.itemsize
+    line = math.prod(max(view.box.shape[axis] for view in sweep.views) for axis in sweep.axes)
+    work = sum(_cost_of(item, processor) for item in sweep.body)
+    tilings = []
+    for taken in [extents] if extents is not None else _tile_extents(sweep, line):
+        dimensions, elements = _dimensions(sweep, columns, taken), line * math.prod(taken.values())
+        runs = [_run_length(view, {axis: view.box.shape[axis] for axis in sweep.axes} | taken) for view in sweep.views]
+        crowding = 1 + 0.25 * max(0, math.log2(elements * 2 * processor.vector_bytes / L1_BYTES))
+        for place, along in enumerate(dimensions or [Dimension(1, columns.along(0, 0))]):
+            access = sum(
+                _access_cost(view, along.strides[columns.of(view.main)], run, lanes)
+                for view, run in zip(sweep.views, runs, strict=True)
+            )
+            per_vector = (work + access) * crowding + 3 * CALL_COST / max(elements, LEAST_TILE_ELEMENTS)
+            vectors = line * math.prod(n for axis, n in enumerate(shape) if axis not in sweep.axes) / along.extent
+            cost = per_vector * vectors * round_up(along.extent, lanes) / lanes
+            # Lanes along a slow axis leave the faster ones to be walked in many streams.
+            tilings.append(Tiling(cost * (1 + 0.02 * place), taken, along, dimensions[:place] + dimensions[place + 1 :]))
+    return min(tilings, key=lambda tiling: tiling.cost)
+
+
+def _tile_extents(sweep: Sweep, line: int) -> Iterator[dict[int, int]]:
+    """A tile may take the fastest axes of an array, so that its lines lie in longer runs."""
+    yield {}
+    for view in sweep.sources[0], sweep.target:
+        taken: dict[int, int] = {}
+        for axis in [axis for axis in reversed(view.order) if axis not in sweep.axes][:2]:
+            extent = view.box.shape[axis]
+            taken = taken | {axis: extent if extent < 2 * PART_LENGTH else PART_LENGTH}
+            if extent == 1 or line * math.prod(taken.values()) > max(MOST_TILE_ELEMENTS, 4 * line):
+                break
+            yield taken
+
+
+def _dimensions(sweep: Sweep, columns: Columns, taken: dict[int, int]) -> list[Dimension]:
+    """The fastest first. Axes that follow each other in every column are one."""
+    found: list[Dimension] = []
+    leading = sweep.target if sweep.target.cold and not sweep.sources[0].cold else sweep.sources[0]
+    for axis in reversed(leading.order):
+        step = taken.get(axis, 1)
+        extent, strides = leading.box.shape[axis] // step, columns.along(axis, step)
+        if axis in sweep.axes or extent == 1:
+            continue
+        if found and strides == tuple(stride * found[-1].extent for stride in found[-1].strides):
+            found[-1] = found[-1]._replace(extent=found[-1].extent * extent)
+        else:
+            found.append(Dimension(extent, strides))
+    return found
+
+
+def _run_length(view: View, extents: dict[int, int]) -> int:
+    """How many of a tile's elements lie in a row in memory."""
+    run = 1
+    for axis in sorted(extents, key=lambda axis: view.main.strides[axis]):
+        if view.main.strides[axis] == run * view.stored.itemsize:
+            run *= extents[axis]
+    return run
+
+
+def _access_cost(view: View, lane_stride: int, run: int, lanes: int) -> float:
+    if lane_stride == view.stored.itemsize:
+        return 2.0
+    reals = min(run * parts_in(view.stored), lanes)
+    # Where neither lanes nor elements are neighbours, most of each cache line goes unused.
+    scattered = run * view.stored.itemsize < 32 < abs(lane_stride)
+    return STEP_COST + TRANSPOSE_COST + 3 * lanes / reals * (1 + scattered)
+
+
+def _cost_of(item: Item, processor: Processor) -> float:
+    if not isinstance(item, Operation):
+        return STEP_COST * isinstance(item, Mapping)
+    return best_method(item.length, processor.registers).cost / (2 if item.is_real else 1)
