@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+# A random test's seeds from these on are slow. Tests on ranks compile kernels, so fewer of theirs are quick.
+QUICK_SEEDS, QUICK_SEEDS_ON_RANKS, QUICK_SEEDS_OF_LIBRARIES = 60, 8, 2
+
 
 def pytest_addoption(parser):
     parser.addoption("--backend", default="cpu", help="the back end that ranks/ tests")
@@ -17,8 +20,19 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_itemcollected(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if parameters.get("engine") in ("mkl", "scipy"):
+        quick = QUICK_SEEDS_OF_LIBRARIES
+    else:
+        quick = QUICK_SEEDS_ON_RANKS if item.path.parent.name == "ranks" else QUICK_SEEDS
+    if parameters.get("seed", 0) >= quick:
+        item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _own_compile_cache(tmp_path_factory):
+def _one_compile_cache(tmp_path_factory):
+    """Every job of this run inherits it."""
     os.environ.setdefault("DISTFFT_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
 
 

@@ -18,6 +18,11 @@ PYTHON = sys.executable
 DISTFFT = [PYTHON, "-m", "distfft"]
 
 
+def slow(*values):
+    """One of a test's parameter sets that a plain run leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @cache
 def mpiexec():
     return launcher()
@@ -70,9 +75,10 @@ def is_alive(pid):
         return False
 
 
-def run_ranks(request, folder, ranks, *arguments, prefix=(), **environment):
-    """Runs tests under pytest-mpi, and notes their summary for this run's own."""
-    command = [*prefix, PYTHON, "-m", "pytest", "--with-mpi", "-q", "--color=no", "-p", "no:cacheprovider", *arguments]
+def run_ranks(request, folder, ranks, *arguments, prefix=(), marks="slow or not slow", **environment):
+    """Runs tests under pytest-mpi, the slow ones too unless `marks` says otherwise, and notes their summary."""
+    options = "--with-mpi", "-q", "--color=no", "-p", "no:cacheprovider", "-m", marks
+    command = [*prefix, PYTHON, "-m", "pytest", *options, *arguments]
     log = folder / "hip_on_cpu.log"
     status, output = run(
         command, ranks=ranks, seconds=2400, PYTEST_DEBUG_TEMPROOT=folder, HIP_ON_CPU_LOG=log, **environment

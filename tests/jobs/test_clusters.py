@@ -21,6 +21,7 @@ def on_two_hosts(each, *command):
     return ["tests/cluster/two_hosts", "1gbit", each, mpiexec()[0], *command]
 
 
+@pytest.mark.slow
 @needs("tc")
 @pytest.mark.parametrize("each", [1, 2])
 def test_cases_on_two_hosts(each, tmp_path):
@@ -32,18 +33,21 @@ def test_cases_on_two_hosts(each, tmp_path):
     assert "9 passed" in output
 
 
+@pytest.mark.slow
 @needs("tc")
 def test_doctor_reports_each_host():
     output = succeed(on_two_hosts(1, *DISTFFT, "doctor"))
     assert ("host1, ranks: 1" in output, "host2, ranks: 1" in output) == (True, True)
 
 
+@pytest.mark.slow
 @needs("tc")
 def test_the_network_benchmark_checks_and_reports():
     options = "32x32x32", "--only", "any,tuned,single", "--rounds", 1
     assert "predicted time" in succeed(on_two_hosts(1, PYTHON, "benchmarks/network.py", *options))
 
 
+@pytest.mark.slow
 @needs("sbatch", "slurmctld", "slurmd", "munged")
 @pytest.mark.parametrize(
     ("matching", "case", "status", "message"),

@@ -97,6 +97,7 @@ distfft.files.write(side, side.empty(), {str(file)!r})
     assert (status != 0, "writing" in output, file.read_bytes()) == (True, True, b"earlier")
 
 
+@pytest.mark.slow
 def test_a_message_past_2_to_the_31_elements():
     program = (
         "import numpy as np, distfft\nfrom distfft.transport.messages import Region, exchange\n"
@@ -154,6 +155,7 @@ def test_a_launcher_from_another_mpi_is_refused():
     assert "distfft run -n N" in output
 
 
+@pytest.mark.slow
 def test_eight_ranks_fill_an_empty_cache_and_survive_a_useless_one(tmp_path):
     cache = tmp_path / "cache"
     succeed([PYTHON, "-c", NEW_CALLBACK], ranks=8, seconds=600, DISTFFT_CACHE_DIR=cache)

@@ -1,19 +1,18 @@
 import gc
 import os
 import sys
-from functools import partial
+from functools import cache, partial
 
 import pytest
 from stand_in import live_allocations
 
 import distfft
-from distfft.cpu.mkl_engine import find_mkl
 
 
 def pytest_generate_tests(metafunc):
     if "engine" in metafunc.fixturenames:
         on_cpu = metafunc.config.getoption("--backend") == "cpu"
-        engines = ["mkl", "scipy"] if on_cpu else [os.environ.get("DISTFFT_ENGINE", "auto")]
+        engines = ["auto", "mkl", "scipy"] if on_cpu else [os.environ.get("DISTFFT_ENGINE", "auto")]
         metafunc.parametrize("engine", engines, indirect=True)
 
 
@@ -52,12 +51,23 @@ def backend(request, monkeypatch):
 def devices(backend):
     """How many device numbers a test may use."""
     with distfft.plan((1,), complex) as fft:
-        return min(fft._backend.device_count() or 4, 4)
+        return min(fft.gpu_count or 4, 4)
+
+
+@cache
+def has_mkl():
+    try:
+        distfft.plan((2,), complex, engine="mkl").close()
+    except distfft.DistFFTError as error:
+        if "MKL" not in str(error):
+            raise
+        return False
+    return True
 
 
 @pytest.fixture
 def engine(request, monkeypatch):
-    if request.param == "mkl" and find_mkl() is None:
+    if request.param == "mkl" and not has_mkl():
         pytest.skip("MKL is not installed")
     monkeypatch.setenv("DISTFFT_ENGINE", request.param)
     return request.param

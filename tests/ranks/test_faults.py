@@ -114,6 +114,7 @@ def test_a_plan_past_32_bits(comm):
         assert sum(comm.allgather(fft.workspace_bytes)) >= 2**35 or (comm.size == 1 and fft.backend != "cpu")
 
 
+@pytest.mark.slow
 def test_three_thousand_plans(comm, backend):
     if comm.size != 2:
         pytest.skip("once is enough")
