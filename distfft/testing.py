@@ -70,7 +70,7 @@ def in_double(values: ArrayLike) -> NDArray[Any]:
 
 def assert_matches(side: Side, local: Any, expected: ArrayLike | None, comm: Any = None, *, slack: float = 1) -> None:
     """Collective. Raises AssertionError on all ranks unless the bricks make up `expected`, which only rank 0 needs."""
-    comm = distfft.world() if comm is None else comm
+    comm = side.comm if comm is None else comm
     got, bricks, message = side.gather(local), comm.gather([brick.slices for brick in side.bricks]), None
     with distfft.together(comm):
         if got is not None:

@@ -2,9 +2,12 @@
 
     mpiexec -n 4 python examples/taylor_green.py [64 | 15 17 19] [--backend cuda]
     mpiexec -n 4 python examples/taylor_green.py 96 --dealias --steps 500 --picture vorticity.png
+    mpiexec -n 4 python examples/taylor_green.py --steps 4 --checkpoint flow.h5
+    mpiexec -n 3 python examples/taylor_green.py --restart flow.h5
 
 All arithmetic is in callbacks, so the same program runs on a CPU or a GPU. After the default ten steps it exits
 non-zero unless the energy and the enstrophy match those published with spectralDNS. A picture needs Matplotlib.
+A checkpoint needs h5py. Its file also keeps the velocity at each saved step, which ParaView opens as flow.xdmf.
 """
 
 import argparse
@@ -15,7 +18,7 @@ import time
 import numpy as np
 
 import distfft
-from distfft import Callback
+from distfft import Callback, files
 
 VISCOSITY, STEP = 0.000625, 0.01
 ENERGY, ENSTROPHY = 0.124953117517, 0.375249930801
@@ -87,6 +90,24 @@ class Flow:
         sums = (sum(np.square(np.asarray(each)).sum() for each in field) for field in (self.u, self.w))
         return [distfft.world().allreduce(total) / 2 / math.prod(self.fft.space.shape) for total in sums]
 
+    def save(self, file, step):
+        """Adds the velocity to a time series, and replaces the checkpoint."""
+        self.to_space(self.states[0])
+        shape, about = self.fft.space.shape, {"t": step * STEP, "step": step, "grid": self.fft.space.shape}
+        files.write(self.fft.space, dict(zip("uvw", self.u, strict=True)), f"{file}:/{step}", attrs=about, dtype="f4")
+        files.write(
+            self.fft.spectrum, dict(zip("uvw", self.states[0], strict=True)), f"{file}:/checkpoint", attrs=about
+        )
+        files.xdmf(file, spacing=[2 * np.pi / length for length in shape])
+
+    def restore(self, file):
+        """Returns the checkpoint's step."""
+        about = files.attrs(f"{file}:/checkpoint")
+        if tuple(about["grid"]) != self.fft.space.shape:
+            sys.exit(f"the checkpoint is for the grid {about['grid'].tolist()}")
+        self.states[0] = tuple(files.read(self.fft.spectrum, f"{file}:/checkpoint/{name}") for name in "uvw")
+        return int(about["step"])
+
     def draw(self, file, title):
         self.to_space(self.states[0])
         size = self.fft.space.gather(np.sqrt(sum(np.square(np.asarray(each)) for each in self.w)))
@@ -110,20 +131,31 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("lengths", nargs="*", type=int, default=[64], help="one, or three")
     parser.add_argument("--backend", default="cpu")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=10, help="in all, counting those before a restart")
     parser.add_argument("--dealias", action="store_true", help="by the 2/3 rule")
     parser.add_argument("--picture", metavar="FILE")
+    parser.add_argument("--checkpoint", metavar="FILE", help="an HDF5 file to save to, at the end and every so often")
+    parser.add_argument("--every", type=int, default=100, metavar="STEPS")
+    parser.add_argument("--restart", metavar="FILE", help="go on from this file's checkpoint")
     options = parser.parse_args()
+    if options.every < 1:
+        parser.error("--every must be at least 1")
     if len(options.lengths) not in (1, 3):
         parser.error("give one length, or three")
     flow, began = Flow((options.lengths * 3)[:3], options.backend, options.dealias), time.perf_counter()
-    for _ in range(options.steps):
+    first = flow.restore(options.restart) if options.restart else 0
+    if first > options.steps:
+        parser.error(f"the checkpoint is at step {first} already; raise --steps")
+    for step in range(first + 1, options.steps + 1):
         flow.step()
+        if options.checkpoint and (step % options.every == 0 or step == options.steps):
+            flow.save(options.checkpoint, step)
     (energy, enstrophy), seconds = flow.energy_and_enstrophy(), time.perf_counter() - began
     matches = abs(energy - ENERGY) <= 1e-11 and abs(enstrophy - ENSTROPHY) <= 1e-9
     verdict = "" if options.steps != 10 else ": verified" if matches else ": WRONG"
     if distfft.world().rank == 0:
-        print(f"{options.steps} steps in {seconds:.2f} s; energy {energy:.12f}, enstrophy {enstrophy:.12f}{verdict}")
+        taken = options.steps - first
+        print(f"{taken} steps in {seconds:.2f} s; energy {energy:.12f}, enstrophy {enstrophy:.12f}{verdict}")
     if options.picture:
         flow.draw(options.picture, f"Taylor-Green vortex, t = {options.steps * STEP:g}")
     return options.steps == 10 and not matches

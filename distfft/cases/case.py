@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distfft import complex32
-from distfft.files.formats import ArrayFile
+from distfft.files.names import ArrayName
 
 Shape = tuple[int, ...]
 
@@ -34,6 +34,7 @@ class CppCallback:
     source: str
     symbol: str
     data: Mapping[str, Any] | None
+    files: tuple[Path, ...] = ()  # that the source came from
 
 
 CaseCallback = ArithmeticCallback | PythonCallback | CppCallback
@@ -60,7 +61,7 @@ class CaseSide:
     callback: CaseCallback | None = None
     planar: bool = False
     offset: Shape = ()  # in elements, for all planes or for each
-    file: ArrayFile | None = None
+    file: ArrayName | None = None
 
     @property
     def callbacks(self) -> list[CaseCallback]:

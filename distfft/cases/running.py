@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 import distfft
-from distfft import CallbackConflictError, CaseError, DistFFTError, LayoutError, Plan
+from distfft import CallbackConflictError, DistFFTError, LayoutError, Plan
 from distfft.cases.case import Case, Unreadable
 from distfft.cases.job import Job
+from distfft.cases.overwrites import check_outputs
 from distfft.cases.probing import probe
 from distfft.cases.reference import Reference
 from distfft.cases.trial import Trial
 from distfft.cases.validation import Verdict, judge
-from distfft.files.drafts import Draft
+from distfft.files.writing import PendingWrite
 
 FINE, WRONG_RESULT, BAD_INPUT = 0, 1, 2
 EXPECTED = {"callback_conflict": CallbackConflictError, "layout_error": LayoutError}
@@ -67,9 +68,8 @@ def _run(case: Case, fft: Plan, job: Job) -> tuple[Verdict, float]:
     comm = job.comm
     job.report("filling the input")
     with distfft.together(comm):
-        source, target = (side.file and side.file.path for side in (case.input, case.output))
-        if source and target and source.exists() and target.exists() and source.samefile(target):
-            raise CaseError(f"{case.where}: the output would overwrite the input, {source}")
+        if comm.rank == 0:
+            check_outputs([case])
     gathering = case.validate in ("auto", "gather")
     trial = Trial(case, fft, comm, reserve_on_root=gathering * VALIDATION_BYTES * math.prod(case.spectrum_shape))
     job.report("transforming")
@@ -80,10 +80,9 @@ def _run(case: Case, fft: Plan, job: Job) -> tuple[Verdict, float]:
     if not case.output.file:
         return _validate(trial, comm), seconds
     # Validation may overwrite the output.
-    with Draft(case.output.file, comm) as draft:
-        draft.fill(trial.output.side, trial.output.argument)
+    with PendingWrite(trial.output.side, trial.output.argument, case.output.file, comm) as pending:
         if (verdict := _validate(trial, comm)).status != "failed":
-            draft.publish()
+            pending.publish()
     return verdict, seconds
 
 

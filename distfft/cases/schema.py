@@ -9,7 +9,7 @@ import yaml
 from distfft import DistFFTError
 from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseCallback, CaseSide, CppCallback, PythonCallback
 from distfft.cases.entries import Entry
-from distfft.files.formats import ArrayFile
+from distfft.files.names import ArrayName
 from distfft.testing import FORMS, OPS
 
 TRANSFORMS = ("complex_forward", "complex_inverse", "real_forward", "real_inverse")
@@ -63,10 +63,10 @@ def _required(parent: Entry, keys: dict[str, Entry], name: str) -> Entry:
     return keys[name]
 
 
-def _file(entry: Entry) -> ArrayFile:
+def _file(entry: Entry) -> ArrayName:
     name = entry.text()
     try:
-        return ArrayFile.named(name, Path(entry.file).parent)
+        return ArrayName.parse(name, Path(entry.file).parent)
     except DistFFTError as error:
         raise entry.error(str(error)) from None
 
@@ -128,7 +128,8 @@ def _callback(entry: Entry) -> CaseCallback:
         return ArithmeticCallback(op, scalar, keys["form"].choice(FORMS) if "form" in keys else "python")
     if not keys.keys() <= kinds[1]:
         source, symbol = _source(_required(entry, keys, "source")), _required(entry, keys, "symbol").text()
-        return CppCallback(source, symbol, _doubles(keys["data"]) if "data" in keys else None)
+        path = Path(entry.file).parent / Path(keys["source"].text()).expanduser()
+        return CppCallback(source, symbol, _doubles(keys["data"]) if "data" in keys else None, (path,))
     python = _required(entry, keys, "python")
     file, _, function = (part.strip() for part in python.text().rpartition(":"))
     if not file or not function.isidentifier():

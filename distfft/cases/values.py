@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from distfft import CaseError, from_half
 from distfft.cases.case import ArithmeticCallback, Case
+from distfft.files.reading import open_array
 
 # SplitMix64's constants (Steele, Lea and Flood, 2014).
 _STEP, _FIRST_MIX, _SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -20,7 +21,9 @@ def generate(slices: tuple[slice, ...], case: Case, array: NDArray[Any] | None =
         array = np.empty([part.stop - part.start for part in slices], case.dtype(spectral=case.inverse))
     shape = case.spectrum_shape if case.inverse else case.shape
     if case.input.file:
-        array[...] = case.input.file.part(slices, shape, array.dtype)
+        with open_array(case.input.file) as stored:
+            stored.check_fits(shape, array.dtype)
+            stored.read_into(array, slices)
         if case.validate != "none" and not np.isfinite(from_half(array)).all():
             raise CaseError(f"{case.input.file.path} holds NaN or infinite values, so no result can be validated")
         return array

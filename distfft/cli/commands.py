@@ -14,6 +14,7 @@ from distfft.cases.case import Case, Unreadable
 from distfft.cases.files import BUILT_IN, read_cases, read_tokens, token_case, token_text
 from distfft.cases.job import Job
 from distfft.cases.layouts import plan_options
+from distfft.cases.overwrites import check_outputs
 from distfft.cases.running import BAD_INPUT, FINE, exit_status, located, run_case
 from distfft.cases.timing import time_case
 from distfft.cases.token_writing import token_of
@@ -56,7 +57,7 @@ def bench(options: Namespace) -> int:
 
 def explain(options: Namespace) -> int:
     status = FINE
-    for entry in _selected(options):
+    for entry in _selected(_found(options), options):
         try:
             case = _readable(entry)
             ranks = options.ranks or case.ranks_named
@@ -97,12 +98,16 @@ def convert(options: Namespace) -> int:
     return status
 
 
-def _selected(options: Namespace) -> list[Case | Unreadable]:
-    """What cannot be read is never filtered out, since it might have held a match."""
+def _found(options: Namespace) -> list[Case | Unreadable]:
     tokens = [
         token_case(*each) if isinstance(each, tuple) else each for each in read_tokens(options.token, options.tokens)
     ]
-    cases, pattern = [*read_cases(options.cases or ([] if tokens else [BUILT_IN])), *tokens], options.filter or ""
+    return [*read_cases(options.cases or ([] if tokens else [BUILT_IN])), *tokens]
+
+
+def _selected(cases: list[Case | Unreadable], options: Namespace) -> list[Case | Unreadable]:
+    """What cannot be read is never filtered out, since it might have held a match."""
+    pattern = options.filter or ""
     chosen = [
         case
         for case in cases
@@ -117,13 +122,12 @@ def _start(options: Namespace, comm: Any) -> list[Case | Unreadable]:
     cases = None
     with distfft.together(comm):
         if comm.rank == 0:
-            cases = _selected(options)
-            sides = [side for case in cases if isinstance(case, Case) for side in (case.input, case.output)]
-            taken = [*options.cases, *options.tokens, *(side.file.path for side in sides if side.file)]
-            for name in "json", "junit":
-                if file := getattr(options, name, None):
-                    reports.check_destination(f"--{name}", file, taken)
-                    taken.append(file)
+            cases = _selected(found := _found(options), options)
+            every = [case for case in found if isinstance(case, Case)]
+            saving = [case for case in cases if isinstance(case, Case) and options.command == "run"]
+            idle = [case for case in every if id(case) not in set(map(id, saving))]
+            sources = [*options.tokens, *(Path(case.where.rpartition(":")[0]) for case in every), *options.cases]
+            check_outputs(saving, sources, reports.destinations(options), idle)
     return comm.bcast(cases)
 
 

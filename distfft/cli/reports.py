@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,9 +12,10 @@ from typing import Any
 from xml.etree import ElementTree
 
 from distfft import DistFFTError
-from distfft.cases.files import SUFFIXES
+from distfft.cases.overwrites import is_stream
 from distfft.cases.running import Result
 from distfft.cases.timing import Timing
+from distfft.files.storage import write_text
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -57,16 +59,13 @@ def _ranks(count: int) -> str:
     return f"{count} rank{'s' * (count != 1)}"
 
 
-def check_destination(option: str, file: Path, taken: Sequence[Path]) -> None:
-    """Before the run, so that its results are not lost, and a forgotten argument does not overwrite a case."""
-    if file.suffix.lower() in SUFFIXES or (
-        file.resolve() in [other.resolve() for other in taken] and not _is_stream(file)
-    ):
-        raise DistFFTError(
-            f"{option} would overwrite {file}, a case, its data or another report; name a file of its own"
-        )
-    if file.is_dir() or not os.access(file if _is_stream(file) else file.resolve().parent, os.W_OK):
-        raise DistFFTError(f"{option} cannot write {file}; name a file in a folder that exists and is writable")
+def destinations(options: Namespace) -> list[tuple[str, Path]]:
+    """The option and file of each report that was asked for. Checked before the run, whose results would be lost."""
+    reports = [(f"--{name}", file) for name in ("json", "junit") if (file := getattr(options, name, None))]
+    for option, file in reports:
+        if file.is_dir() or not os.access(file if is_stream(file) else file.resolve().parent, os.W_OK):
+            raise DistFFTError(f"{option} cannot write {file}; name a file in a folder that exists and is writable")
+    return reports
 
 
 def json_text(records: list[dict[str, Any]]) -> str:
@@ -100,19 +99,8 @@ def junit_text(results: Sequence[Result]) -> str:
 
 
 def write_whole(file: Path, text: str) -> None:
-    """Or not at all."""
-    if _is_stream(file):
+    """Writes a report. A file gets all of it or stays as it was."""
+    if is_stream(file):
         file.write_text(text)
-        return
-    file = file.resolve()
-    draft = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        draft.write_text(text)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _is_stream(file: Path) -> bool:
-    """A pipe or a device, which must be written to rather than replaced."""
-    return file.exists() and not file.is_file()
+    else:
+        write_text(file, text)

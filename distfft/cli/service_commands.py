@@ -6,7 +6,9 @@ from dataclasses import asdict
 
 import distfft
 from distfft import DistFFTError, service
-from distfft.cases.files import content_of, files_in
+from distfft.cases.case import Case
+from distfft.cases.files import content_of, files_in, read_cases
+from distfft.cases.overwrites import check_outputs
 from distfft.cases.running import BAD_INPUT, FINE, Result, exit_status
 from distfft.cli import reports
 from distfft.service import Submission, serving
@@ -31,8 +33,8 @@ def submit(options: Namespace) -> int:
     files = [file for path in options.cases for file in files_in(path)]
     for file in files:  # none is queued unless all can be
         content_of(file)
-    if options.json:
-        reports.check_destination("--json", options.json, files)
+    cases = [case for case in read_cases(files) if isinstance(case, Case)]
+    check_outputs(cases, [*files, *options.folder.rglob("*")], reports.destinations(options))
     numbers = [service.submit(options.folder, file).number for file in files]
     if not service.services(options.folder):
         print(f"distfft: no service is running on {options.folder}; the cases wait for one", file=sys.stderr)

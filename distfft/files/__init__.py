@@ -1,34 +1,105 @@
 """Reads and writes `.npy` and HDF5 files, each rank its own bricks."""
 
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
 import distfft
-from distfft import Side
-from distfft.files.drafts import Draft
-from distfft.files.formats import ArrayFile
+from distfft import DistFFTError, Side
+from distfft.files.names import ArrayName
+from distfft.files.reading import attributes_of, open_array
+from distfft.files.writing import PendingWrite, check_side
+
+__all__ = ["attrs", "read", "shape_of", "write", "xdmf"]
 
 
 def shape_of(file: str | PathLike[str], comm: Any = None) -> tuple[int, ...]:
-    """Collective."""
-    with distfft.together(comm):
-        return ArrayFile.named(file).shape()
+    """Returns the shape of a stored array. Collective.
+
+    Args:
+        file: A name such as "u.npy", "u.h5" or "run.h5:/7/u".
+        comm: The ranks that call; all by default.
+    """
+    with distfft.together(comm), open_array(ArrayName.parse(file)) as stored:
+        return stored.shape
 
 
-def read(side: Side, file: str | PathLike[str], comm: Any = None) -> Any:
-    """Collective. This rank's part, as `side.empty()` would give it."""
+def attrs(file: str | PathLike[str], comm: Any = None) -> dict[str, Any]:
+    """Returns the attributes of an HDF5 dataset or group, on every rank. Collective.
+
+    Args:
+        file: A name such as "run.h5:/7/u". A bare "u.h5" gives the file's own, and those of its only dataset.
+        comm: The ranks that call; all by default.
+    """
     with distfft.together(comm):
-        source, local = ArrayFile.named(file), side.empty()
-        for brick, array in zip(side.bricks, local if isinstance(local, list) else [local], strict=True):
-            array[...] = source.part(brick.slices, tuple(side.shape), side.dtype)
+        return attributes_of(ArrayName.parse(file))
+
+
+def read(side: Side, file: str | PathLike[str], comm: Any = None, *, index: int | None = None) -> Any:
+    """Returns this rank's part of a stored array, laid out like `side.empty()`. Collective.
+
+    Args:
+        side: `fft.space`, `fft.spectrum`, or one of their `fields`. Values are rounded to its dtype.
+        file: A name such as "u.npy", "u.h5" or "run.h5:/7/u".
+        comm: The ranks that call; those of the side by default.
+        index: Reads this entry of a leading axis that the side lacks, such as a time.
+    """
+    with distfft.together(_callers(side, comm)):
+        check_side(side)
+        with open_array(ArrayName.parse(file), index) as stored:
+            stored.check_fits(tuple(side.shape), side.dtype)
+            local = side.empty()
+            for brick, array in zip(side.bricks, local if isinstance(local, list) else [local], strict=True):
+                stored.read_into(array, brick.slices)
     return local
 
 
-def write(side: Side, local: Any, file: str | PathLike[str], comm: Any = None) -> None:
-    """Collective. The file appears whole, or stays as it was."""
+def write(
+    side: Side,
+    local: Any,
+    file: str | PathLike[str],
+    comm: Any = None,
+    *,
+    attrs: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+) -> None:
+    """Writes a `.npy` file, or adds or replaces HDF5 datasets and keeps all else in the file. Collective.
+
+    The file gets all of the call or none of it, even if the job is killed or the disk fills up.
+
+    Args:
+        side: `fft.space`, `fft.spectrum`, or one of their `fields`.
+        local: This rank's part, or a dict of such parts by name, which go into the group that `file` names.
+        file: A name such as "u.npy", "u.h5" or "run.h5:/7/u".
+        comm: The ranks that call; those of the side by default.
+        attrs: Rank 0's numbers, strings and small arrays, stored on each dataset and on a dict's group.
+        dtype: The type in the file, such as "f4"; the side's by default.
+
+    Example:
+        files.write(fft.space, {"u": u, "v": v}, f"run.h5:/{step}", attrs={"t": t}, dtype="f4")
+    """
+    with PendingWrite(side, local, file, _callers(side, comm), attrs, dtype) as pending:
+        pending.publish()
+
+
+def xdmf(file: str | PathLike[str], comm: Any = None, *, spacing: float | Sequence[float] = 1.0) -> None:
+    """Writes an `.xdmf` file beside an HDF5 file, which shows its numbered groups as a time series. Collective.
+
+    Args:
+        file: "run.h5", or "run.h5:/steps" if the numbered groups lie in that group.
+        comm: The ranks that call; all by default.
+        spacing: The distance between grid points, for all axes or for each.
+    """
     comm = distfft.world() if comm is None else comm
     with distfft.together(comm):
-        target = ArrayFile.named(file)
-    with Draft(target, comm) as draft:
-        draft.fill(side, local)
-        draft.publish()
+        name = ArrayName.parse(file)
+        if not name.is_hdf5:
+            raise DistFFTError(f"XDMF describes HDF5 files, not {name.path}")
+        if comm.rank == 0:
+            from distfft.files.paraview import write_xdmf
+
+            write_xdmf(name, spacing)
+
+
+def _callers(side: Side, comm: Any) -> Any:
+    return getattr(side, "comm", None) if comm is None else comm

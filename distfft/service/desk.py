@@ -12,6 +12,7 @@ from typing import IO
 from distfft import DistFFTError
 from distfft.cases.case import Case, Unreadable
 from distfft.cases.files import cases_in
+from distfft.cases.overwrites import check_outputs
 from distfft.cases.running import Result
 from distfft.service.folder import Folder, Submission
 
@@ -98,4 +99,10 @@ def _resume(folder: Folder, number: int) -> tuple[Submission, list[Case | Unread
             file, content = folder.request(number)
         except DistFFTError as error:
             return Submission(number, "", "running"), [Unreadable(f"submission {number}", str(error))]
-    return record or Submission(number, str(file), "running"), list(cases_in(file, content))
+    cases = list(cases_in(file, content))
+    remaining = cases[len(record.results) if record else 0 :]
+    try:
+        check_outputs([case for case in remaining if isinstance(case, Case)], [file])
+    except DistFFTError as error:
+        cases = [Unreadable(case.name, str(error)) for case in cases]
+    return record or Submission(number, str(file), "running"), cases

@@ -3,7 +3,7 @@ import re
 from xml.etree import ElementTree
 
 import pytest
-from launching import DISTFFT, PYTHON, ROOT, run, succeed
+from launching import DISTFFT, PYTHON, ROOT, run, slow, succeed
 
 FIELDS = {"name", "status", "l2_error", "linf_error", "ranks", "backend", "seconds", "message"}
 CASES = {
@@ -31,7 +31,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("engine", ["auto", "generated", "scipy"])
+@pytest.mark.parametrize("engine", ["auto", slow("generated"), slow("scipy")])
 def test_the_shipped_cases_pass(tmp_path, engine):
     succeed([*DISTFFT, "run", "-n", 4, "yaml_cases", "--json", tmp_path / "out.json"], DISTFFT_ENGINE=engine)
     results = json.loads((tmp_path / "out.json").read_text())
@@ -72,6 +72,13 @@ def test_json_is_checked_before_the_run_and_never_replaces_a_case(folder, destin
     status, output = run([*DISTFFT, "run", "--json", destination], cwd=folder)
     assert (status, "--json" in output, "passed" in output) == (2, True, False)
     assert (folder / "good.yaml").read_text() == CASES["good"]
+
+
+def test_cases_that_share_an_output_are_refused_before_any_runs(tmp_path):
+    (tmp_path / "case.yaml").write_text("shape: [4]\noutput: {file: out.npy}\nmatrix: {norm: [ortho, none]}")
+    status, output = run([*DISTFFT, "run", tmp_path])
+    assert (status, "would overwrite the output of" in output, (tmp_path / "out.npy").exists()) == (2, True, False)
+    assert "1 passed" in succeed([*DISTFFT, "run", tmp_path, "-k", "ortho"])
 
 
 def test_junit_and_a_filter(folder):
@@ -136,6 +143,7 @@ def test_explain_needs_no_job_and_no_memory(tmp_path):
 SLOW = "import time\ntime.sleep({})\nf = lambda value, at, data: value"
 
 
+@pytest.mark.slow
 def test_a_long_case_logs_plain_lines(tmp_path):
     (tmp_path / "slow.py").write_text(SLOW.format(6))
     (tmp_path / "slow.yaml").write_text("shape: [4, 4]\ninput: {load: {python: 'slow.py:f'}}")
@@ -144,6 +152,7 @@ def test_a_long_case_logs_plain_lines(tmp_path):
     assert "\x1b" not in output
 
 
+@pytest.mark.slow
 def test_a_long_case_redraws_one_line_on_a_terminal(tmp_path):
     (tmp_path / "slow.py").write_text(SLOW.format(2))
     (tmp_path / "slow.yaml").write_text("shape: [4, 4]\ninput: {load: {python: 'slow.py:f'}}")

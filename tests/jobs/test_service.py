@@ -127,6 +127,7 @@ def test_a_kill_loses_nothing_and_a_cancel_drops_the_rest(site):
     )
 
 
+@pytest.mark.slow
 def test_a_case_that_crashes_the_service_is_given_up(site):
     number = site.submit("crash", f"{GOOD}HOOK\n---\n{GOOD}", hook="os.kill(os.getpid(), 9)")
     assert all(site.serve(1).wait(120) for _ in range(3))
@@ -134,6 +135,7 @@ def test_a_case_that_crashes_the_service_is_given_up(site):
     assert (site.statuses(number), site.runs("crash")) == (["error", "passed"], 3)
 
 
+@pytest.mark.slow
 def test_two_services_never_run_the_same_case(site):
     site.serve(1), site.serve(1)
     held = site.submit("held", GOOD + "HOOK", hook=AT_GATE)
@@ -145,6 +147,7 @@ def test_two_services_never_run_the_same_case(site):
     assert service.stop(site.folder, wait=True) == 2
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_thousand_mixed_cases(site):
     rng = np.random.default_rng(0)
 

@@ -74,17 +74,18 @@ def test_a_failed_write_loses_nothing(comm, folder, monkeypatch):
     def full_disk(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    before = {file: file.read_bytes() for file in folder.iterdir()}
+    before = contents(folder)
     with distfft.plan(WHOLE.shape, complex) as fft:
         x = fft.space.scatter(2 * WHOLE)
-        with pytest.raises(DistFFTError, match="would lose"):
-            files.write(fft.space, x, f"{folder}/two.h5:pairs")
+        with pytest.raises(DistFFTError, match="run is a group"):
+            files.write(fft.space, x, f"{folder}/two.h5:run")
         if comm.rank == comm.size - 1:
             monkeypatch.setattr("os.fsync", full_disk)
-        with pytest.raises(DistFFTError, match="No space left"):
-            files.write(fft.space, x, folder / "plain.npy")
+        for name in "plain.npy", "two.h5:/new/v", "two.h5:pairs", "new.h5":
+            with pytest.raises(DistFFTError, match="No space left"):
+                files.write(fft.space, x, folder / name)
     comm.Barrier()
-    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+    assert contents(folder) == before
 
 
 def test_a_writer_holds_the_range_lock_that_nfs_needs(folder, monkeypatch):
@@ -97,6 +98,100 @@ def test_a_writer_holds_the_range_lock_that_nfs_needs(folder, monkeypatch):
     with distfft.plan(WHOLE.shape, complex) as fft:
         files.write(fft.space, fft.space.scatter(WHOLE), folder / "locked.npy")
     assert re.search(r"POSIX +ADVISORY +READ .* 0 0$", held[0], re.M)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_nothing_is_published_unless_all_ranks_write_one_side(comm, folder):
+    if comm.size == 1:
+        pytest.skip("needs several ranks")
+    before, first, alone = contents(folder), comm.rank == 0, comm.Split(comm.rank)
+    with (
+        distfft.plan(WHOLE.shape, complex) as fft,
+        distfft.plan(WHOLE.shape, complex, space=distfft.Grid(1, -1, 1)) as other,
+    ):
+        x, name = fft.space.scatter(WHOLE), folder / "plain.npy"
+        if first:
+            with pytest.raises(DistFFTError, match="do not cover the array"):
+                files.write(fft.space, x, name, comm=alone)
+        for cause, arguments, options in [
+            ("do not cover", (other.space, other.space.empty(), name), {}),
+            ("disagree on the side", (fft.spectrum, x, name), {}),
+            ("disagree on the file", (fft.space, x, folder / "turned.npy"), {}),
+            ("disagree on the dtype", (fft.space, x, name), {"dtype": "c8"}),
+        ]:
+            with pytest.raises(DistFFTError, match=cause):
+                files.write(*arguments, **options) if first else files.write(fft.space, x, name)
+        with pytest.raises(DistFFTError, match="disagree on the datasets"):
+            files.write(fft.space, {"u" if first else "v": x}, folder / "two.h5")
+    alone.Free()
+    assert contents(folder) == before
+
+
+def test_each_rank_alone_adds_its_own_side_to_one_file(comm, folder):
+    alone = comm.Split(comm.rank)
+    with distfft.plan(WHOLE.shape, complex, comm=alone) as fft:
+        for step in range(3 + comm.rank):
+            files.write(fft.space, fft.space.scatter(step * WHOLE), name := f"{folder}/all.h5:/{comm.rank}/{step}")
+            assert_matches(fft.space, files.read(fft.space, name), step * WHOLE, slack=0)
+    alone.Free()
+    comm.Barrier()
+    with h5py.File(folder / "all.h5") as file:
+        assert [len(file[str(rank)]) for rank in range(comm.size)] == [3 + rank for rank in range(comm.size)]
+
+
+def test_a_checkpoint_keeps_the_rest_of_its_file(comm, folder):
+    whole, run = WHOLE.real, folder / "two.h5"
+    with (
+        distfft.plan(whole.shape, float, space=random_bricks(whole.shape, 3)) as fft,
+        distfft.plan(whole.shape, float) as other,
+        distfft.plan(whole.shape[1:], float) as plane,
+    ):
+        u, v = fft.space.scatter(whole), fft.space.scatter(2 * whole)
+        files.write(fft.space, {"u": u, "ω": v}, f"{run}:/7", attrs={"t": 0.7, "by": "née"}, dtype="f4")
+        files.write(fft.space, v, f"{run}:/7/u", attrs={"t": 0.8})
+        assert files.attrs(f"{run}:/7") == files.attrs(f"{run}:/7/ω") == {"t": 0.7, "by": "née"}
+        assert files.attrs(f"{run}:/7/u") == {"t": 0.8}
+        assert_matches(other.space, files.read(other.space, f"{run}:/7/u"), 2 * whole, slack=0)
+        assert_matches(plane.space, files.read(plane.space, f"{run}:/7/u", index=-2), 2 * whole[5], slack=0)
+    files.xdmf(run)
+    assert (folder / "two.xdmf").exists()
+    with h5py.File(run) as file:
+        assert (list(file), file["7/ω"].dtype) == (["7", "pairs", "run"], "f4")
+        assert (file["7/ω"][...] == (2 * whole).astype("f4")).all()
+        assert (file["run/u"][...] == WHOLE).all()
+
+
+def test_bad_arrays_and_sides_are_refused_on_all_ranks(comm, folder):
+    before, last = contents(folder), comm.rank == comm.size - 1
+    with distfft.plan(WHOLE.shape, complex) as fft:
+        x = WHOLE[fft.space.slices]
+        masked = np.ma.masked_array(x, mask=last)
+        for cause, local, name, options in [
+            ("masked elements", masked, "plain.npy", {}),
+            ("masked elements", distfft.Planar(x.real, masked.imag), "plain.npy", {}),
+            ("needs shape", x[:, 1:] if last else x, "plain.npy", {}),
+            ("pass dtype=", x.real, "plain.npy", {}),
+            ("cannot be converted", x, "plain.npy", {"dtype": "f8"}),
+            ("floating-point type", x, "plain.npy", {"dtype": "i2"}),
+            ("overflow", x * (1e300 if last else 1), "two.h5:/new", {"dtype": "c8"}),
+            ("cannot hold attributes", x, "plain.npy", {"attrs": {"t": 1}}),
+            ("the attribute 't'", x, "two.h5:/new", {"attrs": {"t": None}}),
+            ("the attribute 't'", x, "two.h5:/new", {"attrs": {"t": np.ones(10**5)}}),
+            ("holds one array", {"u": x}, "plain.npy", {}),
+            ("without a slash", {"a/b": x}, "two.h5", {}),
+            ("pairs is not a group", x, "two.h5:/pairs/u", {}),
+        ]:
+            with pytest.raises(DistFFTError, match=cause):
+                files.write(fft.space, local, folder / name, **options)
+    with distfft.plan(WHOLE.shape, complex, space=distfft.Fields(None, None)) as fft:
+        with pytest.raises(DistFFTError, match="pass one of its `fields`"):
+            files.write(fft.space, fft.space.empty(), folder / "plain.npy")
+        with pytest.raises(DistFFTError, match="pass one of its `fields`"):
+            files.read(fft.space, folder / "plain.npy")
+    assert contents(folder) == before
 
 
 def run_text(comm, folder, backend, text):

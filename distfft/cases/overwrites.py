@@ -1,0 +1,114 @@
+"""Refuses a run whose outputs would overwrite one another, or anything that the run reads."""
+
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from distfft import CaseError, DistFFTError
+from distfft.cases.case import Case, CppCallback, PythonCallback
+from distfft.files import hdf5
+from distfft.files.names import DEFAULT_DATASET, HDF5_SUFFIXES, ArrayName
+
+# A report never replaces such a file: a forgotten argument may have put it there, or a callback may import it.
+PROTECTED_SUFFIXES = (".yaml", ".yml", ".npy", *HDF5_SUFFIXES, ".py", ".hip", ".cu", ".cuh", ".cpp", ".h", ".hpp")
+
+
+class _Use(NamedTuple):
+    """One read or write of a file."""
+
+    title: str
+    part: Hashable  # a dataset's address, or its path while it does not exist; None for the whole file
+    case: int = -1  # its place in the run; -1 for what is read at the start
+
+
+def check_outputs(
+    cases: Sequence[Case],
+    sources: Sequence[Path] = (),
+    reports: Sequence[tuple[str, Path]] = (),
+    idle: Sequence[Case] = (),
+) -> None:
+    """Raises before anything is overwritten. A case may still create an array that a later one reads.
+
+    Args:
+        cases: Those that will run and save their outputs, in order.
+        sources: Other files that are read, such as those of the cases.
+        reports: Each report's option and file.
+        idle: Cases whose files are protected, although they save nothing in this run.
+    """
+    if not reports and not any(case.output.file for case in cases):
+        return
+    uses: defaultdict[Hashable, list[_Use]] = defaultdict(list)
+    for path in sources:
+        uses[_identity(path)].append(_Use(f"{path}, which this run reads", None))
+    for number, case in [*enumerate(cases), *((-1, case) for case in idle)]:
+        for path, part in _reads(case):
+            uses[_identity(path)].append(_Use(f"the input of {case.name!r}, {path}", part, number))
+    for number, case in enumerate(cases):
+        if name := case.output.file:
+            part = _part(name, DEFAULT_DATASET)
+            is_new = not name.path.exists() or isinstance(part, tuple)
+            for use in uses[_identity(name.path)]:
+                if _overlap(use.part, part) and not (is_new and use.case > number):
+                    raise CaseError(f"{case.where}: the output would overwrite {use.title}; give it a name of its own")
+            uses[_identity(name.path)].append(_Use(f"the output of {case.name!r}, {name}", part))
+    for case in idle:
+        if name := case.output.file:
+            uses[_identity(name.path)].append(_Use(f"the output of {case.name!r}, {name}", None))
+    for option, file in reports:
+        if is_stream(file):
+            continue
+        titles = [use.title for use in uses[_identity(file)]]
+        if {file.suffix.lower(), _resolved(file).suffix.lower()} & set(PROTECTED_SUFFIXES):
+            titles.append(f"{file}, which is named like a case, its code or its data")
+        if titles:
+            raise CaseError(f"{option} would overwrite {titles[0]}; name a file of its own")
+        uses[_identity(file)].append(_Use(f"the report of {option}, {file}", None))
+
+
+def is_stream(file: Path) -> bool:
+    """Whether it is a pipe or a device, which is written to rather than replaced."""
+    return file.exists() and not file.is_file()
+
+
+def _resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _identity(path: Path) -> Hashable:
+    """The same for all spellings of a file and all links to it, also before it exists."""
+    path = _resolved(path)
+    with suppress(OSError):
+        return (status := path.stat()).st_dev, status.st_ino
+    return _identity(path.parent), path.name
+
+
+def _overlap(one: Hashable, other: Hashable) -> bool:
+    return one is None or other is None or one == other
+
+
+def _part(name: ArrayName, default: str = "") -> Hashable:
+    if not name.is_hdf5 or not (parts := name.parts(default)):
+        return None
+    # The last object that exists, by its address, since several links may lead to it.
+    with suppress(OSError, DistFFTError), hdf5.open_file(name.path) as file:
+        for count in range(len(parts), -1, -1):
+            if (found := file.get("/" + "/".join(parts[:count]))) is not None:
+                return hdf5.address_of(found) if count == len(parts) else (hdf5.address_of(found), *parts[count:])
+    return tuple(parts)
+
+
+def _reads(case: Case) -> Iterator[tuple[Path, Hashable]]:
+    for callback in case.input.callbacks + case.output.callbacks:
+        if isinstance(callback, PythonCallback):
+            yield callback.file, None
+        elif isinstance(callback, CppCallback):
+            yield from ((file, None) for file in callback.files)
+    if name := case.input.file:
+        yield name.path, _part(name)
+        if name.is_hdf5:
+            # An input that cannot be read is that case's own error.
+            with suppress(OSError, ValueError, DistFFTError), hdf5.open_file(name.path) as file:
+                yield from hdf5.sources_of(hdf5.dataset_in(file, name.dataset))

@@ -1,0 +1,149 @@
+"""Opens HDF5 files and finds datasets in them, with the other files that their values come from."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from distfft import DistFFTError
+from distfft.files.names import import_h5py
+from distfft.files.storage import POLL_SECONDS, is_being_written, try_lock
+
+# A file, and the address of a dataset in it or None for all of it.
+Source = tuple[Path, int | None]
+MOST_LISTED = 20
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[Any]:
+    """An h5py file for reading, also where there is no `flock`. It waits while another job publishes a dataset."""
+    with path.open("rb") as stream:
+        while (locked := try_lock(stream, fcntl.LOCK_SH)) is False and is_being_written(path):
+            time.sleep(POLL_SECONDS)
+        if stream.read(3) == b"CDF":
+            raise DistFFTError(f"{path} is classic netCDF, which is not HDF5; convert it with `nccopy -k nc4`")
+        # HDF5 refuses to open one file both with and without locking, and the caller may have it open.
+        with import_h5py().File(path, "r", locking=False if locked is None else None) as file:
+            yield file
+
+
+def dataset_names(file: Any) -> list[str]:
+    """The first few, without netCDF's coordinates unless there is nothing else."""
+    h5py, found = import_h5py(), dict[bool, list[str]]({False: [], True: []})
+
+    def note(name: str, item: Any) -> bool | None:
+        if isinstance(item, h5py.Dataset):
+            found[item.is_scale].append(name)
+        return len(found[False]) >= MOST_LISTED or None
+
+    file.visititems(note)
+    return found[False] or found[True][:MOST_LISTED]
+
+
+def object_in(file: Any, name: str) -> Any:
+    """The dataset or group of that name, or an error that names the link that leads nowhere."""
+    if (found := file.get(name)) is not None:
+        return found
+    h5py, group = import_h5py(), file
+    for part in filter(None, name.split("/")):
+        link = group.get(part, getlink=True) if isinstance(group, h5py.Group) else None
+        if link is None:
+            break
+        if (group := group.get(part)) is None:
+            target = f"{link.filename}:{link.path}" if isinstance(link, h5py.ExternalLink) else link.path
+            raise DistFFTError(f"in {file.filename}, {part} is a link to {target}, which cannot be opened")
+    raise DistFFTError(f"{file.filename} has no {name}; name a dataset after a colon, such as {dataset_names(file)}")
+
+
+def dataset_in(file: Any, name: str | None) -> Any:
+    """The dataset of that name, or the file's only one."""
+    h5py = import_h5py()
+    if name is None and len(names := dataset_names(file)) == 1:
+        name = names[0]
+    if name is None or not isinstance(dataset := object_in(file, name), h5py.Dataset):
+        raise DistFFTError(f"name a dataset of {file.filename} after a colon; it has {dataset_names(file)}")
+    if not dataset.is_virtual:
+        return dataset
+    # One that grows with its sources must end with the shortest, rather than fill in the others.
+    del dataset
+    access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+    access.set_virtual_view(h5py.h5d.VDS_FIRST_MISSING)
+    return h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access))
+
+
+def address_of(item: Any) -> int:
+    """Tells an object from the others in its file, whichever link it was reached by."""
+    return int(import_h5py().h5o.get_info(item.id).addr)
+
+
+def sources_of(dataset: Any, index: int | None = None, *, above: tuple[Source, ...] = ()) -> list[Source]:
+    """All that a dataset, or one entry of it, is read from. Raises where HDF5 would fill in for what is missing."""
+    own, title = (Path(dataset.file.filename), address_of(dataset)), f"{dataset.file.filename}:{dataset.name}"
+    if (identity := (own[0].resolve(), own[1])) in above:
+        raise DistFFTError(f"the virtual dataset {title} is made from itself")
+    found: list[Source] = [own, *((file, None) for file in _external_files(dataset, title))]
+    for file_name, name, region in _mappings(dataset, index):
+        path = _virtual_source(file_name, dataset)
+        try:
+            with open_file(path) as file:
+                source = dataset_in(file, name)
+                found += sources_of(source, above=(*above, identity))
+                if not _holds(source, *region):
+                    raise DistFFTError(f"{name} has only the shape {source.shape}")
+        except (OSError, DistFFTError) as error:
+            raise DistFFTError(f"the virtual dataset {title} needs {path}: {error}") from error
+    return found
+
+
+def _external_files(dataset: Any, title: str) -> Iterator[Path]:
+    remaining = dataset.nbytes if dataset.external else 0
+    for name, offset, size in dataset.external or ():
+        path = Path(os.fsdecode(dataset.id.get_access_plist().get_efile_prefix()), name)
+        if (needed := min(size, remaining)) and (not path.is_file() or path.stat().st_size < offset + needed):
+            raise DistFFTError(f"{title} keeps its values in {path}, which is missing or cut short")
+        remaining -= needed
+        yield path
+
+
+def _mappings(dataset: Any, index: int | None) -> Iterator[tuple[str, str, tuple[Any, Any]]]:
+    """Each source of a virtual dataset that the entry needs: its file, its name, and both ends' selections."""
+    for target, file_name, name, source in dataset.virtual_sources() if dataset.is_virtual else ():
+        if not _is_unlimited(target):
+            bounds = target.get_select_bounds()
+            if not bounds or (index is not None and not bounds[0][0] <= index <= bounds[1][0]):
+                continue
+        # A name with %b stands for a numbered series, whose first must be there.
+        first = ("%".join(piece.replace("%b", "0") for piece in text.split("%%")) for text in (file_name, name))
+        yield next(first), next(first), (target, source)
+
+
+def _is_unlimited(selection: Any) -> bool:
+    h5s = import_h5py().h5s
+    regular = selection.get_select_type() == h5s.SEL_HYPERSLABS and selection.is_regular_hyperslab()
+    return regular and any(h5s.UNLIMITED in numbers for numbers in selection.get_regular_hyperslab())
+
+
+def _holds(source: Any, target: Any, selection: Any) -> bool:
+    if _is_unlimited(target):
+        return True
+    if selection.get_select_type() == import_h5py().h5s.SEL_ALL:
+        return source.size == target.get_select_npoints()
+    return all(last < length for last, length in zip(selection.get_select_bounds()[1], source.shape, strict=False))
+
+
+def _virtual_source(name: str, dataset: Any) -> Path:
+    """Looks where HDF5 does, in its order."""
+    own, given = Path(dataset.file.filename), Path(name)
+    if name == ".":
+        return own
+    prefixes = [
+        *os.environ.get("HDF5_VDS_PREFIX", "").split(":"),
+        os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix()),
+    ]
+    folders = [*map(Path, filter(None, prefixes)), own.parent, Path(), own.resolve().parent]
+    places = [given, *(folder / given.name for folder in folders)] if given.is_absolute() else []
+    places = places or [folder / given for folder in folders]
+    return next((place for place in places if place.exists()), own.parent / given)

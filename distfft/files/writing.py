@@ -1,0 +1,231 @@
+"""One collective write: the ranks agree, rank 0 makes room in the file, and each fills in its bricks."""
+
+import fcntl
+import io
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+import distfft
+from distfft import DeviceArray, DistFFTError, Planar, Side
+from distfft.files.names import DEFAULT_DATASET, ArrayName
+from distfft.files.reading import PORTION, Slices, convert, converts, portions, within
+from distfft.files.storage import Draft, only_writer, write_at
+
+_PRIME = 2**127 - 1
+
+
+def check_side(side: Any) -> None:
+    if isinstance(side, Side):
+        return
+    if hasattr(side, "fields"):
+        raise DistFFTError(
+            f"this side has {len(side.fields)} fields, and a stored array holds one; "
+            "pass one of its `fields` at a time, as in files.write(fft.space.fields[0], x[0], name)"
+        )
+    raise DistFFTError(f"side must be a plan's space or spectrum, not {type(side).__name__}")
+
+
+class PendingWrite:
+    """Arrays that are on the disk, but no part of their file until `publish`. Collective, except for leaving it."""
+
+    def __init__(self, side: Side, local: Any, file: Any, comm: Any, attrs: Any = None, dtype: Any = None) -> None:
+        self._comm, self._cleanup = distfft.world() if comm is None else comm, ExitStack()
+        self._side, self._grouped = side, isinstance(local, Mapping)
+        with distfft.together(self._comm):
+            check_side(side)
+            self._name = file if isinstance(file, ArrayName) else ArrayName.parse(file)
+            self._dtype, self._attrs = _stored_type(dtype, side), _attributes(attrs, self._name)
+            self._group, parts = _datasets(local, self._name)
+            self._arrays = {key: self._checked(key, parts[key], any_type=dtype is not None) for key in sorted(parts)}
+            self._destination = self._name.path.resolve()
+        self._check_ranks_agree()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as self._cleanup:
+            room = None
+            with self._step():
+                if self._comm.rank == 0:
+                    room = self._make_room()
+            path, offsets, marker = self._comm.bcast(room)
+            with self._step():
+                self._fill(path, offsets, marker)
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._step() if exception[0] is None else suppress(OSError):
+            self._cleanup.close()
+
+    def publish(self) -> None:
+        with self._step():
+            if self._comm.rank == 0:
+                self._target.publish()
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        with distfft.together(self._comm):
+            try:
+                yield
+            except (OSError, FloatingPointError) as error:
+                raise DistFFTError(f"cannot write {self._name}: {getattr(error, 'strerror', 0) or error}") from error
+
+    def _checked(self, key: str, local: Any, *, any_type: bool) -> list[Any]:
+        """An array for each brick."""
+        side, title = self._side, f"the array {key!r}" if self._grouped else "the array"
+        arrays = local if isinstance(side.slices, list) else [local]
+        if not isinstance(arrays, list | tuple) or len(arrays) != len(side.bricks):
+            raise DistFFTError(f"{title} must be a list with an array for each of {len(side.bricks)} bricks")
+        arrays = [_PlanePair(each) if isinstance(each, Planar) else _unmasked(each) for each in arrays]
+        for brick, array in zip(side.bricks, arrays, strict=True):
+            if array.shape != (shape := tuple(part.stop - part.start for part in brick.slices)):
+                raise DistFFTError(f"this rank's brick needs shape {shape}, but {title} has {array.shape}")
+            if not converts(array.dtype, self._dtype):
+                raise DistFFTError(f"{title} holds {array.dtype}, which cannot be converted to {self._dtype}")
+            if array.dtype != side.dtype and not any_type:
+                raise DistFFTError(f"{title} holds {array.dtype}, but the side {side.dtype}; pass dtype= to choose")
+        return arrays
+
+    def _check_ranks_agree(self) -> None:
+        side = self._side
+        own = {
+            "the file to write": f"{self._destination}:/{'/'.join(self._group)}",
+            "the datasets to write": list(self._arrays),
+            "the side to write": f"a {side.name} of {side.dtype} {tuple(side.shape)}",
+            "the dtype to write": str(self._dtype),
+        }
+        everyone = self._comm.allgather((own, sum(_box_hash(brick.slices) for brick in side.bricks)))
+        for subject, first in everyone[0][0].items():
+            for rank, (other, _) in enumerate(everyone):
+                if other[subject] != first:
+                    raise DistFFTError(
+                        f"ranks disagree on {subject}: rank 0 has {first}, but rank {rank} has {other[subject]}"
+                    )
+        if sum(share for _, share in everyone) % _PRIME != _box_hash([slice(0, length) for length in side.shape]):
+            raise DistFFTError(
+                f"cannot write {self._name}: the bricks of the calling ranks ({self._comm.size}) do not cover the "
+                f"array exactly once; all ranks of the side ({side.comm.size}) must pass that same side"
+            )
+
+    def _make_room(self) -> tuple[Path, list[int], tuple[int, bytes]]:
+        """The file to fill, each array's offset in it, and some bytes by which the ranks can recognise it."""
+        destination, shape = self._destination, tuple(self._side.shape)
+        if not destination.parent.is_dir():
+            raise DistFFTError(f"cannot write {self._name}: there is no such folder")
+        if destination.exists() and not destination.is_file():
+            raise DistFFTError(f"{self._name.path} is not a regular file")
+        self._cleanup.enter_context(only_writer(destination))
+        self._target: Any
+        if self._name.is_hdf5:
+            from distfft.files.hdf5_update import Addition, Update
+
+            self._target = update = self._cleanup.enter_context(closing(Update(destination)))
+            return update.prepare(
+                Addition(self._group, list(self._arrays), shape, self._dtype, self._attrs, self._grouped)
+            )
+        self._target = draft = self._cleanup.enter_context(closing(Draft(destination)))
+        np.lib.format.write_array_header_1_0(
+            header := io.BytesIO(),
+            {"descr": np.lib.format.dtype_to_descr(self._dtype), "fortran_order": False, "shape": shape},
+        )
+        write_at(draft.stream.fileno(), header.getvalue(), 0)
+        draft.stream.truncate(header.tell() + math.prod(shape) * self._dtype.itemsize)
+        return draft.path, [header.tell()], (0, b"")
+
+    def _fill(self, path: Path, offsets: Sequence[int], marker: tuple[int, bytes]) -> None:
+        with path.open("r+b", buffering=0) as stream:
+            # Without a lock on some range, Linux's NFS client widens a write to its page, over another host's bytes.
+            with suppress(OSError):  # a parallel file system may have no locks, and needs none
+                fcntl.lockf(stream, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
+            if os.pread(stream.fileno(), len(marker[1]), marker[0]) != marker[1]:
+                raise DistFFTError(f"{path} is not the file that rank 0 sees; write to a shared file system")
+            for offset, arrays in zip(offsets, self._arrays.values(), strict=True):
+                for brick, array in zip(self._side.bricks, arrays, strict=True):
+                    for part in portions(brick.slices, PORTION):
+                        values = convert(np.asarray(array[within(part, brick.slices)]), self._dtype)
+                        _write_box(stream.fileno(), offset, tuple(self._side.shape), part, values)
+            os.fsync(stream.fileno())
+
+
+class _PlanePair:
+    """Planar data that is interleaved a part at a time."""
+
+    def __init__(self, planar: Planar) -> None:
+        self._real, self._imag = real, imag = _unmasked(planar.real), _unmasked(planar.imag)
+        if (real.shape, real.dtype) != (imag.shape, imag.dtype) or real.dtype.char not in "efd":
+            raise DistFFTError("the two planes of planar data must be real arrays of one shape and dtype")
+        self.shape = real.shape
+        self.dtype = distfft.complex32 if real.dtype.char == "e" else np.dtype(real.dtype.char.upper())
+
+    def __getitem__(self, part: Slices) -> NDArray[Any]:
+        pairs = np.stack([np.asarray(self._real[part]), np.asarray(self._imag[part])], axis=-1)
+        return np.ascontiguousarray(pairs, pairs.dtype.char).view(self.dtype)[..., 0]
+
+
+def _unmasked(array: Any) -> Any:
+    if isinstance(array, DeviceArray) or type(array) is np.ndarray:
+        return array
+    if np.ma.is_masked(array := np.ma.asanyarray(array)):
+        raise DistFFTError("the array has masked elements, whose hidden values would be written; use its .filled(...)")
+    return np.asarray(array)
+
+
+def _stored_type(given: Any, side: Side) -> np.dtype[Any]:
+    with suppress(TypeError, ValueError):
+        dtype = side.dtype if given is None else distfft.complex32 if str(given) == "complex32" else np.dtype(given)
+        if dtype.kind in "fc" or dtype == distfft.complex32:
+            return dtype
+    raise DistFFTError(f"dtype must be a real or complex floating-point type, such as 'f4' or 'c8', not {given!r}")
+
+
+def _attributes(given: Any, name: ArrayName) -> dict[str, Any]:
+    if given is not None and not (isinstance(given, Mapping) and all(_is_name(key) for key in given)):
+        raise DistFFTError("attrs must be a dict whose keys are names")
+    if given and not name.is_hdf5:
+        raise DistFFTError(f"{name} cannot hold attributes; name an HDF5 file")
+    for value in (given or {}).values():
+        if hasattr(value, "mask"):
+            _unmasked(value)
+    return dict(given or {})
+
+
+def _datasets(local: Any, name: ArrayName) -> tuple[list[str], Mapping[str, Any]]:
+    """The path to the group, and what goes into it by name."""
+    if not isinstance(local, Mapping):
+        if not (parts := name.parts(DEFAULT_DATASET)):
+            raise DistFFTError(f"{name} names no dataset; write {name.path}:/u, or pass a dict of arrays")
+        return parts[:-1], {parts[-1]: local}
+    if not name.is_hdf5:
+        raise DistFFTError(f"{name} holds one array; name an HDF5 file for a dict of them")
+    if not local or not all(_is_name(key) and "/" not in key and key != "." for key in local):
+        raise DistFFTError(f"a dict of arrays needs one or more names without a slash, not {list(local)}")
+    return name.parts(), local
+
+
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and bool(key) and "\0" not in key
+
+
+def _box_hash(slices: Sequence[slice]) -> int:
+    """A polynomial with a term for each element, so boxes tile an array if their hashes add up to the array's."""
+    bases = (pow(3, 1000 + 97 * axis, _PRIME) + axis for axis in range(len(slices)))
+    sums = (pow(x, part.stop, _PRIME) - pow(x, part.start, _PRIME) for x, part in zip(bases, slices, strict=True))
+    return math.prod(sums) % _PRIME
+
+
+def _write_box(descriptor: int, offset: int, shape: tuple[int, ...], box: Slices, values: NDArray[Any]) -> None:
+    """Writes a box of a C-ordered array, one call for each run of elements that lie together in the file."""
+    last_cut = max((axis for axis, length in enumerate(shape) if values.shape[axis] < length), default=0)
+    starts = np.array([offset])
+    for axis, part in enumerate(box[: last_cut + 1]):
+        indices = np.arange(part.start, part.stop if axis < last_cut else part.start + 1)
+        starts = np.add.outer(starts, indices * math.prod(shape[axis + 1 :]) * values.itemsize).ravel()
+    content, run = values.reshape(-1).view(np.uint8).data, values.nbytes // len(starts)
+    for start, at in zip(starts.tolist(), range(0, values.nbytes, run), strict=True):
+        write_at(descriptor, content[at : at + run], start)
