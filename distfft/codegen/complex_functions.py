@@ -54,18 +54,17 @@ def _exp_limit(x: Number) -> int:
 
 
 def exp(z: Complex) -> Complex:
-    turn, limit = Complex(z.im.apply("cos"), z.im.apply("sin")), _exp_limit(z.re)
+    turn = Complex(z.im.apply("cos"), z.im.apply("sin"))
 
     def extreme() -> Complex:
         # A product may be finite although the exponential alone is not.
-        shift = z.re > limit
-        result = turn.scaled(where(shift, z.re - limit, z.re).apply("exp"))
-        result = where(shift, result.scaled(math.exp(limit)), result)
+        root = (z.re * 0.5).apply("exp")
+        result = turn.scaled(root).scaled(root)
         endless = where(z.re > 0, Complex(z.re, np.nan), Complex(z.re.like(0), z.re.like(0).with_sign(z.im)))
         result = where(z.re.is_inf() & ~z.im.is_finite(), endless, result)
         return Complex(result.re, where(z.im.equals(0), z.im, result.im))
 
-    return rarely(~((z.re <= limit) & z.im.is_finite()), extreme, turn.scaled(z.re.apply("exp")))
+    return rarely(~((z.re <= _exp_limit(z.re)) & z.im.is_finite()), extreme, turn.scaled(z.re.apply("exp")))
 
 
 def expm1(z: Complex) -> Complex:
@@ -89,6 +88,20 @@ def log(z: Complex) -> Complex:
     return Complex(size, z.im.apply("atan2", z.re))
 
 
+def power(base: Complex, exponent: Complex) -> Complex:
+    """Returns exp(exponent log base), with C99's product: an infinite factor gives an infinity, even beside a NaN."""
+
+    def direction(z: Complex) -> Complex:
+        is_inf, one = z.is_inf(), z.re.like(1)
+        re, im = (where(is_inf, where(x.is_inf(), one, 0), where(x.is_nan(), 0, x)).with_sign(x) for x in (z.re, z.im))
+        return Complex(re, im)
+
+    logarithm = log(base)
+    product = exponent * logarithm
+    is_lost = product.re.is_nan() & product.im.is_nan() & (exponent.is_inf() | logarithm.is_inf())
+    return exp(rarely(is_lost, lambda: (direction(exponent) * direction(logarithm)).scaled(np.inf), product))
+
+
 def log1p(z: Complex) -> Complex:
     shifted = Complex(z.re + 1, z.im)
     return Complex(abs(shifted).apply("log"), z.im.apply("atan2", shifted.re))
@@ -96,11 +109,10 @@ def log1p(z: Complex) -> Complex:
 
 def _hyperbolic(z: Complex, real_factor: str, imaginary_factor: str) -> Complex:
     """Returns f(x) cos y + i g(x) sin y, where f and g are sinh and cosh in either order."""
-    limit = _exp_limit(z.re)
-    shift = abs(z.re) > limit
-    x = where(shift, z.re - z.re.like(limit // 2).with_sign(z.re), z.re)
+    is_halved = abs(z.re) > _exp_limit(z.re)
+    x = where(is_halved, z.re * 0.5, z.re)
     result = Complex(x.apply(real_factor) * z.im.apply("cos"), x.apply(imaginary_factor) * z.im.apply("sin"))
-    result = where(shift, result.scaled(math.exp(limit // 2)), result)
+    result = rarely(is_halved, lambda: result.scaled(abs(x).apply("exp")), result)
     return Complex(where(z.re.is_inf() & ~z.im.is_finite(), np.inf, result.re), result.im)
 
 

@@ -96,9 +96,22 @@ def _maximum(a: S, b: S) -> S:
     return where(a.is_nan() | (b <= a), a, b)
 
 
+def _frequency(index: Number, negative_from: Number, length: Number) -> Number:
+    index = cast(index, length.dtype)
+    return where(index >= negative_from, index - length, index)
+
+
 def _sign(a: Number) -> Number:
     sign = cast(a > 0, a.dtype) - cast(a < 0, a.dtype)
     return where(a.is_nan(), a, sign)
+
+
+def _reciprocal(a: Number) -> Number:
+    if _is_float(a):
+        return 1 / a
+    # NumPy converts the infinite reciprocal of 0 to an integer. This is what x86 gives.
+    of_zero = np.iinfo(a.dtype).min if a.dtype in (_INT32, INT64) else 0
+    return where(a.equals(0), of_zero, where(abs(a).equals(1), a, 0))
 
 
 def _divisor(b: Number) -> Number:
@@ -146,7 +159,8 @@ def _nextafter(a: Number, towards: Number) -> Number:
     bits = a.view("u")
     step = where(x.equals(0), cast(y < 0, bits.dtype) * 2 ** (8 * a.dtype.itemsize - 1) + 1, bits + 1)
     moved = where(~x.equals(0) & ((x < y) ^ (x > 0)), bits - 1, step).view("f")
-    return where(x.is_nan(), a, where(y.is_nan() | x.equals(y), towards, moved))
+    moved = where(x.equals(y), a if a.dtype == float16 else towards, moved)
+    return where(x.is_nan(), a, where(y.is_nan(), towards, moved))
 
 
 def _spacing(a: Number) -> Number:
@@ -172,7 +186,8 @@ def _power(base: Any, exponent: Any, source: Node) -> Scalar:
     if source.op == "literal":
         return _known_power(base, source.slot)
     if isinstance(base, Number) and not _is_float(base):
-        return _by_squaring(base, exponent.view("u"))
+        # The powers of -1 are common, and need no loop.
+        return _by_squaring(base, where(abs(base).equals(1), exponent & 1, exponent).view("u"))
 
     def general() -> Any:
         return _complex_power(base, exponent) if isinstance(base, Complex) else base.apply("pow", exponent)
@@ -186,7 +201,7 @@ def _power(base: Any, exponent: Any, source: Node) -> Scalar:
     if source.op != "constant":
         return general()
     # The exponent is a parameter, so NumPy's special cases are told apart at run time.
-    return either(is_exactly(2), lambda: base * base, lambda: either(is_exactly(0.5), root, general))
+    return either(is_exactly(2), lambda: _known_power(base, 2), lambda: either(is_exactly(0.5), root, general))
 
 
 def _like(model: Scalar, number: float) -> Any:
@@ -194,7 +209,7 @@ def _like(model: Scalar, number: float) -> Any:
     return Complex(real) if isinstance(model, Complex) else real
 
 
-def _known_power(base: Any, exponent: int) -> Scalar:
+def _known_power(base: Any, exponent: int) -> Any:
     if exponent == 0:
         return _like(base, 1)
     one = _like(base, 1)
@@ -216,8 +231,8 @@ def _by_squaring(base: S, count: Number) -> S:
     size = len(parts(base))
 
     def step(count: Number, *numbers: Number) -> Sequence[Number]:
-        result: S = from_parts(numbers[:size])
-        square: S = from_parts(numbers[size:])
+        result: Any = from_parts(numbers[:size])
+        square: Any = from_parts(numbers[size:])
         return count.apply(">>", 1), *parts(where((count & 1) > 0, result * square, result)), *parts(square * square)
 
     state = count.target.iterate([count, *parts(_like(base, 1)), *parts(base)], lambda count, *_: count > 0, step)
@@ -241,7 +256,7 @@ def _complex_power(base: Complex, exponent: Complex) -> Complex:
 
     def by_logarithm() -> Complex:
         double = np.dtype(np.complex128)
-        result = complex_functions.exp(cast(exponent, double) * complex_functions.log(cast(base, double)))
+        result = complex_functions.power(cast(base, double), cast(exponent, double))
         return Complex(cast(result.re, count.dtype), cast(result.im, count.dtype))
 
     result = where(base.is_zero(), _power_of_zero(exponent.re), either(is_whole, multiplied, by_logarithm))
@@ -269,7 +284,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "imag": lambda z: z.im,
     "where": where,
     "scale": lambda a, factor: from_parts([part * factor for part in parts(a)]),
-    "frequency": lambda index, negative_from, length: where(index >= negative_from, index - length, index),
+    "frequency": _frequency,
     "add": lambda a, b: a | b if _is_bool(a) else a + b,
     "subtract": operator.sub,
     "multiply": lambda a, b: a & b if _is_bool(a) else a * b,
@@ -279,7 +294,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "conjugate": lambda a: a,
     "absolute": abs,
     "square": lambda a: a * a,
-    "reciprocal": lambda a: 1 / a if _is_float(a) else where(abs(a).equals(1), a, 0),
+    "reciprocal": _reciprocal,
     "sign": _sign,
     "signbit": lambda a: a.view("i") < 0,
     "heaviside": lambda a, at_zero: where(a.equals(0), at_zero, where(a < 0, 0, _sign(a))),
@@ -293,8 +308,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "ldexp": _ldexp,
     "logaddexp": lambda a, b: _log_of_sum(a, b, "exp", 1),
     "logaddexp2": lambda a, b: _log_of_sum(a, b, "exp2", 1 / math.log(2)),
-    **dict.fromkeys(["radians", "deg2rad"], lambda a: a * (math.pi / 180)),
-    **dict.fromkeys(["degrees", "rad2deg"], lambda a: a * (180 / math.pi)),
+    **dict.fromkeys(["radians", "deg2rad"], lambda a: a * (a.like(math.pi) / 180)),
+    **dict.fromkeys(["degrees", "rad2deg"], lambda a: a * (180 / a.like(math.pi))),
     "isnan": lambda a: a.is_nan(),
     "isinf": lambda a: a.is_inf(),
     "isfinite": lambda a: a.is_finite(),

@@ -9,6 +9,8 @@ from typing import Any
 
 from distfft.callbacks.cpp import ORIGIN
 from distfft.callbacks.expression import Expression, Node, index_axes
+from distfft.codegen.cpp_block import Block
+from distfft.codegen.operations import compute
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import round_up
 
@@ -79,14 +81,18 @@ def _formula(node: Node, nodes: Nodes) -> str:
         case "cpp":
             scaled = [f"{args[4]} * {args[5]}"] if args[4:] else []
             return f"::distfft_{'store' if scaled else 'load'}({', '.join(args[:4] + scaled)})"
-        case "cast":
-            return f"np::cast<{node.dtype.name}>({args[0]})"
-        case "multiply" | "divide" if node.dtype.kind == "c":
-            # A real factor needs two operations rather than six. NumPy too divides by way of the reciprocal.
-            for whole, factor in [node.args, node.args[::-1]][: 2 if node.op == "multiply" else 1]:
-                if nodes[factor].op == "cast" and nodes[nodes[factor].args[0]].dtype.kind != "c":
-                    return f"v{whole} * ({'1 / ' * (node.op == 'divide')}v{factor}.re)"
-    return f"np::{node.op}({', '.join(args)})"
+        case "from_half" | "to_half":
+            return f"np::{node.op}({args[0]})"
+    block = Block()
+    operands = [
+        block.wrap(name, nodes[arg].dtype, _is_widened(nodes, arg)) for name, arg in zip(args, node.args, strict=True)
+    ]
+    return block.expression(compute(node, nodes, operands))
+
+
+def _is_widened(nodes: Nodes, number: int) -> bool:
+    """Whether a node is a real number that was cast to a complex one."""
+    return nodes[number].op == "cast" and nodes[nodes[number].args[0]].dtype.kind != "c"
 
 
 def _parameter_bytes(nodes: Nodes) -> int:
