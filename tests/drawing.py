@@ -62,7 +62,7 @@ def draw_spectral_options(rng, shape, axes):
 
 
 def along_axis(values, axis, kind, length, modes, inverse, norm):
-    """By SciPy. The inverse of a truncated Fourier transform leaves out an even size's Nyquist mode."""
+    """By SciPy. A truncated Fourier transform leaves out an even size's Nyquist mode."""
     fourier = kind.endswith("fft")
     options = {"axis": axis, "norm": norm} | ({"n": length} if fourier else {"type": int(kind[-1])})
     transform = partial(getattr(scipy.fft, "i" * inverse + kind.rstrip("1234")), **options)
@@ -71,10 +71,12 @@ def along_axis(values, axis, kind, length, modes, inverse, norm):
         if kind == "fft"
         else np.arange(modes // 2 + 1 if fourier else modes)
     )
-    if not inverse:
-        return transform(values).take(numbers, axis)
-    full = np.zeros(with_length(values.shape, axis, length // 2 + 1 if kind == "rfft" else length), values.dtype)
     used = 2 * abs(numbers) < modes if fourier and modes < length else numbers == numbers
+    if not inverse:
+        kept = transform(values).take(numbers, axis)
+        kept.swapaxes(0, axis)[~used] = 0
+        return kept
+    full = np.zeros(with_length(values.shape, axis, length // 2 + 1 if kind == "rfft" else length), values.dtype)
     full.swapaxes(0, axis)[numbers[used]] = values.swapaxes(0, axis)[used]
     return transform(full)
 

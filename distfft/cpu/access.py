@@ -134,7 +134,8 @@ class Transfer:
 
     def _store_transposed(self, access: Elements, turn: Value, reals: list[Value]) -> None:
         address, run, rows = self._element_address(access, turn, 0), len(reals), _transposed(reals)
-        for lane, line in enumerate(self._lines):
+        # Backwards, so that the last line's own lane overwrites those beyond it.
+        for lane, line in reversed(list(enumerate(self._lines))):
             first = lane // run * run
             self._store(access, address + line, rows[lane % run].shuffle(range(first, first + run)))
 

@@ -1,13 +1,14 @@
 """Compiles C++ callbacks with the system's compiler, as kernels that load or store a tile."""
 
 import ctypes
+import hashlib
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import tempfile
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 from distfft.callbacks.expression import CppCode
@@ -19,22 +20,13 @@ from distfft.errors import CallbackError
 from distfft.geometry.dtypes import computed_as, part_of, parts_in
 
 _OPTIONS = ("-std=c++17", "-O3", "-fPIC", "-fno-strict-aliasing", "-fno-semantic-interposition")
-KEPT_LIBRARIES = 64
+# Libraries stay loaded, since their functions' addresses may have been handed out.
+_loaded: dict[bytes, ctypes.CDLL] = {}
 
 
-class _Library(ctypes.CDLL):
-    """A shared library that is unloaded when it is dropped."""
-
-    file: int
-
-    def __del__(self, close: object = ctypes.CDLL(None).dlclose, close_file: object = os.close) -> None:
-        if "file" in vars(self):
-            close(ctypes.c_void_p(self._handle))  # type: ignore[operator]
-            close_file(self.file)  # type: ignore[operator]
-
-
-def cpp_kernel(code: CppCode, lanes: int) -> MachineCode:
+def cpp_kernel(code: CppCode) -> MachineCode:
     value = computed_as(code.element)
+    lanes = processor().vector_bytes // part_of(value).itemsize
     settings = {"loads": int(code.direction == "load"), "itemsize": code.itemsize, "parts": parts_in(value)}
     settings |= {"lanes": lanes, "header_bytes": records.HEADER_BYTES}
     constants = ", ".join(f"distfft_{name} = {number}" for name, number in settings.items())
@@ -64,23 +56,22 @@ def host_library(body: str) -> ctypes.CDLL:
     source = "\n".join([header("cpu/on_host"), header("codegen/numerics"), header("codegen/prelude"), body])
     status = Path(compiler).stat()
     toolchain = status.st_mtime, status.st_size, processor(), os.environ.get("LIBRARY_PATH")
-    return _loaded(command, toolchain, source, _run(command, ["-E", "-P"], source))
+    text = _run(command, ["-E", "-P"], source) if re.search(r"#\s*(include|embed|import)", body) else source
+    code = compiled((command, toolchain, text), partial(_build, command, source))
+    if (name := hashlib.sha256(code).digest()) not in _loaded:
+        _loaded[name] = _load(code, name.hex())
+    return _loaded[name]
 
 
-@lru_cache(maxsize=KEPT_LIBRARIES)
-def _loaded(command: tuple[str, ...], toolchain: object, source: str, preprocessed: bytes) -> ctypes.CDLL:
-    code = compiled((command, toolchain, preprocessed), partial(_build, command, source))
-    # A file in memory, since the cache and the temporary folder may both forbid running code.
-    file = os.memfd_create("distfft")
-    try:
-        Path(path := f"/proc/self/fd/{file}").write_bytes(code)
-        library = _Library(path)
-    except OSError as error:
-        os.close(file)
-        raise CallbackError(f"the compiled callback could not be loaded: {error}") from error
-    # While it is open, no other library gets this name.
-    library.file = file
-    return library
+def _load(code: bytes, name: str) -> ctypes.CDLL:
+    """From a file in memory, since folders may forbid running code. The link gives it a name that no other has."""
+    with tempfile.TemporaryDirectory() as folder, open(os.memfd_create("distfft"), "wb", buffering=0) as file:
+        file.write(code)
+        (link := Path(folder, f"{name}.so")).symlink_to(f"/proc/self/fd/{file.fileno()}")
+        try:
+            return ctypes.CDLL(str(link))
+        except OSError as error:
+            raise CallbackError(f"the compiled callback could not be loaded: {error}") from error
 
 
 def _build(command: tuple[str, ...], source: str) -> bytes:

@@ -111,22 +111,19 @@ class _Line:
     def _split(self, step: lowering.RealSplit) -> None:
         dense, picks, self._picks = self._dense(), self._picks, None
         count, length = step.half + (not step.inverse), step.half + step.inverse
-        ignored: Sequence[int] = ()
-        if picks is not None:
-            # The ends' imaginary parts are all that a plain inverse ignores, and a view of whole elements is faster.
-            plain = len(picks) == 2 * dense.box.shape[self._axis] and (picks[2:-1] == np.arange(2, len(picks) - 1)).all()
-            ignored = (0,) * plain
-            if not plain:
-                self._picks = picks
-                self._in_pairs()
-                dense = self._dense()
+        # The ends' imaginary parts are all that a plain inverse drops, and a view of whole elements is faster.
+        drops = picks is not None and len(picks) == 2 * dense.box.shape[self._axis]
+        if picks is not None and not (drops := drops and np.array_equal(picks[2:-1], np.arange(2, len(picks) - 1))):
+            self._picks = picks
+            self._in_pairs()
+            dense = self._dense()
         run = min(count, length)
         ahead = [(0, 1, run), (0, 0, count - run)]
         behind = [(step.half, -1, count)] if step.inverse else [(0, 0, 1), (step.half - 1, -1, step.half)]
         self._restart(*(self._in_runs(dense, self._complex, runs) for runs in (ahead, behind)))
 
         def split(value: Any, mirror: Any, weight: Any, index: Any) -> Any:
-            if ignored:
+            if drops:
                 value, mirror = (np.where(index == 0, each.real, each) for each in (value, mirror))
             mirror = np.conj(mirror)
             return (mirror + mirror if step.inverse else mirror) + weight * (value - mirror)

@@ -149,10 +149,12 @@ class HostResources:
             pieces = (Piece(each.box, WORKSPACE, self._offsets[each.arena] + each.offset, each.strides) for each in port.memory)
             return View(port.box, tuple(pieces), port.stored, port.dtype, cold=cold, streams=streams)
         number = bound.numbers[port.memory]
-        array, end = bound.arrays[number], body[-1 if storing else 0] if body else None
-        cpp = end if isinstance(end, Mapping) and (code := end.nodes[-1].code) and (code.direction == "store") == storing else None
-        if cpp:
-            body.pop(-1 if storing else 0)
+        array, end, cpp = bound.arrays[number], body[-1 if storing else 0] if body else None, None
+        if isinstance(end, Mapping) and (code := end.nodes[-1].code) and (code.direction == "store") == storing:
+            from distfft.cpu.cpp import cpp_kernel
+
+            cpp = end._replace(owner=cpp_kernel(code))
+            del body[-1 if storing else 0]
         piece = Piece(port.box, FIRST_OPERAND + number, *port.locate(array.strides))
         known = array.nbytes >= ALIGNMENT_MATTERS_FROM
         return View(port.box, (piece,), array.dtype, port.dtype, cpp, cold, streams and known, known * host_address(array) % CACHE_LINE)

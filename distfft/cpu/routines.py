@@ -261,7 +261,7 @@ class Routine:
             if mapping:
                 words |= {name: mapping.base, f"{name}_offset": mapping.offset}
                 self._owned.append(mapping.owner)
-        codes = self._cpp_kernels(cpp) if cpp else self._kernels(loop, in_place)
+        codes = [cpp.owner] if cpp else self._kernels(loop, in_place)
         self._owned += codes
         steps = loop.body.steps if isinstance(loop.body, Elementwise) else ()
         indices = [records.filled(LOCATOR, **self._locator(self._columns.of_index(axis))) for axis, _ in steps]
@@ -277,12 +277,6 @@ class Routine:
         # Masks cost nothing with AVX-512, so one kernel does.
         kernels = [partial] if self._processor.has("avx512f") and not streams else [full, partial][: 1 + self._geometry.ragged]
         return [compiled_kernel(kernel, type(kernel.body), self._processor) for kernel in kernels]
-
-    def _cpp_kernels(self, cpp: Mapping) -> list[Any]:
-        from distfft.cpu.cpp import cpp_kernel
-
-        assert cpp.nodes[-1].code
-        return [cpp_kernel(cpp.nodes[-1].code, self._lanes)]
 
     def _place(self, name: str, group: _Group, table: Integers) -> dict[str, int]:
         words = {"table": self._own(table), "count": table.shape[1], "base": group.base, **self._locator(group.column)}

@@ -57,7 +57,7 @@ class View(NamedTuple):
     pieces: tuple[Piece, ...]
     stored: DType
     computed: DType
-    cpp: Mapping | None = None  # a C++ callback, which does the loading or storing
+    cpp: Mapping | None = None  # a C++ callback, whose owner is the kernel that loads or stores
     cold: bool = False  # it is not in this core's cache
     streams: bool = False  # it will have left all caches before it is read
     misalignment: int = 0  # of the base

@@ -30,6 +30,8 @@ _leaving: dict["Communicator", tuple[Any, Any]] = {}
 
 
 class Communicator:
+    is_open = True
+
     def __init__(self, comm: Any, timeout: float) -> None:
         _finish_leaving()
         current_watchdog.set(Watchdog(comm, "its first call", timeout) if timeout < math.inf else None)
