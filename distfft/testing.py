@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -28,7 +28,14 @@ __device__ void store(Tdata* buffer, size_t at, Tdata value, void* data, void*) 
 
 
 def random_bricks(shape: Sequence[int], seed: int, comm: Any = None, *, devices: int = 1) -> list[Brick]:
-    """This rank's bricks of a random tiling; all ranks pass one seed. Some are empty, and a rank may get none."""
+    """Returns this rank's bricks of a random tiling. Some are empty, and a rank may get none.
+
+    Args:
+        shape: The global array's shape.
+        seed: The same on all ranks.
+        comm: The ranks that share the array; all by default.
+        devices: Spreads the bricks over this many device numbers.
+    """
     comm, rng = distfft.world() if comm is None else comm, np.random.default_rng(seed)
     boxes = [[(0, int(length)) for length in shape]]
     for _ in range(rng.integers(comm.size, 2 * comm.size + 2)):
@@ -52,7 +59,15 @@ def reference(
     inverse: bool = False,
     real_shape: Sequence[int] | None = None,
 ) -> NDArray[Any]:
-    """The transform of a whole array by `numpy.fft`, in double. A real inverse needs the space side's `real_shape`."""
+    """Returns the transform of a whole array by `numpy.fft`, in double.
+
+    Args:
+        whole: The global array. A real one gets a real transform.
+        axes: As for `distfft.plan`.
+        norm: As for `distfft.plan`.
+        inverse: Transforms from the spectrum to space.
+        real_shape: The space side's shape, which makes an inverse real.
+    """
     values = in_double(whole)
     axes = range(values.ndim) if axes is None else axes
     real = real_shape is not None if inverse else values.dtype.kind != "c"
@@ -63,40 +78,53 @@ def reference(
 
 
 def in_double(values: ArrayLike) -> NDArray[Any]:
-    """On the host. It may be the same array."""
+    """The values on the host, in double. It may be the same array."""
     array = distfft.from_half(values)
     return array.astype(np.promote_types(array.dtype, np.float64), copy=False)
 
 
 def assert_matches(side: Side, local: Any, expected: ArrayLike | None, comm: Any = None, *, slack: float = 1) -> None:
-    """Collective. Raises AssertionError on all ranks unless the bricks make up `expected`, which only rank 0 needs."""
+    """Raises AssertionError on all ranks, naming the worst element, unless the bricks make up `expected`. Collective.
+
+    Args:
+        side: `fft.space` or `fft.spectrum`.
+        local: This rank's part.
+        expected: The global array, which only rank 0 needs.
+        comm: The side's communicator, which is the default.
+        slack: Multiplies the limits, which grow with the precision's rounding error and the array's size.
+    """
     comm = side.comm if comm is None else comm
     got, bricks, message = side.gather(local), comm.gather([brick.slices for brick in side.bricks]), None
     with distfft.together(comm):
         if got is not None:
             if (wanted := np.asarray(expected)).shape != got.shape:
                 raise DistFFTError(f"the expected array has shape {wanted.shape}, but the side has {got.shape}")
-            message = mismatch(got, wanted, bricks, got.size, slack)[0]
+            message = mismatch(got, wanted, bricks, limits_for(got.dtype, got.size).times(slack))[0]
     if message := comm.bcast(message):
         raise AssertionError(message)
 
 
-def mismatch(
-    got: NDArray[Any],
-    expected: NDArray[Any],
-    bricks_by_rank: Sequence[Sequence[tuple[slice, ...]]],
-    points: int,
-    slack: float = 1,
-    dtype: Any = None,
-) -> tuple[str | None, float, float]:
-    """What is wrong, if anything, and both errors: relative to the norm of `expected`, and to its largest element.
+class Limits(NamedTuple):
+    """On the L2 error over the expected norm, and on the largest error over the largest expected element."""
 
-    The limits are those of `dtype`, or else of the type of `got`.
-    """
-    dtype = got.dtype if dtype is None else dtype
-    epsilon = EPSILON[dtype.itemsize // (1 if dtype.kind == "f" else 2)]
-    got, stages = distfft.from_half(got), max(1, math.log2(points))
-    l2_limit, linf_limit = (slack * epsilon * growth for growth in (math.sqrt(stages), stages))
+    l2: float
+    largest: float
+
+    def times(self, slack: float) -> "Limits":
+        return Limits(slack * self.l2, slack * self.largest)
+
+
+def limits_for(dtype: np.dtype[Any], points: int) -> Limits:
+    """What rounding explains in a transform of that type and that many points."""
+    epsilon, stages = EPSILON[dtype.itemsize // (1 if dtype.kind == "f" else 2)], max(1, math.log2(points))
+    return Limits(epsilon * math.sqrt(stages), epsilon * stages)
+
+
+def mismatch(
+    got: NDArray[Any], expected: NDArray[Any], bricks_by_rank: Sequence[Sequence[tuple[slice, ...]]], limits: Limits
+) -> tuple[str | None, float, float]:
+    """What is wrong, if anything, with the L2 error and the largest error."""
+    got, (l2_limit, linf_limit) = distfft.from_half(got), limits
     difference = np.abs(got - expected)
     l2, linf = norm_ratio(difference, expected), _ratio(float(difference.max()), float(np.abs(expected).max()))
     if l2 <= l2_limit and linf <= linf_limit:  # false for NaN
@@ -142,7 +170,16 @@ def op_callback(
     side: Side | None = None,
     backend: str = "cpu",
 ) -> Any:
-    """One of rocFFT's test callbacks, for "load" or "store". A pointer also needs its side, and the plan's back end."""
+    """Returns one of rocFFT's test callbacks, for a transform's `load` or `store`.
+
+    Args:
+        op: "multiply", "add", "subtract" or "divide".
+        scalar: The real number that each element is combined with.
+        form: "python", "source" for C++, or "pointer" for a compiled function's address.
+        direction: "load" or "store".
+        side: The side that it acts on, which a pointer needs.
+        backend: The plan's back end, alike.
+    """
     if op not in OPS or form not in FORMS or direction not in ("load", "store") or (form == "pointer" and side is None):
         raise DistFFTError(
             f"a test callback is one of {', '.join(OPS)}, as {' or '.join(FORMS)}; a pointer needs a side"

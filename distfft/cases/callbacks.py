@@ -1,24 +1,47 @@
-"""A case's callbacks as the library's."""
+"""A case's callbacks: as the library takes them, and as validation applies them by plain NumPy."""
 
+import importlib
+import math
 import runpy
-from typing import Any
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from distfft import Callback, CaseError, Side, SourceCallback
-from distfft.cases.case import ArithmeticCallback, CaseCallback, CppCallback, PythonCallback
+import numpy as np
+from numpy.typing import NDArray
+
+import distfft
+from distfft import Callback, CaseError, Position, Side, SourceCallback
+from distfft.cases.case import ArithmeticCallback, Case, CaseCallback, CppCallback, PythonCallback, Shape
 from distfft.testing import op_callback
 
+Array = NDArray[Any]
+Slices = tuple[slice, ...]
 OPPOSITE = {"multiply": "divide", "divide": "multiply", "add": "subtract", "subtract": "add"}
 
 
-class CallbackMaker:
-    """Runs each Python file once per case."""
+class PlacedBrick(NamedTuple):
+    """One brick of one rank, with its strides in elements and the callback that acts on it."""
+
+    slices: Slices
+    strides: Shape
+    callback: CaseCallback | None
+
+
+class CaseCallbacks:
+    """Runs each Python file once. Closing it forgets what those imported from beside them."""
 
     def __init__(self, backend: str) -> None:
-        self._backend = backend
-        self._files: dict[str, dict[str, Any]] = {}
+        self._backend, self._cleanup = backend, ExitStack()
+        self._files: dict[Path, dict[str, Any]] = {}
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     def make(self, callback: CaseCallback | None, direction: str, side: Side | None, *, undo: bool = False) -> Any:
-        """Without a side it is for the reference, where an op is always in Python."""
+        """The library's form of a callback. Without a side it is for validation, where an op is always in Python."""
         if callback is None:
             return None
         if isinstance(callback, ArithmeticCallback):
@@ -28,14 +51,112 @@ class CallbackMaker:
             return SourceCallback(callback.source, callback.symbol, callback.data)
         return Callback(self._function(callback), callback.data)
 
+    def apply(
+        self,
+        case: Case,
+        direction: str,
+        brick: PlacedBrick,
+        part: Slices,
+        values: Array,
+        *,
+        undo: bool = False,
+        earlier: Array | None = None,
+    ) -> Array:
+        """Applies a brick's callback on the host, with positions worked out here. Changes and returns `values`.
+
+        Args:
+            case: The transform that the callback belongs to.
+            direction: "load" or "store".
+            brick: The brick that has the callback.
+            part: Where `values` lie in the global array. For C++ that must be the whole brick.
+            values: In double.
+            undo: Applies the opposite of an op.
+            earlier: What a C++ store finds in its buffer.
+        """
+        callback = self.make(brick.callback, direction, None, undo=undo)
+        spectral = case.inverse == (direction == "load")
+        if isinstance(callback, SourceCallback) and values.size:
+            dtype = case.dtype(spectral=spectral)
+            values[...] = _through_cpp(values, callback, direction, brick.strides, dtype, earlier)
+        elif callback and values.size:
+            values[...] = callback.function(values.copy(), _position(case, brick, part, spectral), callback.data)
+        return values
+
     def _function(self, callback: PythonCallback) -> Any:
-        file = str(callback.file)
+        file = callback.file
         if file not in self._files:
             try:
-                self._files[file] = runpy.run_path(file)
+                with _neighbours_importable(folder := file.resolve().parent, first=True):
+                    self._files[file] = runpy.run_path(str(file))
             except (Exception, SystemExit) as error:
                 raise CaseError(f"{callback.where}: cannot load {file}: {type(error).__name__}: {error}") from error
+            # For imports within its functions. Last, so that no neighbour hides a module which distfft loads later.
+            self._cleanup.enter_context(_neighbours_importable(folder, first=False))
         function = self._files[file].get(callback.function)
         if not callable(function):
             raise CaseError(f"{callback.where}: {file} has no function {callback.function!r}")
         return function
+
+
+@contextmanager
+def _neighbours_importable(folder: Path, *, first: bool) -> Iterator[None]:
+    """Afterwards they are forgotten, since they may be edited, and another case's may have the same names."""
+    known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.path.insert(0 if first else len(sys.path), str(folder))
+    # Bytecode would hide an edit within the same second.
+    sys.dont_write_bytecode = True
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        new = {name: sys.modules[name] for name in set(sys.modules) - known}
+        neighbours = {name for name, module in new.items() if _lies_in(module, folder)}
+        for name in new:
+            if name.partition(".")[0] in neighbours:
+                del sys.modules[name]
+        sys.dont_write_bytecode = no_bytecode
+        sys.path.remove(str(folder))
+
+
+def _lies_in(module: Any, folder: Path) -> bool:
+    spec = getattr(module, "__spec__", None)
+    places = spec and (spec.submodule_search_locations or [spec.origin or ""])
+    return any(Path(place).parent == folder for place in places or ())
+
+
+def _position(case: Case, brick: PlacedBrick, part: Slices, spectral: bool) -> Position:
+    signed = [axis.number for axis in case.transformed if axis.kind == "fft" or (axis.is_fourier and not spectral)]
+    index, freq, local = [], [], []
+    for axis, length in enumerate(case.spectrum_shape if spectral else case.shape):
+        index.append(plain := np.arange(part[axis].start, part[axis].stop))
+        freq.append((plain + length // 2) % length - length // 2 if axis in signed else plain)
+        local.append(plain - brick.slices[axis].start)
+    return Position(*(tuple(np.broadcast_arrays(*np.ix_(*axes))) for axes in (index, freq, local)))
+
+
+def _through_cpp(
+    values: Array, callback: SourceCallback, direction: str, strides: Shape, dtype: np.dtype[Any], earlier: Array | None
+) -> Array:
+    """On the CPU, in the case's precision and with the brick's strides, by a plan that transforms nothing."""
+    from mpi4py import MPI
+
+    def stored(array: Array) -> Array:
+        return (distfft.to_half(array) if dtype in ("e", distfft.complex32) else array.astype(dtype))[..., None]
+
+    with distfft.plan((*values.shape, 1), dtype, axes=[-1], comm=MPI.COMM_SELF) as fft:
+        memory = np.full(span(values.shape, strides) * dtype.itemsize, 0xFF, np.uint8)
+        brick = fft.space.view(memory, (*strides, 1))
+        if direction == "store":
+            if earlier is not None:
+                brick[...] = stored(earlier)
+            return distfft.from_half(fft.inverse(stored(values), brick, store=callback))[..., 0]
+        brick[...] = stored(values)
+        loaded = distfft.from_half(fft.forward(brick, load=callback))[..., 0]
+    return loaded if values.dtype.kind == "c" else loaded.real
+
+
+def span(shape: Shape, strides: Shape | None) -> int:
+    """The number of elements from a brick's first to its last."""
+    if strides is None or 0 in shape:
+        return math.prod(shape)
+    return 1 + sum((extent - 1) * step for extent, step in zip(shape, strides, strict=True))

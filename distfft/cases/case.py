@@ -1,15 +1,19 @@
-"""A case, as read from its file."""
+"""A case as read from its file, with what follows from its keys: shapes, types, limits and the plan's arguments."""
 
+import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from distfft import complex32
-from distfft.files.names import ArrayName
+from distfft import Brick, CaseError, Grid, LayoutError, complex32
+from distfft.testing import Limits, limits_for
+
+if TYPE_CHECKING:
+    from distfft.files.names import ArrayName
 
 Shape = tuple[int, ...]
 
@@ -21,20 +25,18 @@ class ArithmeticCallback:
     form: str = "python"
 
 
-@dataclass(frozen=True, eq=False)
-class PythonCallback:
+class PythonCallback(NamedTuple):
     where: str
     file: Path
     function: str
     data: Mapping[str, Any]
 
 
-@dataclass(frozen=True, eq=False)
-class CppCallback:
-    source: str
+class CppCallback(NamedTuple):
+    source: str  # with the neighbours that it includes
     symbol: str
     data: Mapping[str, Any] | None
-    files: tuple[Path, ...] = ()  # that the source came from
+    files: tuple[Path, ...]
 
 
 CaseCallback = ArithmeticCallback | PythonCallback | CppCallback
@@ -61,16 +63,76 @@ class CaseSide:
     callback: CaseCallback | None = None
     planar: bool = False
     offset: Shape = ()  # in elements, for all planes or for each
-    file: ArrayName | None = None
+    file: "ArrayName | None" = None
 
     @property
     def callbacks(self) -> list[CaseCallback]:
         return list(filter(None, [self.callback, *(brick.callback for brick in self.bricks or ())]))
 
+    def layout(self, shape: Shape, rank: int | None) -> Any:
+        """One rank's `space` or `spectrum` for a plan; with rank None, all ranks' for `distfft.explain`."""
+        if self.bricks is None:
+            return Grid(*self.grid) if self.grid else "any" if self.free else None
+        by_rank: dict[int, list[Brick]] = {}
+        for brick in self.bricks:
+            # Slices would be clipped to the array, but corners that lie outside it are a mistake.
+            if not all(0 <= low <= high <= n for low, high, n in zip(brick.lower, brick.upper, shape, strict=True)):
+                raise LayoutError(
+                    f"{brick.where}: lower {list(brick.lower)} and upper {list(brick.upper)} "
+                    f"are not a box within this side's shape, {list(shape)}"
+                )
+            by_rank.setdefault(brick.rank, []).append(Brick(tuple(map(slice, brick.lower, brick.upper)), brick.device))
+        return by_rank if rank is None else by_rank.get(rank, [])
+
+    def folded(self, shape: Shape, where: str, ranks: int, gpus: int | None) -> "CaseSide":
+        bricks, fixed = self.bricks, abs(math.prod(self.grid or ()))
+        if self.grid and (ranks % fixed if -1 in self.grid else ranks != fixed):
+            bricks = _grid_bricks(self.grid, shape, where)
+        if bricks is None:
+            return self
+        wrapped = (
+            replace(brick, rank=brick.rank % ranks, device=brick.device and brick.device % (gpus or brick.device + 1))
+            for brick in bricks
+        )
+        return replace(self, grid=None, bricks=tuple(wrapped))
+
+
+def _grid_bricks(grid: Shape, shape: Shape, where: str) -> tuple[CaseBrick, ...]:
+    cuts = [
+        [part * (length // count) + min(part, length % count) for part in range(min(count, length) + 1)]
+        for length, count in zip(shape, map(abs, grid), strict=True)
+    ]
+    boxes = (tuple(zip(*box, strict=True)) for box in itertools.product(*map(itertools.pairwise, cuts)))
+    return tuple(CaseBrick(where, rank, None, lower, upper, None, None) for rank, (lower, upper) in enumerate(boxes))
+
+
+class Axis(NamedTuple):
+    """One transformed axis."""
+
+    number: int
+    kind: str  # as in `kinds`, or "rfft" for the halved axis
+    length: int
+    modes: int
+
+    @property
+    def is_fourier(self) -> bool:
+        return self.kind in ("fft", "rfft")
+
+    @property
+    def period(self) -> int:
+        """The factor by which an unscaled transform and its inverse multiply."""
+        return self.length if self.is_fourier else 2 * (self.length + {"dct1": -1, "dst1": 1}.get(self.kind, 0))
+
+    @property
+    def spectrum_length(self) -> int:
+        return self.modes // 2 + 1 if self.kind == "rfft" else self.modes
+
 
 @dataclass(frozen=True)
 class Case:
-    where: str
+    """One transform to run. Its fields are the keys that docs/cases.md describes."""
+
+    where: str  # its file and line
     name: str
     shape: Shape
     axes: Shape
@@ -88,11 +150,14 @@ class Case:
     devices: int | None = None
     workspace: str = "own"
     wire: str | None = None
+    kinds: tuple[str, ...] | None = None
+    modes: Shape | None = None
+    engine: str | None = None
+    tolerance: float | None = None
 
     @property
-    def weakest_type(self) -> np.dtype[Any]:
-        """That whose limits the result is held to."""
-        return np.dtype(np.complex64) if self.wire and self.precision == "double" else self.dtype(spectral=True)
+    def file(self) -> str:
+        return self.where.rpartition(":")[0]
 
     @property
     def real(self) -> bool:
@@ -102,18 +167,39 @@ class Case:
     def inverse(self) -> bool:
         return self.transform.endswith("inverse")
 
-    def dtype(self, *, spectral: bool) -> np.dtype[Any]:
-        real, complex_ = {"double": "dD", "single": "fF", "half": ("e", complex32)}[self.precision]
-        return np.dtype(real if self.real and not spectral else complex_)
+    @property
+    def transformed(self) -> list[Axis]:
+        kinds, lengths = list(self.kinds or ["fft"] * len(self.axes)), [self.shape[axis] for axis in self.axes]
+        if self.real and "fft" in kinds:
+            kinds[-1 - kinds[::-1].index("fft")] = "rfft"
+        return list(map(Axis, self.axes, kinds, lengths, self.modes or lengths))
+
+    @property
+    def truncates(self) -> bool:
+        return any(axis.modes < axis.length for axis in self.transformed)
 
     @property
     def spectrum_shape(self) -> Shape:
-        return tuple(n // 2 + 1 if self.real and axis == self.axes[-1] else n for axis, n in enumerate(self.shape))
+        kept = {axis.number: axis.spectrum_length for axis in self.transformed}
+        return tuple(kept.get(number, length) for number, length in enumerate(self.shape))
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.spectrum_shape if self.inverse else self.shape
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.shape if self.inverse else self.spectrum_shape
+
+    def dtype(self, *, spectral: bool) -> np.dtype[Any]:
+        real, complex_ = {"double": "dD", "single": "fF", "half": ("e", complex32)}[self.precision]
+        is_real = self.real and not (spectral and any(axis.is_fourier for axis in self.transformed))
+        return np.dtype(real if is_real else complex_)
 
     @property
     def points(self) -> int:
-        """The product of the transformed lengths."""
-        return math.prod(self.shape[axis] for axis in self.axes)
+        """The product of the transformed axes' periods."""
+        return math.prod(axis.period for axis in self.transformed)
 
     @property
     def norm_factor(self) -> float:
@@ -122,15 +208,58 @@ class Case:
         return 1 / self.points if self.norm == ("backward" if self.inverse else "forward") else 1.0
 
     @property
+    def gain(self) -> float:
+        """The size of an output element over that of an input element, for random input."""
+        filled = math.prod(axis.modes / axis.length for axis in self.transformed) if self.inverse else 1
+        return math.sqrt(self.points * filled) * self.norm_factor * abs(self.scale)
+
+    @property
+    def limits(self) -> Limits:
+        """The errors up to which the result passes."""
+        if self.tolerance is not None:
+            return Limits(self.tolerance, self.tolerance)
+        narrowed = self.wire and self.precision == "double"
+        return limits_for(np.dtype(np.complex64) if narrowed else self.dtype(spectral=True), self.points)
+
+    @property
     def ranks_named(self) -> int:
         """The fewest ranks that can run it."""
         sides = self.input, self.output
         by_bricks = [brick.rank + 1 for side in sides for brick in side.bricks or ()]
         return max([math.lcm(*(abs(math.prod(side.grid or ())) for side in sides)), *by_bricks])
 
+    def opposite(self) -> "Case":
+        """The transform that undoes this one, on the same plan. Its callbacks are still to be undone."""
+        transform = f"{'real' if self.real else 'complex'}_{'forward' if self.inverse else 'inverse'}"
+        scale = 1 / self.scale / (self.points if self.norm == "none" else 1)
+        return replace(self, transform=transform, scale=scale, input=self.output, output=self.input)
 
-@dataclass(frozen=True)
-class Unreadable:
+    def folded(self, ranks: int, gpus: int | None) -> "Case":
+        """With the ranks and devices that it names wrapped onto those of a job. `gpus` is None on the CPU."""
+        return replace(
+            self,
+            input=self.input.folded(self.input_shape, self.where, ranks, gpus),
+            output=self.output.folded(self.output_shape, self.where, ranks, gpus),
+            devices=self.devices and min(self.devices, gpus or self.devices),
+        )
+
+    def plan_options(self, ranks: int, rank: int | None) -> dict[str, Any]:
+        """Keyword arguments for `distfft.plan` on one rank, or with rank None for `distfft.explain`."""
+        if self.ranks_named > ranks:
+            raise CaseError(
+                f"{self.where}: the case needs {self.ranks_named} ranks, but the job has {ranks}; --fold wraps them"
+            )
+        space, spectrum = (self.output, self.input) if self.inverse else (self.input, self.output)
+        names = ["shape", "axes", "norm", "kinds", "modes", "engine", "wire"]
+        names += ["devices", "workspace"] * (rank is not None)
+        return {name: getattr(self, name) for name in names} | {
+            "dtype": self.dtype(spectral=False),
+            "space": space.layout(self.shape, rank),
+            "spectrum": spectrum.layout(self.spectrum_shape, rank),
+        }
+
+
+class Unreadable(NamedTuple):
     """Stands for a case that could not be read, so that the others still run."""
 
     name: str

@@ -1,7 +1,6 @@
 """Whether a case fits in host memory. The kernel promises more than it has, and then kills the process."""
 
 import os
-import socket
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,17 +34,17 @@ def _amount(size: int) -> str:
 
 def _pools() -> Iterator[tuple[str, int]]:
     """Each limit that binds this process, and the bytes left under it."""
-    host, free_kib = socket.gethostname(), _counters(ROOT / "proc/meminfo").get("MemAvailable:")
+    host, free_kib = os.uname().nodename, _counters(ROOT / "proc/meminfo").get("MemAvailable:")
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     yield f"on {host}", installed if free_kib is None else 1024 * free_kib
     for line in _text(ROOT / "proc/self/cgroup").splitlines():
         _, controllers, own = line.split(":", 2)
-        for mount, limit_file, held in (_CGROUPS[name] for name in controllers.split(",") if name in _CGROUPS):
+        for mount, limit_file, pinned in (_CGROUPS[name] for name in controllers.split(",") if name in _CGROUPS):
             for group in Path(own), *Path(own).parents:
                 folder = ROOT / mount / group.relative_to("/")
                 if (limit := _text(folder / limit_file).strip()).isdecimal():
                     used = _counters(folder / "memory.stat")
-                    yield f"in cgroup {group} on {host}", int(limit) - sum(used.get(name, 0) for name in held)
+                    yield f"in cgroup {group} on {host}", int(limit) - sum(used.get(name, 0) for name in pinned)
 
 
 def _counters(file: Path) -> dict[str, int]:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from distfft import CaseError, DistFFTError
-from distfft.cases.case import Case, CppCallback, PythonCallback
+from distfft.cases.case import Case, CppCallback, PythonCallback, Unreadable
 from distfft.files import hdf5
 from distfft.files.names import DEFAULT_DATASET, HDF5_SUFFIXES, ArrayName
+from distfft.files.storage import is_stream
 
 # A report never replaces such a file: a forgotten argument may have put it there, or a callback may import it.
 PROTECTED_SUFFIXES = (".yaml", ".yml", ".npy", *HDF5_SUFFIXES, ".py", ".hip", ".cu", ".cuh", ".cpp", ".h", ".hpp")
@@ -25,25 +26,27 @@ class _Use(NamedTuple):
 
 
 def check_outputs(
-    cases: Sequence[Case],
+    found: Sequence[Case | Unreadable],
+    saving: Sequence[Case | Unreadable],
     sources: Sequence[Path] = (),
     reports: Sequence[tuple[str, Path]] = (),
-    idle: Sequence[Case] = (),
 ) -> None:
     """Raises before anything is overwritten. A case may still create an array that a later one reads.
 
     Args:
-        cases: Those that will run and save their outputs, in order.
-        sources: Other files that are read, such as those of the cases.
+        found: All cases that were read. Their files are protected, also if they do not run.
+        saving: Those of them that will run and save their outputs, in order.
+        sources: Other files that are read.
         reports: Each report's option and file.
-        idle: Cases whose files are protected, although they save nothing in this run.
     """
+    cases, running = [case for case in saving if isinstance(case, Case)], set(map(id, saving))
+    idle = [case for case in found if isinstance(case, Case) and id(case) not in running]
     if not reports and not any(case.output.file for case in cases):
         return
     uses: defaultdict[Hashable, list[_Use]] = defaultdict(list)
-    for path in sources:
+    for path in {*sources, *(Path(case.file) for case in cases + idle)}:
         uses[_identity(path)].append(_Use(f"{path}, which this run reads", None))
-    for number, case in [*enumerate(cases), *((-1, case) for case in idle)]:
+    for number, case in [*enumerate(cases), *((len(cases), case) for case in idle)]:
         for path, part in _reads(case):
             uses[_identity(path)].append(_Use(f"the input of {case.name!r}, {path}", part, number))
     for number, case in enumerate(cases):
@@ -66,11 +69,6 @@ def check_outputs(
         if titles:
             raise CaseError(f"{option} would overwrite {titles[0]}; name a file of its own")
         uses[_identity(file)].append(_Use(f"the report of {option}, {file}", None))
-
-
-def is_stream(file: Path) -> bool:
-    """Whether it is a pipe or a device, which is written to rather than replaced."""
-    return file.exists() and not file.is_file()
 
 
 def _resolved(path: Path) -> Path:

@@ -1,33 +1,48 @@
-"""Runs one case on all ranks, and gives each the same result."""
+"""Runs or times one case on all ranks, and gives each the same result."""
 
 import math
+import resource
+import sys
 import time
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from itertools import chain
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 import distfft
 from distfft import CallbackConflictError, DistFFTError, LayoutError, Plan
+from distfft.cases.callbacks import CaseCallbacks
 from distfft.cases.case import Case, Unreadable
-from distfft.cases.job import Job
-from distfft.cases.overwrites import check_outputs
-from distfft.cases.probing import probe
-from distfft.cases.reference import Reference
-from distfft.cases.trial import Trial
-from distfft.cases.validation import Verdict, judge
+from distfft.cases.prepared import PreparedCase
+from distfft.cases.reference import GatheredCheck, Verdict
 from distfft.files.writing import PendingWrite
 
 FINE, WRONG_RESULT, BAD_INPUT = 0, 1, 2
 EXPECTED = {"callback_conflict": CallbackConflictError, "layout_error": LayoutError}
-# The gathered arrays, the reference and their temporaries, per element of the spectrum.
+# The gathered arrays, the reference and their temporaries, per element of the full spectrum.
 VALIDATION_BYTES = 7 * 16
+# The first call compiles and allocates; the second fills the caches.
+WARM_UPS = 2
 
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one case.
+
+    Attributes:
+        name: The case's name.
+        status: "passed", "failed", "error" or "unchecked".
+        l2_error: Relative to the reference's norm; None if it was not measured.
+        linf_error: The largest error, relative to the reference's largest element; alike.
+        ranks: How many ran it.
+        backend: The back end that ran it.
+        engine: The plan's engine; None if there was no plan.
+        seconds: The slowest rank's first call; None if it did not run.
+        message: The reason for the status, or empty.
+    """
+
     name: str
     status: str
     l2_error: float | None
@@ -39,16 +54,60 @@ class Result:
     message: str
 
 
+@dataclass(frozen=True)
+class Timing:
+    """The median times of one case, on the slowest rank."""
+
+    name: str
+    ranks: int
+    backend: str
+    engine: str
+    seconds: float
+    gflops: float
+    phases: dict[str, float]
+    peak_memory_bytes: int
+    workspace_bytes: int
+
+
+@dataclass
+class Job:
+    """The ranks that run cases, and the options that hold for all of them."""
+
+    comm: Any
+    backend: str
+    fold: bool = False
+    threads: int | None = None
+    tune: bool = False
+    report: Callable[[str], None] = lambda phase: None
+
+    def fitted(self, case: Case) -> Case:
+        """With `fold`, the case wrapped onto this job's ranks and GPUs."""
+        if not self.fold:
+            return case
+        with distfft.plan((1,), complex, comm=self.comm, backend=self.backend) as fft:
+            return case.folded(self.comm.size, fft.gpu_count and min(self.comm.allgather(fft.gpu_count)))
+
+    def planned(self, case: Case) -> AbstractContextManager[Plan]:
+        """The case's plan, for the length of a `with` block."""
+        return self.new_plan(case)
+
+    def new_plan(self, case: Case) -> Plan:
+        self.report("tuning" if self.tune else "planning")
+        options = case.plan_options(self.comm.size, self.comm.rank)
+        return distfft.plan(comm=self.comm, backend=self.backend, threads=self.threads, tune=self.tune, **options)
+
+
 def run_case(case: Case | Unreadable, job: Job) -> Result:
+    """Runs, validates and saves a case. Whatever is wrong with it ends up in the result."""
     backend, seconds, engine = job.backend, None, None
     if isinstance(case, Unreadable):
         verdict = Verdict("error", case.message)
     else:
         try:
             case = job.fitted(case)
-            with job.planned(case) as fft:
+            with job.planned(case) as fft, closing(CaseCallbacks(fft.backend)) as callbacks:
                 backend, engine = fft.backend, fft.engine
-                verdict, seconds = _run(case, fft, job)
+                verdict, seconds = _run(case, fft, callbacks, job)
             if case.expect:
                 verdict = Verdict("failed", f"expected a {case.expect}, but the case ran")
         except DistFFTError as error:
@@ -56,54 +115,68 @@ def run_case(case: Case | Unreadable, job: Job) -> Result:
                 verdict = Verdict("passed", f"refused as expected: {error}")
             else:
                 verdict = Verdict("error", located(case, error))
-    return Result(case.name, ranks=job.comm.size, backend=backend, engine=engine, seconds=seconds, **asdict(verdict))
+    return Result(case.name, ranks=job.comm.size, backend=backend, engine=engine, seconds=seconds, **verdict._asdict())
 
 
-def located(case: Case, error: Exception) -> str:
-    file = case.where.rpartition(":")[0]
-    return str(error) if f"{file}:" in str(error) else f"{case.where}: {error}"
-
-
-def _run(case: Case, fft: Plan, job: Job) -> tuple[Verdict, float]:
-    comm = job.comm
+def _run(case: Case, fft: Plan, callbacks: CaseCallbacks, job: Job) -> tuple[Verdict, float]:
     job.report("filling the input")
-    with distfft.together(comm):
-        if comm.rank == 0:
-            check_outputs([case])
     gathering = case.validate in ("auto", "gather")
-    trial = Trial(case, fft, comm, reserve_on_root=gathering * VALIDATION_BYTES * math.prod(case.spectrum_shape))
+    reserve = gathering * VALIDATION_BYTES * math.prod(replace(case, modes=None).spectrum_shape)
+    prepared, check = PreparedCase(case, fft, callbacks, reserve_on_root=reserve), None
+    if case.validate != "none":
+        check = _check_type(gathering and not prepared.lacking_on_root)(prepared)
     job.report("transforming")
     began = time.perf_counter()
-    trial.transform()
-    seconds = max(comm.allgather(time.perf_counter() - began))
+    prepared.transform()
+    seconds = max(job.comm.allgather(time.perf_counter() - began))
     job.report("writing and validating" if case.output.file else "validating")
-    if not case.output.file:
-        return _validate(trial, comm), seconds
-    # Validation may overwrite the output.
-    with PendingWrite(trial.output.side, trial.output.argument, case.output.file, comm) as pending:
-        if (verdict := _validate(trial, comm)).status != "failed":
+    # Written first, since validation may overwrite the output.
+    output, file = prepared.output, case.output.file
+    with PendingWrite(output.side, output.argument, file, job.comm) if file else nullcontext() as pending:
+        if not check and case.round_trip:
+            prepared.undo()
+        verdict = check.verdict() if check else Verdict("unchecked", "validate is none")
+        if pending and verdict.status != "failed":
             pending.publish()
     return verdict, seconds
 
 
-def _validate(trial: Trial, comm: Any) -> Verdict:
-    case, validating = trial.case, trial.case.validate != "none"
-    if case.validate == "distributed" or (validating and trial.lacking_on_root):
-        return probe(trial, comm)
-    output = trial.output.side.gather(trial.output.argument) if validating else None
-    if case.round_trip:
-        trial.undo()
-    if not validating:
-        return Verdict("unchecked", "validate is none")
-    returned = trial.input.side.gather(trial.input.argument) if case.round_trip else None
-    inputs, outputs = (comm.gather(held.pieces) for held in (trial.input, trial.output))
-    verdict = None
-    with distfft.together(comm), np.errstate(all="ignore"):
-        if output is not None:
-            reference = Reference(case, list(chain(*inputs)), list(chain(*outputs)), trial.maker)
-            bricks = [[[piece.slices for piece in own] for own in side] for side in (inputs, outputs)]
-            verdict = judge(case, reference, output, returned, bricks)
-    return comm.bcast(verdict)
+def _check_type(gathering: bool) -> Any:
+    if gathering:
+        return GatheredCheck
+    from distfft.cases.checksums import ChecksumCheck
+
+    return ChecksumCheck
+
+
+def time_case(case: Case, job: Job, repeats: int) -> Timing:
+    """Times a case's transform, without validating or saving it."""
+    case, comm, totals, phases = job.fitted(case), job.comm, [], []
+    with job.planned(case) as fft, closing(CaseCallbacks(fft.backend)) as callbacks:
+        job.report("filling the input")
+        prepared = PreparedCase(case, fft, callbacks)
+        for number in range(WARM_UPS + repeats):
+            job.report(f"call {number + 1} of {WARM_UPS + repeats}")
+            if case.placement == "in_place":
+                prepared.fill_input()
+            comm.Barrier()
+            began = time.perf_counter()
+            prepared.transform()
+            totals.append(time.perf_counter() - began)
+            phases.append(fft.timings)
+        by_phase = {name: float(np.median([run[name] for run in phases[WARM_UPS:]])) for name in phases[-1]}
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        everyone = comm.allgather((float(np.median(totals[WARM_UPS:])), by_phase, peak, fft.workspace_bytes))
+    seconds, by_phase, _, _ = max(everyone, key=lambda own: own[0])
+    stages = sum(math.log2(axis.length) for axis in case.transformed)
+    gflops = (2.5 if case.real else 5) * math.prod(case.shape) * stages / seconds / 1e9
+    peak, workspace = (max(own[column] for own in everyone) for column in (2, 3))
+    return Timing(case.name, comm.size, fft.backend, fft.engine, seconds, gflops, by_phase, peak, workspace)
+
+
+def located(case: Case | Unreadable, error: Exception) -> str:
+    """An error's message, with the case's file and line unless it has one already."""
+    return str(error) if isinstance(case, Unreadable) or f"{case.file}:" in str(error) else f"{case.where}: {error}"
 
 
 def exit_status(results: Iterable[Result]) -> int:

@@ -1,26 +1,19 @@
-"""What each command does. Rank 0 reads the cases and reports; every rank ends with the same status."""
+"""The commands that take cases. Rank 0 reads them and reports; every rank ends with the same status.
+
+Only rank 0 needs YAML, so what reads cases is imported where it is used.
+"""
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import asdict
-from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 import distfft
 from distfft import DistFFTError
 from distfft.cases.case import Case, Unreadable
-from distfft.cases.files import BUILT_IN, read_cases, read_tokens, token_case, token_text
-from distfft.cases.job import Job
-from distfft.cases.layouts import plan_options
-from distfft.cases.overwrites import check_outputs
-from distfft.cases.running import BAD_INPUT, FINE, exit_status, located, run_case
-from distfft.cases.timing import time_case
-from distfft.cases.token_writing import token_of
+from distfft.cases.running import BAD_INPUT, FINE, Job, exit_status, located, run_case, time_case
 from distfft.cli import reports
-from distfft.cli.doctor import examine
-from distfft.cli.progress import Progress
+from distfft.cli.reports import Progress
 
 
 def run(options: Namespace) -> int:
@@ -32,8 +25,7 @@ def run(options: Namespace) -> int:
             results.append(run_case(case, job))
         _say(comm, reports.result_text(results[-1]))
     _say(comm, reports.tally(results))
-    saved = _save(options.json, comm, lambda: reports.json_text([asdict(result) for result in results]))
-    saved &= _save(options.junit, comm, lambda: reports.junit_text(results))
+    saved = comm.bcast(comm.rank == 0 and reports.save_results(options, results))
     return exit_status(results) or (FINE if saved else BAD_INPUT)
 
 
@@ -46,22 +38,23 @@ def bench(options: Namespace) -> int:
             with progress.of(case.name, number, len(cases)):
                 timing = time_case(_readable(case), job, options.repeats)
         except DistFFTError as error:
-            records.append({"name": case.name, "message": _message(case, error)})
-            _say(comm, reports.error_text(case.name, _message(case, error)))
+            records.append({"name": case.name, "message": located(case, error)})
+            _say(comm, reports.error_text(case.name, located(case, error)))
             status = BAD_INPUT
         else:
             records.append(asdict(timing))
             _say(comm, reports.timing_text(timing))
-    return status if _save(options.json, comm, lambda: reports.json_text(records)) else BAD_INPUT
+    saved = not options.json or comm.bcast(comm.rank == 0 and reports.save(options.json, reports.json_text(records)))
+    return status if saved else BAD_INPUT
 
 
 def explain(options: Namespace) -> int:
     status = FINE
-    for entry in _selected(_found(options), options):
+    for entry in _read(options)[1]:
         try:
             case = _readable(entry)
             ranks = options.ranks or case.ranks_named
-            layout = plan_options(case, ranks, None)
+            layout = case.plan_options(ranks, None)
             text = distfft.explain(
                 ranks=ranks,
                 ranks_per_node=options.ranks_per_node,
@@ -73,21 +66,20 @@ def explain(options: Namespace) -> int:
             )
             print(f"{reports.printable(case.name)}\n{text}")
         except DistFFTError as error:
-            print(reports.error_text(entry.name, _message(entry, error)))
+            print(reports.error_text(entry.name, located(entry, error)))
             status = BAD_INPUT
     return status
 
 
-def doctor(options: Namespace) -> int:
-    return FINE if examine() else BAD_INPUT
-
-
 def convert(options: Namespace) -> int:
     """Only results go to standard output, so that it can be saved as a file."""
+    from distfft.cases.reading import read_cases
+    from distfft.cases.tokens import read_tokens, token_of, token_text
+
     status, separator = FINE, ""
     for entry in [*read_cases(options.cases), *read_tokens(options.token, options.tokens)]:
         try:
-            if isinstance(entry, tuple):
+            if not isinstance(entry, Case | Unreadable):
                 print(separator + token_text(*entry), end="")
                 separator = "---\n"
             else:
@@ -98,58 +90,38 @@ def convert(options: Namespace) -> int:
     return status
 
 
-def _found(options: Namespace) -> list[Case | Unreadable]:
-    tokens = [
-        token_case(*each) if isinstance(each, tuple) else each for each in read_tokens(options.token, options.tokens)
-    ]
-    return [*read_cases(options.cases or ([] if tokens else [BUILT_IN])), *tokens]
+def _read(options: Namespace) -> tuple[list[Case | Unreadable], list[Case | Unreadable]]:
+    """All cases, and those that the filter selects."""
+    from distfft.cases.reading import BUILT_IN, check_selection, matching, read_cases
 
+    has_tokens = options.token or options.tokens
+    found = list(read_cases(options.cases or ([] if has_tokens else [BUILT_IN])))
+    if has_tokens:
+        from distfft.cases.tokens import read_tokens, token_case
 
-def _selected(cases: list[Case | Unreadable], options: Namespace) -> list[Case | Unreadable]:
-    """What cannot be read is never filtered out, since it might have held a match."""
-    pattern = options.filter or ""
-    chosen = [
-        case
-        for case in cases
-        if isinstance(case, Unreadable) or pattern in case.name or fnmatchcase(case.name, pattern)
-    ]
-    if not chosen:
-        raise DistFFTError(f"none of the {len(cases)} cases has a name that matches {pattern!r}")
-    return chosen
+        tokens = read_tokens(options.token, options.tokens)
+        found += [each if isinstance(each, Unreadable) else token_case(*each) for each in tokens]
+    check_selection(found, selected := matching(found, options.filter), options.filter)
+    return found, selected
 
 
 def _start(options: Namespace, comm: Any) -> list[Case | Unreadable]:
-    cases = None
+    """The cases to run, once it is clear that the run overwrites nothing that it should not."""
+    selected = None
     with distfft.together(comm):
         if comm.rank == 0:
-            cases = _selected(found := _found(options), options)
-            every = [case for case in found if isinstance(case, Case)]
-            saving = [case for case in cases if isinstance(case, Case) and options.command == "run"]
-            idle = [case for case in every if id(case) not in set(map(id, saving))]
-            sources = [*options.tokens, *(Path(case.where.rpartition(":")[0]) for case in every), *options.cases]
-            check_outputs(saving, sources, reports.destinations(options), idle)
-    return comm.bcast(cases)
+            from distfft.cases.overwrites import check_outputs
 
-
-def _save(file: Path | None, comm: Any, text: Callable[[], str]) -> bool:
-    try:
-        with distfft.together(comm):
-            if comm.rank == 0 and file:
-                reports.write_whole(file, text())
-    except DistFFTError as error:
-        _say(comm, f"distfft: cannot write {file}: {error}")
-        return False
-    return True
+            found, selected = _read(options)
+            saving = selected if options.command == "run" else []
+            check_outputs(found, saving, [*options.cases, *options.tokens], reports.destinations(options))
+    return comm.bcast(selected)
 
 
 def _readable(case: Case | Unreadable) -> Case:
     if isinstance(case, Unreadable):
         raise DistFFTError(case.message)
     return case
-
-
-def _message(case: Case | Unreadable, error: Exception) -> str:
-    return located(case, error) if isinstance(case, Case) else str(error)
 
 
 def _say(comm: Any, text: str) -> None:

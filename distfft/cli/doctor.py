@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import socket
+from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +13,15 @@ import numpy as np
 
 import distfft
 from distfft import DistFFTError
+from distfft.cases.running import BAD_INPUT, FINE
 from distfft.cli.launcher import launcher
 from distfft.testing import assert_matches, reference
 
-_TRIALS = {
-    "MKL": ({"engine": "mkl"}, "SciPy is slower"),
-    "SciPy": ({"engine": "scipy"}, None),
+# Each with a plan's options, and how to get it if it is optional.
+_CHECKS = {
     "generated": ({"engine": "generated"}, None),
+    "SciPy": ({"engine": "scipy"}, None),
+    "MKL": ({"engine": "mkl"}, 'only engine="mkl" needs it'),
     "cuda": ({"backend": "cuda"}, "for NVIDIA GPUs, install distfft's cuda extra"),
     "rocm": ({"backend": "rocm"}, "for AMD GPUs, load ROCm and install distfft's rocm extra"),
 }
@@ -30,8 +33,8 @@ class Finding(NamedTuple):
     text: str
 
 
-def examine() -> bool:
-    """Collective. Rank 0 prints; True if nothing is at fault."""
+def doctor(options: Namespace) -> int:
+    """Rank 0 prints what all have found. Collective."""
     comm = distfft.world()
     hosts = comm.allgather(host := socket.gethostname())
     findings = list(_of_host()) if hosts.index(host) == comm.rank else []
@@ -44,7 +47,7 @@ def examine() -> bool:
     if comm.rank == 0:
         for title, found in sections.items():
             print(title, *(f"  {state:8}{subject:11}{text}" for subject, state, text in found), sep="\n")
-    return all(finding.state != "fault" for found in sections.values() for finding in found)
+    return BAD_INPUT if any(finding.state == "fault" for found in sections.values() for finding in found) else FINE
 
 
 def _of_host() -> Iterator[Finding]:
@@ -53,7 +56,7 @@ def _of_host() -> Iterator[Finding]:
     vendor, version = MPI.get_vendor()
     yield Finding("MPI", "ok", f"{vendor} {'.'.join(map(str, version))}")
     yield _launcher()
-    for subject, (options, advice) in _TRIALS.items():
+    for subject, (options, advice) in _CHECKS.items():
         yield _tried(subject, MPI.COMM_SELF, options, advice)
     compiler = shutil.which(shlex.split(os.environ.get("CXX", "").strip() or "c++")[0])
     yield Finding(
@@ -78,7 +81,7 @@ def _launcher() -> Finding:
 
 
 def _tried(subject: str, comm: Any, options: dict[str, Any], advice: str | None) -> Finding:
-    """Only what comes with advice is optional, and even that must not be wrong."""
+    """Runs a transform. What comes with advice may be absent, but it must not be wrong."""
     whole = np.random.default_rng(0).random((18, 10, 32))
     try:
         fft = distfft.plan(whole.shape, whole.dtype, comm=comm, **options)

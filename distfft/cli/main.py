@@ -1,6 +1,7 @@
-"""The command line."""
+"""The command line. It imports a command only when that runs, so that starting ranks with -n is quick."""
 
 import argparse
+import importlib
 import io
 import math
 import sys
@@ -11,8 +12,6 @@ from typing import Any
 
 import distfft
 from distfft import DistFFTError
-from distfft.cases.running import BAD_INPUT
-from distfft.cli import commands, service_commands
 from distfft.cli.launcher import relaunch
 
 BACKENDS = ("auto", "cpu", "cuda", "rocm", "rocm-native")
@@ -47,30 +46,33 @@ def _parser() -> argparse.ArgumentParser:
     )
     explain.add_argument("--gbits", type=_amount, default=100.0, help="a node's bandwidth in Gbit/s (default: 100)")
     explain.add_argument("--latency-us", type=_amount, default=2.0, help="of a message (default: 2)")
-    serve = _add_service_commands(subparsers)
+    serve, submit = _add_service_commands(subparsers)
     doctor = subparsers.add_parser("doctor", help="try MPI, the engines and the GPUs on each host")
     for command in bench, explain, convert:
         command.add_argument("cases", nargs="*", type=Path, metavar="CASE", help="files or folders")
     for command in run, bench, explain, convert:
         command.add_argument("--token", action="append", default=[], help="one of rocFFT's test tokens")
         command.add_argument("--tokens", action="append", default=[], type=Path, metavar="FILE", help="a token a line")
-    for command in run, bench, explain:
+    for command in run, bench, explain, submit:
         command.add_argument("-k", "--filter", metavar="PATTERN", help="only cases whose names contain or match this")
-    run.add_argument("--junit", type=Path, metavar="FILE", help="write a JUnit XML report there")
     for command in run, bench, doctor, serve:
         command.add_argument("-n", dest="launch", type=_positive, metavar="RANKS", help="start this many ranks")
     for command in run, bench, serve:
         command.add_argument("--fold", action="store_true", help="wrap ranks and GPUs onto those present")
         command.add_argument("--tune", action="store_true", help="measure the planner's choices, or recall the winner")
-    for command in run, bench:
+    for command in run, submit:
+        command.add_argument("--junit", type=Path, metavar="FILE", help="write a JUnit XML report there")
+    for command in run, bench, submit:
         command.add_argument("--json", type=Path, metavar="FILE", help="write the results there")
     for command in run, bench, explain, serve:
-        command.add_argument("--backend", choices=BACKENDS, default="auto")
+        command.add_argument(
+            "--backend", choices=BACKENDS, default="auto", help="auto takes a GPU if all ranks have one"
+        )
         command.add_argument("--threads", type=_positive, help="per rank (default: the cores bound to it alone)")
     return parser
 
 
-def _add_service_commands(subparsers: Any) -> argparse.ArgumentParser:
+def _add_service_commands(subparsers: Any) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     serve = subparsers.add_parser("serve", help="stand by, and run the cases that are submitted to a folder")
     submit = subparsers.add_parser("submit", help="queue cases for a service")
     status = subparsers.add_parser("status", help="show a folder's services and submissions")
@@ -81,14 +83,14 @@ def _add_service_commands(subparsers: Any) -> argparse.ArgumentParser:
     submit.add_argument("cases", nargs="+", type=Path, metavar="CASE", help="files or folders")
     submit.add_argument("--wait", action="store_true", help="for the results, which set the exit status")
     submit.add_argument("--timeout", type=_amount, metavar="SECONDS", help="the longest wait for each file")
-    submit.add_argument("--json", type=Path, metavar="FILE", help="write the results there")
     status.add_argument("numbers", nargs="*", type=_positive, metavar="NUMBER", help="show these with their results")
     cancel.add_argument("numbers", nargs="+", type=_positive, metavar="NUMBER")
     stop.add_argument("--wait", action="store_true", help="until they have ended")
-    return serve
+    return serve, submit
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     options = _parser().parse_args(arguments)
     if options.command in ("bench", "explain", "convert") and not (options.cases or options.token or options.tokens):
@@ -98,7 +100,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if getattr(options, "launch", None):
             relaunch(options.launch, arguments)
-        return getattr(service_commands if "folder" in options else commands, options.command)(options)
+        module = "service_commands" if "folder" in options else "doctor" if options.command == "doctor" else "commands"
+        return getattr(importlib.import_module(f"distfft.cli.{module}"), options.command)(options)
     except DistFFTError as error:
         print(f"distfft: {error}", file=sys.stderr)
-        return BAD_INPUT
+        return 2  # as argparse does for bad input

@@ -1,27 +1,33 @@
-"""Results as text and as JSON."""
+"""What the commands show: results as text, JSON and JUnit XML, and the progress of a long case."""
 
-import json
 import math
 import os
 import re
+import shutil
+import sys
+import threading
+import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 from distfft import DistFFTError
-from distfft.cases.overwrites import is_stream
-from distfft.cases.running import Result
-from distfft.cases.timing import Timing
-from distfft.files.storage import write_text
+from distfft.cases.running import Result, Timing
+from distfft.cli.launcher import ON_TERMINAL
+from distfft.files.storage import is_stream, write_text
 
+# Seconds until the first report of progress, and between the later ones. In a log they grow further apart.
+TERMINAL_PAUSE, LOG_PAUSE, LONGEST_LOG_PAUSE = 0.5, 5.0, 300.0
+CLEAR = "\r\x1b[K"
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
-    """Users' text cannot break a line or steer the terminal."""
+    """Escapes users' text, so that it cannot break a line or steer the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -70,6 +76,8 @@ def destinations(options: Namespace) -> list[tuple[str, Path]]:
 
 def json_text(records: list[dict[str, Any]]) -> str:
     """JSON has no NaN, so an error that is not finite is null."""
+    import json
+
     finite = [
         {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()}
         for record in records
@@ -78,6 +86,8 @@ def json_text(records: list[dict[str, Any]]) -> str:
 
 
 def junit_text(results: Sequence[Result]) -> str:
+    from xml.etree import ElementTree
+
     counts = Counter(result.status for result in results)
     totals = {
         "tests": len(results),
@@ -98,9 +108,60 @@ def junit_text(results: Sequence[Result]) -> str:
     return ElementTree.tostring(suites, "us-ascii", xml_declaration=True).decode() + "\n"
 
 
-def write_whole(file: Path, text: str) -> None:
-    """Writes a report. A file gets all of it or stays as it was."""
-    if is_stream(file):
-        file.write_text(text)
-    else:
-        write_text(file, text)
+def save_results(options: Namespace, results: Sequence[Result]) -> bool:
+    """Writes the reports that were asked for. False if one could not be written."""
+    saved = not options.json or save(options.json, json_text([asdict(result) for result in results]))
+    return (not options.junit or save(options.junit, junit_text(results))) and saved
+
+
+def save(file: Path, text: str) -> bool:
+    """Writes one report, or says why not. A file gets all of it or stays as it was."""
+    try:
+        file.write_text(text) if is_stream(file) else write_text(file, text)
+    except OSError as error:
+        print(f"distfft: cannot write {file}: {error.strerror}", file=sys.stderr)
+        return False
+    return True
+
+
+class Progress:
+    """What a long run is doing, on standard error: one line that is redrawn on a terminal, or plain lines in a log."""
+
+    def __init__(self, *, shown: bool) -> None:
+        self._shown, self._phase = shown, ""
+        self._terminal = (sys.stderr.isatty() or ON_TERMINAL in os.environ) and os.environ.get("TERM") != "dumb"
+
+    def report(self, phase: str) -> None:
+        self._phase = phase
+
+    @contextmanager
+    def of(self, name: str, number: int, total: int) -> Iterator[None]:
+        """Shows the progress of one case during a `with` block."""
+        self._phase, ended = "starting", threading.Event()
+        ticker = threading.Thread(target=self._tick, args=(f"[{number}/{total}]", printable(name), ended), daemon=True)
+        if self._shown:
+            ticker.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            if self._shown:
+                ticker.join()
+
+    def _tick(self, count: str, name: str, ended: threading.Event) -> None:
+        began, pause, drawn = time.monotonic(), TERMINAL_PAUSE if self._terminal else LOG_PAUSE, False
+        while not ended.wait(pause):
+            line = f"{count} {time.monotonic() - began:.0f} s, {self._phase}: {name}"
+            if self._terminal:
+                drawn = True
+                _write(CLEAR + line[: shutil.get_terminal_size().columns - 1])
+            else:
+                pause = min(2 * pause, LONGEST_LOG_PAUSE)
+                _write(f"{line}\n")
+        if drawn:
+            _write(CLEAR)
+
+
+def _write(text: str) -> None:
+    sys.stderr.write(text)
+    sys.stderr.flush()

@@ -2,16 +2,14 @@
 
 import sys
 from argparse import Namespace
-from dataclasses import asdict
 
 import distfft
 from distfft import DistFFTError, service
-from distfft.cases.case import Case
-from distfft.cases.files import content_of, files_in, read_cases
 from distfft.cases.overwrites import check_outputs
+from distfft.cases.reading import cases_in, check_selection, content_of, files_in, matching
 from distfft.cases.running import BAD_INPUT, FINE, Result, exit_status
 from distfft.cli import reports
-from distfft.service import Submission, serving
+from distfft.service import Submission, server
 
 
 def serve(options: Namespace) -> int:
@@ -21,21 +19,27 @@ def serve(options: Namespace) -> int:
     comm = distfft.world()
     # A back end that cannot run must end the service now, rather than fail every case in the queue.
     distfft.plan((1,), complex, comm=comm, backend=options.backend, threads=options.threads).close()
-    serving.serve(
-        options.folder, serving.WarmJob(comm, options.backend, options.fold, options.threads, options.tune), log
+    server.serve(
+        options.folder, server.CachingJob(comm, options.backend, options.fold, options.threads, options.tune), log
     )
     return FINE
 
 
 def submit(options: Namespace) -> int:
-    if not options.wait and (options.json or options.timeout):
-        raise DistFFTError("--json and --timeout go with --wait")
+    if not options.wait and (options.json or options.junit or options.timeout):
+        raise DistFFTError("--json, --junit and --timeout go with --wait")
+    # None is queued unless all can be.
     files = [file for path in options.cases for file in files_in(path)]
-    for file in files:  # none is queued unless all can be
-        content_of(file)
-    cases = [case for case in read_cases(files) if isinstance(case, Case)]
-    check_outputs(cases, [*files, *options.folder.rglob("*")], reports.destinations(options))
-    numbers = [service.submit(options.folder, file).number for file in files]
+    by_file = [list(cases_in(file, content_of(file))) for file in files]
+    selected = matching(found := [case for cases in by_file for case in cases], options.filter)
+    check_selection(found, selected, options.filter)
+    own_files = options.folder.expanduser().rglob("*") if options.json or options.junit else ()
+    check_outputs(found, selected, [*files, *own_files], reports.destinations(options))
+    numbers = [
+        service.submit(options.folder, file, pattern=options.filter or "").number
+        for file, cases in zip(files, by_file, strict=True)
+        if matching(cases, options.filter)
+    ]
     if not service.services(options.folder):
         print(f"distfft: no service is running on {options.folder}; the cases wait for one", file=sys.stderr)
     if not options.wait:
@@ -46,9 +50,8 @@ def submit(options: Namespace) -> int:
         finished.append(service.wait(options.folder, number, timeout=options.timeout))
         _show(finished[-1], in_full=True)
     results = [result for submission in finished for result in submission.results]
-    if options.json:
-        reports.write_whole(options.json, reports.json_text([asdict(result) for result in results]))
-    return exit_status(results) or (FINE if all(each.state == "done" for each in finished) else BAD_INPUT)
+    complete = reports.save_results(options, results) and all(each.state == "done" for each in finished)
+    return exit_status(results) or (FINE if complete else BAD_INPUT)
 
 
 def status(options: Namespace) -> int:

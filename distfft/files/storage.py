@@ -80,6 +80,11 @@ class Draft:
         self.stream.close()
 
 
+def is_stream(file: Path) -> bool:
+    """Whether it is a pipe or a device, which is written to rather than replaced."""
+    return file.exists() and not file.is_file()
+
+
 def write_text(file: Path, text: str) -> None:
     """Replaces a file with UTF-8 text, wholly or not at all."""
     draft = Draft(file.resolve())

@@ -22,14 +22,13 @@ _PRIME = 2**127 - 1
 
 
 def check_side(side: Any) -> None:
-    if isinstance(side, Side):
-        return
-    if hasattr(side, "fields"):
+    if not hasattr(side, "fields"):
+        raise DistFFTError(f"side must be a plan's space or spectrum, not {type(side).__name__}")
+    if side.fields[0] is not side:
         raise DistFFTError(
             f"this side has {len(side.fields)} fields, and a stored array holds one; "
             "pass one of its `fields` at a time, as in files.write(fft.space.fields[0], x[0], name)"
         )
-    raise DistFFTError(f"side must be a plan's space or spectrum, not {type(side).__name__}")
 
 
 class PendingWrite:

@@ -26,13 +26,21 @@ _OWN_NAMES = {*PARTS, "format", "lock", "draft", "last"}
 
 @dataclass(frozen=True)
 class Submission:
-    """One case file. `state` is queued, running, done or cancelled."""
+    """One case file in a service's queue.
+
+    Attributes:
+        number: Counts up from 1 within the folder.
+        file: The case file's absolute path.
+        state: "queued", "running", "done" or "cancelled".
+        results: One for each of its cases that has run.
+        starts: How often a service has begun the case after those.
+    """
 
     number: int
     file: str
     state: str = "queued"
     results: tuple[Result, ...] = ()
-    starts: int = 0  # of the case after those results
+    starts: int = 0
 
     @property
     def finished(self) -> bool:
@@ -40,7 +48,7 @@ class Submission:
 
 
 class Folder:
-    """All reading and writing happens within `locked`."""
+    """A service's folder. All reading and writing happens within `locked`."""
 
     def __init__(self, path: str | PathLike[str], *, create: bool = False) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -101,7 +109,7 @@ class Folder:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 yield
 
-    def hold(self, name: str) -> IO[bytes] | None:
+    def try_lock(self, name: str) -> IO[bytes] | None:
         """The file, open and locked, unless a living process holds it."""
         file = (self.path / name).open("r+b")
         try:
@@ -111,13 +119,13 @@ class Folder:
             return None
         return file
 
-    def is_held(self, name: str) -> bool:
-        if file := self.hold(name):
+    def is_locked(self, name: str) -> bool:
+        if file := self.try_lock(name):
             file.close()
         return not file
 
     def numbers(self, part: str) -> list[int]:
-        """Needs no lock."""
+        """The submissions in "queue" or "results". It needs no lock."""
         with self._reporting():
             return sorted(
                 int(file.stem)
@@ -125,25 +133,27 @@ class Folder:
                 if file.suffix == ".json" and file.stem.isdecimal()
             )
 
-    def enqueue(self, file: Path, content: bytes) -> Submission:
+    def enqueue(self, file: Path, content: bytes, pattern: str) -> Submission:
         last = self.path / "last"
         number = 1 + (
             self.read("last") if last.exists() else max([0, *self.numbers("queue"), *self.numbers("results")])
         )
         self.write("last", number)
-        self.write(f"queue/{number}.json", {"file": str(file), "content": base64.b64encode(content).decode()})
+        request = {"file": str(file), "content": base64.b64encode(content).decode()}
+        self.write(f"queue/{number}.json", request | ({"pattern": pattern} if pattern else {}))
         return Submission(number, str(file))
 
-    def request(self, number: int) -> tuple[Path, bytes]:
+    def request(self, number: int) -> tuple[Path, bytes, str]:
+        """A queued case file's path and content, and the pattern that selects among its cases."""
         name = f"queue/{number}.json"
         if (self.path / name).lstat().st_uid != os.geteuid():
             raise DistFFTError(f"{self.path / name} was written by another user")
         with self._parsing(name):
             request = self.read(name)
-            return Path(request["file"]), base64.b64decode(request["content"])
+            return Path(request["file"]), base64.b64decode(request["content"]), str(request.get("pattern", ""))
 
     def recorded(self, number: int) -> Submission | None:
-        """None until a service has started on it."""
+        """A submission's record, or None until a service has started on it."""
         if not (self.path / (name := f"results/{number}.json")).exists():
             return None
         with self._parsing(name):
@@ -157,7 +167,7 @@ class Folder:
         if not (self.path / name).exists():
             raise DistFFTError(f"{self.path} has no submission {number!r}")
         record = record or Submission(number, str(self.request(number)[0]))
-        return replace(record, state="running" if self.is_held(name) else "queued")
+        return replace(record, state="running" if self.is_locked(name) else "queued")
 
     def record(self, submission: Submission) -> None:
         self.write(f"results/{submission.number}.json", asdict(submission))
@@ -183,7 +193,7 @@ class Folder:
         self._write(name, json.dumps(value).encode())
 
     def _write(self, name: str, content: bytes) -> None:
-        """Whole, and on the disk when this returns."""
+        """Replaces a file as a whole, which is on the disk when this returns."""
         with (self.path / "draft").open("wb") as draft:
             draft.write(content)
             draft.flush()

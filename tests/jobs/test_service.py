@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -78,6 +79,9 @@ def test_the_commands(site, tmp_path):
     assert [(each["status"], each["ranks"]) for each in json.loads((tmp_path / "out.json").read_text())] == [
         ("failed", 2)
     ]
+    both = site.case("both", f"{GOOD}name: chosen\n---\n{GOOD}expect: layout_error")
+    succeed([*DISTFFT, "submit", site.folder, both, wrong, "--wait", "-k", "cho*", "--junit", tmp_path / "out.xml"])
+    assert [case.get("name") for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")] == ["chosen"]
     assert "passed    good (2 ranks" in succeed([*DISTFFT, "status", site.folder, 1])
     assert run([*DISTFFT, "status", site.folder, 99])[0] == run([*DISTFFT, "status", tmp_path / "typo"])[0] == 2
     assert "stopped: 1" in succeed([*DISTFFT, "stop", site.folder, "--wait"])
@@ -95,6 +99,7 @@ def test_a_bad_case_fails_alone_and_a_file_runs_as_it_was_submitted(site):
         site.submit("huge", "shape: [16384, 16384, 16384]"),
         site.submit("exits", GOOD + "HOOK", hook="raise SystemExit(3)"),
         site.submit("exits_later", GOOD + "input: {load: {python: 'exit.py:f'}}"),
+        site.submit("clash", GOOD + "output: {file: out.npy}\nmatrix: {seed: [1, 2]}"),
         site.submit("damaged"),
     ]
     (site.path / "exit.py").write_text("def f(value, at, data): raise SystemExit")
@@ -103,7 +108,7 @@ def test_a_bad_case_fails_alone_and_a_file_runs_as_it_was_submitted(site):
     site.case("good", "edited since")
     site.serve()
     assert site.statuses(good) == ["passed"]
-    assert [site.statuses(number) for number in bad] == [["error"]] * 5
+    assert [site.statuses(number) for number in bad] == [["error"]] * 6
 
 
 def test_a_kill_loses_nothing_and_a_cancel_drops_the_rest(site):

@@ -11,9 +11,8 @@ from drawing import draw_values
 
 import distfft
 from distfft import DistFFTError, files
-from distfft.cases.files import read_cases
-from distfft.cases.job import Job
-from distfft.cases.running import run_case
+from distfft.cases.reading import read_cases
+from distfft.cases.running import Job, run_case
 from distfft.testing import assert_matches, random_bricks
 
 pytestmark = pytest.mark.mpi
@@ -207,9 +206,7 @@ def test_a_case_from_file_to_file(comm, folder, backend, more):
     np.testing.assert_allclose(np.load(folder / "out.npy"), np.fft.fftn(WHOLE) + 1, atol=1e-12)
 
 
-def test_a_case_keeps_its_input_and_saves_no_wrong_result(comm, folder, backend, monkeypatch):
-    result = run_text(comm, folder, backend, "input: {file: plain.npy}\noutput: {file: ./plain.npy}")
-    assert (result.status, "would overwrite the input" in result.message) == ("error", True)
+def test_a_case_saves_no_wrong_result(comm, folder, backend, monkeypatch):
     monkeypatch.setattr(distfft.Plan, "forward", lambda *args, **options: None)
     assert run_text(comm, folder, backend, "output: {file: plain.npy}").status == "failed"
     assert (np.load(folder / "plain.npy") == WHOLE).all()

@@ -7,9 +7,8 @@ import pytest
 from drawn_tokens import token_for
 
 import distfft
-from distfft.cases.files import token_case
-from distfft.cases.job import Job
-from distfft.cases.running import run_case
+from distfft.cases.running import Job, run_case
+from distfft.cases.tokens import token_case
 from distfft.testing import assert_matches, random_bricks, reference
 
 pytestmark = pytest.mark.mpi

@@ -1,18 +1,19 @@
 """Validation must be able to fail: a sabotaged transform is caught, in both precisions."""
 
 import re
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from drawing import draw, draw_axes, draw_boxes, draw_shape
 
+import distfft
 from distfft import Plan, Side
-from distfft.cases import probing, running
+from distfft.cases import checksums, running
 from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide
-from distfft.cases.job import Job
-from distfft.cases.running import run_case
-from distfft.cases.schema import TRANSFORMS
+from distfft.cases.reading import KINDS, TRANSFORMS, read_cases
+from distfft.cases.running import Job, run_case
 from distfft.testing import OPS
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cpu")]
@@ -81,7 +82,7 @@ def one_flipped_sign(fft, x, out, **options):
     "sabotage", [wrong_sign, swapped_bricks, load_twice, one_nan, nothing_written, one_flipped_sign]
 )
 @pytest.mark.parametrize("stores", [False, True])
-def test_probes_catch_a_wrong_transform(comm, case, monkeypatch, sabotage, stores):
+def test_checksums_catch_a_wrong_transform(comm, case, monkeypatch, sabotage, stores):
     output = case.output if stores else replace(case.output, callback=None)
     case = replace(case, validate="distributed", output=output)
     monkeypatch.setattr(Side, "gather", None)
@@ -91,7 +92,7 @@ def test_probes_catch_a_wrong_transform(comm, case, monkeypatch, sabotage, store
 
 
 def test_samples_catch_a_wrong_store(comm, case, monkeypatch):
-    monkeypatch.setattr(probing, "PORTION", 7)
+    monkeypatch.setattr(checksums, "PORTION", 7)
     monkeypatch.setattr(
         Plan, "forward", lambda *args, **given: (store_twice if "store" in given else FORWARD)(*args, **given)
     )
@@ -99,16 +100,20 @@ def test_samples_catch_a_wrong_store(comm, case, monkeypatch):
     assert (result.status, "the store callback left" in result.message) == ("failed", True)
 
 
-def test_auto_probes_when_rank_0_has_no_room(comm, monkeypatch):
+def test_auto_takes_checksums_when_rank_0_has_no_room(comm, monkeypatch):
     monkeypatch.setattr(running, "VALIDATION_BYTES", 2**50)
     result = run_case(PLAIN, Job(comm, "cpu"))
     assert (result.status, "without gathering" in result.message) == ("passed", True)
     assert run_case(replace(PLAIN, scale=0.0), Job(comm, "cpu")).status == "unchecked"
-    for change in {"validate": "gather"}, {"round_trip": True}:
-        assert "use `validate: distributed`" in run_case(replace(PLAIN, **change), Job(comm, "cpu")).message
+    assert run_case(replace(PLAIN, round_trip=True), Job(comm, "cpu")).status == "passed"
+    assert "use `validate: distributed`" in run_case(replace(PLAIN, validate="gather"), Job(comm, "cpu")).message
 
 
-def test_a_wrong_way_back_fails_the_round_trip(comm, case, monkeypatch):
+@pytest.mark.parametrize("validate", ["gather", "distributed"])
+@pytest.mark.parametrize("modes", [None, (10, 6, 5)])
+def test_a_wrong_way_back_fails_the_round_trip(comm, case, monkeypatch, validate, modes):
+    case = replace(case, validate=validate, modes=modes, output=replace(case.output, bricks=None))
+    assert run_case(replace(case, round_trip=True), Job(comm, "cpu")).status == "passed"
     monkeypatch.setattr(Plan, "inverse", lambda *args, scale, **options: INVERSE(*args, scale=1.001 * scale, **options))
     result = run_case(replace(case, round_trip=True), Job(comm, "cpu"))
     assert (result.status, result.message[:20]) == ("failed", "after the round trip")
@@ -153,7 +158,79 @@ def test_cases_that_do_not_fit_the_job(comm):
     assert re.search(r"needs [\d,]{18,} bytes .* has [\d,]+ bytes .* available", result.message)
 
 
-@pytest.mark.parametrize("seed", range(25))
+def run_text(comm, folder, text, **neighbours):
+    """Each rank has its own copy of the files."""
+    for name, content in {"case.yaml": text, **neighbours}.items():
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_text(content)
+    return [run_case(case, Job(comm, "cpu")) for case in read_cases([folder / "case.yaml"])]
+
+
+BOTH_WAYS = "matrix: {validate: [gather, distributed]}\n"
+
+
+@pytest.mark.parametrize(("tolerance", "status"), [("1e-2", "passed"), ("1e-5", "failed"), ("2", "unchecked")])
+def test_a_stated_tolerance(comm, tmp_path, monkeypatch, tolerance, status):
+    monkeypatch.setattr(Plan, "forward", lambda *args, scale, **options: FORWARD(*args, scale=1.001, **options))
+    results = run_text(comm, tmp_path, f"shape: [9, 8]\n{BOTH_WAYS}tolerance: {tolerance}\nengine: SciPy")
+    assert [(result.status, "scipy" in result.engine.lower()) for result in results] == [(status, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "mistake"),
+    [("kinds: [dct2, fft]", {"kinds": ("dct3", "fft")}), ("kinds: [fft, dst1]", {"kinds": ("dst1", "fft")})],
+)
+def test_the_wrong_kind_of_transform_fails(comm, tmp_path, monkeypatch, keys, mistake):
+    text, plan = f"shape: [9, 9]\n{BOTH_WAYS}{keys}\nmodes: [5, 7]", distfft.plan
+    assert [result.status for result in run_text(comm, tmp_path, text)] == ["passed"] * 2
+    monkeypatch.setattr(distfft, "plan", lambda **options: plan(**options | mistake))
+    assert [result.status for result in run_text(comm, tmp_path, text)] == ["failed"] * 2
+
+
+def test_a_callback_imports_its_neighbours_afresh(comm, tmp_path):
+    files = {
+        "own.py": "import gains\ndef f(value, at, data):\n    from later import one\n"
+        "    return value * gains.GAIN * one.ONE * (at.freq[0] + 2 * at.freq[1] + 0.5)",
+        "later/one.py": "ONE = 1",
+    }
+    text = f"shape: [9, 8]\n{BOTH_WAYS}kinds: [fft, dct2]\nmodes: [5, 7]\noutput: {{store: {{python: 'own.py:f'}}}}"
+    for gain, status in (2, "passed"), (0, "unchecked"):
+        result, _ = run_text(comm, tmp_path, text, **files, **{"gains.py": f"GAIN = {gain}"})
+        assert result.status == status, result.message
+    assert not {"gains", "later", "later.one"} & set(sys.modules)
+    assert str(tmp_path) not in sys.path
+
+
+ADDING_STORE = {
+    "store.hip": '#include "parts/gain.h"\n/*\n#include "store.hip"\n*/\n#include "parts/gain.h" // twice\n'
+    "__device__ void store(Tdata* out, size_t at, Tdata value, void*, void*) { out[at] += value * gain(); }",
+    "parts/gain.h": '#pragma once\n#include "two.h"\n__device__ Treal gain() { return TWO; }',
+    "parts/two.h": "#define TWO 2",
+}
+
+
+@pytest.mark.parametrize("placement", ["out_of_place", "in_place"])
+def test_a_store_that_includes_its_neighbours_and_adds_to_its_buffer(comm, tmp_path, monkeypatch, placement):
+    text = f"shape: [9, 8]\n{BOTH_WAYS}placement: {placement}\noutput: {{store: {{source: store.hip, symbol: store}}}}"
+    results = run_text(comm, tmp_path, text, **ADDING_STORE)
+    assert [result.status for result in results] == ["passed"] * 2, results
+
+    def twice(fft, x, out, **options):
+        x = x.copy()
+        FORWARD(fft, x, FORWARD(fft, x, out, **options), **options)
+
+    monkeypatch.setattr(Plan, "forward", twice)
+    assert [result.status for result in run_text(comm, tmp_path, text)] == ["failed"] * 2
+
+
+@pytest.mark.slow
+def test_a_compile_error_names_the_header_and_its_line(comm, tmp_path):
+    text = "shape: [4]\noutput: {store: {source: store.hip, symbol: store}}"
+    (result,) = run_text(comm, tmp_path, text, **ADDING_STORE | {"parts/two.h": "\n\n#error no two"})
+    assert (result.status, "two.h:3" in result.message) == ("error", True)
+
+
+@pytest.mark.parametrize("seed", range(40))
 def test_random_cases_pass(comm, engine, seed, monkeypatch):
     rng = np.random.default_rng([seed, comm.size])
     shape = draw_shape(rng, 5000)
@@ -168,6 +245,11 @@ def test_random_cases_pass(comm, engine, seed, monkeypatch):
         scale=draw(rng, [1.0, 0.1239, -3.0]),
         round_trip=True,
     )
+    lengths = [shape[axis] for axis in case.axes]
+    if seed % 2:
+        case = replace(case, kinds=tuple(draw(rng, [*KINDS[1 + (n == 1) :], *["fft"] * 4]) for n in lengths))
+    if seed % 4 > 1:
+        case = replace(case, modes=tuple(min(n, int(rng.integers(1, n + 1)) | 1) for n in lengths))
 
     def side(shape):
         callbacks = [ArithmeticCallback(draw(rng, list(OPS)), rng.uniform(0.3, 2)) for _ in range(2)] + [None]
@@ -182,6 +264,6 @@ def test_random_cases_pass(comm, engine, seed, monkeypatch):
     sides = {"input": spectrum, "output": space} if case.inverse else {"input": space, "output": spectrum}
     result = run_case(replace(case, **sides), Job(comm, "cpu"))
     assert result.status == "passed", result.message
-    monkeypatch.setattr(probing, "PORTION", 100)
-    result = run_case(replace(case, **sides, round_trip=False, validate="distributed"), Job(comm, "cpu"))
+    monkeypatch.setattr(checksums, "PORTION", 100)
+    result = run_case(replace(case, **sides, validate="distributed"), Job(comm, "cpu"))
     assert result.status == "passed", result.message

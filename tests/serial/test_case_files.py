@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from distfft.cases.case import ArithmeticCallback, Case, Unreadable
-from distfft.cases.files import LARGEST_FILE, read_cases
-from distfft.cases.values import generate
+from distfft.cases.prepared import input_values
+from distfft.cases.reading import LARGEST_FILE, read_cases
 
 CLEAN = "shape: [10, 8]\ntransform: real_forward\nscale: 0.01\nround_trip: true\ninput: {load: {op: add, scalar: 2}}\n"
 
@@ -69,6 +69,12 @@ def test_a_case_as_people_type_it(read, typed):
         ("shape: [4]\ninput: {load: {python: 'f.py:g', data: {w: [[1], [1, 2]]}}}", "data.w: the rows"),
         ("shape: [4]\ninput: {load: {python: 'f.py:g', data: {w: &a [*a]}}}", "contains itself"),
         ("shape: [4]\nround_trip: true\ninput: {load: {python: 'f.py:g'}}", ":2: round_trip: only op callbacks"),
+        ("shape: [4, 4]\nkinds: [dct2]", ":2: kinds: expected 2 entries, one per transformed axis"),
+        ("shape: [4]\nkinds: [dtc2]", ":2: kinds[0]: expected one of fft, dct1"),
+        ("shape: [1]\nkinds: dct1", ":2: kinds: a dct1 needs a length of at least 2"),
+        ("shape: [4]\nmodes: [5]", ":2: modes: axis 0 has 4 points"),
+        ("shape: [4]\ntolerance: 0", ":2: tolerance: expected a positive"),
+        ("shape: [4]\ntransform: real_forward\nkinds: dct2\noutput: {planar: true}", "only complex data"),
         ("shape: [4]\nprecision: quad", "precision: expected"),
         ("shape: [4]\ninput: {file: a.csv}", ":2: input.file: expected a name like a.npy"),
         ("shape: [4]\ninput:\n\tgrid: [1]", "line 3 has a tab"),
@@ -106,8 +112,8 @@ def test_folders_and_missing_files(tmp_path):
 
 def test_generated_input_depends_on_seed_and_global_index_alone():
     case = Case("", "", (50, 60, 70), (0, 1, 2))
-    whole, other = (generate(np.s_[0:50, 0:60, 0:70], replace(case, seed=seed)) for seed in (0, 1))
-    part = generate(np.s_[40:43, 0:60, 11:16], case)
+    whole, other = (input_values(replace(case, seed=seed), np.s_[0:50, 0:60, 0:70]) for seed in (0, 1))
+    part = input_values(case, np.s_[40:43, 0:60, 11:16])
     np.testing.assert_array_equal(part, whole[40:43, :, 11:16])
     assert len(np.unique(np.concatenate([whole, other]).view(float))) == 4 * whole.size
     assert 0.5 < np.fft.fftn(whole).std() < 2

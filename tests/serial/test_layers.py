@@ -33,7 +33,7 @@ MAY_IMPORT = {
     "gpu": {"errors", "geometry", "planner", "callbacks", "codegen", "transport", "runtime", "hip", "cuda"},
     "api": {"errors", "geometry", "planner", "callbacks", "codegen", "transport", "runtime", "cpu", "gpu"},
     "files": {PUBLIC, "h5py"},
-    "cases": {PUBLIC, "testing", "files", "yaml", "mpi4py"},
+    "cases": {PUBLIC, "testing", "files", "yaml", "mpi4py", "scipy"},
     "service": {PUBLIC, "cases"},
     "cli": {PUBLIC, "testing", "files", "cases", "service", "mpi4py"},
 }

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from distfft import CaseError
-from distfft.cases.files import read_cases
 from distfft.cases.overwrites import check_outputs
+from distfft.cases.reading import read_cases
 
 
 @pytest.fixture
@@ -29,7 +29,8 @@ def check(tmp_path):
     def check(*documents, reports=()):
         (tmp_path / "case.yaml").write_text("\n---\n".join(f"shape: [4]\n{text}" for text in documents))
         named = [("--json", tmp_path / name) for name in reports]
-        return check_outputs(list(read_cases([tmp_path / "case.yaml"])), [tmp_path / "case.yaml"], named)
+        cases = list(read_cases([tmp_path / "case.yaml"]))
+        return check_outputs(cases, cases, [], named)
 
     return check
 

@@ -5,8 +5,8 @@ from drawn_tokens import token_for
 
 from distfft import CaseError
 from distfft.cases.case import Unreadable
-from distfft.cases.files import read_cases, read_tokens, token_case, token_text
-from distfft.cases.token_writing import token_of
+from distfft.cases.reading import read_cases
+from distfft.cases.tokens import read_tokens, token_case, token_of, token_text
 
 PLAIN = "real_forward_len_6_8_single_op_batch_2_istride_8_1_R_ostride_5_1_HP"
 

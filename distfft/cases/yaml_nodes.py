@@ -1,14 +1,15 @@
-"""Typed access to YAML nodes, with errors that give file, line and key.
+"""YAML documents as trees of nodes with typed access, and errors that give file, line and key.
 
 A scalar is read by what its key needs, not by YAML's own guess, which takes 1e-2 for text and 010 for eight.
 """
 
-import difflib
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,14 @@ import yaml
 
 from distfft import CaseError
 
+DEEPEST_NESTING, MOST_VALUES = 32, 10**6
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A node, with its file and the path of keys that leads to it."""
+
     node: yaml.Node
     file: str
     key: str = ""
@@ -84,6 +88,10 @@ class Entry:
             raise CaseError(f"{self._expected(what)}{_suggestion(word, options)}")
         return word
 
+    def items_or_one(self) -> list["Entry"]:
+        """A list's items. A single value stands for a list of one."""
+        return [self] if isinstance(self.node, yaml.ScalarNode) else self.items()
+
     def items(self, what: str = "a list") -> list["Entry"]:
         if not isinstance(self.node, yaml.SequenceNode):
             raise self._expected(what)
@@ -136,9 +144,67 @@ class Entry:
 
 
 def spelling(word: str) -> str:
+    """A key or a choice as it is compared: in lower case, with underscores."""
     return re.sub(r"[-\s]+", "_", unicodedata.normalize("NFKC", word).lower())
 
 
 def _suggestion(word: str, options: Sequence[str]) -> str:
+    import difflib
+
     nearest = difflib.get_close_matches(word, options, 1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def documents_in(file: Path, content: bytes) -> Iterator[Entry]:
+    """Those that are not blank. A syntax error is raised only after the documents before it."""
+    try:
+        _check_limits(file, content)
+        for node in yaml.compose_all(content, yaml.SafeLoader):
+            if not (document := Entry(node, str(file))).blank:
+                yield document
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        began = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise CaseError(f"{file}:{line}: not valid YAML: {error.problem}{began}{_blank_hint(content)}") from None
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise CaseError(f"{file}:{line}: not UTF-8 text ({error.reason}); save the file as UTF-8") from None
+
+
+def _check_limits(file: Path, content: bytes) -> None:
+    """Counts values as aliases would expand them, before anything is built. A syntax error is reported later."""
+    count, anchored = 0, dict[str, tuple[int, int]]()  # an anchor's values, and its levels
+    opened: list[list[Any]] = []  # each collection's anchor, the count before it, and the levels within it
+    with suppress(yaml.YAMLError):
+        for event in yaml.parse(content, yaml.SafeLoader):
+            where, levels = f"{file}:{event.start_mark.line + 1 if event.start_mark else 1}", 0
+            if isinstance(event, yaml.AliasEvent):
+                if any(anchor == event.anchor for anchor, _, _ in opened):
+                    raise CaseError(f"{where}: a value contains itself")
+                values, levels = anchored.get(event.anchor or "", (1, 0))
+                count += values
+            elif isinstance(event, yaml.CollectionStartEvent):
+                opened.append([event.anchor, count, 0])
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before, within = opened.pop()
+                count, levels = count + 1, within + 1
+                anchored[anchor] = count - before, levels
+            else:
+                count += isinstance(event, yaml.ScalarEvent)
+            if opened:
+                opened[-1][2] = max(opened[-1][2], levels)
+            if len(opened) + levels > DEEPEST_NESTING:
+                raise CaseError(f"{where}: the file is nested too deeply; the limit is {DEEPEST_NESTING} levels")
+            if count > MOST_VALUES:
+                raise CaseError(
+                    f"{where}: a file may hold at most {MOST_VALUES} values, counting what aliases stand for"
+                )
+
+
+def _blank_hint(content: bytes) -> str:
+    """Names a character that looks like a space, but is not one to YAML."""
+    for blank, name in (b"\t", "tab"), ("\N{NO-BREAK SPACE}".encode(), "no-break space"):
+        if blank in content:
+            line = content.count(b"\n", 0, content.index(blank)) + 1
+            return f"; line {line} has a {name}, where YAML takes only plain spaces"
+    return ""
