@@ -59,7 +59,7 @@ class Transform:
             self._check(inputs, outputs, signatures, callbacks)
         if len(outputs) > 1 or splits:
             check_disjoint("out", _callers_arrays(target, out, outputs))
-        if (callbacks or further) and (splits or any([type(each) is Planar for each in source.flat("x", x)])):
+        if (callbacks or further) and (splits or Planar in map(type, source.flat("x", x))):
             raise CallbackError(_PLANAR_REFUSAL)
         scale *= self._norm_factor
         if callbacks:
@@ -90,17 +90,13 @@ class Transform:
     def _traced(self, arrays: Sequence[Any], callbacks: CallbackMap, scale: float) -> list[Expression | None]:
         expressions: list[Expression | None] = []
         for brick in self.source.bricks:
-            entry = callbacks.get(brick.device, _NO_CALLBACKS)
-            array, function = arrays[len(expressions)], entry.load_fn
-            expressions.append(
-                function and _expression("load", self.source, brick, array, function, entry.load_data, 1.0, callbacks)
-            )
+            entry, array = callbacks.get(brick.device, _NO_CALLBACKS), arrays[len(expressions)]
+            arguments = self.source, brick, array, entry.load_fn, entry.load_data, 1.0, callbacks
+            expressions.append(None if entry.load_fn is None else _expression("load", *arguments))
         for brick in self.target.bricks:
-            entry = callbacks.get(brick.device, _NO_CALLBACKS)
-            array, function = arrays[len(expressions)], entry.store_fn
-            expressions.append(
-                _expression("store", self.target, brick, array, function, entry.store_data, scale, callbacks)
-            )
+            entry, array = callbacks.get(brick.device, _NO_CALLBACKS), arrays[len(expressions)]
+            arguments = self.target, brick, array, entry.store_fn, entry.store_data, scale, callbacks
+            expressions.append(None if entry.store_fn is None and scale == 1 else _expression("store", *arguments))
         return expressions
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from distfft.gpu.selection import VENDORS, gpu_fault
 from distfft.callbacks.cpp import PointerCallback, SourceCallback, address_on, check_source
 from distfft.codegen.cpp import finder, function_in, header, users_namespace, with_types
 from distfft.cpu.cpp import host_library
@@ -15,6 +14,7 @@ from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType, complex32
 from distfft.gpu.device import device_numbered
 from distfft.gpu.memory import Block
+from distfft.gpu.selection import VENDORS, gpu_fault
 
 ELEMENTS = (*map(np.dtype, "efdFD"), complex32)
 # Where each address that was looked up is valid: the back end's vendor, and the device.

@@ -141,9 +141,7 @@ def plan(
             for pairs in zip(*fields_by_rank, strict=True):
                 spaces, spectra = zip(*pairs, strict=True)
                 resolved.append(
-                    resolve_layouts(
-                        problem, spaces, spectra, all_devices, topology, communicator.rank, choices.route
-                    )
+                    resolve_layouts(problem, spaces, spectra, all_devices, topology, communicator.rank, choices.route)
                 )
             routes, *layouts = zip(*resolved, strict=True)
             spec = PlanSpec(

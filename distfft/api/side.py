@@ -92,7 +92,7 @@ class Side:
         return self._local.each(lambda brick: _indices(brick.box))
 
     def frequencies(self) -> Any:
-        """Returns the signed integer wave numbers, shaped like `indices()`. Axes that are not Fourier's give the index."""
+        """Returns the signed integer wave numbers, shaped like `indices()`. Other axes give the index."""
 
         def wave_numbers(brick: LocalBrick) -> tuple[NDArray[np.int64], ...]:
             axes = zip(_indices(brick.box), brick.place.negative_from, self.shape, strict=True)

@@ -40,7 +40,7 @@ class Dft(NamedTuple):
 class RealSplit(NamedTuple):
     """Turns the transform of a real line's `half` pairs into its `half + 1` modes, or back.
 
-    Mode k comes to `gain * mirror + weights[k] * (value - mirror)`, where `mirror` is the conjugate of entry `half - k`.
+    Mode k comes to `gain * mirror + weights[k] * (value - mirror)`, with `mirror` the conjugate of entry `half - k`.
     """
 
     half: int

@@ -88,7 +88,9 @@ class Transfer:
         elements: dict[int, Element] = {}
         for place in dict.fromkeys(place // parts for place, _ in results):
             element = tuple(reals[place * parts + part] for part in range(parts))
-            elements[place] = element if access.stored == access.computed else convert(element, access.computed, access.stored)
+            elements[place] = (
+                element if access.stored == access.computed else convert(element, access.computed, access.stored)
+            )
         if access.transposed:
             self._store_transposed(access, turn, [part for place in sorted(elements) for part in elements[place]])
             return

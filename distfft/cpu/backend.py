@@ -67,7 +67,11 @@ class CpuBackend:
         long = set() if self._library else long_operations(box, operations, lanes)
         points = [math.isqrt(8 * each.length) if each in long else each.length for each in operations]
         tile = 2 * CACHE_LINE * 2 * max([*points, 64])
-        buffers = 2 * bool(self._library and operations) or 3 * bool(long) or min(max(len(operations) - 1, 0), 2 - (len(lengths) < 3))
+        buffers = (
+            2 * bool(self._library and operations)
+            or 3 * bool(long)
+            or min(max(len(operations) - 1, 0), 2 - (len(lengths) < 3))
+        )
         least = LIBRARY_BLOCK_BYTES * self.threads if self._library else LEAST_BLOCK_BYTES
         order = tuple(range(len(box.shape)))
         extents = block_extents(box, operations, long, order, dtype.itemsize, lanes, least)

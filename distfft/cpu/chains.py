@@ -63,7 +63,9 @@ class Chain:
     def call_library(self, operation: Operation) -> None:
         order = (*(axis for axis in self.order if axis != operation.axis), operation.axis)
         source = self.materialize(order, padded=False)
-        target = self.buffer(resized(self.box, operation.axis, operation.length_out), operation.dtype_out, order, padded=False)
+        target = self.buffer(
+            resized(self.box, operation.axis, operation.length_out), operation.dtype_out, order, padded=False
+        )
         self.links.append(LibraryCall(operation, source, target))
         self.start((target,), target.box, target.computed)
 
@@ -71,7 +73,9 @@ class Chain:
         """Ends the sweep there."""
         if self.fold:
             folding = self.fold.factors.folding(len(self.box.shape), self.fold.spectral)
-            self.links.append(Sweep(self.sources, tuple(self.body), target if is_folded else folded(target, self.fold), folding))
+            self.links.append(
+                Sweep(self.sources, tuple(self.body), target if is_folded else folded(target, self.fold), folding)
+            )
         else:
             self.links.append(Sweep(self.sources, tuple(self.body), target))
 
@@ -108,11 +112,17 @@ class Chain:
         pending = Sweep(self.sources, tuple(self.body), _unplaced(self.box, self.dtype, self.order)[0])
         if not pending.axes or operation.axis in pending.axes:
             return True
-        elements = operation.length * math.prod(max(view.box.shape[axis] for view in pending.views) for axis in pending.axes)
+        elements = operation.length * math.prod(
+            max(view.box.shape[axis] for view in pending.views) for axis in pending.axes
+        )
         if elements > MOST_TILE_ELEMENTS or len(pending.axes) >= MOST_TILE_AXES:
             return False
         target = _unplaced(resized(self.box, operation.axis, operation.length_out), operation.dtype_out, self.order)[0]
-        options = Sweep(self.sources, (*self.body, operation), target), pending, Sweep((pending.target,), (operation,), target)
+        options = (
+            Sweep(self.sources, (*self.body, operation), target),
+            pending,
+            Sweep((pending.target,), (operation,), target),
+        )
         together, first, second = (best_tiling(sweep, self.processor).cost for sweep in options)
         return together <= first + second
 
@@ -131,7 +141,9 @@ def folded(view: View, fold: Fold) -> View:
         for box in factors.pieces(piece.box, spectral):
             offset = start + sum(low * stride for low, stride in zip(box.lower, strides, strict=True))
             pieces.append(piece._replace(box=box, offset=offset, strides=strides))
-    box = Box(factors.with_axis_as(view.box.lower, 0, 0), factors.with_axis_as(view.box.upper, factors.rows, factors.columns))
+    box = Box(
+        factors.with_axis_as(view.box.lower, 0, 0), factors.with_axis_as(view.box.upper, factors.rows, factors.columns)
+    )
     return view._replace(box=box, pieces=tuple(pieces))
 
 

@@ -31,7 +31,9 @@ def cpp_kernel(code: CppCode) -> MachineCode:
     settings |= {"lanes": lanes, "header_bytes": records.HEADER_BYTES}
     constants = ", ".join(f"distfft_{name} = {number}" for name, number in settings.items())
     arguments = "call.buffer, offset, call.data, call.function"
-    visit = f"value = distfft_load({arguments})" if settings["loads"] else f"distfft_store({arguments}, value * call.scale)"
+    visit = (
+        f"value = distfft_load({arguments})" if settings["loads"] else f"distfft_store({arguments}, value * call.scale)"
+    )
     # Ours comes first, where the user's macros cannot reach it.
     parts = [
         f"{declaration(code)};",
@@ -65,8 +67,9 @@ def host_library(body: str) -> ctypes.CDLL:
 
 def _load(code: bytes, name: str) -> ctypes.CDLL:
     """From a file in memory, since folders may forbid running code. The link gives it a name that no other has."""
-    with tempfile.TemporaryDirectory() as folder, open(os.memfd_create("distfft"), "wb", buffering=0) as file:
+    with tempfile.TemporaryDirectory() as folder, os.fdopen(os.memfd_create("distfft"), "wb") as file:
         file.write(code)
+        file.flush()
         (link := Path(folder, f"{name}.so")).symlink_to(f"/proc/self/fd/{file.fileno()}")
         try:
             return ctypes.CDLL(str(link))
@@ -83,7 +86,9 @@ def _build(command: tuple[str, ...], source: str) -> bytes:
 
 def _run(command: tuple[str, ...], options: list[str], source: str) -> bytes:
     # Warnings would only bury the errors.
-    result = subprocess.run([*command, "-w", "-x", "c++", "-", *options], input=source.encode(), capture_output=True, check=False)
+    result = subprocess.run(
+        [*command, "-w", "-x", "c++", "-", *options], input=source.encode(), capture_output=True, check=False
+    )
     if result.returncode:
         raise CallbackError(f"{command[0]} could not compile the callback:\n{result.stderr.decode(errors='replace')}")
     return result.stdout

@@ -19,7 +19,6 @@ from distfft.callbacks.tables import host_address
 from distfft.cpu import jit
 from distfft.cpu.ir import BOOL, I8, I32, I64, POINTER, VOID, Function, Type, Value, Variable
 from distfft.cpu.records import HEADER_BYTES, JOB, SCRATCH, STEP, TASK
-from distfft.runtime.memory import aligned_bytes
 
 MOST_THREADS = 1024
 # About a fifth of a millisecond.
@@ -63,7 +62,9 @@ def _run_function(threaded: bool) -> Callable[[int, bytes, int], None]:
                 _run_item(function, current, scratch, item)
             _drain_stores(function)
         job.set(_field(current, JOB, "next", POINTER))
-    run: Callable[[int, bytes, int], None] = jit.load(function).callable(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    run: Callable[[int, bytes, int], None] = jit.load(function).callable(
+        ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    )
     return run
 
 
@@ -87,7 +88,10 @@ def _run_item(function: Function, job: Value, scratch: Value, item: Value) -> No
             function.count(0, _field(task, TASK, "rows")) as row,
             function.count(0, lanes, _field(task, TASK, "tile_lanes")) as lane,
         ):
-            valid, steps = function.intrinsic("smin", lanes - lane, vector), Variable(_field(task, TASK, "steps", POINTER))
+            valid, steps = (
+                function.intrinsic("smin", lanes - lane, vector),
+                Variable(_field(task, TASK, "steps", POINTER)),
+            )
             kernel = (valid < vector).select(valid.like(STEP["partial"]), STEP["full"])
             with function.repeat() as chain:
                 step = steps.get()

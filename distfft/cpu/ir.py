@@ -51,7 +51,7 @@ VOID, POINTER, BOOL, I8, I32, I64, FLOAT, DOUBLE = map(
 
 
 class Value:
-    """A register or a constant. Integers are signed, a number stands for a constant, and a pointer advances by bytes."""
+    """A register or a constant. Integers are signed, a number stands for a constant, and pointers count bytes."""
 
     __slots__ = ("function", "name", "type")
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from distfft.codegen.cache import compiled
 from distfft.cpu.ir import Function
+from distfft.errors import DistFFTError
 
 _names = itertools.count()
 _lock = threading.Lock()
@@ -25,6 +26,14 @@ class Processor(NamedTuple):
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def limited_to(self, vector_bytes: int) -> "Processor":
+        """The same processor without its wider vectors."""
+        if vector_bytes >= self.vector_bytes:
+            return self
+        wider = ("+avx512", "+avx10", "+evex", "+amx") if vector_bytes == 32 else ("+avx", "+evex", "+amx", "+fma", "+f16c", "+v")
+        features = ("-" + each[1:] if each.startswith(wider) else each for each in self.features.split(","))
+        return self._replace(features=",".join(features))
 
     @property
     def is_x86(self) -> bool:
@@ -55,13 +64,17 @@ class MachineCode(NamedTuple):
 
 @cache
 def processor() -> Processor:
-    llvm = _llvm()
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    """This one, with vectors no wider than `DISTFFT_VECTOR_BYTES`."""
+    llvm, widest = _llvm(), os.environ.get("DISTFFT_VECTOR_BYTES") or "64"
+    if widest not in ("16", "32", "64"):
+        raise DistFFTError(f"DISTFFT_VECTOR_BYTES must be 16, 32 or 64, not {widest!r}")
+    host = Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    return host.limited_to(int(widest))
 
 
-def load(function: Function, *, optimize: bool = False) -> MachineCode:
+def load(function: Function, target: Processor | None = None, *, optimize: bool = False) -> MachineCode:
     """Compiles and loads a function. With `optimize`, LLVM also simplifies it and moves work out of its loops."""
-    llvm, text, target = _llvm(), str(function), processor()
+    llvm, text, target = _llvm(), str(function), target or processor()
     with _lock:
         code = compiled((text, optimize, target, llvm.llvm_version_info), partial(_compile, text, optimize, target))
         library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("entry")

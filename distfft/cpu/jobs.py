@@ -129,7 +129,11 @@ class Pass:
 
     def _as_one_sweep(self, source: View, target: View) -> Sweep | None:
         lengths = {operation.axis: operation.length for operation in self._operations}
-        if self._long or (self._by_library and lengths) or (len(lengths) > 1 and math.prod(lengths.values()) > MOST_TILE_ELEMENTS):
+        if (
+            self._long
+            or (self._by_library and lengths)
+            or (len(lengths) > 1 and math.prod(lengths.values()) > MOST_TILE_ELEMENTS)
+        ):
             return None
         first, *others = self._chain(source, target).links
         return first if isinstance(first, Sweep) and not others else None
@@ -149,11 +153,17 @@ class Pass:
             self._shared_bytes = max(self._shared_bytes, starts[-1])
         else:
             self._own_buffer_bytes = max(self._own_buffer_bytes, starts[-1])
-        place = partial(_placed, starts, SCRATCH, 0) if shared else partial(_placed, starts, OWN_SCRATCH, -HEADER_BYTES - starts[-1])
+        place = (
+            partial(_placed, starts, SCRATCH, 0)
+            if shared
+            else partial(_placed, starts, OWN_SCRATCH, -HEADER_BYTES - starts[-1])
+        )
         links = [
             link._replace(source=place(link.source), target=place(link.target))
             if isinstance(link, LibraryCall)
-            else self._tasks(link._replace(sources=tuple(map(place, link.sources)), target=place(link.target)), steps, shared)
+            else self._tasks(
+                link._replace(sources=tuple(map(place, link.sources)), target=place(link.target)), steps, shared
+            )
             for link in chain.links
         ]
         if not shared:
@@ -178,14 +188,16 @@ class Pass:
         """With `shared`, the tasks are small enough to be items."""
         size = sweep.target.box.volume * sweep.target.computed.itemsize
         item_bytes = min(MOST_ITEM_BYTES, size // (ITEMS_PER_THREAD * self.threads) if self.threads > 1 else size)
-        found = []
+        found: list[_Tasks] = []
         for cell in cells(sweep.target.box, sweep.views, sweep.axes):
             whole = sweep.within(cell)
             tiling = best_tiling(whole, self._processor)
             for part, extents in evenly_divided(cell, tiling.extents):
                 within = whole.within(part)
                 own = tiling if part == cell else best_tiling(within, self._processor, extents)
-                found += self._tiled(within, own, block_steps, max(item_bytes, LEAST_THREAD_BYTES // 4) if shared else 2**62)
+                found += self._tiled(
+                    within, own, block_steps, max(item_bytes, LEAST_THREAD_BYTES // 4) if shared else 2**62
+                )
         return found
 
     def _tiled(self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int) -> Iterator[_Tasks]:
@@ -202,7 +214,9 @@ class Pass:
         width = max(1, min(LEAST_TILE_ELEMENTS // elements, along.extent // self.lanes))
         for first, count, vectors in self._spans(target, columns, along, width, on_cache_lines):
             ragged, tile_lanes = count % self.lanes > 0, vectors * self.lanes
-            geometry = Geometry(tiling.extents, vectors, along._replace(extent=count), rows, ragged, partial(on_cache_lines, first))
+            geometry = Geometry(
+                tiling.extents, vectors, along._replace(extent=count), rows, ragged, partial(on_cache_lines, first)
+            )
             self._owned.append(routine := Routine(sweep, columns, geometry, self._processor))
             self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
             lines = max(1, item_bytes // (elements * target.computed.itemsize))
@@ -221,7 +235,12 @@ class Pass:
             yield _Tasks(words, np.pad(moves, [(0, 0), (len(TASK), 0)]))
 
     def _spans(
-        self, target: View, columns: Columns, along: Dimension, width: int, on_cache_lines: Callable[[int, int, int], bool]
+        self,
+        target: View,
+        columns: Columns,
+        along: Dimension,
+        width: int,
+        on_cache_lines: Callable[[int, int, int], bool],
     ) -> list[tuple[int, int, int]]:
         """Splits the lanes into spans, each a first lane, a count, and the width of its tiles in vectors.
 
@@ -250,7 +269,10 @@ def block_extents(
     longest = max((lengths[each.axis] for each in operations if each not in long), default=1)
     for axis in reversed(order):
         if axis not in lengths:
-            extent, wanted = box.shape[axis], max(-(-least // (elements * itemsize)), -(-2 * lanes * longest // elements))
+            extent, wanted = (
+                box.shape[axis],
+                max(-(-least // (elements * itemsize)), -(-2 * lanes * longest // elements)),
+            )
             if axis == order[-1] or extent * elements < 4 * lanes * longest:
                 wanted = round_up(wanted, lanes)
             extents[axis] = extent if extent < 1.5 * wanted else wanted

@@ -128,7 +128,7 @@ class Elementwise(NamedTuple):
         values = [tuple(next(loads)() for _ in range(count)) for count in self.parts]
         row = field(frame.step, STEP, "indices", POINTER) + turn.number * (8 * len(self.steps))
         indices = {
-            axis: Index(frame.index(place) + (row + 8 * place).load(I64), step)
+            axis: Index(frame.first_index(place) + (row + 8 * place).load(I64), step)
             for place, (axis, step) in enumerate(self.steps)
         }
         parameters = frame.parameters("parameters")
@@ -156,16 +156,18 @@ class Kernel(NamedTuple):
     scaled: bool = False
 
 
-@lru_cache(maxsize=KEPT_KERNELS, typed=True)
-def compiled_kernel(kernel: Kernel, body_type: type, processor: jit.Processor) -> jit.MachineCode:
-    """The last two arguments are only part of the key."""
+@lru_cache(maxsize=KEPT_KERNELS)
+def compiled_kernel(kernel: Kernel, body_name: str, processor: jit.Processor) -> jit.MachineCode:
+    """The body's name is only part of the key, in which bodies with equal fields would otherwise be equal."""
     function = Function(records.KERNEL_PARAMETERS, fuses=True)
     frame, vector = records.Frame(function, *function.parameters), scalar_type(kernel.real).times(kernel.lanes)
     reader = Transfer(kernel.reader, frame, "reader", kernel.real, kernel.lanes)
     writer = Transfer(kernel.writer, frame, "writer", kernel.real, kernel.lanes) if kernel.writer else reader
     constants, size = field(frame.step, STEP, "constants", POINTER), kernel.real.itemsize
     scale = frame.parameters("scale").load(vector.times(0)).splat(kernel.lanes) if kernel.scaled else None
-    prefetchers = [_prefetcher(frame, name) for name in ("next_input", "next_output") if isinstance(kernel.body, Butterfly)]
+    prefetchers = [
+        _prefetcher(frame, name) for name in ("next_input", "next_output") if isinstance(kernel.body, Butterfly)
+    ]
 
     def constant(row: Value, place: int) -> Value:
         return (row + place * size).load(vector.times(0)).splat(kernel.lanes)
@@ -177,7 +179,7 @@ def compiled_kernel(kernel: Kernel, body_type: type, processor: jit.Processor) -
         results = kernel.body.emit(Turn(frame, number, kernel.lanes, partial(constant, row)), reader.read(number))
         writer.write(number, [(place, value * scale if scale else value) for place, value in results])
     converts = any(isinstance(end, Elements) and end.stored != end.computed for end in (kernel.reader, kernel.writer))
-    return jit.load(function, optimize=converts or isinstance(kernel.body, Elementwise))
+    return jit.load(function, processor, optimize=converts or isinstance(kernel.body, Elementwise))
 
 
 def _prefetcher(frame: records.Frame, name: str) -> Callable[[Value], None]:
@@ -197,5 +199,7 @@ def _prefetcher(frame: records.Frame, name: str) -> Callable[[Value], None]:
 
 def slots_access(table: np.ndarray) -> Slots:
     """The access for a table of slots, with a row for each turn."""
-    paired = table.shape[1] % 2 == 0 and bool((table[:, 1::2] == table[:, ::2] + 1).all() and not (table[:, ::2] % 2).any())
+    paired = table.shape[1] % 2 == 0 and bool(
+        (table[:, 1::2] == table[:, ::2] + 1).all() and not (table[:, ::2] % 2).any()
+    )
     return Slots(table.shape[1], paired)

@@ -51,7 +51,12 @@ def _scipy_lines(operation: Operation, threads: int) -> LineTransform:
     import scipy.fft  # late, since it takes a tenth of a second
 
     name = ("i" if operation.inverse else "") + operation.kind.rstrip("1234")
-    options = {"norm": "forward" if operation.inverse else "backward", "overwrite_x": True, "workers": threads, "axis": 1}
+    options = {
+        "norm": "forward" if operation.inverse else "backward",
+        "overwrite_x": True,
+        "workers": threads,
+        "axis": 1,
+    }
     if name == "irfft":
         options["n"] = operation.length
     if not operation.is_fourier:

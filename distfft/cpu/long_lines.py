@@ -6,7 +6,7 @@ the lowering runs along the line: a pick is a view of a buffer, and a rotation i
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from distfft.cpu.records import NULL
 from distfft.cpu.sweeps import Join, Mapping, Piece, View
 from distfft.cpu.tiles import best_method, divisors, smooth_lengths
 from distfft.geometry.box import Box, with_length
-from distfft.geometry.dtypes import DType, parts_in
+from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import Order, round_up
 from distfft.planner.four_step import Factors
@@ -148,7 +148,9 @@ class _Line:
                 if points > max(4 * MOST_TILE_POINTS, 4 * math.isqrt(length)):
                     return math.inf
                 crowding = 1 + 0.25 * max(0.0, math.log2(points / 256))
-                total += (best_method(points, processor.registers).cost + 15) * crowding * points * round_up(lines, lanes)
+                total += (
+                    (best_method(points, processor.registers).cost + 15) * crowding * points * round_up(lines, lanes)
+                )
             return total
 
         rows = min(divisors(length), key=cost)
@@ -170,7 +172,10 @@ class _Line:
         order.insert(order.index(second) + 1, first)
         expression = twiddles(factors, inverse, Box(with_length(box.lower, axis + 1, 0), box.upper), self._complex)
         assert expression
-        chain.body += Operation(first, "fft", box.shape[first], box.shape[first], self._complex, inverse), _fixed(expression)
+        chain.body += (
+            Operation(first, "fft", box.shape[first], box.shape[first], self._complex, inverse),
+            _fixed(expression),
+        )
         middle, fold = chain.buffer(box, self._complex, tuple(order)), Fold(factors, not spectral)
         chain.finish(middle, is_folded=True)
         chain.start((middle,), chain.box, self._complex, fold)
@@ -225,7 +230,9 @@ class _Line:
             done += count
         return View(resized(dense.box, axis, done), tuple(pieces), dtype, dtype, cold=dense.cold)
 
-    def _apply(self, function: Callable[..., Any], values: int, *tables: NDArray[Any], with_index: bool = False) -> None:
+    def _apply(
+        self, function: Callable[..., Any], values: int, *tables: NDArray[Any], with_index: bool = False
+    ) -> None:
         """Adds a map of the sweep's values and of each table's entry for the element."""
         expression = Expression(tables=[table.astype(self._complex) for table in tables])
         nodes = [expression.add(Node("value", self._complex, slot=slot)) for slot in range(values)]

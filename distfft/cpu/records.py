@@ -7,8 +7,6 @@ call's arguments, and records name them by number.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from distfft.cpu.ir import I64, POINTER, Function, Type, Value
 
 # The numbers of the arguments. An array's address and its expression's parameters follow for each operand.
@@ -73,7 +71,7 @@ class Frame(NamedTuple):
     def lane_stride(self, name: str) -> Value:
         return field(self.step, STEP, f"{name}_lane_stride")
 
-    def index(self, place: int) -> Value:
+    def first_index(self, place: int) -> Value:
         return self._offset(self.step + 8 * (len(STEP) + place * len(LOCATOR)))
 
     def parameters(self, name: str) -> Value:

@@ -1,9 +1,8 @@
 """One schedule's memory and messages on the CPU, with a node's arenas in one shared mapping."""
 
-import ctypes
 import struct
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ ALIGNMENT_MATTERS_FROM = 2**20
 # While messages are under way, a pass returns to MPI after about this much.
 POLL_BYTES = 2**18
 # Where the contents of a bytes object begin.
-_BYTES_OFFSET = (ctypes.cast(_SAMPLE := b"sample", ctypes.c_void_p).value or 0) - id(_SAMPLE)
+_BYTES_OFFSET = bytes.__basicsize__ - 1
 
 
 class HostResources:
@@ -57,7 +56,9 @@ class HostResources:
         self._offsets, size = end_to_end(self.spec.schedule.arenas)
         shared = shared if self.spec.shares else None
         with communicator.check_collectively("the allocation of a plan's memory"):
-            memory = np.frombuffer(shared[0], np.uint8) if shared else workspace_memory(0 if self.spec.borrows else size)
+            memory = (
+                np.frombuffer(shared[0], np.uint8) if shared else workspace_memory(0 if self.spec.borrows else size)
+            )
         if shared:
             arenas = zip(shared[1], communicator.node.allgather(self._offsets), strict=True)
             self._offsets = {arena: start + offset for start, offsets in arenas for arena, offset in offsets.items()}
@@ -80,7 +81,8 @@ class HostResources:
             item if isinstance(item, Operation) else Mapping(item.nodes, FIRST_OPERAND + count + item.number)
             for item in bound.body
         ]
-        source, target = (self._view(bound, port, body, storing) for port, storing in ((*step.inputs, False), (*step.outputs, True)))
+        (reading,), (writing,) = step.inputs, step.outputs
+        source, target = self._view(bound, reading, body, storing=False), self._view(bound, writing, body, storing=True)
         work = jobs.Pass(source, body, target, jit.processor(), self.spec.backend.threads, bool(self._library))
         self._scratch_needed = max(self._scratch_needed, work.scratch_bytes)
         if len(self._scratch) < self._scratch_needed:
@@ -146,7 +148,10 @@ class HostResources:
         cold = not overwrites and (size > own * threads // 2 or self.spec.shares)
         streams = storing and not overwrites and size * self._communicator.node.size > shared // 2
         if not isinstance(port.memory, Operand):
-            pieces = (Piece(each.box, WORKSPACE, self._offsets[each.arena] + each.offset, each.strides) for each in port.memory)
+            pieces = (
+                Piece(each.box, WORKSPACE, self._offsets[each.arena] + each.offset, each.strides)
+                for each in port.memory
+            )
             return View(port.box, tuple(pieces), port.stored, port.dtype, cold=cold, streams=streams)
         number = bound.numbers[port.memory]
         array, end, cpp = bound.arrays[number], body[-1 if storing else 0] if body else None, None
@@ -157,7 +162,16 @@ class HostResources:
             del body[-1 if storing else 0]
         piece = Piece(port.box, FIRST_OPERAND + number, *port.locate(array.strides))
         known = array.nbytes >= ALIGNMENT_MATTERS_FROM
-        return View(port.box, (piece,), array.dtype, port.dtype, cpp, cold, streams and known, known * host_address(array) % CACHE_LINE)
+        return View(
+            port.box,
+            (piece,),
+            array.dtype,
+            port.dtype,
+            cpp,
+            cold,
+            streams and known,
+            known * host_address(array) % CACHE_LINE,
+        )
 
     def _runners(self, work: jobs.Pass) -> list[Runner]:
         """Jobs that follow each other are one native call, unless MPI must be called in between."""

@@ -93,7 +93,9 @@ class Routine:
         scales = body and isinstance(body[-1], Mapping) and body[-1].nodes == _scale_nodes(sweep.target.computed)
         scale = body.pop() if scales else None
         values = [self._tile.allocate((*self._shape(view), parts_in(view.computed))) for view in sweep.sources]
-        sources = [group for view, value in zip(sweep.sources, values, strict=True) for group in self._groups(view, value)]
+        sources = [
+            group for view, value in zip(sweep.sources, values, strict=True) for group in self._groups(view, value)
+        ]
         loops = []
         for item in body:
             if isinstance(item, Join):
@@ -103,11 +105,16 @@ class Routine:
                 values = [loops[-1].writer.table.reshape(*values[0].shape[:-1], -1)]
             else:
                 values = [self._tile.transform(values[0], 1 + self._axes.index(item.axis), item)]
-                loops += [_Loop(step.body, _slots(step.reads), _slots(step.writes), step.constants) for step in self._tile.steps]
+                loops += [
+                    _Loop(step.body, _slots(step.reads), _slots(step.writes), step.constants)
+                    for step in self._tile.steps
+                ]
                 self._tile.steps.clear()
         targets = self._groups(sweep.target, values[0])
         if not (len(sources) == 1 and loops and self._fuse_load(sources[0], loops, values[0])):
-            loops[:0] = [_Loop(COPY, memory, slots) for group in sources for memory, slots in self._copies(group, False)]
+            loops[:0] = [
+                _Loop(COPY, memory, slots) for group in sources for memory, slots in self._copies(group, False)
+            ]
         stores = loops[-1:]
         if not (len(targets) == 1 and self._fuse_store(targets[0], loops[-1])):
             stores = [_Loop(COPY, slots, memory) for group in targets for memory, slots in self._copies(group, True)]
@@ -126,9 +133,14 @@ class Routine:
         found: dict[tuple[int, int], list[tuple[Integers, Integers]]] = defaultdict(list)
         for piece in view.pieces:
             column, spans = self._columns.of(piece), [slice(None)]
-            offsets = piece.offset + np.arange(self._geometry.width) * (self._lanes * self._geometry.lanes.strides[column])
+            offsets = piece.offset + np.arange(self._geometry.width) * (
+                self._lanes * self._geometry.lanes.strides[column]
+            )
             for axis in self._axes:
-                first, count = piece.box.lower[axis] - view.box.lower[axis], self._geometry.extents.get(axis, piece.box.shape[axis])
+                first, count = (
+                    piece.box.lower[axis] - view.box.lower[axis],
+                    self._geometry.extents.get(axis, piece.box.shape[axis]),
+                )
                 offsets = offsets[..., None] + np.arange(count) * piece.strides[axis]
                 spans.append(slice(first, first + count))
             found[piece.base, column].append((offsets.ravel(), value[tuple(spans)].reshape(offsets.size, -1)))
@@ -136,8 +148,14 @@ class Routine:
 
     def _elementwise(self, mapping: Mapping, values: Sequence[Integers]) -> _Loop:
         shape, parts, lower = values[0].shape[:-1], parts_in(mapping.nodes[-1].dtype), self._sweep.target.box.lower
-        reads, grid = np.concatenate(values, axis=-1).reshape(math.prod(shape), -1), np.indices(shape).reshape(len(shape), -1)
-        steps = {axis: self._geometry.lanes.strides[self._columns.of_index(axis)] for axis in sorted(index_axes(mapping.nodes))}
+        reads, grid = (
+            np.concatenate(values, axis=-1).reshape(math.prod(shape), -1),
+            np.indices(shape).reshape(len(shape), -1),
+        )
+        steps = {
+            axis: self._geometry.lanes.strides[self._columns.of_index(axis)]
+            for axis in sorted(index_axes(mapping.nodes))
+        }
         indices = [
             lower[axis] + grid[0] * self._lanes * step + (grid[1 + self._axes.index(axis)] if axis in self._axes else 0)
             for axis, step in steps.items()
@@ -145,7 +163,9 @@ class Routine:
         in_place = values[0].shape[-1] == parts and values[0].min() >= ZERO_SLOTS
         writes = reads[:, :parts] if in_place else self._tile.allocate((len(reads), parts))
         body = Elementwise(mapping.nodes, tuple(value.shape[-1] for value in values), tuple(steps.items()))
-        return _Loop(body, _slots(reads), _slots(writes), mapping=mapping, indices=np.stack(indices, 1) if steps else None)
+        return _Loop(
+            body, _slots(reads), _slots(writes), mapping=mapping, indices=np.stack(indices, 1) if steps else None
+        )
 
     def _is_direct(self, group: _Group) -> bool:
         return not group.view.cpp and self._geometry.lanes.strides[group.column] == group.view.stored.itemsize
@@ -208,20 +228,34 @@ class Routine:
             return
         size, streamed = view.stored.itemsize, np.zeros(len(offsets), bool)
         most = self._lanes // parts_in(view.stored)
-        if storing and view.streams and self._geometry.lanes.strides[group.column] % CACHE_LINE == 0 and most * size >= 16:
+        if (
+            storing
+            and view.streams
+            and self._geometry.lanes.strides[group.column] % CACHE_LINE == 0
+            and most * size >= 16
+        ):
             streamed = self._in_whole_cache_lines(group, offsets)
         for chosen, streaming in (streamed, True), (~streamed, False):
             if chosen.any():
                 runs = _runs(offsets[chosen], size, most, parts_in(view.stored), whole=streaming)
                 access = Elements(view.stored, view.computed, runs.shape[1], transposed=True, streaming=streaming)
-                yield _End(access, offsets[chosen][runs[:, :1]], group), _slots(slots[chosen][runs].reshape(len(runs), -1))
+                yield (
+                    _End(access, offsets[chosen][runs[:, :1]], group),
+                    _slots(slots[chosen][runs].reshape(len(runs), -1)),
+                )
 
     def _in_whole_cache_lines(self, group: _Group, offsets: Integers) -> NDArray[np.bool]:
         size = group.view.stored.itemsize
-        shifts = [shift for shift in range(0, CACHE_LINE, size) if self._geometry.streams(group.column, int(offsets[0]) - shift)]
+        shifts = [
+            shift
+            for shift in range(0, CACHE_LINE, size)
+            if self._geometry.streams(group.column, int(offsets[0]) - shift)
+        ]
         if not shifts or ((offsets - offsets[0]) % size).any():
             return np.zeros(len(offsets), bool)
-        _, line, counts = np.unique((offsets - offsets[0] + shifts[0]) // CACHE_LINE, return_inverse=True, return_counts=True)
+        _, line, counts = np.unique(
+            (offsets - offsets[0] + shifts[0]) // CACHE_LINE, return_inverse=True, return_counts=True
+        )
         return counts[line] * size == CACHE_LINE
 
     def _add_prefetches(self, loops: Sequence[_Loop], name: str, groups: Sequence[_Group]) -> None:
@@ -238,7 +272,10 @@ class Routine:
                 if len(share):
                     turns = len(loop.reader.table)
                     each = round_up(-(-len(share) // turns), PREFETCH_GROUP)
-                    loop.prefetches[name] = group, share[np.arange(turns * each) * len(share) // (turns * each)].reshape(turns, each)
+                    loop.prefetches[name] = (
+                        group,
+                        share[np.arange(turns * each) * len(share) // (turns * each)].reshape(turns, each),
+                    )
 
     def _record(self, loop: _Loop) -> list[int]:
         in_place = loop.reader.access == loop.writer.access and not (loop.reader.group or loop.writer.group)
@@ -246,8 +283,8 @@ class Routine:
         words = {"next": self.address, "count": len(loop.reader.table)}
         for name, end in ("reader", loop.reader), ("writer", loop.writer):
             if isinstance(end.access, Slots):
-                table = self._slot_offsets(end.table[:, :: 1 + end.access.paired]).astype(np.uint32)
-                words[f"{name}_table"] = self._own(table)
+                offsets = self._slot_offsets(end.table[:, :: 1 + end.access.paired]).astype(np.uint32)
+                words[f"{name}_table"] = self._own(offsets)
             elif end.group:
                 words |= self._place(name, end.group, end.table)
         for name, (group, table) in loop.prefetches.items():
@@ -275,8 +312,12 @@ class Routine:
         partial = full._replace(reader=_masked(reader), writer=writer and _masked(writer))
         streams = isinstance(writer, Elements) and writer.streaming and not writer.transposed
         # Masks cost nothing with AVX-512, so one kernel does.
-        kernels = [partial] if self._processor.has("avx512f") and not streams else [full, partial][: 1 + self._geometry.ragged]
-        return [compiled_kernel(kernel, type(kernel.body), self._processor) for kernel in kernels]
+        kernels = (
+            [partial]
+            if self._processor.has("avx512f") and not streams
+            else [full, partial][: 1 + self._geometry.ragged]
+        )
+        return [compiled_kernel(kernel, type(kernel.body).__name__, self._processor) for kernel in kernels]
 
     def _place(self, name: str, group: _Group, table: Integers) -> dict[str, int]:
         words = {"table": self._own(table), "count": table.shape[1], "base": group.base, **self._locator(group.column)}
@@ -284,7 +325,11 @@ class Routine:
 
     def _locator(self, column: int) -> dict[str, int]:
         lanes, rows = self._geometry.lanes, self._geometry.rows
-        return {"column": 8 * (len(TASK) + column), "lane_stride": lanes.strides[column], "row_stride": rows.strides[column]}
+        return {
+            "column": 8 * (len(TASK) + column),
+            "lane_stride": lanes.strides[column],
+            "row_stride": rows.strides[column],
+        }
 
     def _slot_offsets(self, slots: Integers) -> Integers:
         size = self._processor.vector_bytes
@@ -301,7 +346,11 @@ def _slots(table: Integers) -> _End:
 
 
 def _masked(access: Access) -> Access:
-    return access._replace(masked=True, streaming=False) if isinstance(access, Elements) and not access.transposed else access
+    return (
+        access._replace(masked=True, streaming=False)
+        if isinstance(access, Elements) and not access.transposed
+        else access
+    )
 
 
 def _in_memory_order(loop: _Loop, offsets: Integers) -> None:

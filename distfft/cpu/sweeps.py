@@ -70,7 +70,10 @@ class View(NamedTuple):
         """The part in that box, except that some axes stay whole."""
         lower, upper = box.lower, box.upper
         for axis in whole_axes:
-            lower, upper = with_length(lower, axis, self.box.lower[axis]), with_length(upper, axis, self.box.upper[axis])
+            lower, upper = (
+                with_length(lower, axis, self.box.lower[axis]),
+                with_length(upper, axis, self.box.upper[axis]),
+            )
         return self if (lower, upper) == (self.box.lower, self.box.upper) else self.part(Box(lower, upper))
 
     @property
@@ -206,7 +209,9 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
             vectors = line * math.prod(n for axis, n in enumerate(shape) if axis not in sweep.axes) / along.extent
             cost = per_vector * vectors * round_up(along.extent, lanes) / lanes
             # Lanes along a slow axis leave the faster ones to be walked in many streams.
-            tilings.append(Tiling(cost * (1 + 0.02 * place), taken, along, dimensions[:place] + dimensions[place + 1 :]))
+            tilings.append(
+                Tiling(cost * (1 + 0.02 * place), taken, along, dimensions[:place] + dimensions[place + 1 :])
+            )
     return min(tilings, key=lambda tiling: tiling.cost)
 
 

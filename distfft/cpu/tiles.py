@@ -1,7 +1,7 @@
 """Turns the work on one tile into a list of steps between slots of scratch memory.
 
 A slot holds one vector: the same real number of several neighbouring lines. A value is an array of slot numbers, so
-reordering, truncating, padding with zeros and reversing a transform's direction only change that array, and cost nothing.
+reordering, truncating, padding with zeros and a transform's direction only change that array, and cost nothing.
 """
 
 import math
@@ -144,7 +144,9 @@ class Tile:
         spectrum = self._dft(lines[:, powers])
         # The first point and the others' sum make the zero mode, and the first point is added to every other mode.
         both = np.stack([lines[:, 0], spectrum[:, 0]], axis=2)
-        matrices = np.append(np.tile([[1, 1], [1, kernel[0].real]], (2, 1, 1)), lowering.products(kernel[1:]).matrices, 0)
+        matrices = np.append(
+            np.tile([[1, 1], [1, kernel[0].real]], (2, 1, 1)), lowering.products(kernel[1:]).matrices, 0
+        )
         mixed = self._rotate(np.append(both, spectrum[:, 1:], axis=1), lowering.Rotate(matrices))
         result = np.empty_like(lines)
         result[:, 0] = mixed[:, :2, 0]
@@ -175,7 +177,9 @@ def best_method(length: int, registers: int) -> Method:
         one, other = best_method(size, registers), best_method(length // size, registers)
         twiddles = PRODUCT_COST * (1 - 1 / size) + STEP_COST * (one.name != "butterfly")
         coprime = math.gcd(size, length // size) == 1
-        methods.append(Method(one.cost + other.cost + twiddles * (not coprime), "coprime" if coprime else "twiddled", size))
+        methods.append(
+            Method(one.cost + other.cost + twiddles * (not coprime), "coprime" if coprime else "twiddled", size)
+        )
     if len(factors) == 1 and length > LARGEST_RADIX:
         methods.append(Method(2 * best_method(length - 1, registers).cost + STEP_COST + PRODUCT_COST, "rader"))
     if factors and max(factors) > LARGEST_PRIME_RADIX:

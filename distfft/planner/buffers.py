@@ -1,6 +1,6 @@
 """Where data lies between passes.
 
-The first and last pass have the caller's arrays on one side. Every other pass has a stage buffer: an array in plan memory
+The first and last pass have the caller's arrays on one side. Every other has a stage buffer: an array in plan memory
 for each of its boxes, which workers of the same group read and write directly. Buffers alternate between two arenas,
 and a pass works in its predecessor's buffer when it can reach all of it, so one node needs one array.
 """

@@ -19,7 +19,7 @@ from distfft.geometry.partition import Partition, spread
 from distfft.planner.problem import Operation, Problem, Topology
 from distfft.planner.route import Route, Stage, moving_route
 from distfft.planner.schedule import Schedule
-from distfft.planner.steps import SIDES, Body, Folding, Map, Operand, Pass, Port, SideName, Step
+from distfft.planner.steps import SIDES, Folding, Map, Operand, Pass, Port, SideName, Step
 
 # A shorter line is faster on one worker, and small there.
 LEAST_LENGTH = 2**16

@@ -14,7 +14,7 @@ from distfft.planner.problem import Operation
 SideName = Literal["space", "spectrum"]
 SIDES: tuple[SideName, SideName] = ("space", "spectrum")
 Direction = Literal["forward", "inverse", "filter"]
-# For each axis of a pass, the axis of the array along which it moves, and by how many elements. Empty if they are the same.
+# For each axis of a pass, the axis of the array along which it moves, and by how many elements. Empty if alike.
 Folding = tuple[tuple[int, int], ...]
 
 

@@ -56,13 +56,16 @@ def protect_inputs(call: Call, hazards: Sequence[Hazard]) -> tuple[int, ...]:
 def protect_tables(call: Call) -> None:
     """A table must read as it was at the call, even if the result is about to overwrite it."""
     for number, expression in enumerate(call.expressions):
-        if expression and any([_is_written(table, call) for table in expression.tables]):
-            tables = [_copy(table) if _is_written(table, call) else table for table in expression.tables]
-            call.expressions[number] = replace(expression, tables=tables)
+        for table in expression.tables if expression else ():
+            if expression and _is_written(table, call):
+                tables = [_copy(each) if _is_written(each, call) else each for each in expression.tables]
+                call.expressions[number] = replace(expression, tables=tables)
+                break
 
 
 def _is_written(array: Any, call: Call) -> bool:
-    return any([np.may_share_memory(layout_of(array), layout_of(call.arrays[number])) for number in call.outputs])
+    layout = layout_of(array)
+    return any(np.may_share_memory(layout, layout_of(call.arrays[number])) for number in call.outputs)
 
 
 def _coincide(call: Call, source: int, target: int) -> bool:

@@ -131,7 +131,7 @@ class Resources(Protocol):
         """Builds a pass. The result must keep neither the arrays nor their addresses."""
 
     def bind(self, call: Call) -> Any:
-        """Packs a call's addresses and numbers for the runners. It is the last thing that may fail before data moves."""
+        """Packs a call's addresses and numbers for the runners. Nothing after it may fail before data moves."""
 
     def start(self, step: Start) -> None:
         """Posts a round of messages."""

@@ -1,8 +1,10 @@
 """Point-to-point messages of strided bytes, which MPI reads and writes where they lie."""
 
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from distfft.transport.mpi import mpi, wait
@@ -24,6 +26,10 @@ class Region(NamedTuple):
     def of(cls, peer: int, array: NDArray[Any]) -> "Region":
         return cls(peer, array.ctypes.data, array.shape, array.strides, array.itemsize)
 
+    def as_array(self) -> NDArray[Any]:
+        interface = {"version": 3, "data": (self.address, False), "shape": self.shape, "strides": self.strides}
+        return np.asarray(SimpleNamespace(__array_interface__=interface | {"typestr": f"V{self.itemsize}"}))
+
 
 def start(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> list[Any]:
     """Messages between a pair of ranks match in the order given. The memory must outlive the requests."""
@@ -33,7 +39,14 @@ def start(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> lis
 
 
 def exchange(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> None:
-    wait(start(comm, sends, receives))
+    """Sends and receives host memory, and waits for both."""
+    sends, receives = list(sends), list(receives)
+    # Threads may share a communicator of one rank, and their messages would cross.
+    own = ([region for region in regions if region.peer == comm.rank] for regions in (sends, receives))
+    for source, target in zip(*own, strict=True):
+        target.as_array()[...] = source.as_array()
+    if comm.size > 1:
+        wait(start(comm, *([region for region in regions if region.peer != comm.rank] for regions in (sends, receives))))
 
 
 def post(function: Any, region: Region) -> Any:

@@ -10,11 +10,10 @@ from drawing import DTYPES, assert_close, draw, draw_axes, draw_shape, draw_valu
 
 import distfft
 from distfft.api import planning, tuning
-from distfft.cpu import threads
+from distfft.cpu import jobs, resources
 from distfft.runtime.specification import Choices
 from distfft.testing import op_callback, random_bricks
-from distfft.transport import cores
-from distfft.transport import progress as pacing
+from distfft.transport import cores, progress
 
 pytestmark = pytest.mark.mpi
 on_cpu = pytest.mark.backends("cpu")
@@ -49,8 +48,9 @@ def test_any_choices(seed, comm, engine, monkeypatch):
     rng = np.random.default_rng(seed)
     choices = Choices(**{name: draw(rng, values) for name, values in tuning.OPTIONS.items()})
     monkeypatch.setattr(planning, "Choices", lambda: choices)
-    monkeypatch.setattr(pacing, "SLICE_BYTES", draw(rng, [100, 3000]))
-    monkeypatch.setattr(threads, "LEAST_SHARE_BYTES", 64)
+    monkeypatch.setattr(progress, "SLICE_BYTES", draw(rng, [100, 3000]))
+    monkeypatch.setattr(jobs, "LEAST_THREAD_BYTES", 64)
+    monkeypatch.setattr(resources, "POLL_BYTES", 500)
     monkeypatch.setattr(cores, "numa_domain", lambda cpus: comm.rank // 2 - 1)
     fft, whole, axes = draw_plan(rng, comm, threads=draw(rng, [1, 2, 3]))
     with fft:

@@ -82,7 +82,7 @@ def test_explain_names_the_engine_and_transport(comm, nodes, engine):
     assert nodes == int(os.environ.get("EXPECTED_NODES", nodes))
     with distfft.plan((16, 16, 16), complex) as fft:
         text = fft.explain()
-    assert f"engine: {engine}" in text.lower()
+    assert f"engine: {'generated' if engine == 'auto' else engine}" in text.lower()
     assert ("shared memory" in text) == (nodes < comm.size)
     assert ("MPI" in text) == (nodes > 1)
     assert all(topic in text for topic in ("stages", "bytes exchanged", "workspace per rank", "fused"))

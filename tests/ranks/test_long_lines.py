@@ -6,7 +6,7 @@ from drawing import DTYPES, draw, draw_values, numpy_forward
 from holding import assert_holds, check_both_ways, parts
 
 import distfft
-from distfft.planner import four_step as long_lines
+from distfft.planner import four_step
 from distfft.testing import op_callback, random_bricks
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.backends("cpu", "cuda", "rocm")]
@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.backends("cpu", "cuda", "
 
 @pytest.fixture(autouse=True)
 def _short_lines_too(monkeypatch):
-    monkeypatch.setattr(long_lines, "LEAST_LENGTH", 16)
+    monkeypatch.setattr(four_step, "LEAST_LENGTH", 16)
 
 
 def ramp(value, at, data):

@@ -7,7 +7,7 @@ from holding import as_list, assert_holds
 
 import distfft
 from distfft import DistFFTError, Grid, Override
-from distfft.cpu import executor as on_host
+from distfft.cpu import resources
 from distfft.testing import random_bricks
 
 pytestmark = pytest.mark.mpi
@@ -91,8 +91,7 @@ def test_a_pack_that_lacks_a_buffer(fft):
 
 
 def test_the_callers_workspace(comm, backend, monkeypatch):
-    monkeypatch.setattr(on_host, "workspace_memory", None)
-    monkeypatch.setattr("distfft.cpu.backend.workspace_memory", lambda size: np.empty(size // (size == 0), np.uint8))
+    monkeypatch.setattr(resources, "workspace_memory", lambda size: np.empty(size // (size == 0), np.uint8))
     with distfft.plan(WHOLE.shape, float, space=Grid(1, 1, -1), workspace="caller") as fft:
         size, x, y = fft.workspace_bytes, fft.space.scatter(WHOLE), fft.spectrum.empty()
         assert comm.size == 1 or "the workspace is the caller's" in fft.explain()

@@ -8,9 +8,8 @@ from drawing import DTYPES, draw, draw_axes, draw_boxes, draw_shape, draw_values
 from holding import Mirror, as_list, assert_holds
 
 import distfft
-from distfft.cpu import backend, tiles
-from distfft.gpu import sweeps
-from distfft.gpu import transports as carriers
+from distfft.cpu import backend, jobs, long_lines, resources
+from distfft.gpu import sweeps, transports
 from distfft.runtime.executor import Executor
 
 pytestmark = pytest.mark.mpi
@@ -54,9 +53,10 @@ def ramped(whole, side, is_spectrum, axes, real):
 
 
 def spoil_workspace(fft):
+    held = getattr(fft._executor, "resources", None)
     if fft.backend == "cpu":
-        fft._executor.memory[:] = 0xFF
-    for block in arenas.blocks.values() if (arenas := getattr(fft._executor, "arenas", None)) else ():
+        held.memory[:] = 0xFF
+    for block in arenas.blocks.values() if (arenas := getattr(held, "arenas", None)) else ():
         spoiled = np.full(block.size, 0xFF, np.uint8)
         block.device.copy(block.address, spoiled.ctypes.data, block.size, "to device")
         block.device.finish()
@@ -67,12 +67,10 @@ def jitter(monkeypatch, comm):
     """Ranks pause at random between steps, so that one that runs ahead would be caught."""
     rng, run = np.random.default_rng(comm.rank), Executor.run
 
-    def late(action):
-        return lambda: (time.sleep(0.002 * (rng.random() < 0.2)), action())
+    def late(runner):
+        return lambda arguments: (time.sleep(0.002 * (rng.random() < 0.2)), runner(arguments))
 
-    monkeypatch.setattr(
-        Executor, "run", lambda self, actions: run(self, [(phase, late(act)) for phase, act in actions])
-    )
+    monkeypatch.setattr(Executor, "run", lambda self, phases, program, *rest: run(self, phases, map(late, program), *rest))
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -81,13 +79,16 @@ def test_random_transforms(comm, devices, engine, jitter, monkeypatch, seed):
     own_rng = np.random.default_rng([seed, comm.rank])
     if rng.random() < 0.6:
         # Small arrays then take the paths of large ones: streaming, many tiles and blocks, and split passes.
-        monkeypatch.setattr(backend, "COLD_BYTES", 0)
+        monkeypatch.setattr(resources, "_cache_sizes", lambda: (0, 0))
+        monkeypatch.setattr(resources, "ALIGNMENT_MATTERS_FROM", 0)
+        monkeypatch.setattr(backend, "ALIGNMENT_MATTERS_FROM", 0)
         monkeypatch.setattr(backend.CpuBackend, "cache_bytes", draw(rng, [1, 5000, 2**22]))
-        monkeypatch.setattr(tiles, "LEAST_TILE_BYTES", draw(rng, [64, 512, 4096]))
-        monkeypatch.setattr(tiles, "MOST_TILE_BYTES", draw(rng, [256, 2**19]))
-        monkeypatch.setattr(tiles, "LEAST_BLOCK_BYTES", 1)
+        monkeypatch.setattr(long_lines, "MOST_TILE_POINTS", draw(rng, [24, 4096]))
+        monkeypatch.setattr(jobs, "MOST_ITEM_BYTES", draw(rng, [256, 2**18]))
+        monkeypatch.setattr(jobs, "LEAST_BLOCK_BYTES", 1)
+        monkeypatch.setattr(jobs, "LIBRARY_BLOCK_BYTES", 1000)
         monkeypatch.setattr(sweeps, "LEAST_CHUNK_BYTES", 4000)
-        monkeypatch.setattr(carriers, "STAGING_CHUNK_BYTES", 4096)
+        monkeypatch.setattr(transports, "STAGING_CHUNK_BYTES", 4096)
     shape, dtype = draw_shape(rng, 60_000), draw(rng, DTYPES)
     axes, norm = draw_axes(rng, len(shape)), draw(rng, ["backward", "ortho", "forward", "none"])
     spectrum_shape = numpy_forward(np.zeros(shape, dtype), axes).shape

@@ -111,8 +111,8 @@ class Machine:
             )
 
     def transform(self, rank, step, inputs, outputs):
-        data = np.empty(step.source.box.shape, np.promote_types(step.source.dtype, np.float64))
-        for inside, part in self.parts(rank, step.source, inputs):
+        data = np.empty(step.inputs[0].box.shape, np.promote_types(step.inputs[0].dtype, np.float64))
+        for inside, part in self.parts(rank, step.inputs[0], inputs):
             data[inside] = part
         for operation in step.operations:
             assert data.shape[operation.axis] == operation.length_in
@@ -120,7 +120,7 @@ class Machine:
             data = along_axis(
                 data, operation.axis, operation.kind, operation.length, operation.modes, operation.inverse, norm
             )
-        for inside, part in self.parts(rank, step.target, outputs):
+        for inside, part in self.parts(rank, step.outputs[0], outputs):
             part[...] = data[inside]
 
 

@@ -1,0 +1,100 @@
+"""The generated CPU pass against SciPy: every way to transform a line, at each width of vector."""
+
+import numpy as np
+import pytest
+from drawing import DTYPES, assert_close, draw, draw_values, spectral
+
+from distfft.cpu import driver, jit, jobs, long_lines, records
+from distfft.cpu.sweeps import Piece, View
+from distfft.geometry.box import Box
+from distfft.planner.problem import KINDS, Problem
+from distfft.runtime.memory import workspace_memory
+
+# Each radix, twiddled and coprime factors, Rader's method alone, nested and as a factor, and Bluestein's.
+LENGTHS = [*range(1, 33), 37, 47, 49, 64, 83, 100, 111, 120, 167, 243, 256, 359, 719, 1369]
+GUARD = 777
+
+
+@pytest.fixture(params=[64, 32, 16])
+def processor(request):
+    """This one, held to narrower vectors."""
+    host = jit.processor()
+    if request.param > host.vector_bytes:
+        pytest.skip("this processor's vectors are narrower")
+    return host.limited_to(request.param)
+
+
+def view_of(array, number, **options):
+    box = Box.whole(array.shape)
+    piece = Piece(box, records.FIRST_OPERAND + number, 0, array.strides)
+    return View(box, (piece,), array.dtype, array.dtype, misalignment=array.ctypes.data % 64, **options)
+
+
+def run_pass(x, y, operations, processor, threads=1, **options):
+    work = jobs.Pass(view_of(x, 0), operations, view_of(y, 1, **options), processor, threads, by_library=False)
+    scratch = workspace_memory(work.scratch_bytes + 64)
+    scratch[:] = 0xFF
+    arguments = np.array([0, 0, scratch.ctypes.data, x.ctypes.data, y.ctypes.data]).tobytes()
+    for job in work.actions:
+        driver.runner(work.record(job, 0, len(job.starts) - 1), work.threads, work)((arguments, None))
+    assert (scratch[work.scratch_bytes :] == 0xFF).all()
+
+
+def check(shape, dtype, axes, processor, kinds=None, modes=None, norm="none", order="C", **options):
+    kinds, modes = kinds or ("fft",) * len(axes), modes or tuple(shape[axis] for axis in axes)
+    problem, rng = Problem(shape, dtype, axes, norm, kinds=kinds, modes=modes), np.random.default_rng(shape)
+    sides = (shape, dtype), (problem.spectrum_shape, problem.spectrum_dtype)
+    for inverse in False, True:
+        operations = [each.reversed() for each in problem.operations[::-1]] if inverse else problem.operations
+        x, (extents, result) = draw_values(rng, *sides[inverse]), sides[not inverse]
+        memory = np.full(np.add(extents, 2), GUARD, result, order=order)
+        y, before = memory[(slice(1, -1),) * len(shape)], x.copy()
+        run_pass(x, y, operations, processor, **options)
+        assert_close(y * problem.norm_factor(inverse), spectral(x, shape, dtype, axes, norm, kinds, modes, inverse))
+        np.testing.assert_array_equal(x, before)
+        y[...] = GUARD
+        assert (memory == GUARD).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_method(dtype, processor):
+    widest = processor.vector_bytes == jit.processor().vector_bytes
+    for length in LENGTHS if widest else LENGTHS[DTYPES.index(dtype) :: 8]:
+        check((19, length) if length % 3 else (length, 19), dtype, (1,) if length % 3 else (0,), processor)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("norm", ["none", "ortho"])
+def test_cosines_and_sines(kind, norm):
+    for length in 1 + (kind == "dct1"), 2, 3, 4, 5, 12, 38:
+        check((length, 9), np.dtype("dD"[length % 3 == 0]), (0,), jit.processor(), (kind,), norm=norm)
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_long_lines(seed, monkeypatch):
+    monkeypatch.setattr(long_lines, "MOST_TILE_POINTS", 16)
+    rng = np.random.default_rng(seed)
+    length, kind = draw(rng, [256, 360, 211, 2 * 211, 375, 1024]), KINDS[seed % 9] if seed % 2 else "fft"
+    shape, axis = draw(rng, [((length,), 0), ((3, length), 1), ((length, 17), 0)])
+    modes = (draw(rng, [length, length, length // 2, length - 1]),)
+    check(shape, draw(rng, DTYPES), (axis,), jit.processor(), (kind,), modes, threads=draw(rng, [1, 3]))
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((70, 6, 4), (1, 2)), ((30, 62, 3), (0, 1)), ((6, 62, 126), (1, 2)), ((5, 4, 6, 7), (0, 1, 2, 3)), ((200, 190), ())],
+    ids=str,
+)
+def test_arrangements_with_threads_and_streaming_stores(shape, axes, order, processor):
+    dtype = DTYPES[(len(shape) + processor.vector_bytes // 16) % 4]
+    check(shape, dtype, axes, processor, order=order, threads=3, cold=True, streams=True)
+
+
+def test_lines_do_not_spoil_each_other():
+    x = np.ones((20, 30))
+    x[3], x[4] = np.nan, 1e300
+    y = np.empty((20, 16), complex)
+    run_pass(x, y, Problem(x.shape, x.dtype, (1,), "none").operations, jit.processor())
+    assert_close(y[5:], np.fft.rfft(x[5:]))
+    assert_close(y[:3], np.fft.rfft(x[:3]))
