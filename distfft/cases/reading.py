@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -229,8 +230,17 @@ def _file(entry: Entry) -> ArrayName:
     name = entry.text()
     try:
         return ArrayName.parse(name, Path(entry.file).parent)
-    except DistFFTError as error:
+    except (DistFFTError, OSError, RuntimeError) as error:
         raise entry.error(str(error)) from None
+
+
+def _path(entry: Entry, name: str) -> Path:
+    """A file that a case names, relative to the case."""
+    try:
+        (path := Path(entry.file).parent / Path(name).expanduser()).resolve()
+    except (ValueError, RuntimeError) as error:
+        raise entry.error(f"{name!r} is not a usable path: {error}") from None
+    return path
 
 
 def _axes(entry: Entry, ndim: int) -> tuple[int, ...]:
@@ -297,7 +307,7 @@ def _callback(entry: Entry) -> CaseCallback:
     if not file or not function.isidentifier():
         raise python.error(f'expected "file.py:function", but found {python.text()!r}')
     data = {name: value.datum() for name, value in keys["data"].mapping().items()} if "data" in keys else {}
-    return PythonCallback(python.where, Path(entry.file).parent / Path(file).expanduser(), function, data)
+    return PythonCallback(python.where, _path(python, file), function, data)
 
 
 class _Source:
@@ -306,7 +316,7 @@ class _Source:
     def __init__(self, entry: Entry) -> None:
         self._entry, self._room = entry, LARGEST_SOURCE
         self.files: list[Path] = []
-        self.text = self._expanded(Path(entry.file).parent / Path(entry.text()).expanduser(), "callback", ())
+        self.text = self._expanded(_path(entry, entry.text()), "callback", ())
 
     def _expanded(self, file: Path, title: str, including: tuple[Path, ...]) -> str:
         source, real, once = self._read(file), file.resolve(), False
@@ -315,7 +325,7 @@ class _Source:
         def expand(found: re.Match[str]) -> str:
             nonlocal once
             once |= bool(found["once"])
-            if not found["header"] or not (header := file.parent / found["header"]).is_file():
+            if not found["header"] or not os.path.isfile(header := file.parent / found["header"]):  # noqa: PTH113 (never raises)
                 return "" if found["once"] else found[0]
             if header.resolve() in (*including, real):  # its guard would skip it
                 return ""

@@ -117,7 +117,11 @@ def save_results(options: Namespace, results: Sequence[Result]) -> bool:
 def save(file: Path, text: str) -> bool:
     """Writes one report, or says why not. A file gets all of it or stays as it was."""
     try:
-        file.write_text(text) if is_stream(file) else write_text(file, text)
+        if is_stream(file):
+            with file.open("a") as stream:
+                stream.write(text)
+        else:
+            write_text(file, text)
     except OSError as error:
         print(f"distfft: cannot write {file}: {error.strerror}", file=sys.stderr)
         return False

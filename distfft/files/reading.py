@@ -4,7 +4,8 @@ import math
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, Any
+from io import BufferedReader
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from distfft.files.names import ArrayName
 
 Slices = tuple[slice, ...]
 PORTION = 2**18  # elements
+# Shorter runs of bytes are quicker to copy from a mapping than to read one by one.
+SHORTEST_READ = 2**15
 # The fields of a complex number, as various programs name them.
 COMPLEX_PAIRS = (("r", "i"), ("re", "im"), ("real", "imag"), ("real", "imaginary"))
 # What netCDF leaves in unwritten elements of a variable that has no _FillValue.
@@ -44,6 +47,17 @@ def portions(slices: Slices, most: float, grain: tuple[int, ...] | None = None) 
 def within(part: Slices, brick: Slices) -> Slices:
     """Where a part of the whole array lies in a brick's own array."""
     return tuple(slice(own.start - box.start, own.stop - box.start) for own, box in zip(part, brick, strict=True))
+
+
+def runs(shape: tuple[int, ...], box: Slices, values: NDArray[Any]) -> Iterator[tuple[int, memoryview]]:
+    """Each run of a box's elements that lie together in a C-ordered file: its offset, and its bytes in `values`."""
+    last_cut = max((axis for axis, length in enumerate(shape) if values.shape[axis] < length), default=0)
+    starts = np.zeros(1, np.int64)
+    for axis, part in enumerate(box[: last_cut + 1]):
+        indices = np.arange(part.start, part.stop if axis < last_cut else part.start + 1)
+        starts = np.add.outer(starts, indices * math.prod(shape[axis + 1 :]) * values.itemsize).ravel()
+    content, run = values.reshape(-1).view(np.uint8).data, values.nbytes // len(starts)
+    return zip(starts.tolist(), (content[at : at + run] for at in range(0, values.nbytes, run)), strict=True)
 
 
 def is_complex(dtype: np.dtype[Any]) -> bool:
@@ -84,9 +98,9 @@ def _planes(values: NDArray[Any]) -> list[NDArray[Any]]:
 
 
 class NpyArray:
-    """A `.npy` file that is mapped anew for each part, so that its pages do not add to this process's memory."""
+    """A `.npy` file with h5py's ways to read. Each part is mapped anew, so its pages do not pile up in memory."""
 
-    def __init__(self, stream: IO[bytes], name: ArrayName) -> None:
+    def __init__(self, stream: BufferedReader, name: ArrayName) -> None:
         mapped = np.lib.format.open_memmap(name.path, "r")
         self._stream, self._offset, self.shape, self.dtype = stream, mapped.offset, mapped.shape, mapped.dtype
         self.in_fortran_order = not mapped.flags.c_contiguous
@@ -95,6 +109,21 @@ class NpyArray:
         order: Any = "F" if self.in_fortran_order else "C"
         return np.asarray(np.memmap(self._stream, self.dtype, "r", self._offset, self.shape, order)[key])
 
+    def read_direct(self, array: NDArray[Any], key: tuple[Any, ...]) -> None:
+        """Reads a part straight into a C-ordered array of the file's type, as h5py's datasets do."""
+        box = tuple(part if isinstance(part, slice) else slice(part, part + 1) for part in key)
+        boxed = array.reshape([part.stop - part.start for part in box])
+        for part in portions(box, PORTION):
+            target = boxed[within(part, box)]
+            last_cut = max(axis for axis, n in enumerate(self.shape) if not axis or target.shape[axis] < n)
+            if target[(0,) * last_cut].nbytes < SHORTEST_READ:
+                target[...] = self[part]
+                continue
+            for start, content in runs(self.shape, part, target):
+                self._stream.seek(self._offset + start)
+                if self._stream.readinto(content) != len(content):
+                    raise OSError("the file has been cut short")
+
 
 class StoredArray:
     """An open array, or one entry of its leading axis."""
@@ -102,6 +131,7 @@ class StoredArray:
     def __init__(self, name: ArrayName, source: Any, index: Any) -> None:
         self._name, self._source = name, source
         self.shape: tuple[int, ...] = tuple(source.shape or ())
+        self._in_fortran_order = getattr(source, "in_fortran_order", False)
         self._leading: tuple[int, ...] = ()
         if index is not None:
             if not (hasattr(index, "__index__") and self.shape and -self.shape[0] <= index < self.shape[0]):
@@ -122,7 +152,8 @@ class StoredArray:
     def read_into(self, array: Any, brick: Slices) -> None:
         """Fills a host or device array with the part `brick` of the whole."""
         plain = self._source.dtype == array.dtype and not self._conventions
-        if plain and self._name.is_hdf5 and isinstance(array, np.ndarray) and array.flags.c_contiguous and array.size:
+        dense = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.size
+        if plain and dense and not self._in_fortran_order:
             self._source.read_direct(array, (*self._leading, *brick))
             return
         for part in self._portions(brick):
@@ -133,7 +164,7 @@ class StoredArray:
 
     def _portions(self, brick: Slices) -> Iterator[Slices]:
         """In the file's order, and without cutting a chunk, which would be decompressed once for each piece."""
-        if getattr(self._source, "in_fortran_order", False):
+        if self._in_fortran_order:
             return (part[::-1] for part in portions(brick[::-1], PORTION))
         chunks = getattr(self._source, "chunks", None)
         return portions(brick, PORTION, chunks and chunks[len(self._leading) :])

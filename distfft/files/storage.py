@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import threading
 import time
 import zlib
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 POLL_SECONDS = 0.005
+# A lock's holder touches it ten times as often.
+DEAD_SECONDS = 20.0
 
 
 def try_lock(stream: IO[bytes], kind: int) -> bool | None:
@@ -25,22 +28,51 @@ def try_lock(stream: IO[bytes], kind: int) -> bool | None:
 
 @contextmanager
 def only_writer(file: Path) -> Iterator[None]:
-    """Waits until no other job is writing `file`, and clears away the drafts of one that was killed."""
-    lock = _beside(file, "lock")
-    while True:
-        used_before = lock.exists()
-        with lock.open("ab") as stream:
-            while (locked := try_lock(stream, fcntl.LOCK_EX)) is False:
+    """Waits until no other job is writing `file`, and keeps others waiting during the block.
+
+    The lock is a file's existence, since `flock` may be absent or hold only within a host.
+    """
+    lock, stream = _beside(file, "lock"), None
+    while stream is None:
+        try:
+            stream = lock.open("xb", buffering=0)
+        except FileExistsError:
+            with suppress(FileNotFoundError):
+                _wait_for_holder(lock, file)
+    released = threading.Event()
+
+    def show_life() -> None:
+        while not released.wait(DEAD_SECONDS / 10):
+            with suppress(OSError, ValueError):
+                os.utime(stream.fileno())
+
+    with stream:
+        try:
+            while try_lock(stream, fcntl.LOCK_EX) is False:  # a waiting job is looking at it
                 time.sleep(POLL_SECONDS)
-            if not _is_at(stream, lock):  # its last holder has removed it
-                continue
-            try:
-                for draft in file.parent.glob(_beside(file, "*.draft").name) if locked and used_before else ():
-                    draft.unlink(missing_ok=True)
-                yield
-            finally:
-                lock.unlink(missing_ok=True)
-            return
+            stream.write(os.uname().nodename.encode())
+            threading.Thread(target=show_life, daemon=True).start()
+            yield
+        finally:
+            released.set()
+            if _is_at(stream, lock):
+                lock.unlink()
+
+
+def _wait_for_holder(lock: Path, file: Path) -> None:
+    """Ends when the lock is gone. If its holder was killed, this removes it, with that job's drafts."""
+    last_sign, since = None, 0.0
+    while True:
+        with lock.open("rb") as stream:
+            if (sign := os.fstat(stream.fileno()).st_mtime_ns) != last_sign:
+                last_sign, since = sign, time.monotonic()
+            on_this_host, free = stream.read() == os.uname().nodename.encode(), try_lock(stream, fcntl.LOCK_EX)
+            dead = (on_this_host and free) or (free is not False and time.monotonic() - since > DEAD_SECONDS)
+            if dead and _is_at(stream, lock):
+                for leftover in *file.parent.glob(_beside(file, "*.draft").name), lock:
+                    leftover.unlink(missing_ok=True)
+                return
+        time.sleep(POLL_SECONDS)
 
 
 def is_being_written(file: Path) -> bool:
@@ -81,8 +113,10 @@ class Draft:
 
 
 def is_stream(file: Path) -> bool:
-    """Whether it is a pipe or a device, which is written to rather than replaced."""
-    return file.exists() and not file.is_file()
+    """Whether it is a pipe, a device or this process's redirected output, which is added to rather than replaced."""
+    if file.is_file():
+        return any(os.path.samestat(file.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
+    return file.exists()
 
 
 def write_text(file: Path, text: str) -> None:

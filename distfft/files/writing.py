@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import distfft
 from distfft import DeviceArray, DistFFTError, Planar, Side
 from distfft.files.names import DEFAULT_DATASET, ArrayName
-from distfft.files.reading import PORTION, Slices, convert, converts, portions, within
+from distfft.files.reading import PORTION, Slices, convert, converts, portions, runs, within
 from distfft.files.storage import Draft, only_writer, write_at
 
 _PRIME = 2**127 - 1
@@ -32,7 +32,7 @@ def check_side(side: Any) -> None:
 
 
 class PendingWrite:
-    """Arrays that are on the disk, but no part of their file until `publish`. Collective, except for leaving it."""
+    """Arrays that are on the disk, but no part of their file until `publish`. Collective throughout."""
 
     def __init__(self, side: Side, local: Any, file: Any, comm: Any, attrs: Any = None, dtype: Any = None) -> None:
         self._comm, self._cleanup = distfft.world() if comm is None else comm, ExitStack()
@@ -148,7 +148,8 @@ class PendingWrite:
                 for brick, array in zip(self._side.bricks, arrays, strict=True):
                     for part in portions(brick.slices, PORTION):
                         values = convert(np.asarray(array[within(part, brick.slices)]), self._dtype)
-                        _write_box(stream.fileno(), offset, tuple(self._side.shape), part, values)
+                        for start, content in runs(tuple(self._side.shape), part, values):
+                            write_at(stream.fileno(), content, offset + start)
             os.fsync(stream.fileno())
 
 
@@ -216,15 +217,3 @@ def _box_hash(slices: Sequence[slice]) -> int:
     bases = (pow(3, 1000 + 97 * axis, _PRIME) + axis for axis in range(len(slices)))
     sums = (pow(x, part.stop, _PRIME) - pow(x, part.start, _PRIME) for x, part in zip(bases, slices, strict=True))
     return math.prod(sums) % _PRIME
-
-
-def _write_box(descriptor: int, offset: int, shape: tuple[int, ...], box: Slices, values: NDArray[Any]) -> None:
-    """Writes a box of a C-ordered array, one call for each run of elements that lie together in the file."""
-    last_cut = max((axis for axis, length in enumerate(shape) if values.shape[axis] < length), default=0)
-    starts = np.array([offset])
-    for axis, part in enumerate(box[: last_cut + 1]):
-        indices = np.arange(part.start, part.stop if axis < last_cut else part.start + 1)
-        starts = np.add.outer(starts, indices * math.prod(shape[axis + 1 :]) * values.itemsize).ravel()
-    content, run = values.reshape(-1).view(np.uint8).data, values.nbytes // len(starts)
-    for start, at in zip(starts.tolist(), range(0, values.nbytes, run), strict=True):
-        write_at(descriptor, content[at : at + run], start)

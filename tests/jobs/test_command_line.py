@@ -81,6 +81,12 @@ def test_cases_that_share_an_output_are_refused_before_any_runs(tmp_path):
     assert "1 passed" in succeed([*DISTFFT, "run", tmp_path, "-k", "ortho"])
 
 
+def test_a_report_to_redirected_output_keeps_the_log(tmp_path):
+    (tmp_path / "log").write_text("earlier\n")
+    run(["sh", "-c", '"$@" >> log', "sh", *DISTFFT, "run", "--token", "bad", "--json", "/dev/stdout"], cwd=tmp_path)
+    assert re.fullmatch(r'earlier\n.*1 error\n.*"status": "error".*', (tmp_path / "log").read_text(), re.S)
+
+
 def test_junit_and_a_filter(folder):
     (folder / "odd.yaml").write_text('shape: [4]\nname: "o <&\\0\\ud800>"')
     status, _ = run([*DISTFFT, "run", ".", "-k", "*o*", "--junit", "report.xml"], cwd=folder)

@@ -75,6 +75,8 @@ def test_a_case_as_people_type_it(read, typed):
         ("shape: [4]\nmodes: [5]", ":2: modes: axis 0 has 4 points"),
         ("shape: [4]\ntolerance: 0", ":2: tolerance: expected a positive"),
         ("shape: [4]\ntransform: real_forward\nkinds: dct2\noutput: {planar: true}", "only complex data"),
+        ("shape: [4]\ninput: {load: {python: '~nobody here/f.py:g'}}", "not a usable path"),
+        pytest.param(f"shape: [4]\ninput: {{file: {'x' * 300}}}", ":2: input.file: ", id="long name"),
         ("shape: [4]\nprecision: quad", "precision: expected"),
         ("shape: [4]\ninput: {file: a.csv}", ":2: input.file: expected a name like a.npy"),
         ("shape: [4]\ninput:\n\tgrid: [1]", "line 3 has a tab"),

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import h5py
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 from distfft import DistFFTError
+from distfft.files import storage
 from distfft.files.hdf5_update import Addition, Update
 
 LENGTH = 512
@@ -132,6 +135,31 @@ def test_other_links_and_other_programs_keep_their_values(tmp_path):
     add(path, [], ["last", "later"], 4)
     changed = {name: value for name, value in state(path).items() if value or name == "alias"}
     assert changed == {"alias": 0, "old0": 1, "old1": 1, "new": 2, "theirs": 3, "last": 4, "later": 4}
+
+
+@pytest.mark.parametrize("has_flock", [True, False])
+def test_writers_take_turns_and_clear_up_after_a_killed_one(tmp_path, monkeypatch, has_flock):
+    path, order = tmp_path / "run.h5", []
+    if not has_flock:
+        monkeypatch.setattr(storage, "try_lock", lambda stream, kind: None)
+    with storage.only_writer(path):
+        (lock,) = tmp_path.iterdir()
+    lock.write_text("another host")
+    storage.Draft(path).stream.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "DEAD_SECONDS", 0.01)
+        with storage.only_writer(path):
+            assert list(tmp_path.iterdir()) == [lock]
+
+    def write(number):
+        with storage.only_writer(path):
+            order.append(number)
+            time.sleep(0.01)
+            order.append(number)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(write, range(12)))
+    assert (len(order), order[::2], list(tmp_path.iterdir())) == (24, order[1::2], [])
 
 
 def test_a_file_that_is_not_hdf5_is_kept(tmp_path):

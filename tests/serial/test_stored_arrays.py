@@ -145,12 +145,18 @@ def test_external_storage_and_links_name_what_they_lack(tmp_path):
             read(tmp_path / f"a.h5:{name}")
 
 
-def test_portions_and_indices(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("dtype", "shortest"), [("f4", 1), ("f8", 1), ("f8", 100)])
+def test_portions_and_indices(tmp_path, monkeypatch, dtype, shortest):
     monkeypatch.setattr(reading, "PORTION", 5)
     np.save(tmp_path / "a.npy", np.asfortranarray(VALUES))
-    for name in tmp_path / "a.npy", save(tmp_path / "a.h5", VALUES, chunks=(3, 2)):
-        assert (read(name, "f4") == VALUES).all()
-        assert (read(name, "f4", index=np.int64(-1)) == VALUES[3]).all()
+    monkeypatch.setattr(reading, "SHORTEST_READ", shortest)
+    np.save(tmp_path / "c.npy", VALUES)
+    for name in tmp_path / "a.npy", tmp_path / "c.npy", save(tmp_path / "a.h5", VALUES, chunks=(3, 2)):
+        assert (read(name, dtype) == VALUES).all()
+        assert (read(name, dtype, index=np.int64(-1)) == VALUES[3]).all()
+        with reading.open_array(ArrayName.parse(name)) as stored:
+            stored.read_into(part := np.empty((3, 2), dtype), np.s_[1:4, 3:5])
+        assert (part == VALUES[1:4, 3:5]).all()
         for index in 4, -5, 1.0:
             with pytest.raises(DistFFTError, match="no index"):
                 read(name, index=index)
