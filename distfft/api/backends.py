@@ -86,8 +86,7 @@ def link(
     if borrows:
         why_unshared = "the workspace is the caller's"
     links = backend.links(transport, node_of, ranks, why_unshared)
-    if links.why_unshared:
-        return Topology.unshared(len(ranks), further), links
     domains = np.array([own.numa_domain + 1 if sharing == "domain" else 0 for own in ranks])
     group = np.unique(node_of * (domains.max() + 1) + domains, return_inverse=True)[1]
-    return Topology(np.concatenate([group, group[list(further)]]), further), links
+    topology = Topology(np.concatenate([group, group[list(further)]]), further, keeps_rows=not backend.dense)
+    return topology.unshared() if links.why_unshared else topology, links

@@ -18,7 +18,7 @@ _VENDOR_HEADER = re.compile(
 
 
 def declaration(code: CppCode) -> str:
-    """Of `::distfft_load` or `::distfft_store`, which take and give the computed type."""
+    """Declares `::distfft_load` or `::distfft_store`, which take and give the computed type."""
     value, common = (
         computed_as(code.element).name,
         "int64 distfft_buffer, int64 distfft_offset, int64 distfft_data, int64 distfft_function",
@@ -29,6 +29,7 @@ def declaration(code: CppCode) -> str:
 
 
 def definition(code: CppCode) -> str:
+    """Defines that function, with the user's source before it."""
     space, value = f"distfft_predefined::{code.direction}_types", computed_as(code.element).name
     element, loads = f"{space}::Tdata", code.direction == "load"
     if code.source is None:
@@ -52,7 +53,7 @@ def definition(code: CppCode) -> str:
 
 
 def finder(symbol: str) -> str:
-    """It stands inside the user's namespace, where the symbol's template arguments mean something."""
+    """Defines a function that returns the user's. It stands in the user's namespace, where templates can be named."""
     return f"INLINE auto distfft_named() {{ return distfft_calls::Resolve<Tdata>::of(user::{symbol}); }}"
 
 
@@ -61,7 +62,7 @@ def function_in(name: str) -> str:
 
 
 def with_types(source: str, element: DType) -> str:
-    """Source whose `Tdata` no longer follows the side on which it is used."""
+    """Returns source whose `Tdata` no longer follows the side on which it is used."""
     return f'{_typedefs(element)}\n#line 1 "callback"\n' + source.removeprefix("\ufeff")
 
 
@@ -81,6 +82,18 @@ def users_namespace(name: str, source: str, element: DType, tail: str) -> str:
     )
 
 
+def device_source(*parts: str) -> str:
+    """Returns the parts after all that a callback finds predefined."""
+    return "\n".join([header("codegen/numerics"), header("codegen/prelude"), *parts])
+
+
+def reads_files(text: str) -> bool:
+    """Whether compiling this source, or with these options, may depend on a file."""
+    joined = text.replace("\\\r\n", "").replace("\\\n", "")
+    return any(word in joined for word in ("include", "import", "embed", "imacros"))
+
+
 @cache
 def header(path: str) -> str:
+    """Returns the text of one of the package's C++ headers."""
     return files("distfft").joinpath(f"{path}.hpp").read_text()

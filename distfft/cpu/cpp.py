@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from distfft.callbacks.expression import CppCode
 from distfft.codegen.cache import compiled
-from distfft.codegen.cpp import declaration, definition, header
+from distfft.codegen.cpp import declaration, definition, header, reads_files
 from distfft.cpu import records
 from distfft.cpu.jit import MachineCode, processor
 from distfft.errors import CallbackError
@@ -58,7 +57,7 @@ def host_library(body: str) -> ctypes.CDLL:
     source = "\n".join([header("cpu/on_host"), header("codegen/numerics"), header("codegen/prelude"), body])
     status = Path(compiler).stat()
     toolchain = status.st_mtime, status.st_size, processor(), os.environ.get("LIBRARY_PATH")
-    text = _run(command, ["-E", "-P"], source) if re.search(r"#\s*(include|embed|import)", body) else source
+    text = _run(command, ["-E", "-P"], source) if reads_files(" ".join([*command, body])) else source
     code = compiled((command, toolchain, text), partial(_build, command, source))
     if (name := hashlib.sha256(code).digest()) not in _loaded:
         _loaded[name] = _load(code, name.hex())

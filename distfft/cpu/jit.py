@@ -31,7 +31,11 @@ class Processor(NamedTuple):
         """The same processor without its wider vectors."""
         if vector_bytes >= self.vector_bytes:
             return self
-        wider = ("+avx512", "+avx10", "+evex", "+amx") if vector_bytes == 32 else ("+avx", "+evex", "+amx", "+fma", "+f16c", "+v")
+        wider = (
+            ("+avx512", "+avx10", "+evex", "+amx")
+            if vector_bytes == 32
+            else ("+avx", "+evex", "+amx", "+fma", "+f16c", "+v")
+        )
         features = ("-" + each[1:] if each.startswith(wider) else each for each in self.features.split(","))
         return self._replace(features=",".join(features))
 

@@ -35,8 +35,8 @@ def cuttable_axes(problem: Problem, shape: Shape, ranks: int) -> Sequence[int]:
 def balanced_with_whole(shape: Shape, whole_axis: int, topology: Topology) -> Iterator[Partition]:
     """Slabs and pencils that leave one axis whole, with neighbouring boxes in the same group."""
     others = [axis for axis, length in enumerate(shape) if axis != whole_axis and length > 1]
-    # Later axes first: a pass over several ends on its earliest, and hands those lines on uncut.
-    longest = sorted(sorted(others, key=lambda axis: -shape[axis])[:PENCIL_AXES], reverse=True)
+    # Otherwise later axes come first: a pass over several ends on its earliest, and hands those lines on uncut.
+    longest = sorted(sorted(others, key=lambda axis: -shape[axis])[:PENCIL_AXES], reverse=not topology.keeps_rows)
     for axes in (*itertools.combinations(longest, 1), *itertools.permutations(longest, 2), others):
         yield spread(shape, axes, topology.workers).dealt_to(topology.workers_by_group)
 

@@ -164,10 +164,11 @@ class Topology:
 
     group: Integers
     further: tuple[int, ...] = ()  # the rank of each further worker
+    # Whether passes are faster with the last axis uncut, as the CPU's are, whose vectors run along it.
+    keeps_rows: bool = True
 
-    @classmethod
-    def unshared(cls, ranks: int, further: tuple[int, ...] = ()) -> "Topology":
-        return cls(np.arange(ranks + len(further)), further)
+    def unshared(self) -> "Topology":
+        return replace(self, group=np.arange(self.workers))
 
     @property
     def workers(self) -> int:

@@ -158,7 +158,7 @@ class PlanSpec:
 
     def unshared(self, why: str) -> "PlanSpec":
         """The same two sides, with all data moving by messages."""
-        topology = Topology.unshared(self.topology.ranks, self.topology.further)
+        topology = self.topology.unshared()
         # A route that only moves data does not depend on who shares.
         routes = tuple(
             find_route(self.problem, route[0].before, route[-1].after, topology)

@@ -46,7 +46,9 @@ def exchange(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> 
     for source, target in zip(*own, strict=True):
         target.as_array()[...] = source.as_array()
     if comm.size > 1:
-        wait(start(comm, *([region for region in regions if region.peer != comm.rank] for regions in (sends, receives))))
+        wait(
+            start(comm, *([region for region in regions if region.peer != comm.rank] for regions in (sends, receives)))
+        )
 
 
 def post(function: Any, region: Region) -> Any:

@@ -70,7 +70,9 @@ def jitter(monkeypatch, comm):
     def late(runner):
         return lambda arguments: (time.sleep(0.002 * (rng.random() < 0.2)), runner(arguments))
 
-    monkeypatch.setattr(Executor, "run", lambda self, phases, program, *rest: run(self, phases, map(late, program), *rest))
+    monkeypatch.setattr(
+        Executor, "run", lambda self, phases, program, *rest: run(self, phases, map(late, program), *rest)
+    )
 
 
 @pytest.mark.parametrize("seed", range(60))

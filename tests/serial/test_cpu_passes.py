@@ -83,7 +83,13 @@ def test_long_lines(seed, monkeypatch):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(
     ("shape", "axes"),
-    [((70, 6, 4), (1, 2)), ((30, 62, 3), (0, 1)), ((6, 62, 126), (1, 2)), ((5, 4, 6, 7), (0, 1, 2, 3)), ((200, 190), ())],
+    [
+        ((70, 6, 4), (1, 2)),
+        ((30, 62, 3), (0, 1)),
+        ((6, 62, 126), (1, 2)),
+        ((5, 4, 6, 7), (0, 1, 2, 3)),
+        ((200, 190), ()),
+    ],
     ids=str,
 )
 def test_arrangements_with_threads_and_streaming_stores(shape, axes, order, processor):

@@ -138,7 +138,7 @@ def test_schedules_compute_the_transform(seed):
     axes = draw_axes(rng, len(shape))
     options = draw_spectral_options(rng, shape, axes)
     problem = Problem(shape, draw(rng, DTYPES), axes, "none", **options)
-    topology = draw(rng, [Topology.unshared(ranks), *(Topology(rng.integers(n, size=ranks)) for n in (1, 2, 4))])
+    topology = draw(rng, [Topology(np.arange(ranks)), *(Topology(rng.integers(n, size=ranks)) for n in (1, 2, 4))])
     routes = []
     for _ in range(draw(rng, [1, 1, 2])):
         space, spectrum = (draw_partition(rng, problem, side, ranks) for side in (shape, problem.spectrum_shape))
