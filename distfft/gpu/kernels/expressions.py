@@ -7,7 +7,6 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distfft.callbacks.cpp import ORIGIN
 from distfft.callbacks.expression import Expression, Node, index_axes
 from distfft.codegen.cpp_block import Block
 from distfft.codegen.operations import compute
@@ -16,7 +15,7 @@ from distfft.geometry.strides import round_up
 
 Nodes = tuple[Node, ...]
 _TABLE_OPS = ("lookup", "address")
-SLOT_BYTES = 16
+SLOT_BYTES, ORIGIN = 16, 3
 NO_PARAMETERS = bytes(SLOT_BYTES)
 # A kernel's arguments are limited to 4 KiB, so larger parameters lie in device memory.
 MOST_INLINE_BYTES = 768
