@@ -128,6 +128,7 @@ def planes_of(array: Array) -> tuple[Array, Array]:
 
 def in_buffer(name: str, buffer: Any, shape: Shape, dtype: DType, strides: Shape) -> Array:
     """Returns an array that begins where the dense `buffer` does."""
+    _check_unmasked(name, buffer)
     if not is_array(buffer) or buffer.dtype.hasobject or (span := span_of(buffer)).size != buffer.nbytes:
         raise DistFFTError(f"{name} must be an array without gaps")
     reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)) + dtype.itemsize

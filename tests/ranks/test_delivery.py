@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import pytest
 from drawing import DTYPES, assert_close, draw, draw_axes, draw_shape, draw_values, numpy_forward
+from shrinking import shrink_thresholds
 
 import distfft
 from distfft.api import planning, tuning
-from distfft.cpu import jobs, resources
 from distfft.runtime.specification import Choices
 from distfft.testing import op_callback, random_bricks
 from distfft.transport import cores, progress
@@ -49,8 +49,7 @@ def test_any_choices(seed, comm, engine, monkeypatch):
     choices = Choices(**{name: draw(rng, values) for name, values in tuning.OPTIONS.items()})
     monkeypatch.setattr(planning, "Choices", lambda: choices)
     monkeypatch.setattr(progress, "SLICE_BYTES", draw(rng, [100, 3000]))
-    monkeypatch.setattr(jobs, "LEAST_THREAD_BYTES", 64)
-    monkeypatch.setattr(resources, "POLL_BYTES", 500)
+    shrink_thresholds(monkeypatch, rng)
     monkeypatch.setattr(cores, "numa_domain", lambda cpus: comm.rank // 2 - 1)
     fft, whole, axes = draw_plan(rng, comm, threads=draw(rng, [1, 2, 3]))
     with fft:

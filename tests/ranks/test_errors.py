@@ -8,7 +8,7 @@ from holding import check_both_ways
 
 import distfft
 from distfft import CallbackError, DistFFTError, LayoutError
-from distfft.cpu import executor as on_host
+from distfft.cpu import resources
 
 pytestmark = pytest.mark.mpi
 
@@ -167,7 +167,7 @@ def test_running_out_of_memory(comm, culprit, monkeypatch):
     with distfft.plan((10, 6), complex, transport="mpi") as fft:
         with monkeypatch.context() as patch:
             if culprit:
-                patch.setattr(on_host, "workspace_memory", lambda size: np.empty(2**60, np.uint8))
+                patch.setattr(resources, "workspace_memory", lambda size: np.empty(2**60, np.uint8))
             with everywhere(comm, DistFFTError, f"rank {comm.size - 1}: .*MemoryError"):
                 fft.forward(np.ones_like(fft.space.empty()))
         check_both_ways(fft)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from drawing import DTYPES, draw, draw_axes, draw_boxes, draw_shape, draw_values, numpy_forward, numpy_inverse
 from holding import Mirror, as_list, assert_holds
+from shrinking import shrink_thresholds
 
 import distfft
-from distfft.cpu import backend, jobs, long_lines, resources
 from distfft.gpu import sweeps, transports
 from distfft.runtime.executor import Executor
 
@@ -80,15 +80,7 @@ def test_random_transforms(comm, devices, engine, jitter, monkeypatch, seed):
     rng = np.random.default_rng([seed, comm.size, engine == "mkl"])
     own_rng = np.random.default_rng([seed, comm.rank])
     if rng.random() < 0.6:
-        # Small arrays then take the paths of large ones: streaming, many tiles and blocks, and split passes.
-        monkeypatch.setattr(resources, "_cache_sizes", lambda: (0, 0))
-        monkeypatch.setattr(resources, "ALIGNMENT_MATTERS_FROM", 0)
-        monkeypatch.setattr(backend, "ALIGNMENT_MATTERS_FROM", 0)
-        monkeypatch.setattr(backend.CpuBackend, "cache_bytes", draw(rng, [1, 5000, 2**22]))
-        monkeypatch.setattr(long_lines, "MOST_TILE_POINTS", draw(rng, [24, 4096]))
-        monkeypatch.setattr(jobs, "MOST_ITEM_BYTES", draw(rng, [256, 2**18]))
-        monkeypatch.setattr(jobs, "LEAST_BLOCK_BYTES", 1)
-        monkeypatch.setattr(jobs, "LIBRARY_BLOCK_BYTES", 1000)
+        shrink_thresholds(monkeypatch, rng)
         monkeypatch.setattr(sweeps, "LEAST_CHUNK_BYTES", 4000)
         monkeypatch.setattr(transports, "STAGING_CHUNK_BYTES", 4096)
     shape, dtype = draw_shape(rng, 60_000), draw(rng, DTYPES)

@@ -5,11 +5,10 @@ import pytest
 import scipy.fft
 from drawing import DTYPES, assert_close, draw, draw_axes, draw_shape, draw_spectral_options, draw_values, spectral
 from holding import as_list, assert_holds, parts
+from shrinking import shrink_thresholds
 
 import distfft
 from distfft.api import planning
-from distfft.cpu import backend as cpu
-from distfft.cpu import threads
 from distfft.planner.problem import KINDS
 from distfft.runtime.specification import Choices
 from distfft.testing import op_callback, random_bricks
@@ -40,9 +39,7 @@ def assert_near(side, local, expected, scale):
 def test_random_plans(seed, comm, devices, engine, monkeypatch):
     rng = np.random.default_rng([seed, comm.size])
     if rng.random() < 0.5:
-        monkeypatch.setattr(cpu, "COLD_BYTES", 0)
-        monkeypatch.setattr(cpu.CpuBackend, "cache_bytes", draw(rng, [1, 5000]))
-        monkeypatch.setattr(threads, "LEAST_SHARE_BYTES", 64)
+        shrink_thresholds(monkeypatch, rng)
     choices = Choices(chunks=draw(rng, [1, 4]), combined=rng.random() < 0.2)
     monkeypatch.setattr(planning, "Choices", lambda: choices)
     shape, dtype, norm = draw_shape(rng), draw(rng, DTYPES), draw(rng, ["backward", "ortho", "forward", "none"])
@@ -79,8 +76,8 @@ def test_random_plans(seed, comm, devices, engine, monkeypatch):
 def test_random_plans_in_generated_kernels(seed, comm, backend, monkeypatch):
     """The first axis goes last, so it is the one whose way there and back share a kernel."""
     rng = np.random.default_rng([seed, comm.size])
-    monkeypatch.setattr(cpu, "COLD_BYTES", draw(rng, [0, 2**22]))
-    monkeypatch.setattr(threads, "LEAST_SHARE_BYTES", 64)
+    if rng.random() < 0.5:
+        shrink_thresholds(monkeypatch, rng)
     length = [512, 60, 1000, 16, 384, 126, 2048, 64][seed % 8]
     shape, dtype = (length, *draw(rng, [(36,), (64,), (3, 40)])), draw(rng, DTYPES)
     axes = (0, len(shape) - 1)[:: draw(rng, [1, -1]) if seed >= 8 else 1]
