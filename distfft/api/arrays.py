@@ -53,7 +53,7 @@ def as_input(name: str, given: Any) -> Array:
     # PyTorch's bfloat16 has no way into NumPy, and every one is a float32.
     array = np.asanyarray(given.float() if str(getattr(given, "dtype", "")) == "torch.bfloat16" else given)
     _check_unmasked(name, given)
-    if array.dtype.kind == "V" and not array.dtype.names and np.can_cast(array.dtype, np.float32):
+    if array.dtype.isbuiltin == 2 and np.can_cast(array.dtype, np.float32):
         return np.asarray(array, np.float32)  # one of the small types that JAX adds to NumPy
     return np.asarray(array, array.dtype.newbyteorder("="))
 
@@ -117,7 +117,7 @@ def check_disjoint(name: str, arrays: Sequence[Array]) -> None:
             reaching.append((end, number))
     for one, other in pairs:
         if np.shares_memory(layouts[one], layouts[other]):
-            raise DistFFTError(f"arrays {one} and {other} of {name} overlap in memory")
+            raise DistFFTError(f"{name}[{one}] and {name}[{other}] overlap in memory")
 
 
 def planes_of(array: Array) -> tuple[Array, Array]:

@@ -124,14 +124,14 @@ class LocalSide:
             entry
             for field, (layout, each) in enumerate(zip(self.layouts, fields, strict=True))
             for entry in (
-                _listed(name + f"[{field}]" * self.has_fields, each, len(layout.devices), "brick")
+                _listed(name + f"[{field}]" * self.has_fields, each, len(layout.devices), "of {} arrays, one per brick")
                 if layout.listed
                 else [each]
             )
         ]
 
     def by_field(self, name: str, given: Any) -> Sequence[Any]:
-        return _listed(name, given, len(self.layouts), "field")
+        return _listed(name, given, len(self.layouts), "with an entry for each of {} fields")
 
     def nested(self, entries: Sequence[Any]) -> Any:
         """The opposite of `flat`."""
@@ -158,7 +158,7 @@ class LocalSide:
         """
         arrays = self.flat(name, given)
         for number, entry in enumerate(arrays):
-            if type(entry) is not np.ndarray or not entry.dtype.isnative:
+            if type(entry) is not np.ndarray or entry.dtype.isbuiltin != 1:
                 label = name + self.bricks[number].label
                 if isinstance(entry, Planar):
                     arrays[number] = self._interleaved(label, entry, self.bricks[number], splits)
@@ -197,8 +197,8 @@ class LocalSide:
         return array
 
 
-def _listed(name: str, given: Any, count: int, noun: str) -> Sequence[Any]:
+def _listed(name: str, given: Any, count: int, wanted: str) -> Sequence[Any]:
     if not isinstance(given, list | tuple) or len(given) != count:
         got = f"{len(given)} entries" if isinstance(given, list | tuple) else f"type {type(given).__name__}"
-        raise DistFFTError(f"{name} must be a list of {count} entries, one per {noun}, but has {got}")
+        raise DistFFTError(f"{name} must be a list {wanted.format(count)}, but has {got}")
     return given
