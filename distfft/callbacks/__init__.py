@@ -1,1 +1,1 @@
-"""Callbacks: their forms, the per-device map, and tracing. Devices are numbers; back ends are unknown."""
+"""Callbacks: the forms in which they are given, the map from devices to them, and their tracing into typed nodes."""

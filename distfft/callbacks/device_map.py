@@ -2,23 +2,35 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from distfft.callbacks.cpp import CppCallback, packed
 from distfft.callbacks.forms import Callback, Function, as_callback
-from distfft.callbacks.tables import in_device_memory
+from distfft.callbacks.symbols import unmasked
+from distfft.callbacks.tables import NUMBERS, is_array
 from distfft.errors import CallbackConflictError, CallbackError
 from distfft.geometry.box import Box
 
 Data = Any  # a mapping, or for a C++ callback also bytes or a NumPy value
 # A rank's bricks on one side, each with its device.
 Placed = Sequence[tuple[Box, int]]
+Adopt = Callable[[Any], Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class DeviceCallbacks:
+    """What serves all of a rank's bricks on one device. Each member is None if nothing was given.
+
+    Attributes:
+        load_fn: The function, or C++ callback, that is applied as the input is loaded.
+        load_data: This device's data for it.
+        store_fn: The one that is applied as the output is stored.
+        store_data: This device's data for that.
+    """
+
     load_fn: Function | CppCallback | None = None
     load_data: Data | None = None
     store_fn: Function | CppCallback | None = None
@@ -26,25 +38,43 @@ class DeviceCallbacks:
 
 
 def callback_map(
-    load: object, store: object, inputs: Placed, outputs: Placed, rank: int, adopt: Callable[[Any], Any]
+    load: object, store: object, inputs: Placed, outputs: Placed, rank: int, adopt: Adopt
 ) -> dict[int, DeviceCallbacks]:
-    """Devices with neither a function nor data have no entry. `adopt` gives other libraries' device arrays one form."""
-    loads, stores = _fold("load", load, inputs, rank, adopt), _fold("store", store, outputs, rank, adopt)
-    entries = {}
-    for device in sorted(loads.keys() | stores.keys()):
-        on_load, on_store = loads.get(device, Callback(None)), stores.get(device, Callback(None))
-        entries[device] = DeviceCallbacks(
-            on_load.function, _allocate(on_load.data), on_store.function, _allocate(on_store.data)
-        )
-    return entries
+    """Returns the callbacks of each device that has a function or data, in the order of the devices.
+
+    `load` and `store` are as a caller gave them, for the bricks `inputs` and `outputs`. `adopt` gives other libraries'
+    device arrays one form.
+    """
+    entries: dict[int, DeviceCallbacks] = {}
+    if load is not None:
+        for device, (function, data) in _by_device("load", load, inputs, rank, adopt).items():
+            entries[device] = DeviceCallbacks(function, data)
+    if store is not None:
+        for device, (function, data) in _by_device("store", store, outputs, rank, adopt).items():
+            entry = entries.setdefault(device, DeviceCallbacks())
+            entry.store_fn, entry.store_data = function, data
+    return entries if len(entries) < 2 else dict(sorted(entries.items()))
 
 
-def _fold(direction: str, given: object, bricks: Placed, rank: int, adopt: Callable[[Any], Any]) -> dict[int, Callback]:
-    if given is None:
-        return {}
-    if not isinstance(given, list | tuple):
-        callback = _adopted(as_callback(given), adopt)
-        return {device: callback for _, device in bricks}
+def _by_device(direction: str, given: Any, bricks: Placed, rank: int, adopt: Adopt) -> dict[int, tuple[Any, Data]]:
+    """Returns each device's function, and its own copy of the mapping of data."""
+    function: Any
+    if type(given) is FunctionType:
+        function, data = given, None
+    elif type(given) is Callback and type(given.function) is FunctionType and type(given.data) is dict:
+        function, data = given.function, _adopted(given.data, adopt)
+    elif isinstance(given, list | tuple):
+        return _fold(direction, given, bricks, rank, adopt)
+    else:
+        callback = as_callback(given)
+        function, data = callback.function, _adopted(callback.data, adopt)
+    if len(bricks) == 1:
+        return {bricks[0][1]: (function, data)}
+    return {device: (function, dict(data) if type(data) is dict else data) for _, device in bricks}
+
+
+def _fold(direction: str, given: Sequence[Any], bricks: Placed, rank: int, adopt: Adopt) -> dict[int, tuple[Any, Data]]:
+    """Folds a list with an entry per brick."""
     if len(given) != len(bricks):
         raise CallbackError(
             f"{len(given)} {direction} callbacks were given for {len(bricks)} bricks; "
@@ -58,7 +88,7 @@ def _fold(direction: str, given: object, bricks: Placed, rank: int, adopt: Calla
             "A device's callback serves all of its bricks, so give it once and None for the others"
         )
 
-    callbacks = [_adopted(as_callback(entry), adopt) for entry in given]
+    callbacks = [Callback(each.function, _adopted(each.data, adopt)) for each in map(as_callback, given)]
     function_from: dict[int, int] = {}
     data_from: dict[int, int] = {}
     for brick, (callback, (_, device)) in enumerate(zip(callbacks, bricks, strict=True)):
@@ -67,7 +97,7 @@ def _fold(direction: str, given: object, bricks: Placed, rank: int, adopt: Calla
         if callback.data is not None and not _equal(callbacks[data_from.setdefault(device, brick)].data, callback.data):
             raise conflict(data_from[device], brick, "have unequal data")
     return {
-        device: Callback(
+        device: (
             callbacks[function_from[device]].function if device in function_from else None,
             callbacks[data_from[device]].data if device in data_from else None,
         )
@@ -75,34 +105,30 @@ def _fold(direction: str, given: object, bricks: Placed, rank: int, adopt: Calla
     }
 
 
-def _adopted(callback: Callback, adopt: Callable[[Any], Any]) -> Callback:
-    def convert(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(convert, value))
-        return value if type(value) in (int, float, complex) else adopt(value)
-
-    data = callback.data
-    return (
-        Callback(callback.function, {name: convert(value) for name, value in data.items()})
-        if isinstance(data, Mapping)
-        else callback
-    )
-
-
-def _allocate(data: Data | None) -> Data | None:
-    """One device's own data. A list of arrays stays a list, since it may hold a table per brick."""
-    if not isinstance(data, Mapping):
+def _adopted(data: Data, adopt: Adopt) -> Data:
+    """Returns a copy of a mapping whose arrays the back end has adopted. A list of numbers becomes an array."""
+    if type(data) is not dict and not isinstance(data, Mapping):
         return data
-    allocated = dict(data)
-    for name, value in data.items():
-        if isinstance(value, list) and not all(
-            isinstance(item, np.ndarray) or in_device_memory(item) for item in value
-        ):
+    adopted = dict(data)
+    for name, value in adopted.items():
+        if type(value) is np.ndarray or type(value) in NUMBERS:
+            continue
+        adopted[name] = value = _adopted_value(value, adopt)
+        # A list of arrays stays a list, since it may hold a table per brick.
+        if isinstance(value, list) and not all(is_array(item) and getattr(item, "ndim", 1) for item in value):
             try:
-                allocated[name] = np.asarray(value)
+                adopted[name] = np.asarray(value)
             except ValueError:
                 raise CallbackError(f"data[{name!r}] has rows of unequal length") from None
-    return allocated
+    return adopted
+
+
+def _adopted_value(value: Any, adopt: Adopt) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_adopted_value(item, adopt) for item in value)
+    if type(value) is dict:
+        return {name: _adopted_value(item, adopt) for name, item in value.items()}
+    return value if type(value) in NUMBERS else adopt(unmasked(value))
 
 
 def _equal(first: Any, second: Any) -> bool:

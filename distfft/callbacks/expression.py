@@ -29,18 +29,22 @@ class CppCode(NamedTuple):
 
 
 class Node(NamedTuple):
-    """`op` is a NumPy ufunc's name or one of:
+    """One operation, on the earlier nodes `args`. `op` is a NumPy ufunc's name or one of:
 
     value               the element, as it lies in memory
     index               the global index along axis `slot`
     constant            constants[slot]
     literal             the integer `slot`, which is part of the structure
     lookup              tables[slot][args]; negative indices count from the end
+    frequency           the wave number of index args[0]: less the length args[2] from args[1] on
+    scale               each part of args[0] times the real args[1]
     cast, real, imag    of args[0]
     where               args[1] if args[0] else args[2]
     from_half, to_half  between single precision and the bits of one half, or of a complex pair
     address             of tables[slot], or 0 if it is empty
-    foreign             calls `code`
+    cpp                 calls `code`
+
+    A ufunc's operands have the types of NumPy's own loop, except that the exponent of `power` may be a literal.
     """
 
     op: str
@@ -50,26 +54,28 @@ class Node(NamedTuple):
     code: CppCode | None = None
 
 
+# `new_node(Node, fields)` skips the named tuple's constructor, which would be much of the time that tracing takes.
+new_node = tuple.__new__
+
+
 def index_axes(nodes: Sequence[Node]) -> set[int]:
+    """Returns the axes whose index the nodes use."""
     used = {arg for node in nodes for arg in node.args}
     return {node.slot for number, node in enumerate(nodes) if node.op == "index" and number in used}
 
 
 def shifted_index(nodes: Sequence[Node], number: int) -> tuple[int, int | None] | None:
-    """If that node is an index, perhaps less a constant as `at.local` is: those two nodes."""
-    node = nodes[number]
-    if node.op == "subtract" and [nodes[arg].op for arg in node.args] == ["index", "constant"]:
-        return node.args[0], node.args[1]
-    return (number, None) if node.op == "index" else None
+    return None
 
 
-@dataclass
+@dataclass(slots=True)
 class Expression:
-    """The last node is the result."""
+    """Nodes, and the numbers and arrays that they read at run time. The last node is the result."""
 
     nodes: list[Node] = field(default_factory=list)
     constants: list[np.generic] = field(default_factory=list)
     tables: list[Any] = field(default_factory=list)  # host or device arrays
+    is_being_traced: bool = False
 
     @property
     def cpp(self) -> CppCode | None:
@@ -80,14 +86,18 @@ class Expression:
         return len(self.nodes) - 1
 
     def constant(self, value: np.generic) -> int:
+        self.nodes.append(new_node(Node, ("constant", value.dtype, (), len(self.constants), None)))
         self.constants.append(value)
-        return self.add(Node("constant", value.dtype, slot=len(self.constants) - 1))
+        return len(self.nodes) - 1
 
     def cast(self, node: int, dtype: np.dtype[Any]) -> int:
-        return node if self.nodes[node].dtype == dtype else self.add(Node("cast", dtype, (node,)))
+        if self.nodes[node].dtype == dtype:
+            return node
+        self.nodes.append(new_node(Node, ("cast", dtype, (node,), 0, None)))
+        return len(self.nodes) - 1
 
     def needed_for(self, node: int) -> list[int]:
-        """The node and all that it depends on, in evaluation order."""
+        """Returns the node and all that it depends on, in evaluation order."""
         needed = {node}
         for number in range(node, -1, -1):
             if number in needed:
@@ -100,9 +110,9 @@ class Place:
     """The brick that a callback is traced for."""
 
     box: Box
-    number: int
+    number: int  # among this rank's bricks on its side
     bricks: int
-    lengths: Shape
+    lengths: Shape  # of the whole array
     # Per axis, the first index that stands for a negative wave number.
     negative_from: Shape
     is_callers: bool = True  # a filter may meet the spectrum in bricks that the caller does not know

@@ -12,7 +12,13 @@ Function = Callable[[Any, "Position", Any], Any]
 
 @dataclass(frozen=True)
 class Position:
-    """A callback's `at` argument: tuples of int64, with an entry per axis."""
+    """A callback's `at` argument: where its element lies, as tuples of int64 with an entry per axis.
+
+    Attributes:
+        index: The index in the whole array.
+        freq: The signed wave numbers, as a side's `frequencies()` gives them.
+        local: The index within the brick.
+    """
 
     index: tuple[Any, ...]
     freq: tuple[Any, ...]
@@ -21,13 +27,25 @@ class Position:
 
 @dataclass(frozen=True, eq=False)
 class Callback:
-    """An elementwise `function(value, at, data)`, and the scalars and arrays that it reads."""
+    """A function that changes each element as a transform loads or stores it, and the data that it reads.
+
+    Args:
+        function: `function(value, at, data)` returns the new value of an element, whose `Position` is `at`. It is run
+            on symbols and compiled, so it must be pure and use NumPy's elementwise operations. In a list with an entry
+            per brick, None gives data to the function of another brick on the same device.
+        data: A mapping of names to scalars and arrays, which the function may read but not change. It may index an
+            array by position. New values never recompile.
+
+    Example:
+        fft.forward(x, load=Callback(lambda value, at, data: value * data["w"][at.index[0]], {"w": window}))
+    """
 
     function: Function | CppCallback | None
     data: Any = None
 
 
 def as_callback(given: object) -> Callback:
+    """Returns any form of one callback as a `Callback`, or refuses what is none."""
     if given is None:
         return Callback(None)
     if isinstance(given, CppCallback):

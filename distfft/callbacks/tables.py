@@ -1,36 +1,87 @@
-"""Arrays in a callback's data, which it may index by position.
-
-Compiled code never raises, so every index is checked here, before any data moves.
-"""
+"""A callback's data as its function sees it: read-only, with arrays that a position can index."""
 
 import ctypes
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.callbacks.expression import INT64, Expression, Node, Place, shifted_index
-from distfft.callbacks.symbols import Symbol, compiled_dtype, lift
+from distfft.callbacks.expression import INT64, Expression, Place
+from distfft.callbacks.symbols import Symbol, as_scalar, compiled_dtype, lift, record, unmasked
 from distfft.errors import CallbackError
-from distfft.geometry.box import Box
 
-# Indices are evaluated this many at a time, so that checking needs no array of the brick's size.
-CHECK_ELEMENTS = 1 << 16
+NUMBERS = frozenset({bool, int, float, complex})
+READ_ONLY = (
+    "it writes to its data, which is read-only: the function runs on symbols, not once for each element; "
+    "change the data between calls, and take sums or counts from the result array"
+)
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
 _pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 def host_address(array: NDArray[Any]) -> int:
-    """Returns `array.ctypes.data` in a tenth of the time. It is the first field of NumPy's array object."""
+    """Returns `array.ctypes.data`, but quickly. It is the first field of NumPy's array object."""
     return _pointer_at(id(array) + _OBJECT_HEADER).value
+
+
+def in_device_memory(value: Any) -> bool:
+    return getattr(value, "in_device_memory", False)
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is an array of any library, or a buffer of numbers."""
+    if isinstance(value, np.generic | Symbol) or callable(value):
+        return False
+    protocols = (hasattr(value, name) for name in _ARRAY_PROTOCOLS)
+    return isinstance(value, memoryview) or hasattr(value, "buffer_info") or in_device_memory(value) or any(protocols)
+
+
+def _refuse_write(*args: Any, **options: Any) -> NoReturn:
+    raise CallbackError(READ_ONLY)
+
+
+class Data(Mapping[Any, Any]):
+    """The `data` argument. An entry is wrapped when it is asked for."""
+
+    __slots__ = ("_entries", "_place")
+
+    def __init__(self, entries: Mapping[Any, Any], place: Place) -> None:
+        self._entries, self._place = entries, place
+
+    def __getitem__(self, name: Any) -> Any:
+        return _wrapped(name, self._entries[name], self._place)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def copy(self) -> dict[Any, Any]:
+        return dict(self)
+
+    def __or__(self, other: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {**self, **other}
+
+    def __ror__(self, other: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {**other, **self}
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_write
 
 
 class Table(np.ndarray[Any, Any]):
     """An ordinary array, except that indexing it with a position records a lookup."""
 
     def __getitem__(self, key: Any) -> Any:
-        return _lookup(np.asarray(self), _as_tuple(key)) if _is_traced(key) else super().__getitem__(key)
+        if type(key) is Symbol:
+            return _lookup(key.expression, self, (key,))
+        return _lookup(expression, self, key) if (expression := _traced_in(key)) else super().__getitem__(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not self.flags.writeable or _traced_in(key):
+            _refuse_write()
+        super().__setitem__(key, value)
 
 
 class DeviceTable:
@@ -46,126 +97,94 @@ class DeviceTable:
         raise CallbackError('a table in device memory can only be indexed; write data["table"][at.local]')
 
     def __getitem__(self, key: Any) -> Any:
-        return _lookup(self._array, _as_tuple(key)) if _is_traced(key) else _on_device(self._array[key])
+        if expression := _traced_in(key):
+            return _lookup(expression, self._array, key if isinstance(key, tuple) else (key,))
+        return _on_device(self._array[key])
+
+    __setitem__ = _refuse_write
 
 
-def in_device_memory(value: Any) -> bool:
-    return getattr(value, "in_device_memory", False)
+class _Entries:
+    """Lets a position index a list or a tuple. Numbers are one table, and arrays are one for each brick."""
+
+    name: Any
+    place: Place
+
+    def __getitem__(self: Any, key: Any) -> Any:
+        if not _traced_in(key):
+            return super().__getitem__(key)  # type: ignore[misc]
+        if not all(isinstance(item, Table | DeviceTable) for item in self):
+            return np.asarray(self).view(Table)[key]
+        if len(self) != self.place.bricks:
+            raise CallbackError(
+                f"data[{self.name!r}] lists {len(self)} tables, but needs one for each of {self.place.bricks} bricks"
+            )
+        return self[self.place.number][key]
+
+
+class _Tuple(_Entries, tuple[Any, ...]):
+    pass
+
+
+class _List(_Entries, list[Any]):
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_write
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse_write
+
+
+def _wrapped(name: Any, value: Any, place: Place) -> Any:
+    if type(value) is not np.ndarray:
+        if type(value) in NUMBERS:
+            return value
+        if isinstance(value, list | tuple):
+            items = [_wrapped(name, item, place) for item in value]
+            if hasattr(value, "_make"):  # a named tuple
+                return value._make(items)
+            entries = _List(items) if isinstance(value, list) else _Tuple(items)
+            entries.name, entries.place = name, place
+            return entries
+        if type(value) is dict:
+            return Data(value, place)
+        if in_device_memory(value):
+            return _on_device(value)
+        if not is_array(value):
+            return value
+        value = _as_array(name, value)
+    table = value.view(Table)
+    table.setflags(False)
+    return table
+
+
+def _as_array(name: Any, value: Any) -> NDArray[Any]:
+    try:
+        only_dlpack = [hasattr(value, protocol) for protocol in _ARRAY_PROTOCOLS] == [False, False, True]
+        return np.from_dlpack(value) if only_dlpack else np.asarray(unmasked(value))
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise CallbackError(f"data[{name!r}] cannot be read as a NumPy array: {error}") from error
 
 
 def _on_device(array: Any) -> Any:
     return DeviceTable(array) if array.ndim else np.asarray(array)[()]
 
 
-class TableList(list[Any]):
-    """Several arrays. Indexed with a position, it stands for the current brick's."""
-
-    def __init__(self, name: str, tables: list[Any], place: Place) -> None:
-        super().__init__(tables)
-        self._name, self._place = name, place
-
-    def __getitem__(self, key: Any) -> Any:
-        if not _is_traced(key):
-            return super().__getitem__(key)
-        if len(self) != self._place.bricks:
-            raise CallbackError(
-                f"data[{self._name!r}] lists {len(self)} tables, but needs one for each of {self._place.bricks} bricks"
-            )
-        return self[self._place.number][key]
+def _traced_in(key: Any) -> Expression | None:
+    """Returns the expression of the key's symbols, if it has any."""
+    for index in key if isinstance(key, tuple) else (key,):
+        if type(index) is Symbol:
+            return index.expression
+    return None
 
 
-def indexable(name: str, value: Any, place: Place) -> Any:
-    """A value of the callback's data, as the traced function sees it."""
-    if isinstance(value, list):
-        return TableList(name, [indexable(name, item, place) for item in value], place)
-    if isinstance(value, tuple):
-        return tuple(indexable(name, item, place) for item in value)
-    if isinstance(value, np.ndarray):
-        return value.view(Table) if value.ndim else value
-    return _on_device(value) if in_device_memory(value) else value
-
-
-def _as_tuple(key: Any) -> tuple[Any, ...]:
-    return key if isinstance(key, tuple) else (key,)
-
-
-def _is_traced(key: Any) -> bool:
-    return any(isinstance(index, Symbol) for index in _as_tuple(key))
-
-
-def _lookup(table: Any, key: tuple[Any, ...]) -> Any:
+def _lookup(expression: Expression, table: Any, key: tuple[Any, ...]) -> Symbol:
     if len(key) != table.ndim:
         raise CallbackError(f"a table of shape {table.shape} takes {table.ndim} indices in one [], not {len(key)}")
-    if not all((index.dtype if isinstance(index, Symbol) else np.asarray(index).dtype).kind in "iu" for index in key):
-        raise CallbackError("a table's indices must be integers; write x.astype(int), or x // 2 for x / 2")
-    expression = next(index.expression for index in key if isinstance(index, Symbol))
-    indices = tuple(lift(expression, index, INT64).node for index in key)
+    indices = []
+    for index in key:
+        if (index if type(index) is Symbol else as_scalar(index)).dtype.kind not in "iu":
+            raise CallbackError("a table's indices must be integers; write x.astype(int), or x // 2 for x / 2")
+        indices.append(lift(expression, index, INT64))
     dtype = compiled_dtype(table.dtype)
-    expression.tables.append(table.astype(dtype, copy=False) if isinstance(table, np.ndarray) else table)
-    node = Node("lookup", expression.tables[-1].dtype, indices, len(expression.tables) - 1)
-    return Symbol(expression, expression.cast(expression.add(node), dtype))
-
-
-def check_lookups(expression: Expression, box: Box) -> None:
-    for node in expression.nodes:
-        if node.op != "lookup":
-            continue
-        shape = expression.tables[node.slot].shape
-        for axis, (index, length) in enumerate(zip(node.args, shape, strict=True)):
-            for low, high in _ranges(expression, index, box):
-                if low < -length or high >= length:
-                    raise CallbackError(
-                        f"index {high if high >= length else low} is out of range for axis {axis} "
-                        f"of a table of shape {shape}, in the brick {box}"
-                    )
-
-
-def _ranges(expression: Expression, node: int, box: Box) -> Iterable[tuple[int, int]]:
-    if not (found := shifted_index(expression.nodes, node)):
-        return ((values.min(), values.max()) for values in _values(expression, node, box))
-    axis, shift = (
-        expression.nodes[found[0]].slot,
-        0 if found[1] is None else int(expression.constants[expression.nodes[found[1]].slot]),
-    )
-    return [(box.lower[axis] - shift, box.upper[axis] - 1 - shift)]
-
-
-def _values(expression: Expression, node: int, box: Box) -> Iterator[NDArray[Any]]:
-    """All that a node comes to within the box, in portions."""
-    needed = expression.needed_for(node)
-    if any(expression.nodes[number].op == "value" for number in needed):
-        raise CallbackError(
-            "a table's index cannot depend on the element's value, since its range could not be checked beforehand; "
-            "index by position, or choose with np.where"
-        )
-    axes = sorted({expression.nodes[number].slot for number in needed if expression.nodes[number].op == "index"})
-    portions: list[list[range]] = []
-    room = CHECK_ELEMENTS
-    for axis in reversed(axes):
-        indices = range(box.lower[axis], box.upper[axis])
-        portions.insert(0, [indices[start : start + room] for start in range(0, len(indices), room)])
-        room = max(1, room // len(indices))
-    for portion in itertools.product(*portions):
-        grid = dict(zip(axes, np.ix_(*(np.arange(part.start, part.stop) for part in portion)), strict=True))
-        values: dict[int, Any] = {}
-        with np.errstate(all="ignore"):
-            for number in needed:
-                step = expression.nodes[number]
-                values[number] = _evaluate(expression, step, [values[arg] for arg in step.args], grid)
-        yield np.asarray(values[node])
-
-
-def _evaluate(expression: Expression, node: Node, args: list[Any], grid: dict[int, NDArray[Any]]) -> Any:
-    match node.op:
-        case "index":
-            return grid[node.slot]
-        case "literal":
-            return node.dtype.type(node.slot)
-        case "constant":
-            return expression.constants[node.slot]
-        case "lookup":
-            return np.asarray(expression.tables[node.slot])[tuple(args)]
-        case "cast":
-            return np.asarray(args[0]).astype(node.dtype)
-        case _:
-            return getattr(np, node.op)(*args)
+    # An array that the function made itself is copied, since it may go on to change it.
+    if type(table) is Table and (table.flags.writeable or not table.dtype.isnative):
+        table = table.astype(dtype)
+    expression.tables.append(table)
+    return record(expression, "lookup", dtype, tuple(indices), len(expression.tables) - 1)

@@ -1,45 +1,22 @@
-"""Runs a callback once on symbols, at every call, to learn what it computes."""
+"""Runs a callback on symbols, at every call, to learn what it computes."""
 
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Any, cast
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
 from distfft.callbacks.expression import INT64, Expression, Node, Place
-from distfft.callbacks.forms import Function, Position
-from distfft.callbacks.symbols import SUPPORTED, Symbol, lift
-from distfft.callbacks.tables import check_lookups, indexable
+from distfft.callbacks.forms import Function
+from distfft.callbacks.ranges import check_ranges
+from distfft.callbacks.symbols import HOW_TO_INDEX, SUPPORTED, Symbol, as_scalar, lift, record
+from distfft.callbacks.tables import READ_ONLY, Data
 from distfft.errors import CallbackError
-from distfft.geometry.dtypes import DType, complex32, computed_as, float16
+from distfft.geometry.dtypes import DType, complex32, computed_as, float16, part_of
 
-
-class _TracedPosition:
-    """`Position`, recording only what the callback asks for."""
-
-    def __init__(self, expression: Expression, place: Place) -> None:
-        self._expression, self._place = expression, place
-
-    @cached_property
-    def index(self) -> tuple[Any, ...]:
-        nodes = [Node("index", INT64, slot=axis) for axis in range(len(self._place.lengths))]
-        return tuple(Symbol(self._expression, self._expression.add(node)) for node in nodes)
-
-    @cached_property
-    def freq(self) -> tuple[Any, ...]:
-        return tuple(map(_wave_number, self.index, self._place.negative_from, self._place.lengths))
-
-    @cached_property
-    def local(self) -> tuple[Any, ...]:
-        if not self._place.is_callers:
-            raise CallbackError('at.local in a filter needs a plan with spectrum="any"; otherwise use at.index')
-        return tuple(index - lower for index, lower in zip(self.index, self._place.box.lower, strict=True))
-
-
-def _wave_number(index: Any, negative_from: int, length: int) -> Any:
-    # A compiler that sees the narrow origin squares it in one instruction.
-    narrow = index.astype(np.int32) if length < 2**31 else index
-    return np.where(narrow >= negative_from, narrow - length, narrow).astype(INT64)
+# Hashes of the traces that a second run has reproduced. A miss only costs that second run again.
+_reproduced: set[int] = set()
+_MOST_REPRODUCED = 4096
 
 
 def trace(
@@ -52,54 +29,163 @@ def trace(
     scale: float = 1.0,
     result: DType | None = None,
 ) -> Expression | None:
-    """Convert from `stored` to `computed`, scale, call the function, and round to a half `result`.
+    """Returns what happens to an element of a brick, or None if nothing does.
 
-    None when there is nothing to do.
+    It is converted from `stored` to `computed`, scaled, passed to the function, and rounded to a half `result`.
     """
-    result = computed if result is None else result
-    if function is None and stored == computed == result and scale == 1:
+    rounds = result is not None and result != computed
+    if function is None and scale == 1 and stored == computed and not rounds:
         return None
-    expression = Expression()
-    if stored in (float16, complex32):
-        bits = expression.add(Node("value", np.dtype(f"u{stored.itemsize}")))
-        given = expression.add(Node("from_half", computed_as(stored), (bits,)))
-    else:
-        given = expression.add(Node("value", stored))
-    value = lift(expression, Symbol(expression, given), computed)
-    if function is not None or scale != 1:
-        # Even by 1, so that a change of scale is not a change of structure.
-        value = value * scale
+    # A function's value is scaled even by 1, so that a change of scale is not a change of structure.
+    start, real = _start(stored, computed, function is not None or scale != 1)
+    expression = Expression([*start], [real(scale)] if real else [], [])
     if function is not None:
-        if not isinstance(data, Mapping | None):
-            raise CallbackError(f"callback data maps names to scalars and arrays; got {type(data).__name__}")
-        value = _call(function, data or {}, place, value)
-    last = expression.add(Node("cast", computed, (value.node,)))
-    if result != computed:
-        expression.add(Node("to_half", np.dtype(f"u{result.itemsize}"), (last,)))
-    check_lookups(expression, place.box)
+        _call(function, data, place, expression)
+        check_ranges(expression, place.box)
+        key = hash((getattr(function, "__qualname__", None), *expression.nodes, *expression.constants))
+        if key not in _reproduced:
+            again = Expression([*start], expression.constants[:1], [])
+            _call(function, data, place, again)
+            _check_alike(function, expression, again)
+            if len(_reproduced) >= _MOST_REPRODUCED:
+                _reproduced.clear()
+            _reproduced.add(key)
+    if rounds and result is not None:
+        expression.add(Node("to_half", np.dtype(f"u{result.itemsize}"), (len(expression.nodes) - 1,)))
     return expression
 
 
 def conversion(given: DType, wanted: DType) -> tuple[Node, ...]:
+    """Returns the nodes that only convert an element."""
     return Node("value", given), Node("cast", wanted, (0,))
 
 
-def _call(function: Function, data: Mapping[str, Any], place: Place, value: Symbol) -> Symbol:
-    name = getattr(function, "__name__", type(function).__name__)
-    position = cast(Position, _TracedPosition(value.expression, place))
+@cache
+def _start(stored: DType, computed: DType, scales: bool) -> tuple[list[Node], Any]:
+    """Returns the nodes that come before a function's, and the type of the scale if they have one."""
+    expression = Expression()
+    if stored in (float16, complex32):
+        bits = expression.add(Node("value", np.dtype(f"u{stored.itemsize}")))
+        value = expression.add(Node("from_half", computed_as(stored), (bits,)))
+    else:
+        value = expression.add(Node("value", stored))
+    value, real = expression.cast(value, computed), part_of(computed).type
+    if scales:
+        expression.add(Node("scale", computed, (value, expression.constant(real(1)))))
+    return expression.nodes, real if scales else None
+
+
+@cache
+def _index_nodes(axes: int) -> list[Node]:
+    return [Node("index", INT64, slot=axis) for axis in range(axes)]
+
+
+class _TracedPosition:
+    """`Position`, recording only what the callback asks for."""
+
+    __slots__ = ("_expression", "_freq", "_index", "_local", "_place")
+
+    def __init__(self, expression: Expression, place: Place) -> None:
+        self._expression, self._place = expression, place
+        self._index: tuple[Symbol, ...] = ()
+        self._freq: tuple[Symbol, ...] = ()
+        self._local: tuple[Symbol, ...] = ()
+
+    @property
+    def index(self) -> tuple[Symbol, ...]:
+        if not self._index:
+            expression, first = self._expression, len(self._expression.nodes)
+            expression.nodes += _index_nodes(len(self._place.lengths)) if expression.is_being_traced else ()
+            self._index = tuple([Symbol(expression, first + axis, INT64) for axis in range(len(self._place.lengths))])
+        return self._index
+
+    @property
+    def freq(self) -> tuple[Symbol, ...]:
+        if not self._freq:
+            self._freq = tuple(map(_wave_number, self.index, self._place.negative_from, self._place.lengths))
+        return self._freq
+
+    @property
+    def local(self) -> tuple[Symbol, ...]:
+        if not self._place.is_callers:
+            raise CallbackError('at.local in a filter needs a plan with spectrum="any"; otherwise use at.index')
+        if not self._local:
+            self._local = tuple(map(_less, self.index, self._place.box.lower))
+        return self._local
+
+
+def _wave_number(index: Symbol, negative_from: int, length: int) -> Symbol:
+    expression, (turn, size) = index.expression, _narrowed(negative_from, length)
+    return record(expression, "frequency", INT64, (index.node, expression.constant(turn), expression.constant(size)))
+
+
+@lru_cache(maxsize=256)
+def _narrowed(negative_from: int, length: int) -> tuple[np.generic, np.generic]:
+    """Wave numbers are computed in this type. A product or conversion of 32-bit integers is one instruction."""
+    integer = np.int32 if length < 2**31 else np.int64
+    return integer(negative_from), integer(length)
+
+
+def _less(index: Symbol, lower: int) -> Symbol:
+    return record(index.expression, "subtract", INT64, (index.node, index.expression.constant(np.int64(lower))))
+
+
+def _name(function: Function) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _call(function: Function, data: Mapping[str, Any] | None, place: Place, expression: Expression) -> None:
+    """Applies the function to the expression's last node. Its result becomes the last node."""
+    if data is not None and type(data) is not dict and not isinstance(data, Mapping):
+        raise CallbackError(f"callback data maps names to scalars and arrays; got {type(data).__name__}")
+    nodes, position = expression.nodes, _TracedPosition(expression, place)
+    dtype, expression.is_being_traced = nodes[-1].dtype, True
     try:
-        result = function(value, position, {key: indexable(key, item, place) for key, item in data.items()})
+        result = function(Symbol(expression, len(nodes) - 1, dtype), position, Data(data or {}, place))  # type: ignore[arg-type]
         if result is None:
             raise CallbackError("it returned None; return the new value")
-        if value.dtype.kind == "f" and (result if isinstance(result, Symbol) else np.asarray(result)).dtype.kind == "c":
+        if dtype.kind == "f" and as_scalar(result).dtype.kind == "c":
             raise CallbackError("it returned a complex value for real data; return its .real")
-        return lift(value.expression, result, value.dtype)
-    except CallbackError as error:
-        raise CallbackError(f"callback {name} cannot be compiled: {error}") from error
-    except KeyError as error:
-        raise CallbackError(f"callback {name} asked for the key {error}; its data has {list(data)}") from error
+        if (last := lift(expression, result, dtype)) != len(nodes) - 1:
+            expression.add(Node("cast", dtype, (last,)))
     except (Exception, SystemExit) as error:
+        raise _explained(error, _name(function), data or {}) from error
+    finally:
+        expression.is_being_traced = False
+
+
+def _explained(error: BaseException, name: str, data: Mapping[str, Any]) -> CallbackError:
+    """Returns the error that tells a user what to write instead."""
+    if isinstance(error, ValueError) and "read-only" in str(error):
+        error = CallbackError(READ_ONLY)
+    if isinstance(error, CallbackError):
+        return CallbackError(f"callback {name} cannot be compiled: {error}")
+    if isinstance(error, KeyError):
+        return CallbackError(f"callback {name} asked for the key {error}; its data has {list(data)}")
+    advice = HOW_TO_INDEX if isinstance(error, IndexError) and "integer" in str(error) else SUPPORTED
+    return CallbackError(
+        f"callback {name} raised {type(error).__name__}: {error}. "
+        f"It is called as {name}(value, at, data), with one element; {advice}"
+    )
+
+
+def _check_alike(function: Function, first: Expression, second: Expression) -> None:
+    if (
+        first.nodes != second.nodes
+        or b"".join(first.constants) != b"".join(second.constants)  # type: ignore[arg-type]
+        or not all(map(_is_same_table, first.tables, second.tables))
+    ):
         raise CallbackError(
-            f"callback {name} raised {type(error).__name__}: {error}. It is called as {name}(value, at, data); "
-            + SUPPORTED
-        ) from error
+            f"callback {_name(function)} is impure: two runs of it gave different numbers or operations. It does not "
+            "run once for each element, so all elements would share one random number or count. For noise, draw an "
+            'array beforehand, pass it in the data and write data["noise"][at.local]; pass a single draw as a scalar'
+        )
+
+
+def _is_same_table(first: Any, second: Any) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if not isinstance(first, np.ndarray) or not isinstance(second, np.ndarray):
+        return getattr(first, "address", None) == getattr(second, "address", None)
+    is_same_memory = (first.ctypes.data, first.strides) == (second.ctypes.data, second.strides)
+    return is_same_memory or np.array_equal(first, second, equal_nan=True)
