@@ -286,7 +286,7 @@ class _Lanes:
 
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._before_widening: dict[Value, Value] = {}
+        self._before_widening: dict[tuple[Value, DType], Value] = {}
 
     def wrap(self, element: Element, dtype: DType) -> Scalar:
         if dtype.kind == "b" and element[0].type.bits > 1:
@@ -328,7 +328,7 @@ class _Lanes:
                 type, f"freeze {value.convert('fptosi' if wanted.kind == 'i' else 'fptoui', type)}"
             )
         if wanted.kind == "f":
-            value = self._before_widening.get(value, value)  # narrow integers convert faster
+            value = self._before_widening.get((value, given), value)  # narrow integers convert faster
             if given.kind == "i" and value.type.bits == type.bits == 64:
                 return vector_math.from_int64(value)
             return value.convert("sitofp" if given.kind == "i" else "uitofp", type)
@@ -336,7 +336,7 @@ class _Lanes:
             return value.convert("trunc", type)
         wide = value.convert("sext" if given.kind == "i" else "zext", type)
         if given.kind == wanted.kind:
-            self._before_widening[wide] = value
+            self._before_widening[wide, wanted] = value
         return wide
 
     def only_if(self, condition: Number, compute: Callable[[], Numbers]) -> Numbers:

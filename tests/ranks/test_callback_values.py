@@ -3,6 +3,7 @@
 import itertools
 import operator
 import re
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -145,6 +146,13 @@ def test_functions_of_two_operands(backend, dtype):
     if dtype[0] == "i":
         functions["power"] = lambda a, b: a ** np.maximum(b, 0)
     compare(backend, functions, *pairs(values, values))
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "u4"])
+def test_chains_of_conversions(backend, dtype):
+    chains = itertools.product(["i2", "u4", "i8", "u8"], ["i4", "i8", "u8"], ["f4", "f8"])
+    functions = {f"astype {chain}": lambda a, chain=chain: reduce(np.astype, chain, a) for chain in chains}
+    compare(backend, functions, special_values(np.dtype(dtype)))
 
 
 @pytest.mark.parametrize(("first", "second"), [("i8", "u8"), ("u8", "i1"), ("f4", "i8"), ("f2", "i4"), ("c8", "f8")])

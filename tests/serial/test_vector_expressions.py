@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 import pytest
-from callback_samples import run_along_row, sample_values
+from callback_samples import run_along_row, sample_values, ufunc_cases
 
 from distfft import Position
 from distfft.callbacks.expression import INT64, Expression, Node, Place
@@ -35,7 +35,9 @@ def convert_array(values, wanted, lanes=8):
     return got[: len(values)]
 
 
-@pytest.fixture(params=["native", "+avx,+avx2,+fma", ""], ids=["native", "avx2", "plainest"])
+@pytest.fixture(
+    params=["native", pytest.param("+avx,+avx2,+fma", marks=pytest.mark.slow), ""], ids=["native", "avx2", "plainest"]
+)
 def processor(request, monkeypatch):
     if request.param != "native":
         if request.param and not jit.processor().has("avx2"):
@@ -147,6 +149,26 @@ def test_long_integers_are_rounded_as_by_numpy(processor):
     assert np.array_equal(
         apply(lambda v, at, d: d["n"][at.index[1]], np.ones(COUNT), {"n": table}), table.astype(float)
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), ["ll", *(pytest.param(*each, marks=pytest.mark.slow) for each in ("de", "dd", "DF"))]
+)
+def test_values_that_all_lanes_share_give_the_same_results(kind, dtype):
+    functions = [getattr(np, name) for name, other in ufunc_cases() if other == kind and name != "ldexp"]
+
+    def count_differences(value, at, data):
+        """Each operand is read once by the row, as a scalar, and once by the column, as a vector."""
+        first, second = ([data[name][index] for index in at.index] for name in "ab")
+        differences = 0
+        for function in functions:
+            results = [function(*[a, np.maximum(b, 0)][: function.nin]) for a in first for b in second]
+            differences += sum((each != results[0]) & ~(np.isnan(each) & np.isnan(results[0])) for each in results)
+        return differences
+
+    for a, b in (7, 3), (-0.75, 2), (0, 0.5), (9e3, 1):
+        data = {"a": np.full(8, a).astype(dtype), "b": np.full(8, b).astype(dtype)}
+        assert not apply(count_differences, np.ones(8), data).any()
 
 
 def between_guards(values, at_end):
