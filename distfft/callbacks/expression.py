@@ -64,10 +64,6 @@ def index_axes(nodes: Sequence[Node]) -> set[int]:
     return {node.slot for number, node in enumerate(nodes) if node.op == "index" and number in used}
 
 
-def shifted_index(nodes: Sequence[Node], number: int) -> tuple[int, int | None] | None:
-    return None
-
-
 @dataclass(slots=True)
 class Expression:
     """Nodes, and the numbers and arrays that they read at run time. The last node is the result."""
@@ -75,7 +71,7 @@ class Expression:
     nodes: list[Node] = field(default_factory=list)
     constants: list[np.generic] = field(default_factory=list)
     tables: list[Any] = field(default_factory=list)  # host or device arrays
-    is_being_traced: bool = False
+    is_finished: bool = False  # its callback has returned, so symbols can no longer add to it
 
     @property
     def cpp(self) -> CppCode | None:

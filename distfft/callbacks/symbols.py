@@ -56,8 +56,8 @@ class Symbol:
 
     __slots__ = ("dtype", "expression", "node")
 
-    def __init__(self, expression: Expression, node: int, dtype: DType) -> None:
-        self.expression, self.node, self.dtype = expression, node, dtype
+    def __init__(self, expression: Expression, node: int) -> None:
+        self.expression, self.node, self.dtype = expression, node, expression.nodes[node].dtype
 
     __add__, __radd__ = _binary(np.add)
     __sub__, __rsub__ = _binary(np.subtract)
@@ -98,7 +98,7 @@ class Symbol:
         target = compiled_dtype(np.dtype(dtype))
         if self.dtype.kind == "c" and target.kind not in "cb":
             raise CallbackError(f"converting a complex value to {target} would lose half of it; take .real or abs()")
-        return Symbol(self.expression, lift(self.expression, self, target), target)
+        return Symbol(self.expression, lift(self.expression, self, target))
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return _clip(self, min, max)
@@ -152,8 +152,8 @@ class Symbol:
         return str(self)
 
     def _check_live(self) -> None:
-        if not self.expression.is_being_traced:
-            raise _left_behind()
+        if self.expression.is_finished:
+            raise left_behind()
 
     def __bool__(self) -> NoReturn:
         self._check_live()
@@ -182,7 +182,8 @@ class Symbol:
     __setitem__ = __getitem__
 
 
-def _left_behind() -> CallbackError:
+def left_behind() -> CallbackError:
+    """Returns the error for a symbol that is used after its callback has returned."""
     return CallbackError(
         "a callback left one of its elements in an outer variable, but elements have no values while it is traced; "
         "compute everything afresh in each call, and take sums or extremes from the result array"
@@ -191,11 +192,11 @@ def _left_behind() -> CallbackError:
 
 def record(expression: Expression, op: str, dtype: DType, args: tuple[int, ...], slot: int = 0) -> Symbol:
     """Appends a node, and returns its symbol."""
-    if not expression.is_being_traced:
-        raise _left_behind()
+    if expression.is_finished:
+        raise left_behind()
     nodes = expression.nodes
     nodes.append(new_node(Node, (op, dtype, args, slot, None)))
-    return Symbol(expression, len(nodes) - 1, dtype)
+    return Symbol(expression, len(nodes) - 1)
 
 
 def lift(expression: Expression, operand: Any, dtype: DType) -> int:
@@ -203,8 +204,8 @@ def lift(expression: Expression, operand: Any, dtype: DType) -> int:
     if type(operand) is not Symbol and type(operand) not in _WEAK:
         operand = as_scalar(operand)
     if type(operand) is Symbol:
-        if operand.expression is not expression or not expression.is_being_traced:
-            raise _left_behind()
+        if operand.expression is not expression or expression.is_finished:
+            raise left_behind()
         return operand.node if operand.dtype is dtype else expression.cast(operand.node, dtype)
     if dtype.kind == "c" and not isinstance(operand, complex | np.complexfloating):
         # A real constant stays real up to the cast, so that back ends know its imaginary part.
@@ -299,7 +300,7 @@ def _common_type(*types: Any) -> DType:
 
 def _full_like(model: Symbol, fill_value: Any, dtype: Any = None) -> Symbol:
     dtype = model.dtype if dtype is None else compiled_dtype(np.dtype(dtype))
-    return Symbol(model.expression, lift(model.expression, fill_value, dtype), dtype)
+    return Symbol(model.expression, lift(model.expression, fill_value, dtype))
 
 
 def _angle(z: Any, deg: bool = False) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from distfft.callbacks.expression import INT64, Expression, Node, Place
 from distfft.callbacks.forms import Function
 from distfft.callbacks.ranges import check_ranges
-from distfft.callbacks.symbols import HOW_TO_INDEX, SUPPORTED, Symbol, as_scalar, lift, record
+from distfft.callbacks.symbols import HOW_TO_INDEX, SUPPORTED, Symbol, as_scalar, left_behind, lift, record
 from distfft.callbacks.tables import READ_ONLY, Data
 from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType, complex32, computed_as, float16, part_of
@@ -95,8 +95,10 @@ class _TracedPosition:
     def index(self) -> tuple[Symbol, ...]:
         if not self._index:
             expression, first = self._expression, len(self._expression.nodes)
-            expression.nodes += _index_nodes(len(self._place.lengths)) if expression.is_being_traced else ()
-            self._index = tuple([Symbol(expression, first + axis, INT64) for axis in range(len(self._place.lengths))])
+            if expression.is_finished:
+                raise left_behind()
+            expression.nodes += _index_nodes(len(self._place.lengths))
+            self._index = tuple([Symbol(expression, node) for node in range(first, len(expression.nodes))])
         return self._index
 
     @property
@@ -139,9 +141,9 @@ def _call(function: Function, data: Mapping[str, Any] | None, place: Place, expr
     if data is not None and type(data) is not dict and not isinstance(data, Mapping):
         raise CallbackError(f"callback data maps names to scalars and arrays; got {type(data).__name__}")
     nodes, position = expression.nodes, _TracedPosition(expression, place)
-    dtype, expression.is_being_traced = nodes[-1].dtype, True
+    dtype = nodes[-1].dtype
     try:
-        result = function(Symbol(expression, len(nodes) - 1, dtype), position, Data(data or {}, place))  # type: ignore[arg-type]
+        result = function(Symbol(expression, len(nodes) - 1), position, Data(data or {}, place))  # type: ignore[arg-type]
         if result is None:
             raise CallbackError("it returned None; return the new value")
         if dtype.kind == "f" and as_scalar(result).dtype.kind == "c":
@@ -151,7 +153,7 @@ def _call(function: Function, data: Mapping[str, Any] | None, place: Place, expr
     except (Exception, SystemExit) as error:
         raise _explained(error, _name(function), data or {}) from error
     finally:
-        expression.is_being_traced = False
+        expression.is_finished = True
 
 
 def _explained(error: BaseException, name: str, data: Mapping[str, Any]) -> CallbackError:

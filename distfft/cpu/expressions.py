@@ -15,7 +15,7 @@ from distfft.callbacks.expression import Expression, Node, index_axes
 from distfft.callbacks.tables import host_address
 from distfft.codegen.operations import cast, compute
 from distfft.codegen.scalars import Number, Numbers, Scalar, from_parts, literal, parts, where
-from distfft.cpu import ir, vector_math
+from distfft.cpu import ir, jit, vector_math
 from distfft.cpu.ir import I32, I64, POINTER, Function, Value, Variable
 from distfft.geometry.dtypes import DType, complex32, float16, part_of
 
@@ -237,6 +237,8 @@ class _Table:
             offsets = [self._clamped(index, length) * stride for index, _, length, stride in varying]
             return self._gather(address + sum(offsets[1:], offsets[0]))
 
+        if not jit.processor().has("avx512bw" if self._dtype.itemsize < 4 else "avx"):
+            valid = valid.like(lanes)  # without masked loads, a run is loaded only if the table has all of it
         start, step, is_straight = address, valid.like(0), self._function.constant(ir.BOOL, 1)
         for _, ramp, length, stride in varying:
             if ramp is None:

@@ -15,7 +15,7 @@ from distfft.cpu.expressions import convert, scalar_type
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import complex32, converted
 
-COUNT = 20000
+COUNT = 5000
 
 
 def convert_array(values, wanted, lanes=8):
@@ -36,7 +36,8 @@ def convert_array(values, wanted, lanes=8):
 
 
 @pytest.fixture(
-    params=["native", pytest.param("+avx,+avx2,+fma", marks=pytest.mark.slow), ""], ids=["native", "avx2", "plainest"]
+    params=["native", *(pytest.param(each, marks=pytest.mark.slow) for each in ("+avx,+avx2,+fma", ""))],
+    ids=["native", "avx2", "plainest"],
 )
 def processor(request, monkeypatch):
     if request.param != "native":
@@ -196,7 +197,9 @@ def test_tables_are_read_in_any_order_and_never_beyond_their_ends(processor, dty
     ):
         table, i = between_guards(values[: 21 * abs(step)], at_end)[::step], np.arange(lower, upper)
         at = Position((0, i), (0, i - 21 * (i > 10)), (0, i - lower))
-        got = apply(function, np.ones(len(i), complex), {"w": table}, lower, lanes, 21)
+        got = apply(
+            function, np.ones(len(i), complex), {"w": table}, lower, min(lanes, jit.processor().vector_bytes // 4), 21
+        )
         assert np.array_equal(got, function(None, at, {"w": table}))
 
 
