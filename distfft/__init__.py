@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from distfft.errors import CallbackConflictError, CallbackError, CaseError, DistFFTError, LayoutError
+from distfft.transport.aborting import watch_process
 
 if TYPE_CHECKING:
     from distfft.api.arrays import Planar
@@ -60,3 +61,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, *_SUBMODULES, "__version__"]
+
+
+watch_process()

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-# A random test's seeds from these on are slow. Tests on ranks compile kernels, so fewer of theirs are quick.
-QUICK_SEEDS, QUICK_SEEDS_ON_RANKS, QUICK_SEEDS_OF_LIBRARIES = 60, 8, 2
+# A random test's seeds from these on are slow. On ranks a seed compiles kernels, and in jobs/ it starts a job.
+QUICK_SEEDS, QUICK_SEEDS_OF_LIBRARIES = {"serial": 60, "ranks": 8, "jobs": 3}, 2
 
 
 def pytest_addoption(parser):
@@ -22,11 +22,10 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_itemcollected(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if parameters.get("engine") in ("mkl", "scipy"):
-        quick = QUICK_SEEDS_OF_LIBRARIES
-    else:
-        quick = QUICK_SEEDS_ON_RANKS if item.path.parent.name == "ranks" else QUICK_SEEDS
-    if parameters.get("seed", 0) >= quick:
+    is_library = parameters.get("engine") in ("mkl", "scipy")
+    if "seed" in parameters and parameters["seed"] >= (
+        QUICK_SEEDS_OF_LIBRARIES if is_library else QUICK_SEEDS[item.path.parent.name]
+    ):
         item.add_marker("slow")
 
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -49,6 +50,9 @@ def run(command, *, ranks=None, seconds=300, cwd=ROOT, **environment):
             output, _ = job.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
             os.killpg(job.pid, signal.SIGTERM)
+            time.sleep(2)
+            with suppress(ProcessLookupError):  # Open MPI's launcher can itself hang
+                os.killpg(job.pid, signal.SIGKILL)
             pytest.fail(f"no end after {seconds} s:\n{job.communicate()[0]}")
     return job.returncode, output
 

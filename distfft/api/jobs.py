@@ -22,7 +22,7 @@ MOST_EXPLAINED_RANKS = 2**20
 
 
 def world() -> Any:
-    """`MPI.COMM_WORLD`, after checking that the launcher belongs to the MPI library."""
+    """Starts MPI if need be, and returns `MPI.COMM_WORLD`. A launcher from another MPI library is refused."""
     comm = mpi.world()
     if comm.size > 1:
         abort_on_uncaught_exceptions()
@@ -30,21 +30,36 @@ def world() -> Any:
 
 
 @contextmanager
-def collectively(comm: Any, call: str, timeout: Any) -> Iterator[tuple[Communicator, float]]:
-    """An agreement that may be the communicator's first. A bad timeout is an error within it, like any other."""
+def collective_call(comm: Any, call: str, timeout: Any) -> Iterator[tuple[Communicator, float]]:
+    """Spans a call that may be the communicator's first, and gives the timeout in seconds.
+
+    A bad timeout counts as none here. The call's first check should refuse it, as it does any other argument.
+    """
     seconds = math.inf
     with suppress(DistFFTError):
         seconds = timeout_from(timeout)
     communicator = Communicator.of(comm, seconds)
-    with communicator.call(call, seconds), communicator.check_collectively(call, seconds):
-        yield communicator, timeout_from(timeout)
+    with communicator.call(call, seconds):
+        yield communicator, seconds
+
+
+@contextmanager
+def collectively(comm: Any, call: str, timeout: Any) -> Iterator[tuple[Communicator, float]]:
+    """A collective call that consists of one check."""
+    with collective_call(comm, call, timeout) as (communicator, seconds), communicator.check_collectively(call):
+        timeout_from(timeout)
+        yield communicator, seconds
 
 
 @contextmanager
 def together(comm: Any = None) -> Iterator[None]:
     """Collective. An exception in the block on any rank is raised as a `DistFFTError` on all.
 
-    The block itself must not communicate.
+    The block itself must not communicate. An exit, Ctrl-C, or a signal handler's exception stays what it is on its
+    own rank.
+
+    Args:
+        comm: An mpi4py communicator; `COMM_WORLD` by default.
     """
     with collectively(comm, "together", None):
         yield

@@ -8,19 +8,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distfft import DistFFTError
+from distfft.transport import environment
 
 _LAUNCHED = "DISTFFT_LAUNCHED"
 # The ranks cannot tell, since their output goes through the launcher.
 ON_TERMINAL = "DISTFFT_ON_TERMINAL"
-_INSIDE_A_JOB = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
 
 
 def relaunch(ranks: int, arguments: Sequence[str]) -> None:
     """Replaces this process with the launcher. Returns only in the ranks that it started."""
     if os.environ.pop(_LAUNCHED, None):
         return
-    if any(name in os.environ for name in _INSIDE_A_JOB):
+    if environment.is_one_of_several_ranks():
         raise DistFFTError("-n starts a job of its own; drop it, since this command is already running in one")
+    environment.forget_rank()
+    if "SLURM_STEP_ID" in os.environ:
+        # The launcher starts its helpers with srun, which would wait for the processors that this step holds.
+        os.environ.setdefault("SLURM_OVERLAP", "1")
     command = [*launcher(), "-n", str(ranks), sys.executable, "-P", "-m", "distfft", *arguments]
     os.execve(command[0], command, os.environ | {_LAUNCHED: "1"} | ({ON_TERMINAL: "1"} if sys.stderr.isatty() else {}))
 

@@ -1,1 +1,1 @@
-"""Moving bytes between peers, and agreeing with them. Nothing here knows about axes."""
+"""Everything between ranks: messages, shared memory, collective checks, and ending a job that cannot go on."""

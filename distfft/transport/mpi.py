@@ -1,39 +1,66 @@
-"""MPI, imported late because importing it starts it, and the one way that distfft waits for it."""
+"""MPI itself: starting it late, waiting for it with a time limit, and ending the job."""
 
+import fcntl
 import os
+import stat
+import sys
+import termios
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from functools import cache, partial
-from typing import Any
+from contextlib import suppress
+from functools import cache, partial, reduce
+from typing import Any, NoReturn
 
 from distfft.errors import DistFFTError
-from distfft.transport.watchdog import Watchdog
+from distfft.transport import environment
 
-# Where launchers state the size of the job that they started.
-_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-# That of the latest collective call, to which every wait belongs.
-current_watchdog: ContextVar[Watchdog | None] = ContextVar("current_watchdog", default=None)
+# Waits that last longer than this call the watchers, with the seconds so far. Shorter ones pay nothing for them.
+LONG_WAIT_SECONDS = 0.05
+watchers: list[Callable[[float], None]] = []
+# Called when distfft first uses MPI.
+on_start: list[Callable[[], None]] = []
+# Set in a child forked after MPI was started. It shares its parent's connections, and must not use them.
+forked = threading.Event()
+
+# The watchdog's tags are unusual, since before a communicator's first plan they travel on the caller's own.
+PING, REPLY = 32_717, 32_719
+REPLY_SECONDS = 1.0
+# Ranks reach their limits this much apart, first to last, so that one reports for all.
+STAGGER_SECONDS = 1.0
+MOST_NAMED = 32
+# How long a launcher gets to read a rank's last output, and then to pass it on.
+READING_SECONDS, FORWARDING_SECONDS = 5.0, 0.2
 
 
 @cache
 def mpi() -> Any:
+    """The module `mpi4py.MPI`. Importing it starts MPI, so that waits until it is needed."""
+    if "mpi4py.MPI" not in sys.modules and environment.in_interactive_shell():
+        environment.forget_rank()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise DistFFTError(
             f"no MPI library could be loaded; load your cluster's MPI module, or install distfft's mpich extra: {error}"
         ) from error
+    for hook in on_start:
+        hook()
     return MPI
+
+
+def running() -> Any:
+    """`mpi4py.MPI` if MPI has been started and not finalized, else None. Never starts it."""
+    module: Any = sys.modules.get("mpi4py.MPI")
+    return module if hasattr(module, "Is_finalized") and module.Is_initialized() and not module.Is_finalized() else None
 
 
 def world() -> Any:
     """COMM_WORLD, unless a launcher from another MPI has made every process a job of its own."""
     comm = mpi().COMM_WORLD
-    if not mpi().Is_initialized() or mpi().Is_finalized():
+    if not running():
         raise DistFFTError("MPI is not running: it has been finalized, or was never initialized")
-    meant = next((os.environ[name] for name in _LAUNCHER_SIZES if name in os.environ), "1")
-    if comm.size == 1 and meant != "1":
+    if comm.size == 1 and (meant := environment.launched_size()) > 1:
         raise DistFFTError(
             f"the launcher started {meant} processes, but each is rank 0 of its own job, so it does not belong to the "
             f"loaded MPI library ({mpi().get_vendor()[0]}). Launch with that library's mpiexec, with "
@@ -42,19 +69,49 @@ def world() -> Any:
     return comm
 
 
+def thread_safe(comm: Any) -> Any:
+    """The same communicator, with collectives on Python objects that are safe in threads and in a forked child."""
+    return _thread_safe_classes()[comm.size > 1](comm)
+
+
+@cache
+def _thread_safe_classes() -> tuple[type, type]:
+    class SeveralRanks(mpi().Intracomm):  # type: ignore[misc]
+        def allreduce(self, sendobj: Any, op: Any = None) -> Any:
+            """mpi4py's own first duplicates the communicator, which deadlocks if several threads do it at once."""
+            return reduce(mpi().SUM if op is None else op, self.allgather(sendobj))
+
+    class OneRank(SeveralRanks):
+        """Makes no MPI calls."""
+
+        def allgather(self, sendobj: Any) -> list[Any]:
+            return [sendobj]
+
+        def bcast(self, obj: Any, root: int = 0) -> Any:
+            return obj
+
+        def Barrier(self) -> None:
+            pass
+
+    return OneRank, SeveralRanks
+
+
 def wait(requests: Sequence[Any]) -> None:
-    """Yields between polls. MPI's own waits spin, which costs milliseconds when ranks outnumber cores."""
-    wait_until(partial(mpi().Request.Testall, requests))
+    """Waits for all the requests. MPI's own waits spin, which costs milliseconds when ranks outnumber cores."""
+    if requests:
+        wait_until(partial(mpi().Request.Testall, requests))
 
 
-def wait_until(done: Callable[[], bool]) -> None:
-    began = time.monotonic()
-    while not done():
-        _pause(began)
+def wait_until(done: Callable[[], object]) -> None:
+    """Polls `done`, and between polls yields the core and keeps the running call's time limit."""
+    if not done():
+        began = time.monotonic()
+        while not done():
+            _pause(began)
 
 
 def each_completed(requests: Sequence[Any]) -> Iterator[int]:
-    """Their numbers, as they complete."""
+    """The requests' indices, as they complete."""
     began = time.monotonic()
     while (completed := mpi().Request.Testsome(requests)) is not None:
         yield from completed
@@ -64,5 +121,88 @@ def each_completed(requests: Sequence[Any]) -> Iterator[int]:
 
 def _pause(began: float) -> None:
     os.sched_yield()
-    if watchdog := current_watchdog.get():
-        watchdog.attend(time.monotonic() - began)
+    if (waited := time.monotonic() - began) > LONG_WAIT_SECONDS:
+        for watcher in watchers.copy():
+            watcher(waited)
+
+
+class Watchdog:
+    """The time limit on waiting. A rank that reaches it pings the others, names the silent ones, and ends the job.
+
+    It cannot raise instead: a collective operation is under way, which a late rank would complete and go on from.
+    """
+
+    def __init__(self, comm: Any) -> None:
+        self._comm, self._reported = comm, False
+
+    def attend(self, waited: float, call: str, timeout: float) -> None:
+        """Called again and again by a rank that has waited that many seconds in that call."""
+        comm = self._comm
+        self._reply()
+        if self._reported or waited <= timeout + STAGGER_SECONDS * comm.rank / comm.size:
+            return
+        silent = set(range(comm.size)) - {comm.rank}
+        for rank in silent:
+            comm.Isend(b"", rank, PING).Free()
+        end = time.monotonic() + REPLY_SECONDS
+        while time.monotonic() < end:
+            self._reply()
+            silent.discard(self._receive(REPLY))
+            os.sched_yield()
+        end_job(f"rank {comm.rank} waited more than {timeout:g} s in {call}; {_naming(sorted(silent))}")
+
+    def _reply(self) -> None:
+        if (rank := self._receive(PING)) is not None:
+            self._comm.Isend(b"", rank, REPLY).Free()
+            self._reported = True
+
+    def _receive(self, tag: int) -> int | None:
+        if not self._comm.Iprobe(tag=tag, status=(status := mpi().Status())):
+            return None
+        self._comm.Recv(bytearray(), status.source, tag)
+        return status.source
+
+
+def _naming(silent: list[int]) -> str:
+    if not silent:
+        return "all ranks are waiting too, so the network is slow or has failed"
+    more = f" and {len(silent) - MOST_NAMED} more" * (len(silent) > MOST_NAMED)
+    return f"rank{'s' * (len(silent) > 1)} {', '.join(map(str, silent[:MOST_NAMED]))}{more} never arrived"
+
+
+def end_job(reason: str, details: str = "", status: int = 1) -> NoReturn:
+    """Prints the reason, and ends every rank of the job."""
+    try:
+        with suppress(OSError):
+            # Past sys.stderr, which the program may have replaced with a buffer.
+            os.write(2, f"distfft: {reason}; ending the job\n{details}".encode(errors="backslashreplace"))
+        deliver_output()
+    finally:
+        mpi().COMM_WORLD.Abort(status)
+        os._exit(status)
+
+
+def deliver_output() -> None:
+    """Waits until the launcher has taken this rank's output. It drops what is unread when the job is aborted."""
+    for stream in sys.stdout, sys.stderr:
+        with suppress(OSError, ValueError, AttributeError, RuntimeError):
+            stream.flush()
+    end = time.monotonic() + READING_SECONDS
+    while (_is_unread(1) or _is_unread(2)) and time.monotonic() < end:
+        time.sleep(0.01)
+    time.sleep(FORWARDING_SECONDS)
+
+
+def _is_unread(descriptor: int) -> bool:
+    try:
+        return stat.S_ISFIFO(os.fstat(descriptor).st_mode) and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
+
+
+def _note_fork() -> None:
+    if running():
+        forked.set()
+
+
+os.register_at_fork(after_in_child=_note_fork)

@@ -72,6 +72,47 @@ def test_the_slurm_script(matching, case, status, message, tmp_path):
     assert message in (tmp_path / "log").read_text()
 
 
+ON_A_TERMINAL = """
+import os, pty, sys
+child, terminal = pty.fork()
+if not child:
+    os.execvp("srun", ["srun", *sys.argv[2:], "--pty", "bash", "--norc"])
+os.write(terminal, f"{sys.argv[1]}; exit\\n".encode())
+try:
+    while text := os.read(terminal, 4096):
+        os.write(1, text)
+except OSError:
+    pass
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.slow
+@needs("srun", "slurmctld", "slurmd", "munged")
+@pytest.mark.parametrize(("tasks", "kind"), [(1, "pmi2"), (4, "pmi2"), (4, "none")])
+def test_an_interactive_slurm_shell(tasks, kind, tmp_path):
+    (tmp_path / "size.py").write_text(
+        "import distfft\ndistfft.plan((4, 4), float)\nprint(f'size {distfft.world().size}')"
+    )
+    size = f"python {tmp_path}/size.py"
+    typed = [size, size, "distfft run -n 2", f"SLURM_OVERLAP=1 {' '.join(mpiexec()[:2])} -n 3 {size}"]
+    if is_mpich() and tasks == 4:
+        typed += [f"srun --overlap --mpi=pmi2 -n 4 sh -c '{size}; exit'"]
+    command = [
+        "tests/cluster/with_slurm",
+        PYTHON,
+        "-c",
+        ON_A_TERMINAL,
+        " && ".join(typed),
+        "-n",
+        tasks,
+        f"--mpi={kind}",
+    ]
+    output = succeed(command, seconds=120, PATH=PATH)
+    counts = [output.count(text) for text in ("size 1", "(2 ranks", "size 3", "size 4")]
+    assert counts == [2, 1, 3, 4 * (len(typed) == 5)], output
+
+
 def test_the_mpirun_script():
     flags = {} if is_mpich() else {"MPIRUN_FLAGS": "--oversubscribe"}
     output = succeed(["launch/mpirun.sh", 2, "yaml_cases/pencils.yaml"], PATH=PATH, MPIRUN=mpiexec()[0], **flags)

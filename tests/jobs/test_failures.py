@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from launching import PYTHON, is_alive, run, succeed, until
+from launching import PYTHON, is_alive, run, slow, succeed, until
 
 PLAN = "import numpy as np, distfft\nrank = distfft.world().rank\nfft = distfft.plan((16, 8), complex)\n"
 TRANSFORM = "fft.forward(np.ones_like(fft.space.empty()))\n"
@@ -14,7 +14,7 @@ NEW_CALLBACK = (
 )
 
 
-@pytest.mark.parametrize("inside_with", [False, True])
+@pytest.mark.parametrize("inside_with", [slow(False), True])
 def test_an_uncaught_exception_on_one_rank_ends_the_job(inside_with):
     block = (
         f"{'with fft' if inside_with else 'if True'}:\n  if rank == 1: raise ValueError('lost my mesh')\n  {TRANSFORM}"
@@ -25,7 +25,9 @@ def test_an_uncaught_exception_on_one_rank_ends_the_job(inside_with):
     assert "ValueError: lost my mesh" in output
 
 
-@pytest.mark.parametrize("leaving", ["sys.exit()", "sys.exit('no more input')", "MPI.Finalize(); sys.exit()"])
+@pytest.mark.parametrize(
+    "leaving", [slow("sys.exit()"), "sys.exit('no more input')", slow("MPI.Finalize(); sys.exit()")]
+)
 def test_a_rank_that_exits_alone_ends_the_job(leaving):
     program = f"{PLAN}{TRANSFORM}import sys\nfrom mpi4py import MPI\nif rank == 1: {leaving}\n{TRANSFORM}"
     status, output = run([PYTHON, "-c", program], ranks=3, seconds=120)
@@ -34,6 +36,7 @@ def test_a_rank_that_exits_alone_ends_the_job(leaving):
     assert "no more input" in output or "no more input" not in leaving
 
 
+@pytest.mark.slow
 def test_an_exit_with_status_0_under_mpi4pys_runner_ends_the_job():
     program = f"{PLAN}import sys\nif rank == 1: sys.exit()\n{TRANSFORM}"
     status, output = run([PYTHON, "-m", "mpi4py", "-c", program], ranks=2, seconds=120)
@@ -42,7 +45,11 @@ def test_an_exit_with_status_0_under_mpi4pys_runner_ends_the_job():
 
 @pytest.mark.parametrize(
     ("ending", "cause"),
-    [("os.kill(os.getpid(), 9)", "signal 9"), ("raise ValueError('lost')", "lost"), ("sys.exit(3)", "has exited")],
+    [
+        ("os.kill(os.getpid(), 9)", "signal 9"),
+        slow("raise ValueError('lost')", "lost"),
+        slow("sys.exit(3)", "has exited"),
+    ],
 )
 def test_a_failed_job_leaves_no_process_and_no_shared_memory(ending, cause, tmp_path):
     shared = tmp_path / "shared"
@@ -59,7 +66,7 @@ def test_a_failed_job_leaves_no_process_and_no_shared_memory(ending, cause, tmp_
 @pytest.mark.parametrize(
     ("program", "environment", "message"),
     [
-        (PLAN.replace("complex", "complex, timeout=8") + "LATE" + TRANSFORM, {}, "8 s in forward"),
+        slow(PLAN.replace("complex", "complex, timeout=8") + "LATE" + TRANSFORM, {}, "8 s in forward"),
         (PLAN.replace("fft =", "LATEfft ="), {"DISTFFT_TIMEOUT": 2}, "2 s in its first call"),
     ],
     ids=["a transform", "the first plan"],
@@ -71,6 +78,7 @@ def test_a_timeout_names_the_ranks_that_never_arrived(program, environment, mess
     assert re.search(f"{message}.*; ranks 0, 2 never arrived", output), output
 
 
+@pytest.mark.slow
 def test_a_timeout_names_a_rank_that_stalls_while_data_is_moving():
     stall = "import scipy.fft, time\nif rank == 1: scipy.fft.fft = lambda *args, **options: time.sleep(1000)\n"
     again = "fft = distfft.plan((16, 8), complex, timeout=3)\n"
@@ -80,7 +88,7 @@ def test_a_timeout_names_a_rank_that_stalls_while_data_is_moving():
 
 @pytest.mark.parametrize(
     "accident",
-    ["os.fsync = lambda _: os.kill(os.getpid(), 9)", "resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))"],
+    ["os.fsync = lambda _: os.kill(os.getpid(), 9)", slow("resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))")],
     ids=["kill", "no room"],
 )
 def test_an_accident_while_writing_leaves_the_earlier_file(accident, tmp_path):
@@ -109,29 +117,34 @@ def test_a_message_past_2_to_the_31_elements():
     assert succeed([PYTHON, "-c", program], ranks=2).count("True") == 2
 
 
-def test_the_others_may_catch_an_exit_and_go_on():
+@pytest.mark.parametrize("environment", [{}, slow({"DISTFFT_SHM_DIR": "/nowhere"})], ids=["flags", "messages"])
+def test_the_others_may_catch_an_exit_and_go_on(environment):
     attempt = f"  try: {TRANSFORM}  except distfft.DistFFTError as error: print(error)\n"
     program = f"{PLAN}for _ in range(2 * (rank != 1)):\n{attempt}"
-    assert succeed([PYTHON, "-c", program], ranks=3, seconds=120).count("rank 1 has exited") == 4
+    assert succeed([PYTHON, "-c", program], ranks=3, seconds=120, **environment).count("rank 1 has exited") == 4
 
 
-@pytest.mark.parametrize("last_act", ["pass", "MPI.Finalize()", "comm.Free()"])
+@pytest.mark.parametrize("last_act", [slow("pass"), "MPI.Finalize()", slow("comm.Free()")])
 def test_ranks_may_finish_in_their_own_ways(last_act):
     program = f"{PLAN}from mpi4py import MPI\ncomm = MPI.COMM_WORLD.Dup()\ndistfft.plan((4, 4), float, comm=comm)\n"
     assert "done" in succeed([PYTHON, "-c", f"{program}if rank == 0: print('done'); {last_act}"], ranks=3, seconds=120)
 
 
-@pytest.mark.parametrize(("runner", "ending"), [([], "raise ValueError"), (["-m", "mpi4py"], "raise SystemExit(3)")])
+@pytest.mark.parametrize(
+    ("runner", "ending"), [([], "raise ValueError"), slow(["-m", "mpi4py"], "raise SystemExit(3)")]
+)
 def test_an_abort_does_not_wait_for_ranks_in_their_own_messages(runner, ending):
     program = f"{PLAN}if rank == 1: {ending}\ndistfft.world().Barrier()"
     assert run([PYTHON, *runner, "-c", program], ranks=2, seconds=120)[0] != 0
 
 
 def test_a_caught_exception_never_aborts():
-    program = PLAN + "try: fft.forward(np.ones(rank))\nexcept distfft.DistFFTError: print('caught')\n" + TRANSFORM
+    logging = "print('caught'); import sys; sys.excepthook(*sys.exc_info())"
+    program = f"{PLAN}try: fft.forward(np.ones(rank))\nexcept distfft.DistFFTError: {logging}\n{TRANSFORM}"
     assert succeed([PYTHON, "-c", program], ranks=2).count("caught") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("context", "hooked"), [("0", False), ("", True)])
 def test_the_hook_can_be_turned_off(context, hooked):
     program = PLAN + f"import sys; assert (sys.excepthook is not sys.__excepthook__) == {hooked}"
@@ -143,8 +156,30 @@ def test_a_failure_while_data_is_moving_ends_the_job():
     program = f"{PLAN}{sabotage}try: {TRANSFORM}except Exception: pass"
     status, output = run([PYTHON, "-c", program], ranks=2, seconds=120, DISTFFT_ENGINE="scipy")
     assert status != 0
-    assert "rank 1 failed during a transform" in output
+    assert "rank 1 failed during" in output
     assert "ZeroDivisionError" in output
+
+
+@pytest.mark.parametrize("others", ["check()", slow("communicator.node_barrier()")])
+def test_one_ranks_own_distfft_error_after_a_check_ends_the_job(others):
+    program = f"""
+import distfft
+from distfft.transport.communicator import Communicator
+communicator = Communicator.of(None)
+def check():
+    with communicator.check_collectively("a call"):
+        pass
+try:
+    with communicator.call("a call"):
+        check()
+        if communicator.rank == 1:
+            raise distfft.DistFFTError("the device is lost")
+        {others}
+except Exception:
+    pass
+"""
+    status, output = run([PYTHON, "-c", program], ranks=2, seconds=120)
+    assert (status != 0, "rank 1 failed during a call" in output, "device is lost" in output) == (True,) * 3, output
 
 
 def test_a_launcher_from_another_mpi_is_refused():

@@ -1,12 +1,12 @@
 import gc
 import os
-import sys
 from functools import cache, partial
 
 import pytest
 from stand_in import live_allocations
 
 import distfft
+from distfft.transport.mpi import end_job
 
 
 def pytest_generate_tests(metafunc):
@@ -77,5 +77,4 @@ def pytest_runtest_logreport(report):
     """The other ranks would wait for ever in the failed test's next collective call."""
     comm = distfft.world()
     if report.failed and comm.size > 1:
-        print(f"\nrank {comm.rank} failed {report.nodeid}\n{report.longreprtext}", file=sys.__stderr__, flush=True)
-        comm.Abort(1)
+        end_job(f"rank {comm.rank} failed {report.nodeid}", report.longreprtext + "\n")
