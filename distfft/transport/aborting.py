@@ -31,7 +31,7 @@ before_finalize: list[Callable[[], bool]] = []
 _failed = threading.Event()
 
 
-def abort(rank: int, error: BaseException, call: str = "a transform") -> NoReturn:
+def abort(rank: int, error: BaseException, call: str) -> NoReturn:
     """Ends the job for an exception that the ranks cannot raise together."""
     status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     if isinstance(error, SystemExit) and isinstance(error.code, int):

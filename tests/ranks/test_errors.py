@@ -1,5 +1,6 @@
 """Whatever one rank gets wrong is raised on all, and leaves the plan and the data as they were."""
 
+import mmap
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,7 +9,6 @@ from holding import check_both_ways
 
 import distfft
 from distfft import CallbackError, DistFFTError, LayoutError
-from distfft.cpu import executor as on_host
 
 pytestmark = pytest.mark.mpi
 
@@ -164,12 +164,14 @@ def test_scatter_and_gather_check_their_arrays(comm, culprit):
 
 @pytest.mark.backends("cpu")
 def test_running_out_of_memory(comm, culprit, monkeypatch):
-    with distfft.plan((10, 6), complex, transport="mpi") as fft:
+    with distfft.plan((400, 600), complex, transport="mpi") as fft:  # large enough for a mapping of its own
+        x = np.ones_like(fft.space.empty())
+        out = np.empty_like(x)
         with monkeypatch.context() as patch:
             if culprit:
-                patch.setattr(on_host, "workspace_memory", lambda size: np.empty(2**60, np.uint8))
+                patch.setattr(mmap, "mmap", lambda *arguments: np.empty(2**60, np.uint8))
             with everywhere(comm, DistFFTError, f"rank {comm.size - 1}: .*MemoryError"):
-                fft.forward(np.ones_like(fft.space.empty()))
+                fft.forward(x, out)
         check_both_ways(fft)
 
 
