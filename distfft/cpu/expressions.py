@@ -15,7 +15,7 @@ from distfft.callbacks.expression import Expression, Node, index_axes
 from distfft.callbacks.tables import host_address
 from distfft.codegen.operations import cast, compute
 from distfft.codegen.scalars import Number, Numbers, Scalar, from_parts, literal, parts, where
-from distfft.cpu import ir, vector_math
+from distfft.cpu import ir, jit, vector_math
 from distfft.cpu.ir import I32, I64, POINTER, Function, Value, Variable
 from distfft.geometry.dtypes import DType, complex32, float16, part_of
 
@@ -237,6 +237,8 @@ class _Table:
             offsets = [self._clamped(index, length) * stride for index, _, length, stride in varying]
             return self._gather(address + sum(offsets[1:], offsets[0]))
 
+        if not jit.processor().has("avx512bw" if self._dtype.itemsize < 4 else "avx"):
+            valid = valid.like(lanes)  # without masked loads, a run is loaded only if the table has all of it
         start, step, is_straight = address, valid.like(0), self._function.constant(ir.BOOL, 1)
         for _, ramp, length, stride in varying:
             if ramp is None:
@@ -286,7 +288,7 @@ class _Lanes:
 
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._before_widening: dict[Value, Value] = {}
+        self._before_widening: dict[tuple[Value, DType], Value] = {}
 
     def wrap(self, element: Element, dtype: DType) -> Scalar:
         if dtype.kind == "b" and element[0].type.bits > 1:
@@ -328,7 +330,7 @@ class _Lanes:
                 type, f"freeze {value.convert('fptosi' if wanted.kind == 'i' else 'fptoui', type)}"
             )
         if wanted.kind == "f":
-            value = self._before_widening.get(value, value)  # narrow integers convert faster
+            value = self._before_widening.get((value, given), value)  # narrow integers convert faster
             if given.kind == "i" and value.type.bits == type.bits == 64:
                 return vector_math.from_int64(value)
             return value.convert("sitofp" if given.kind == "i" else "uitofp", type)
@@ -336,7 +338,7 @@ class _Lanes:
             return value.convert("trunc", type)
         wide = value.convert("sext" if given.kind == "i" else "zext", type)
         if given.kind == wanted.kind:
-            self._before_widening[wide] = value
+            self._before_widening[wide, wanted] = value
         return wide
 
     def only_if(self, condition: Number, compute: Callable[[], Numbers]) -> Numbers:
