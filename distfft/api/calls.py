@@ -58,7 +58,9 @@ class Transform:
         if signatures not in self._checked:
             self._check(inputs, outputs, signatures, callbacks)
         if len(outputs) > 1 or splits:
-            check_disjoint("out, over all fields," if target.has_fields else "out", _callers_arrays(target, out, outputs))
+            check_disjoint(
+                "out, over all fields," if target.has_fields else "out", _callers_arrays(target, out, outputs)
+            )
         if (callbacks or further) and (splits or Planar in map(type, source.flat("x", x))):
             raise CallbackError(_PLANAR_REFUSAL)
         scale *= self._norm_factor

@@ -58,6 +58,9 @@ class CpuBackend:
     def stages(self, route: Route) -> Route:
         return fit_to_cache(route, self.cache_bytes)
 
+    def fuses(self, step: Pass) -> bool:
+        return False
+
     def scratch_bytes(self, step: Pass) -> int:
         """An estimate from above for the widest vectors, since building the pass would take its tables too."""
         operations, ports = step.operations, step.inputs + step.outputs

@@ -13,6 +13,7 @@ from distfft.planner.problem import Operation
 
 SideName = Literal["space", "spectrum"]
 SIDES: tuple[SideName, SideName] = ("space", "spectrum")
+Reduction = Literal["sum", "max", "min"]
 Direction = Literal["forward", "inverse", "filter"]
 # For each axis of a pass, the axis of the array along which it moves, and by how many elements. Empty if alike.
 Folding = tuple[tuple[int, int], ...]
@@ -90,10 +91,18 @@ class Port:
 
 @dataclass(frozen=True)
 class Map:
-    """Applies an operand's expression, if the call brings one, to every element."""
+    """Applies an operand's expression, if the call brings one, to every element.
+
+    Its `value` nodes are the values in flight and then the `loads` inputs that it takes. Its results are the new values
+    in flight, then the `stores` outputs that it fills, and then a real value for each reduction. Those are combined,
+    in double, into the operand's array.
+    """
 
     operand: Operand
     folding: Folding = ()  # relates the pass's indices to those that the expression reads
+    loads: int = 0
+    stores: int = 0
+    reductions: tuple[Reduction, ...] = ()
 
     def reversed(self) -> "Map":
         return (
@@ -108,7 +117,11 @@ Body = tuple[Operation | Map, ...]
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """One trip through memory: load a box, run the body on it in cache, and store it."""
+    """One trip through memory: load a box of each input, run the body on them in cache, and store the outputs.
+
+    The first inputs start out in flight, and whatever is in flight at the end goes to the first outputs. An operation
+    transforms all that is in flight. The body's maps take the other inputs and outputs, in their order.
+    """
 
     stage: int
     worker: int

@@ -10,7 +10,7 @@ from distfft.geometry.partition import Integers
 from distfft.geometry.strides import Order
 from distfft.planner.problem import Operation
 from distfft.planner.route import Route
-from distfft.planner.steps import Operand, Pass, Start
+from distfft.planner.steps import Operand, Pass, Reduction, Start
 from distfft.transport.communicator import Communicator
 
 if TYPE_CHECKING:
@@ -48,6 +48,9 @@ class BoundMap(NamedTuple):
 
     number: int
     nodes: tuple[Node, ...]
+    loads: int = 0
+    stores: int = 0
+    reductions: tuple[Reduction, ...] = ()
 
 
 class BoundPass(NamedTuple):
@@ -87,6 +90,9 @@ class Backend(Protocol):
 
     def stages(self, route: Route) -> Route:
         """Regroups a route into the passes that suit the hardware."""
+
+    def fuses(self, step: Pass) -> bool:
+        """Whether it can run this pass, which has other than one value in flight, or maps that load, store or reduce."""
 
     def scratch_bytes(self, step: Pass) -> int:
         """The memory that a pass needs beside the arenas. Allocates nothing."""
