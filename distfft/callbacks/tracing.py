@@ -12,7 +12,7 @@ from distfft.callbacks.ranges import check_ranges
 from distfft.callbacks.symbols import HOW_TO_INDEX, SUPPORTED, Symbol, as_scalar, left_behind, lift, record
 from distfft.callbacks.tables import READ_ONLY, Data
 from distfft.errors import CallbackError
-from distfft.geometry.dtypes import DType, complex32, computed_as, float16, part_of
+from distfft.geometry.dtypes import DType, part_of
 
 # Hashes of the traces that a second run has reproduced. A miss only costs that second run again.
 _reproduced: set[int] = set()
@@ -27,14 +27,12 @@ def trace(
     stored: DType,
     computed: DType,
     scale: float = 1.0,
-    result: DType | None = None,
 ) -> Expression | None:
     """Returns what happens to an element of a brick, or None if nothing does.
 
-    It is converted from `stored` to `computed`, scaled, passed to the function, and rounded to a half `result`.
+    It is converted from `stored` to `computed`, scaled, and passed to the function.
     """
-    rounds = result is not None and result != computed
-    if function is None and scale == 1 and stored == computed and not rounds:
+    if function is None and scale == 1 and stored == computed:
         return None
     # A function's value is scaled even by 1, so that a change of scale is not a change of structure.
     start, real = _start(stored, computed, function is not None or scale != 1)
@@ -50,8 +48,6 @@ def trace(
             if len(_reproduced) >= _MOST_REPRODUCED:
                 _reproduced.clear()
             _reproduced.add(key)
-    if rounds and result is not None:
-        expression.add(Node("to_half", np.dtype(f"u{result.itemsize}"), (len(expression.nodes) - 1,)))
     return expression
 
 
@@ -64,12 +60,7 @@ def conversion(given: DType, wanted: DType) -> tuple[Node, ...]:
 def _start(stored: DType, computed: DType, scales: bool) -> tuple[list[Node], Any]:
     """Returns the nodes that come before a function's, and the type of the scale if they have one."""
     expression = Expression()
-    if stored in (float16, complex32):
-        bits = expression.add(Node("value", np.dtype(f"u{stored.itemsize}")))
-        value = expression.add(Node("from_half", computed_as(stored), (bits,)))
-    else:
-        value = expression.add(Node("value", stored))
-    value, real = expression.cast(value, computed), part_of(computed).type
+    value, real = expression.cast(expression.add(Node("value", stored)), computed), part_of(computed).type
     if scales:
         expression.add(Node("scale", computed, (value, expression.constant(real(1)))))
     return expression.nodes, real if scales else None

@@ -4,7 +4,7 @@ from drawing import draw_values
 from holding import assert_holds, parts
 
 import distfft
-from distfft import Brick, Callback, CallbackConflictError, CallbackError
+from distfft import Brick, Callback, CallbackConflictError, CallbackError, Position
 
 pytestmark = pytest.mark.mpi
 WHOLE = draw_values(np.random.default_rng(3), (9, 8), complex)
@@ -153,3 +153,40 @@ def test_a_table_that_the_result_overwrites():
         x = fft.space.scatter(WHOLE)
         fft.forward(x, x, store=Callback(add_mirror, {"old": x}))
         assert_holds(fft.spectrum, x, np.fft.fftn(WHOLE) + WHOLE[:, ::-1])
+
+
+def test_mistakes_of_one_rank_are_errors_on_all(comm):
+    rng = np.random.default_rng(0)
+
+    def count(value, at, data):
+        data["n"] += 1
+        return value
+
+    mistakes = {
+        "impure": lambda value, at, data: value * np.exp(2j * np.pi * rng.random()),
+        "read-only": Callback(count, {"n": 0}),
+        "negative integer power": lambda value, at, data: value * 2 ** -at.index[1],
+        "masked": Callback(lambda value, at, data: data["w"][at.index[1]], {"w": np.ma.masked_equal(range(8), 3)}),
+    }
+    with distfft.plan(WHOLE.shape, complex) as fft:
+        x = fft.space.scatter(WHOLE)
+        for message, mistake in mistakes.items():
+            with pytest.raises(CallbackError, match=message):
+                fft.forward(x, load=mistake if comm.rank == 0 else None)
+        assert_holds(fft.spectrum, fft.forward(x), np.fft.fftn(WHOLE))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((9, 7, 22), np.complex64), ((21, 34), np.complex128), ((70000,), np.complex128)]
+)
+def test_positions_and_tables_along_every_axis(shape, dtype):
+    def weigh(value, at, data):
+        tables = sum(w[i] + w[k] * w[-i] for w, i, k in zip(data["w"], at.index, at.freq, strict=True))
+        return value * tables * np.exp(-np.linalg.norm(at.freq, axis=0) / max(shape)) + np.cos(at.index[-1]) ** 3
+
+    rng, index = np.random.default_rng(5), np.indices(shape)
+    whole, data = draw_values(rng, shape, dtype), {"w": tuple(rng.random(length) for length in shape)}
+    at = Position(index, [np.where(2 * i < length, i, i - length) for i, length in zip(index, shape, strict=True)], ())
+    with distfft.plan(shape, dtype) as fft:
+        result = fft.forward(fft.space.scatter(whole), load=Callback(weigh, data), store=Callback(weigh, data))
+        assert_holds(fft.spectrum, result, weigh(np.fft.fftn(weigh(whole, at, data)), at, data).astype(dtype))
