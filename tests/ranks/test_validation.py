@@ -110,7 +110,7 @@ def test_auto_takes_checksums_when_rank_0_has_no_room(comm, monkeypatch):
 
 
 @pytest.mark.parametrize("validate", ["gather", "distributed"])
-@pytest.mark.parametrize("modes", [None, (10, 6, 5)])
+@pytest.mark.parametrize("modes", [None, (10, 6, 4)])
 def test_a_wrong_way_back_fails_the_round_trip(comm, case, monkeypatch, validate, modes):
     case = replace(case, validate=validate, modes=modes, output=replace(case.output, bricks=None))
     assert run_case(replace(case, round_trip=True), Job(comm, "cpu")).status == "passed"
@@ -249,7 +249,7 @@ def test_random_cases_pass(comm, engine, seed, monkeypatch):
     if seed % 2:
         case = replace(case, kinds=tuple(draw(rng, [*KINDS[1 + (n == 1) :], *["fft"] * 4]) for n in lengths))
     if seed % 4 > 1:
-        case = replace(case, modes=tuple(min(n, int(rng.integers(1, n + 1)) | 1) for n in lengths))
+        case = replace(case, modes=tuple(int(rng.integers(1, n + 1)) for n in lengths))
 
     def side(shape):
         callbacks = [ArithmeticCallback(draw(rng, list(OPS)), rng.uniform(0.3, 2)) for _ in range(2)] + [None]

@@ -1,0 +1,243 @@
+"""A pytest plug-in that makes the ranks of `mpiexec -n N pytest --with-mpi` one test run.
+
+After each phase of a test the ranks meet, release any that wait in a distfft call, and merge their reports. So all
+see the same outcomes and stay in step, and rank 0 alone reports.
+
+Every pytest run loads this module. It lies outside the package, so that only a run with several ranks imports that.
+"""
+
+import math
+import os
+import queue
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+# The collective call in which the ranks meet. Its name shows in the errors of those that it releases.
+MEETING = "the end of its test"
+SESSION_END = "the end of the session"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini(
+        "distfft_grace",
+        "seconds that a failed rank waits for ranks that are in no distfft call, before it ends the job",
+        default="30",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    if not config.getoption("with_mpi", False):
+        return
+    import distfft
+
+    try:
+        world = distfft.world()
+    except distfft.DistFFTError as error:
+        raise pytest.UsageError(str(error)) from error
+    if world.size > 1:
+        with distfft.together(world):  # connects the ranks, which a failed one could not do later
+            pass
+        config.pluginmanager.register(Ranks(config, world), "distfft-ranks")
+
+
+class Outcome(NamedTuple):
+    """One rank's report on one phase, as it travels."""
+
+    rank: int
+    kind: str  # one of PRECEDENCE
+    text: str
+    serialized: Any
+
+
+# Of the ranks' outcomes, the first of these is the test's. "released" is a failure only for lack of another cause.
+PRECEDENCE = ("failed", "xfailed", "released", "xpassed", "passed", "skipped")
+
+
+class Ranks:
+    """The hooks, which are registered only on several ranks."""
+
+    def __init__(self, config: pytest.Config, world: Any) -> None:
+        self._config, self._comm, self._grace = config, world.Dup(), float(config.getini("distfft_grace"))
+        self._reports: list[Any] = []  # of collectors, or of subtests, that failed on this rank
+        self._in_call = False
+        # Of the running test: why this rank skips it, how it failed here, and whether a phase was cut short anywhere.
+        self._skipped_here, self._failure, self._cut_short = "", "", False
+        self._left = ""  # says which rank has left the session
+        if self._comm.rank:
+            config.option.xmlpath = None
+            if config.option.basetemp:  # which pytest empties
+                config.option.basetemp = f"{Path(config.option.basetemp)}-rank{self._comm.rank}"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionstart(self) -> Generator[None]:
+        plugins = self._config.pluginmanager
+        if self._comm.rank and (reporter := plugins.get_plugin("terminalreporter")):
+            self._config.add_cleanup((nowhere := Path(os.devnull).open("w")).close)  # noqa: SIM115
+            reporter._tw = type(reporter._tw)(nowhere)
+        return (yield)
+
+    def pytest_report_header(self) -> str:
+        return f"distfft: one run on {self._comm.size} ranks"
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._reports.append(report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        errors = {report.nodeid: report.longreprtext for report in self._reports}
+        names = [item.nodeid for item in session.items]
+        everyone = self._exchange("collection", (errors, names), "\n".join(errors.values()))
+        for rank, (theirs, _) in enumerate(everyone):
+            for name in theirs.keys() - errors.keys():
+                errors[name] = text = f"on rank {rank}:\n{theirs[name]}"
+                self._config.hook.pytest_collectreport(report=pytest.CollectReport(name, "failed", text, []))
+        self._reports.clear()
+        if not everyone:
+            raise pytest.UsageError(self._left)
+        first = everyone[0][1]
+        if len({len(theirs) for _, theirs in everyone}) > 1:
+            common = set(first).intersection(*(theirs for _, theirs in everyone))
+            if not errors:
+                odd = sorted({name for _, theirs in everyone for name in theirs} - common)
+                raise pytest.UsageError(f"the ranks collected different tests; only some have {odd[:5]}")
+            session.items[:] = [item for item in session.items if item.nodeid in common]
+        # Parameters from a set come in another order in each process. Names that hold the rank keep their places.
+        if {item.nodeid for item in session.items} <= set(first):
+            places = {name: place for place, name in enumerate(first)}
+            session.items.sort(key=lambda item: places[item.nodeid])
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        if self._skipped_here:
+            pytest.skip(self._skipped_here)
+        self._in_call = True
+        try:
+            return (yield)
+        finally:
+            self._in_call = False
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if self._in_call:  # a subtest, which other ranks may not have
+            self._reports += [report] * report.failed
+            return report
+        own = self._outcome(next(iter(self._reports), report) if report.passed else report)
+        self._reports.clear()
+        if report.when == "setup":
+            # If others run the test, this rank goes through its phases with them.
+            self._skipped_here, self._failure, self._cut_short = own.text * report.skipped, "", False
+        if own.kind == "failed":
+            self._failure = f"{item.nodeid}\n{own.text}"
+        elif own.kind == "released" and self._cut_short and report.when == "teardown":
+            own = own._replace(kind="passed")  # it was tearing down a fixture that another rank never had
+        if outcomes := self._exchange(report.when, own, self._failure):
+            self._cut_short |= any(outcome.kind != "passed" for outcome in outcomes)
+            self._merge(report, outcomes)
+        else:
+            item.session.shouldstop = self._left
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        while not (statuses := self._exchange(SESSION_END, int(session.exitstatus))):
+            pass
+        session.exitstatus = max(statuses)
+
+    def _outcome(self, report: pytest.TestReport) -> Outcome:
+        kind: str = report.outcome
+        if report.passed:
+            return Outcome(self._comm.rank, kind, "", None)
+        text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+        if hasattr(report, "wasxfail"):
+            kind = "xfailed"
+        elif report.failed:
+            kind = "xpassed" if text.startswith("[XPASS(strict)]") else "released" if MEETING in text else kind
+        serialized = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        return Outcome(self._comm.rank, kind, text, serialized | {"user_properties": []})
+
+    def _merge(self, report: pytest.TestReport, outcomes: Sequence[Outcome]) -> None:
+        """Turns this rank's report into that of all."""
+        kinds = {outcome.kind for outcome in outcomes}
+        kind = min(kinds, key=PRECEDENCE.index)
+        kind = "skipped" if kind == "released" and "skipped" in kinds else kind
+        first, *others = alike = [outcome for outcome in outcomes if outcome.kind == kind]
+        if kind == "passed":
+            if not report.passed:
+                report.outcome, report.longrepr = "passed", None
+            return
+        theirs = self._config.hook.pytest_report_from_serializable(config=self._config, data=dict(first.serialized))
+        report.outcome, report.longrepr = theirs.outcome, theirs.longrepr
+        report.sections = [(f"{title} on rank {first.rank}", text) for title, text in theirs.sections]
+        vars(report).pop("wasxfail", None)
+        if kind == "xfailed":
+            report.wasxfail = theirs.wasxfail
+        if not report.failed:
+            return
+        ranks = f"rank{'s' * bool(others)} {', '.join(str(outcome.rank) for outcome in alike)}"
+        different = {outcome.text: outcome.rank for outcome in others[::-1] if outcome.text != first.text}
+        sections = [(f"failed on {ranks}", f"The traceback above is that of rank {first.rank}.")]
+        sections += [(f"rank {rank}", text) for text, rank in reversed(different.items())]
+        if crash := getattr(report.longrepr, "reprcrash", None):
+            crash.message = f"{ranks}: {crash.message}"
+            for title, text in sections:
+                theirs.longrepr.addsection(title, text)
+        else:
+            report.longrepr = "\n\n".join([first.text, *(f"{title}: {text}" for title, text in sections)])
+
+    def _exchange(self, phase: str, value: Any, failure: str = "") -> list[Any]:
+        """Every rank's value, or nothing if a rank has left the session, as by Ctrl-C or `pytest.exit`."""
+        if self._left and phase != SESSION_END:
+            return []
+        self._meet(failure)
+        phases, values = zip(*self._comm.allgather((phase, value)), strict=True)
+        if len(set(phases)) > 1:
+            self._left = f"rank {phases.index(SESSION_END)} has left the session"
+            return []
+        return list(values)
+
+    def _meet(self, failure: str) -> None:
+        """Returns once all ranks are here. Another may be waiting on any communicator, so each gets a thread."""
+        from distfft.transport.communicator import open_communicators
+        from distfft.transport.mpi import end_job
+
+        ended: queue.SimpleQueue[tuple[Any, bool]] = queue.SimpleQueue()
+        threads = {each: _attend_meeting(each, ended) for each in open_communicators()}
+        while threads:
+            try:
+                communicator, all_came = ended.get(timeout=self._grace if failure else None)
+            except queue.Empty:
+                end_job(
+                    f"rank {self._comm.rank} failed, and for {self._grace:g} s others have neither finished that test "
+                    "nor made a distfft call. They may wait in MPI itself; if they are slow, raise distfft_grace",
+                    f"{failure}\n",
+                )
+            threads.pop(communicator).join()
+            if not all_came and communicator in open_communicators():
+                threads[communicator] = _attend_meeting(communicator, ended)
+
+
+def _attend_meeting(communicator: Any, ended: "queue.SimpleQueue[tuple[Any, bool]]") -> threading.Thread:
+    """Makes one collective call in a new thread. Ranks that are in another call get an error, and so come later."""
+    from distfft import DistFFTError
+
+    def attend() -> None:
+        all_came = False
+        try:
+            with suppress(DistFFTError):
+                with communicator.check_collectively(MEETING, math.inf):
+                    pass
+                all_came = True
+        finally:
+            ended.put((communicator, all_came))
+
+    thread = threading.Thread(target=attend, daemon=True)
+    thread.start()
+    return thread
