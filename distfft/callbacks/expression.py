@@ -43,6 +43,7 @@ class Node(NamedTuple):
     from_half, to_half  between single precision and the bits of one half, or of a complex pair
     address             of tables[slot], or 0 if it is empty
     cpp                 calls `code`
+    results             comes last, and lists them if there are other than one
 
     A ufunc's operands have the types of NumPy's own loop, except that the exponent of `power` may be a literal.
     """
@@ -56,6 +57,10 @@ class Node(NamedTuple):
 
 # `new_node(Node, fields)` skips the named tuple's constructor, which would be much of the time that tracing takes.
 new_node = tuple.__new__
+
+
+def result_nodes(nodes: Sequence[Node]) -> tuple[int, ...]:
+    return nodes[-1].args if nodes[-1].op == "results" else (len(nodes) - 1,)
 
 
 def index_axes(nodes: Sequence[Node]) -> set[int]:

@@ -84,13 +84,14 @@ class Transfer:
             for place, value in results:
                 slot(place).store(value)
             return
-        reals, parts = dict(results), self._parts
+        reals, parts, given = dict(results), self._parts, parts_in(access.computed)
         elements: dict[int, Element] = {}
-        for place in dict.fromkeys(place // parts for place, _ in results):
-            element = tuple(reals[place * parts + part] for part in range(parts))
-            elements[place] = (
-                element if access.stored == access.computed else convert(element, access.computed, access.stored)
-            )
+        for place in dict.fromkeys(place // given for place, _ in results):
+            element = tuple(reals[place * given + part] for part in range(given))
+            if access.stored != access.computed:
+                converted = convert(element, access.computed, access.stored)
+                element = tuple(part.convert("zext", self._scalar.times(self._lanes)) for part in converted)
+            elements[place] = element
         if access.transposed:
             self._store_transposed(access, turn, [part for place in sorted(elements) for part in elements[place]])
             return

@@ -8,6 +8,7 @@ import numpy as np
 
 from distfft.callbacks.tables import host_address, in_device_memory
 from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, block_extents, long_operations
+from distfft.cpu.long_lines import is_long
 from distfft.cpu.resources import ALIGNMENT_MATTERS_FROM, HostResources
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
@@ -59,7 +60,11 @@ class CpuBackend:
         return fit_to_cache(route, self.cache_bytes)
 
     def fuses(self, step: Pass) -> bool:
-        return False
+        ports = step.inputs + step.outputs
+        # A lone line that is not short is faster in four steps, like one that is too long for a tile.
+        alone = bool(ports) and any(ports[0].box.volume == ports[0].box.shape[each.axis] for each in step.operations)
+        is_folded = any(is_long(each, 1 if alone else CACHE_LINE, lanes=8) for each in step.operations)
+        return bool(ports) and not is_folded and not (self._library and step.operations)
 
     def scratch_bytes(self, step: Pass) -> int:
         """An estimate from above for the widest vectors, since building the pass would take its tables too."""

@@ -1,15 +1,20 @@
 """Breaks the body of a pass into a chain of sweeps over one block, with buffers between them."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from distfft.cpu.jit import Processor
-from distfft.cpu.sweeps import MOST_TILE_ELEMENTS, Item, Mapping, Piece, Sweep, View, best_tiling
+from distfft.cpu.sweeps import MOST_TILE_ELEMENTS, Item, Join, Mapping, Piece, Sweep, View, best_tiling
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import Order, lay_out
 from distfft.planner.four_step import Factors
 from distfft.planner.problem import Operation
+from distfft.planner.steps import Folding
 from distfft.runtime.four_step import in_folded_indices
 
 # Until the buffers are placed, number n has the base `FIRST_BUFFER - n`.
@@ -37,63 +42,68 @@ class Fold(NamedTuple):
 class Chain:
     """Collects items into a sweep for as long as one tile can do them, and then ends it in a buffer."""
 
-    def __init__(self, source: View, processor: Processor) -> None:
+    def __init__(self, sources: Sequence[View], box: Box, processor: Processor) -> None:
         self.processor = processor
         self.links: list[Sweep | LibraryCall] = []
         self.buffer_sizes: list[int] = []
         self.held: list[View] = []  # buffers that a later sweep is still to read
-        self.start((source,), source.box, source.computed)
+        self.start(sources, box)
 
-    def start(self, sources: tuple[View, ...], box: Box, dtype: DType, fold: Fold | None = None) -> None:
-        """Begins a sweep. `box` and `dtype` are those of its result so far, before any folding."""
-        self.sources, self.box, self.dtype, self.fold = sources, box, dtype, fold
+    def start(self, sources: Sequence[View], box: Box, fold: Fold | None = None) -> None:
+        """Begins a sweep with these values in flight. `box` is theirs before any folding."""
+        self.sources, self.box, self.fold = list(sources), box, fold
+        self.dtypes = [view.computed for view in sources]
         self.body: list[Item] = []
+        self._stores: list[View] = []
 
-    def apply(self, mapping: Mapping) -> None:
-        folding = self.fold.factors.folding(len(self.box.shape), self.fold.spectral) if self.fold else ()
-        self.body.append(mapping._replace(nodes=in_folded_indices(mapping.nodes, folding)))
-        self.dtype = mapping.nodes[-1].dtype
+    def apply(self, item: Mapping | Join, loads: Sequence[View] = (), stores: Sequence[View] = ()) -> None:
+        if isinstance(item, Join):
+            self.dtypes = [np.promote_types(self.dtypes[0], np.complex64)]
+        else:
+            item = item._replace(nodes=in_folded_indices(item.nodes, self._folding))
+            self.dtypes = item.results[: len(item.results) - len(stores)]
+        self.body.append(item)
+        self.sources += loads
+        self._stores += stores
 
     def transform(self, operation: Operation) -> None:
         if self.fold or not self._joins(operation):
             self.materialize(self.order, overwrites=True)
         self.body.append(operation)
-        self.box, self.dtype = resized(self.box, operation.axis, operation.length_out), operation.dtype_out
+        self.box, self.dtypes = (
+            resized(self.box, operation.axis, operation.length_out),
+            [operation.dtype_out] * len(self.dtypes),
+        )
 
     def call_library(self, operation: Operation) -> None:
         order = (*(axis for axis in self.order if axis != operation.axis), operation.axis)
-        source = self.materialize(order, padded=False)
-        target = self.buffer(
-            resized(self.box, operation.axis, operation.length_out), operation.dtype_out, order, padded=False
-        )
+        source, box = self.materialize(order, padded=False), resized(self.box, operation.axis, operation.length_out)
+        target = self.buffer(box, operation.dtype_out, order, padded=False)
         self.links.append(LibraryCall(operation, source, target))
-        self.start((target,), target.box, target.computed)
+        self.start([target], box)
 
-    def finish(self, target: View, *, is_folded: bool = False) -> None:
-        """Ends the sweep there."""
-        if self.fold:
-            folding = self.fold.factors.folding(len(self.box.shape), self.fold.spectral)
-            self.links.append(
-                Sweep(self.sources, tuple(self.body), target if is_folded else folded(target, self.fold), folding)
-            )
-        else:
-            self.links.append(Sweep(self.sources, tuple(self.body), target))
+    def finish(self, targets: Sequence[View], *, is_folded: bool = False) -> None:
+        """Ends the sweep, with the values in flight going there."""
+        if self.fold and not is_folded:
+            targets = [folded(view, self.fold) for view in targets]
+        self.links.append(self._sweep(self.body, targets))
 
     def materialize(self, order: Order, *, padded: bool = True, overwrites: bool = False) -> View:
-        """Ends the sweep in a buffer, from which the next begins."""
-        source, target = self.sources[0], None
-        if overwrites and len(self.sources) == 1 and not self.fold and source not in self.held:
-            fits = (source.box, source.computed, len(source.pieces)) == (self.box, self.dtype, 1)
-            target = source if fits and source.main.base <= FIRST_BUFFER and min(source.main.strides) > 0 else None
-        target = target or self.buffer(self.box, self.dtype, order, padded=padded)
-        self.finish(target)
-        self.start((target,), self.box, self.dtype)
-        return target
+        """Ends the sweep in buffers, from which the next begins. Returns the first."""
+        targets: list[View] = []
+        for source, dtype in itertools.zip_longest(self.sources[: len(self.dtypes)], self.dtypes):
+            reusable = overwrites and source and self._may_overwrite(source, dtype)
+            targets.append(source if reusable else self.buffer(self.box, dtype, order, padded=padded, avoiding=targets))
+        self.finish(targets)
+        self.start(targets, self.box)
+        return targets[0]
 
-    def buffer(self, box: Box, dtype: DType, order: Order, *, padded: bool = True) -> View:
+    def buffer(
+        self, box: Box, dtype: DType, order: Order, *, padded: bool = True, avoiding: Sequence[View] = ()
+    ) -> View:
         """Returns room that neither the sweep's sources nor the held views take."""
         view, size = _unplaced(box, dtype, order, padded)
-        busy = {FIRST_BUFFER - piece.base for each in (*self.sources, *self.held) for piece in each.pieces}
+        busy = {FIRST_BUFFER - piece.base for each in (*self.sources, *self.held, *avoiding) for piece in each.pieces}
         number = min(set(range(len(self.buffer_sizes) + 1)) - busy)
         self.buffer_sizes[number : number + 1] = [max(size, *self.buffer_sizes[number : number + 1], 0)]
         return view._replace(pieces=(view.main._replace(base=FIRST_BUFFER - number),))
@@ -101,15 +111,29 @@ class Chain:
     @property
     def order(self) -> Order:
         """The order of axes in which the sweep's result is best kept."""
-        order = self.sources[0].order
+        order = self.sources[0].order if self.sources else tuple(range(len(self.box.shape)))
         if not self.fold:
             return order
         axis = self.fold.factors.axis
         return tuple(reversed(dict.fromkeys(each - (each > axis) for each in reversed(order))))
 
+    @property
+    def _folding(self) -> Folding:
+        return self.fold.factors.folding(len(self.box.shape), self.fold.spectral) if self.fold else ()
+
+    def _sweep(self, body: Sequence[Item], targets: Sequence[View]) -> Sweep:
+        return Sweep(tuple(self.sources), tuple(body), (*targets, *self._stores), self._folding)
+
+    def _may_overwrite(self, source: View, dtype: DType) -> bool:
+        alike = (source.box, source.computed, len(source.pieces)) == (self.box, dtype, 1) and min(
+            source.main.strides
+        ) > 0
+        return alike and source.main.base <= FIRST_BUFFER and not self.fold and source not in self.held
+
     def _joins(self, operation: Operation) -> bool:
         """Whether one tile should also take this axis, rather than leave it to another sweep."""
-        pending = Sweep(self.sources, tuple(self.body), _unplaced(self.box, self.dtype, self.order)[0])
+        middles = [_unplaced(self.box, dtype, self.order)[0] for dtype in self.dtypes]
+        pending = self._sweep(self.body, middles)
         if not pending.axes or operation.axis in pending.axes:
             return True
         elements = operation.length * math.prod(
@@ -117,12 +141,9 @@ class Chain:
         )
         if elements > MOST_TILE_ELEMENTS or len(pending.axes) >= MOST_TILE_AXES:
             return False
-        target = _unplaced(resized(self.box, operation.axis, operation.length_out), operation.dtype_out, self.order)[0]
-        options = (
-            Sweep(self.sources, (*self.body, operation), target),
-            pending,
-            Sweep((pending.target,), (operation,), target),
-        )
+        box = resized(self.box, operation.axis, operation.length_out)
+        targets = (_unplaced(box, operation.dtype_out, self.order)[0],) * len(middles)
+        options = self._sweep([*self.body, operation], targets), pending, Sweep(tuple(middles), (operation,), targets)
         together, first, second = (best_tiling(sweep, self.processor).cost for sweep in options)
         return together <= first + second
 

@@ -18,7 +18,7 @@ import numpy as np
 from distfft.callbacks.tables import host_address
 from distfft.cpu import jit
 from distfft.cpu.ir import BOOL, I8, I32, I64, POINTER, VOID, Function, Type, Value, Variable
-from distfft.cpu.records import HEADER_BYTES, JOB, SCRATCH, STEP, TASK
+from distfft.cpu.records import ARGUMENTS_PLACE, JOB, SCRATCH, STEP, TASK, TOTALS_PLACE
 
 MOST_THREADS = 1024
 # About a fifth of a millisecond.
@@ -72,13 +72,14 @@ def _scratch(job: Value, arguments: Value, thread: Value) -> Value:
     """Finds a thread's scratch memory, and writes what the kernels expect there."""
     start = (arguments + 8 * SCRATCH).load(POINTER) + _field(job, JOB, "scratch_offset")
     scratch = start + thread * _field(job, JOB, "scratch_stride")
-    (scratch + -HEADER_BYTES).store(arguments)
+    (scratch + ARGUMENTS_PLACE).store(arguments)
     scratch.store(job.function.constant(I8.times(128), 0))
     return scratch
 
 
 def _run_item(function: Function, job: Value, scratch: Value, item: Value) -> None:
     starts, vector = _field(job, JOB, "starts", POINTER) + item * 8, _field(job, JOB, "vector_lanes")
+    (scratch + TOTALS_PLACE).store(_field(job, JOB, "totals") + item * _field(job, JOB, "totals_stride"))
     tasks = Variable(starts.load(POINTER))
     with function.repeat() as loop:
         task = tasks.get()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distfft.callbacks.expression import Expression, Node, index_axes
+from distfft.callbacks.expression import Expression, Node, index_axes, result_nodes
 from distfft.callbacks.tables import host_address
 from distfft.codegen.operations import cast, compute
 from distfft.codegen.scalars import Number, Numbers, Scalar, from_parts, literal, parts, where
@@ -96,8 +96,8 @@ def render(
     indices: Mapping[int, Index],
     parameters: Value,
     valid: Value,
-) -> Element:
-    """Emits the nodes for one vector of elements, and returns the last one's value.
+) -> list[Element]:
+    """Emits the nodes for one vector of elements, and returns the results.
 
     Args:
         function: Where the code goes.
@@ -125,10 +125,10 @@ def render(
                 table = _Table(parameters + tables[node.slot], node.dtype, len(args))
                 element = table.read([arg.code for arg in args], [ramps[arg] for arg in node.args], lanes, valid)
                 result = target.wrap(element, node.dtype)
-            elif node.op != "index":
+            elif node.op not in ("index", "results"):
                 result = compute(node, nodes, args)
                 ramp = _follow(node, args, [ramps[arg] for arg in node.args], valid)
-            elif node.slot in axes:
+            elif node.op == "index" and node.slot in axes:
                 first, step = indices[node.slot]
                 ramp = _Ramp(first, step)
                 result = Number(target, node.dtype, _lane_numbers(function, lanes, step) + first if step else first)
@@ -136,7 +136,7 @@ def render(
                 ramp = _Ramp(result.code.convert("sext", I64), 0)
             results.append(result)
             ramps.append(ramp)
-        return _codes(parts(results[-1]), lanes)
+        return [_codes(parts(results[number]), lanes) for number in result_nodes(nodes)]
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from distfft.callbacks.tables import host_address
 from distfft.cpu import records
-from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall
+from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall, resized
 from distfft.cpu.jit import Processor
 from distfft.cpu.long_lines import is_long, transform_long_lines
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
@@ -45,6 +45,7 @@ class Job(NamedTuple):
 
     starts: Integers
     size: int  # of its data, in bytes
+    earlier_items: int  # in the pass
 
 
 class _Tasks(NamedTuple):
@@ -57,37 +58,44 @@ class _Tasks(NamedTuple):
 class Pass:
     """The jobs and library calls of one pass, in their order. It owns all that the jobs' records point to."""
 
-    def __init__(
-        self,
-        source: View,
-        body: Sequence[Operation | Mapping],
-        target: View,
-        processor: Processor,
-        threads: int,
-        by_library: bool,
-    ) -> None:
-        self._body, self._processor, self._by_library = body, processor, by_library
-        self._operations = [item for item in body if isinstance(item, Operation)]
-        self._axes = list(dict.fromkeys(operation.axis for operation in self._operations))
-        self._itemsize = max(source.computed.itemsize, target.computed.itemsize)
-        self.lanes = processor.vector_bytes // np.finfo(source.computed).dtype.itemsize
-        self.threads = max(1, min(threads, source.box.volume * self._itemsize // LEAST_THREAD_BYTES))
-        self._long = long_operations(source.box, self._operations, self.lanes) if not by_library else set()
+    def __init__(self, work: Sweep, processor: Processor, threads: int, by_library: bool) -> None:
+        """`work` is the whole pass, as if one tile could do it."""
+        self._processor, self._by_library, views = processor, by_library, work.views
+        self._operations = [item for item in work.body if isinstance(item, Operation)]
+        self._itemsize = max(view.computed.itemsize for view in views) * max(len(work.sources), len(work.targets))
+        self.lanes, box = (
+            processor.vector_bytes // work.real.itemsize,
+            max((view.box for view in views), key=lambda box: box.volume),
+        )
+        self.threads = max(1, min(threads, box.volume * self._itemsize // LEAST_THREAD_BYTES))
+        self.reductions = [name for item in work.body if isinstance(item, Mapping) for name in item.reductions]
+        folds = (
+            not by_library
+            and (len(work.sources), len(work.targets)) == (1, 1)
+            and not any(
+                isinstance(item, Mapping) and (item.loads or item.stores or item.reductions) for item in work.body
+            )
+        )
+        self._long = long_operations(box, self._operations, self.lanes) if folds else set()
         self._owned: list[Any] = []
-        self._tile_bytes = self._own_buffer_bytes = self._shared_bytes = 0
+        self._tile_bytes = self._own_buffer_bytes = self._shared_bytes = self._items = 0
         self.actions: list[Job | LibraryCall] = []
         independent: list[Integers] = []
-        for cell in cells(source.box, (source, target), self._axes):
-            ends = source.within(cell, self._axes), target.within(cell, self._axes)
-            if sweep := self._as_one_sweep(*ends):
+        for cell in cells(box, views, work.axes):
+            part = work.within(cell)
+            if sweep := self._as_one_sweep(part):
                 independent += [tasks.words for tasks in self._tasks(sweep, (0,) * len(cell.shape), shared=True)]
                 continue
             least = LIBRARY_BLOCK_BYTES * self.threads if by_library else LEAST_BLOCK_BYTES
-            extents = block_extents(cell, self._operations, self._long, source.order, self._itemsize, self.lanes, least)
+            extents = block_extents(
+                cell, self._operations, self._long, views[0].order, self._itemsize, self.lanes, least
+            )
             for region, block in evenly_divided(cell, extents):
-                independent += self._in_blocks(*ends, region, block)
+                independent += self._in_blocks(part, region, block)
         if independent:
-            self.actions.append(self._job(independent, source.box.volume))
+            self.actions.append(self._job(independent, box.volume))
+        # With threads each item has its own row, so that sums do not depend on who did which.
+        self.totals = np.empty((self._items if self.threads > 1 else 1, len(self.reductions)))
 
     @property
     def scratch_bytes(self) -> int:
@@ -95,6 +103,7 @@ class Pass:
 
     def record(self, job: Job, first: int, last: int, following: int = 0) -> int:
         """Returns the address of a record for some of a job's items."""
+        totals_stride = 8 * len(self.reductions) * (self.threads > 1)
         words = records.filled(
             JOB,
             next=following,
@@ -105,6 +114,8 @@ class Pass:
             vector_lanes=self.lanes,
             scratch_offset=self._shared_bytes + self._own_buffer_bytes + HEADER_BYTES,
             scratch_stride=self._thread_bytes,
+            totals=host_address(self.totals) + job.earlier_items * totals_stride,
+            totals_stride=totals_stride,
         )
         self._owned += np.array(words, np.int64), job
         return host_address(self._owned[-2])
@@ -113,39 +124,42 @@ class Pass:
     def _thread_bytes(self) -> int:
         return self._own_buffer_bytes + HEADER_BYTES + round_up(max(self._tile_bytes, 128), 128)
 
-    def _chain(self, source: View, target: View) -> Chain:
-        chain = Chain(source, self._processor)
-        for item in self._body:
+    def _chain(self, work: Sweep) -> Chain:
+        maps = [item for item in work.body if isinstance(item, Mapping)]
+        sources, targets = iter(work.sources), list(work.targets)
+        box, kept = work.box, len(targets) - sum(item.stores for item in maps)
+        for operation in reversed(self._operations):
+            box = resized(box, operation.axis, operation.length_in)
+        in_flight = list(itertools.islice(sources, len(work.sources) - sum(item.loads for item in maps)))
+        chain, stores = Chain(in_flight, box, self._processor), iter(targets[kept:])
+        for item in work.body:
             if isinstance(item, Mapping):
-                chain.apply(item)
-            elif self._by_library:
+                chain.apply(
+                    item, list(itertools.islice(sources, item.loads)), list(itertools.islice(stores, item.stores))
+                )
+            elif isinstance(item, Operation) and self._by_library:
                 chain.call_library(item)
-            elif item in self._long:
-                transform_long_lines(chain, item)
-            else:
-                chain.transform(item)
-        chain.finish(target)
+            elif isinstance(item, Operation):
+                transform_long_lines(chain, item) if item in self._long else chain.transform(item)
+        chain.finish(targets[:kept])
         return chain
 
-    def _as_one_sweep(self, source: View, target: View) -> Sweep | None:
+    def _as_one_sweep(self, work: Sweep) -> Sweep | None:
         lengths = {operation.axis: operation.length for operation in self._operations}
-        if (
-            self._long
-            or (self._by_library and lengths)
-            or (len(lengths) > 1 and math.prod(lengths.values()) > MOST_TILE_ELEMENTS)
-        ):
+        too_large = len(lengths) > 1 and math.prod(lengths.values()) > MOST_TILE_ELEMENTS
+        if self._long or (self._by_library and lengths) or too_large:
             return None
-        first, *others = self._chain(source, target).links
+        first, *others = self._chain(work).links
         return first if isinstance(first, Sweep) and not others else None
 
-    def _in_blocks(self, source: View, target: View, region: Box, block: dict[int, int]) -> list[Integers]:
+    def _in_blocks(self, work: Sweep, region: Box, block: dict[int, int]) -> list[Integers]:
         """Returns an item for each block if each thread can take whole ones. Otherwise they share every sweep."""
         extents = tuple(block.get(axis, extent) for axis, extent in enumerate(region.shape))
         first = Box(region.lower, tuple(low + extent for low, extent in zip(region.lower, extents, strict=True)))
         counts = [whole // extent for whole, extent in zip(region.shape, extents, strict=True)]
         steps = tuple(extent * (count > 1) for extent, count in zip(extents, counts, strict=True))
         corners, volume = _grid(counts, np.diag(steps)), first.volume
-        chain = self._chain(source.within(first, self._axes), target.within(first, self._axes))
+        chain = self._chain(work.within(first))
         starts = list(itertools.accumulate(map(round_up, chain.buffer_sizes), initial=0))
         uneven = len(corners) < 0.8 * round_up(len(corners), self.threads)
         shared = self._by_library or (uneven and volume * self._itemsize >= 2 * LEAST_THREAD_BYTES)
@@ -161,9 +175,7 @@ class Pass:
         links = [
             link._replace(source=place(link.source), target=place(link.target))
             if isinstance(link, LibraryCall)
-            else self._tasks(
-                link._replace(sources=tuple(map(place, link.sources)), target=place(link.target)), steps, shared
-            )
+            else self._tasks(link.with_views(place), steps, shared)
             for link in chain.links
         ]
         if not shared:
@@ -182,14 +194,19 @@ class Pass:
         words = np.concatenate([each.ravel() for each in items])
         sizes = np.repeat([each.shape[1] for each in items], [len(each) for each in items])
         self._owned.append(words)
-        return Job(host_address(words) + 8 * np.append(0, np.cumsum(sizes)), elements * self._itemsize)
+        self._items += len(sizes)
+        return Job(
+            host_address(words) + 8 * np.append(0, np.cumsum(sizes)),
+            elements * self._itemsize,
+            self._items - len(sizes),
+        )
 
     def _tasks(self, sweep: Sweep, block_steps: Shape, shared: bool) -> list[_Tasks]:
         """With `shared`, the tasks are small enough to be items."""
-        size = sweep.target.box.volume * sweep.target.computed.itemsize
+        size = sweep.box.volume * self._itemsize
         item_bytes = min(MOST_ITEM_BYTES, size // (ITEMS_PER_THREAD * self.threads) if self.threads > 1 else size)
         found: list[_Tasks] = []
-        for cell in cells(sweep.target.box, sweep.views, sweep.axes):
+        for cell in cells(sweep.box, sweep.views, sweep.axes):
             whole = sweep.within(cell)
             tiling = best_tiling(whole, self._processor)
             for part, extents in evenly_divided(cell, tiling.extents):
@@ -201,13 +218,13 @@ class Pass:
         return found
 
     def _tiled(self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int) -> Iterator[_Tasks]:
-        columns, target, along = Columns(sweep), sweep.target, tiling.lanes
+        columns, target, along = Columns(sweep), (sweep.targets or sweep.sources)[0], tiling.lanes
         rows, *outer = tiling.outer or [Dimension(1, columns.along(0, 0))]
         moves = columns.between_blocks(sweep.folding, len(block_steps))
         strides = np.vstack([*(each.strides for each in (rows, *outer)), moves * np.array(block_steps)[:, None]])
 
         def on_cache_lines(first_lane: int, column: int, offset: int) -> bool:
-            start = offset + first_lane * along.strides[column] + target.misalignment
+            start = offset + first_lane * along.strides[column]
             return start % CACHE_LINE == 0 and not (strides[:, column] % CACHE_LINE).any()
 
         elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
@@ -219,7 +236,7 @@ class Pass:
             )
             self._owned.append(routine := Routine(sweep, columns, geometry, self._processor))
             self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
-            lines = max(1, item_bytes // (elements * target.computed.itemsize))
+            lines = max(1, item_bytes // (elements * self._itemsize))
             lanes_each, rows_each = min(round_up(lines, tile_lanes), count), min(max(1, lines // count), rows.extent)
             counts = [*(each.extent for each in reversed(outer)), -(-rows.extent // rows_each), -(-count // lanes_each)]
             steps = np.zeros((len(counts), 2 + len(along.strides)), np.int64)
@@ -249,7 +266,9 @@ class Pass:
         column, head = columns.of(target.main), 0
         if target.streams and along.strides[column] == target.stored.itemsize and along.extent >= 4 * self.lanes:
             heads = range(CACHE_LINE // target.stored.itemsize)
-            head = next((lane for lane in heads if on_cache_lines(lane, column, target.main.offset)), 0)
+            head = next(
+                (lane for lane in heads if on_cache_lines(lane, column, target.main.offset + target.misalignment)), 0
+            )
             width = max(width, CACHE_LINE // (self.lanes * target.stored.itemsize))
         rest = along.extent - head
         wide = rest - rest % (width * self.lanes) if width > 1 else rest

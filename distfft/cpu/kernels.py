@@ -5,23 +5,26 @@ Lengths, strides and the direction come in tables at run time, so a few dozen ke
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from distfft.callbacks.expression import Node
+from distfft.callbacks.expression import Node, result_nodes
 from distfft.codegen.butterflies import butterfly
 from distfft.cpu import jit, records
 from distfft.cpu.access import Access, Elements, Slots, Transfer
-from distfft.cpu.expressions import Index, render, scalar_type
-from distfft.cpu.ir import I32, I64, POINTER, VOID, Function, Value
+from distfft.cpu.expressions import Index, convert, render, scalar_type
+from distfft.cpu.ir import DOUBLE, I32, I64, POINTER, VOID, Function, Value, Variable
 from distfft.cpu.records import STEP, field
 from distfft.geometry.dtypes import DType
+from distfft.planner.steps import Reduction
 
 # Kernels that no program uses any longer are unloaded beyond this many.
 KEPT_KERNELS = 512
+IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 # Emits the load of one real, so that a body can put each just before its use.
 Load = Callable[[], Value]
@@ -70,8 +73,10 @@ class Turn(NamedTuple):
 
     frame: records.Frame
     number: Value
+    real: DType
     lanes: int
     constant: Callable[[int], Value]
+    totals: Sequence[Variable]  # a vector of doubles for each reduction
 
 
 # A body's results: each real with its place among the outputs, in the order in which they are best stored.
@@ -122,6 +127,7 @@ class Elementwise(NamedTuple):
     nodes: tuple[Node, ...]
     parts: tuple[int, ...]  # of each value
     steps: tuple[tuple[int, int], ...]  # for each axis whose index it reads, how far that moves from lane to lane
+    reductions: tuple[Reduction, ...]  # of its last results
 
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
         frame, loads = turn.frame, iter(inputs)
@@ -132,7 +138,17 @@ class Elementwise(NamedTuple):
             for place, (axis, step) in enumerate(self.steps)
         }
         parameters = frame.parameters("parameters")
-        return list(enumerate(render(frame.function, self.nodes, turn.lanes, values, indices, parameters, frame.valid)))
+        results = render(frame.function, self.nodes, turn.lanes, values, indices, parameters, frame.valid)
+        dtypes, kept = (
+            [self.nodes[number].dtype for number in result_nodes(self.nodes)],
+            len(results) - len(self.reductions),
+        )
+        for name, total, result, dtype in zip(self.reductions, turn.totals, results[kept:], dtypes[kept:], strict=True):
+            total.set(_combined(name, total.get(), *convert(result, dtype, np.dtype(np.float64))))
+        wanted = [
+            np.promote_types(turn.real, np.complex64) if dtype.kind == "c" else turn.real for dtype in dtypes[:kept]
+        ]
+        return list(enumerate(itertools.chain(*map(convert, results, dtypes, wanted))))
 
 
 class Copy:
@@ -172,14 +188,31 @@ def compiled_kernel(kernel: Kernel, body_name: str, processor: jit.Processor) ->
     def constant(row: Value, place: int) -> Value:
         return (row + place * size).load(vector.times(0)).splat(kernel.lanes)
 
+    reductions = kernel.body.reductions if isinstance(kernel.body, Elementwise) else ()
+    totals = [Variable(function.constant(DOUBLE.times(kernel.lanes), IDENTITIES[name])) for name in reductions]
     with function.count(0, field(frame.step, STEP, "count")) as number:
         for prefetch in prefetchers:
             prefetch(number)
         row = constants + number * (kernel.constants * size)
-        results = kernel.body.emit(Turn(frame, number, kernel.lanes, partial(constant, row)), reader.read(number))
+        turn = Turn(frame, number, kernel.real, kernel.lanes, partial(constant, row), totals)
+        results = kernel.body.emit(turn, reader.read(number))
         writer.write(number, [(place, value * scale if scale else value) for place, value in results])
+    for place, (name, total) in enumerate(zip(reductions, totals, strict=True)):
+        _reduce_into(frame.totals() + 8 * place, name, total.get(), frame.valid)
     converts = any(isinstance(end, Elements) and end.stored != end.computed for end in (kernel.reader, kernel.writer))
     return jit.load(function, processor, optimize=converts or isinstance(kernel.body, Elementwise))
+
+
+def _combined(name: Reduction, one: Value, other: Value) -> Value:
+    return one + other if name == "sum" else one.function.intrinsic(f"{name}imum", one, other)
+
+
+def _reduce_into(address: Value, name: Reduction, total: Value, valid: Value) -> None:
+    lanes = total.type.lanes
+    total = (total.function.constant(I64.times(lanes), range(lanes)) < valid).select(total, IDENTITIES[name])
+    while lanes := lanes // 2:
+        total = _combined(name, total.shuffle(range(lanes)), total.shuffle(range(lanes, 2 * lanes)))
+    address.store(_combined(name, address.load(DOUBLE), total.lane(0)))
 
 
 def _prefetcher(frame: records.Frame, name: str) -> Callable[[Value], None]:

@@ -51,11 +51,11 @@ def transform_long_lines(chain: Chain, operation: Operation) -> None:
     target = chain.buffer(resized(source.box, operation.axis, operation.length_out), source.computed, source.order)
     chain.held += source, target
     for part in range(2):
-        chain.start((_part_of(source, part),), source.box, np.finfo(source.computed).dtype)
+        chain.start([_part_of(source, part)], source.box)
         _Line(chain, operation).transform()
-        chain.finish(_part_of(target, part))
+        chain.finish([_part_of(target, part)])
     del chain.held[-2:]
-    chain.start((target,), target.box, target.computed)
+    chain.start([target], target.box)
 
 
 class _Line:
@@ -63,14 +63,14 @@ class _Line:
 
     def __init__(self, chain: Chain, operation: Operation) -> None:
         self._chain, self._operation, self._axis = chain, operation, operation.axis
-        self._real = np.finfo(chain.dtype).dtype
+        self._real = np.finfo(chain.dtypes[0]).dtype
         self._complex = np.promote_types(self._real, np.complex64)
         self._picks: Integers | None = None  # that have yet to be applied
 
     def transform(self) -> None:
         chain, operation = self._chain, self._operation
         if chain.fold or any(isinstance(item, Operation) for item in chain.body):
-            chain.materialize(self._line_order if chain.dtype == self._real else chain.order)
+            chain.materialize(self._line_order if chain.dtypes[0] == self._real else chain.order)
         for step in lowering.lower(operation):
             if isinstance(step, lowering.Pick):
                 picks = step.indices
@@ -95,9 +95,8 @@ class _Line:
             self._picks = None
             self._restart(*self._picked(self._dense(), np.append(picks, [ZERO] * (len(picks) % 2)).astype(np.int64)))
             if len(chain.sources) == 2:
-                chain.body.append(Join())
-                chain.dtype = self._complex
-        elif chain.dtype == self._real:
+                chain.apply(Join())
+        elif chain.dtypes[0] == self._real:
             self._restart(self._as(self._dense(), self._complex, chain.box.shape[self._axis] // 2))
 
     def _rotate(self, matrices: NDArray[np.float64]) -> None:
@@ -163,9 +162,10 @@ class _Line:
             if chain.fold:
                 chain.materialize(chain.order)
             body, fold = chain.body, Fold(factors, spectral=False)
-            chain.start(tuple(folded(view, fold) for view in chain.sources), chain.box, self._complex, fold)
+            chain.start([folded(view, fold) for view in chain.sources], chain.box, fold)
             for item in body:
-                chain.apply(item) if isinstance(item, Mapping) else chain.body.append(item)
+                assert not isinstance(item, Operation)
+                chain.apply(item)
         first, second = (axis + 1, axis) if spectral else (axis, axis + 1)
         box, order = chain.sources[0].box, [each for each in chain.sources[0].order if each != first]
         # The axis that has been transformed is where the second sweep's lanes run, unless a batch axis is faster.
@@ -177,8 +177,8 @@ class _Line:
             _fixed(expression),
         )
         middle, fold = chain.buffer(box, self._complex, tuple(order)), Fold(factors, not spectral)
-        chain.finish(middle, is_folded=True)
-        chain.start((middle,), chain.box, self._complex, fold)
+        chain.finish([middle], is_folded=True)
+        chain.start([middle], chain.box, fold)
         chain.body.append(Operation(second, "fft", box.shape[second], box.shape[second], self._complex, inverse))
 
     def _bluestein(self, factors: Factors, step: lowering.Dft) -> None:
@@ -205,7 +205,7 @@ class _Line:
         return chain.materialize(self._line_order)
 
     def _restart(self, *sources: View) -> None:
-        self._chain.start(sources, sources[0].box, sources[0].computed)
+        self._chain.start(sources, sources[0].box)
 
     def _as(self, dense: View, dtype: DType, length: int) -> View:
         return self._in_runs(dense, dtype, [(0, 1, length)])

@@ -13,8 +13,8 @@ from distfft.cpu.ir import I64, POINTER, Function, Type, Value
 NULL, WORKSPACE, SCRATCH, FIRST_OPERAND = range(4)
 # Stands for the scratch memory of the thread that runs the task.
 OWN_SCRATCH = -1
-# Just before its slots, each thread keeps the address of the arguments.
-HEADER_BYTES = 64
+# Just before its slots, each thread keeps the address of the arguments, and that of its item's totals.
+HEADER_BYTES, ARGUMENTS_PLACE, TOTALS_PLACE = 64, -64, -56
 PREFETCH_GROUP = 4
 
 
@@ -26,7 +26,7 @@ def _record(names: str) -> dict[str, int]:
 LOCATOR = _record("base column lane_stride row_stride")
 # `full` and `partial` are the kernels for tiles with and without all of their lanes. Locators of indices follow.
 STEP = _record(
-    "next full partial count constants indices parameters parameters_offset scale scale_offset "
+    "next full partial count constants indices parameters parameters_offset scale scale_offset totals_offset "
     + " ".join(
         f"{name}_table {name}_count " + " ".join(f"{name}_{word}" for word in LOCATOR)
         for name in ("reader", "writer", "next_input", "next_output")
@@ -35,7 +35,7 @@ STEP = _record(
 # The words that locators refer to follow.
 TASK = _record("size steps lanes tile_lanes rows")
 # Item i is the tasks from address `starts[i]` up to `starts[i + 1]`. Offsets are in the scratch memory.
-JOB = _record("next starts first last threads vector_lanes scratch_offset scratch_stride")
+JOB = _record("next starts first last threads vector_lanes scratch_offset scratch_stride totals totals_stride")
 
 KERNEL_PARAMETERS = (POINTER, POINTER, POINTER, I64, I64, I64)
 
@@ -77,8 +77,11 @@ class Frame(NamedTuple):
     def parameters(self, name: str) -> Value:
         return self._argument(field(self.step, STEP, name)) + field(self.step, STEP, f"{name}_offset")
 
+    def totals(self) -> Value:
+        return (self.scratch + TOTALS_PLACE).load(POINTER) + field(self.step, STEP, "totals_offset")
+
     def _argument(self, number: Value) -> Value:
-        arguments = (self.scratch + -HEADER_BYTES).load(POINTER, constant=True)
+        arguments = (self.scratch + ARGUMENTS_PLACE).load(POINTER, constant=True)
         given = (arguments + self.function.intrinsic("smax", number, number.like(0)) * 8).load(POINTER, constant=True)
         return (number < 0).select(self.scratch, given)
 

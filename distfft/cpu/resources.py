@@ -1,8 +1,8 @@
 """One schedule's memory and messages on the CPU, with a node's arenas in one shared mapping."""
 
 import struct
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from distfft.callbacks.tables import host_address
 from distfft.cpu import driver, jit, jobs
 from distfft.cpu.chains import LibraryCall
 from distfft.cpu.expressions import pack_parameters
+from distfft.cpu.kernels import IDENTITIES
 from distfft.cpu.records import FIRST_OPERAND, WORKSPACE
-from distfft.cpu.sweeps import Mapping, Piece, View
+from distfft.cpu.sweeps import Mapping, Piece, Sweep, View
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Arena, Message, Operand, Port, Start
-from distfft.runtime.backend import BoundPass, Call, Runner
+from distfft.runtime.backend import BoundMap, BoundPass, Call, Runner
 from distfft.runtime.memory import end_to_end, workspace_memory
 from distfft.runtime.specification import PlanSpec
 from distfft.transport import messages, shared_memory
@@ -31,6 +32,7 @@ TOO_LITTLE_SHARED_MEMORY = "there is too little shared memory"
 ALIGNMENT_MATTERS_FROM = 2**20
 # While messages are under way, a pass returns to MPI after about this much.
 POLL_BYTES = 2**18
+_COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 # Where the contents of a bytes object begin.
 _BYTES_OFFSET = bytes.__basicsize__ - 1
 
@@ -76,18 +78,26 @@ class HostResources:
         pass
 
     def compile(self, bound: BoundPass) -> Runner:
-        step, count = bound.step, len(bound.arrays)
-        body = [
-            item if isinstance(item, Operation) else Mapping(item.nodes, FIRST_OPERAND + count + item.number)
-            for item in bound.body
-        ]
-        (reading,), (writing,) = step.inputs, step.outputs
-        source, target = self._view(bound, reading, body, storing=False), self._view(bound, writing, body, storing=True)
-        work = jobs.Pass(source, body, target, jit.processor(), self.spec.backend.threads, bool(self._library))
+        body: list[Operation | Mapping] = []
+        totals: list[tuple[int, int]] = []  # the operand of each reduction, and its place there
+        for item in bound.body:
+            if isinstance(item, BoundMap):
+                number, base = item.number, FIRST_OPERAND + len(bound.arrays) + item.number
+                body.append(Mapping(item.nodes, base, 0, None, item.loads, item.stores, item.reductions, len(totals)))
+                totals += [(number, place) for place in range(len(item.reductions))]
+            else:
+                body.append(item)
+        sources = tuple(self._view(bound, port, body, storing=False) for port in bound.step.inputs)
+        targets = tuple(self._view(bound, port, body, storing=True) for port in bound.step.outputs)
+        whole = Sweep(sources, tuple(body), targets)
+        work = jobs.Pass(whole, jit.processor(), self.spec.backend.threads, bool(self._library))
         self._scratch_needed = max(self._scratch_needed, work.scratch_bytes)
         if len(self._scratch) < self._scratch_needed:
             self._use(self.memory, workspace_memory(self._scratch_needed))
         runners = self._runners(work)
+        if totals:
+            identities = np.array([IDENTITIES[name] for name in work.reductions])
+            runners = [lambda _: np.copyto(work.totals, identities), *runners, partial(_combine, work, totals)]
         if len(runners) == 1:
             return runners[0]
 
@@ -104,7 +114,12 @@ class HostResources:
         if any(call.expressions):
             parameters = [each and pack_parameters(each) for each in call.expressions]
             addresses += [id(each) + _BYTES_OFFSET for each in parameters]
-        return self._first_arguments + _packer(len(addresses))(*addresses), (parameters, self.memory, self._scratch)
+        return self._first_arguments + _packer(len(addresses))(*addresses), (
+            call.arrays,
+            self._scratch,
+            parameters,
+            self.memory,
+        )
 
     def start(self, step: Start) -> None:
         sends, receives = map(self._region, step.sends), map(self._region, step.receives)
@@ -204,11 +219,18 @@ class HostResources:
         def rows(view: View, scratch: NDArray[np.uint8]) -> NDArray[Any]:
             return np.ndarray((lines, view.box.volume // lines), view.stored, scratch, view.main.offset)
 
-        return lambda arguments: transform(rows(call.source, arguments[1][2]), rows(call.target, arguments[1][2]))
+        return lambda arguments: transform(rows(call.source, arguments[1][1]), rows(call.target, arguments[1][1]))
 
     def _region(self, message: Message) -> messages.Region:
         address = host_address(self.memory) + self._offsets[message.arena] + message.offset
         return messages.Region(message.peer, address, message.shape, message.strides, message.itemsize)
+
+
+def _combine(work: jobs.Pass, totals: Sequence[tuple[int, int]], arguments: Any) -> None:
+    """Adds a pass's reductions to those that the call has so far."""
+    for name, (number, place), column in zip(work.reductions, totals, work.totals.T, strict=True):
+        array, combine = arguments[1][0][number], _COMBINERS[name]
+        array[place] = combine.reduce(column, initial=array[place])
 
 
 @cache

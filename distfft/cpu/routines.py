@@ -22,16 +22,16 @@ from distfft.cpu.access import Access, Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Body, Butterfly, Elementwise, Kernel, compiled_kernel, slots_access
 from distfft.cpu.records import LOCATOR, PREFETCH_GROUP, STEP, TASK
-from distfft.cpu.sweeps import Columns, Dimension, Join, Mapping, Sweep, View
+from distfft.cpu.sweeps import Columns, Dimension, Item, Join, Mapping, Sweep, View
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
-from distfft.geometry.box import Box
+from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_LINE, round_up
+from distfft.planner.problem import Operation
 
 # Slots that lie a multiple of this apart share a set of the cache, so a pair is skipped each time.
 _CACHE_WAY_BYTES = 4096
-_NOWHERE = np.iinfo(np.int64).min
 
 
 class Geometry(NamedTuple):
@@ -90,44 +90,65 @@ class Routine:
 
     def _plan(self) -> list[_Loop]:
         sweep, body = self._sweep, list(self._sweep.body)
-        scales = body and isinstance(body[-1], Mapping) and body[-1].nodes == _scale_nodes(sweep.target.computed)
-        scale = body.pop() if scales else None
-        values = [self._tile.allocate((*self._shape(view), parts_in(view.computed))) for view in sweep.sources]
-        sources = [
-            group for view, value in zip(sweep.sources, values, strict=True) for group in self._groups(view, value)
-        ]
-        loops = []
+        last, scale = body[-1] if body else None, None
+        if (
+            isinstance(last, Mapping)
+            and len(sweep.targets) == 1
+            and last.nodes == _scale_nodes(sweep.targets[0].computed)
+        ):
+            scale, body = last, body[:-1]
+        given = [self._tile.allocate((*self._shape(view.box.shape), parts_in(view.computed))) for view in sweep.sources]
+        loops, results = self._body_loops(body, given)
+        sources, targets = (
+            list(map(self._groups, sweep.sources, given)),
+            list(map(self._groups, sweep.targets, results)),
+        )
+        for groups, value in zip(sources, given, strict=True):
+            place = next((place for place, loop in enumerate(loops) if _touches(loop.reader, value)), 0)
+            if not (len(groups) == 1 and loops and self._fuse_load(groups[0], loops[place:], results)):
+                loops[place:place] = [_Loop(COPY, *ends) for group in groups for ends in self._copies(group, False)]
+        for groups, value in zip(targets, results, strict=True):
+            # Nothing is stored before all has been loaded, since the two may be the same memory.
+            place = max(place for place, loop in enumerate(loops) if loop.reader.group or _touches(loop.writer, value))
+            stores = [loops[place]]
+            if not (len(groups) == 1 and self._fuse_store(groups[0], loops[place])):
+                stores = [_Loop(COPY, *ends[::-1]) for group in groups for ends in self._copies(group, True)]
+                loops[place + 1 : place + 1] = stores
+            for loop in stores:
+                loop.scale = scale
+        streamed = {id(loop.writer.group) for loop in loops if getattr(loop.writer.access, "streaming", False)}
+        self._add_prefetches(loops, "next_input", [group for groups in sources for group in groups])
+        self._add_prefetches(
+            loops, "next_output", [group for groups in targets for group in groups if id(group) not in streamed]
+        )
+        return loops
+
+    def _body_loops(self, body: Sequence[Item], given: Sequence[Integers]) -> tuple[list[_Loop], list[Integers]]:
+        """Returns the loops between slots, and the value for each target."""
+        count = len(given) - sum(item.loads for item in body if isinstance(item, Mapping))
+        values, waiting, stored, loops = list(given[:count]), list(given[count:]), list[Integers](), list[_Loop]()
+        lengths = self._sweep.box.shape
+        for item in reversed(body):
+            lengths = with_length(lengths, item.axis, item.length_in) if isinstance(item, Operation) else lengths
         for item in body:
             if isinstance(item, Join):
                 values = [np.concatenate(values, axis=-1)]
             elif isinstance(item, Mapping):
-                loops.append(self._elementwise(item, values))
-                values = [loops[-1].writer.table.reshape(*values[0].shape[:-1], -1)]
+                loop, values = self._elementwise(item, values + waiting[: item.loads], self._shape(lengths))
+                kept, waiting = len(values) - item.stores, waiting[item.loads :]
+                values, stored, loops = values[:kept], stored + values[kept:], [*loops, loop]
             else:
-                values = [self._tile.transform(values[0], 1 + self._axes.index(item.axis), item)]
+                values = [self._tile.transform(value, 1 + self._axes.index(item.axis), item) for value in values]
                 loops += [
-                    _Loop(step.body, _slots(step.reads), _slots(step.writes), step.constants)
-                    for step in self._tile.steps
+                    _Loop(body, _slots(reads), _slots(writes), constants)
+                    for body, reads, writes, constants in self._tile.steps
                 ]
                 self._tile.steps.clear()
-        targets = self._groups(sweep.target, values[0])
-        if not (len(sources) == 1 and loops and self._fuse_load(sources[0], loops, values[0])):
-            loops[:0] = [
-                _Loop(COPY, memory, slots) for group in sources for memory, slots in self._copies(group, False)
-            ]
-        stores = loops[-1:]
-        if not (len(targets) == 1 and self._fuse_store(targets[0], loops[-1])):
-            stores = [_Loop(COPY, slots, memory) for group in targets for memory, slots in self._copies(group, True)]
-            loops += stores
-        for loop in stores:
-            loop.scale = scale if isinstance(scale, Mapping) else None
-        self._add_prefetches(loops, "next_input", sources)
-        if not any(isinstance(loop.writer.access, Elements) and loop.writer.access.streaming for loop in stores):
-            self._add_prefetches(loops, "next_output", targets)
-        return loops
+                lengths = with_length(lengths, item.axis, item.length_out)
+        return loops, values + stored
 
-    def _shape(self, view: View) -> tuple[int, ...]:
-        return self._geometry.width, *(self._geometry.extents.get(axis, view.box.shape[axis]) for axis in self._axes)
+    def _shape(self, lengths: Shape) -> Shape:
+        return self._geometry.width, *(self._geometry.extents.get(axis, lengths[axis]) for axis in self._axes)
 
     def _groups(self, view: View, value: Integers) -> list[_Group]:
         found: dict[tuple[int, int], list[tuple[Integers, Integers]]] = defaultdict(list)
@@ -146,11 +167,20 @@ class Routine:
             found[piece.base, column].append((offsets.ravel(), value[tuple(spans)].reshape(offsets.size, -1)))
         return [_Group(view, *key, *map(np.concatenate, zip(*parts, strict=True))) for key, parts in found.items()]
 
-    def _elementwise(self, mapping: Mapping, values: Sequence[Integers]) -> _Loop:
-        shape, parts, lower = values[0].shape[:-1], parts_in(mapping.nodes[-1].dtype), self._sweep.target.box.lower
-        reads, grid = (
-            np.concatenate(values, axis=-1).reshape(math.prod(shape), -1),
-            np.indices(shape).reshape(len(shape), -1),
+    def _elementwise(self, mapping: Mapping, values: Sequence[Integers], shape: Shape) -> tuple[_Loop, list[Integers]]:
+        """Returns the loop and its results, which take the slots of its values where they can."""
+        spare, results = [value for value in values if value.min() >= ZERO_SLOTS], []
+        for parts in map(parts_in, mapping.results):
+            place = next((place for place, value in enumerate(spare) if value.shape[-1] == parts), None)
+            results.append(self._tile.allocate((*shape, parts)) if place is None else spare.pop(place))
+        grid, lower = np.indices(shape).reshape(len(shape), -1), self._sweep.box.lower
+        reads, writes = (
+            _slots(
+                np.concatenate([np.empty((*shape, 0), np.int64), *each], -1).reshape(
+                    grid.shape[1], sum(value.shape[-1] for value in each)
+                )
+            )
+            for each in (values, results)
         )
         steps = {
             axis: self._geometry.lanes.strides[self._columns.of_index(axis)]
@@ -160,27 +190,31 @@ class Routine:
             lower[axis] + grid[0] * self._lanes * step + (grid[1 + self._axes.index(axis)] if axis in self._axes else 0)
             for axis, step in steps.items()
         ]
-        in_place = values[0].shape[-1] == parts and values[0].min() >= ZERO_SLOTS
-        writes = reads[:, :parts] if in_place else self._tile.allocate((len(reads), parts))
-        body = Elementwise(mapping.nodes, tuple(value.shape[-1] for value in values), tuple(steps.items()))
-        return _Loop(
-            body, _slots(reads), _slots(writes), mapping=mapping, indices=np.stack(indices, 1) if steps else None
+        body = Elementwise(
+            mapping.nodes, tuple(value.shape[-1] for value in values), tuple(steps.items()), mapping.reductions
         )
+        return _Loop(body, reads, writes, mapping=mapping, indices=np.stack(indices, 1) if steps else None), results
 
     def _is_direct(self, group: _Group) -> bool:
         return not group.view.cpp and self._geometry.lanes.strides[group.column] == group.view.stored.itemsize
 
     def _direct(self, group: _Group, offsets: Integers, storing: bool) -> _End:
         view, first = group.view, int(offsets.flat[0])
-        streaming = storing and view.streams and self._geometry.streams(group.column, first)
+        streaming = storing and view.streams and self._geometry.streams(group.column, first + view.misalignment)
         size = min(CACHE_LINE, self._lanes * view.stored.itemsize)
         streaming = streaming and not ((offsets - first) % size).any() and size * self._geometry.width >= CACHE_LINE
         return _End(Elements(view.stored, view.computed, offsets.shape[1], False, streaming=streaming), offsets, group)
 
-    def _offsets_for(self, group: _Group, slots: Integers) -> Integers | None:
-        """Where the elements lie that a loop has in these slots, or None unless they are all whole elements."""
-        parts = group.slots.shape[1]
-        if not self._is_direct(group) or group.view.stored != group.view.computed or slots.shape[1] % parts:
+    def _offsets_for(self, group: _Group, end: _End) -> Integers | None:
+        """Where the elements lie that are in a loop's slots, or None unless all are whole and the group's."""
+        parts, slots = group.slots.shape[1], end.table
+        if (
+            end.group
+            or not slots.size
+            or slots.shape[1] % parts
+            or not self._is_direct(group)
+            or group.view.stored != group.view.computed
+        ):
             return None
         elements = np.full(self._tile.slot_count, -1)
         elements[group.slots[:, 0]] = np.arange(len(group.slots))
@@ -188,13 +222,15 @@ class Routine:
         whole = found.min() >= 0 and (group.slots[found].reshape(slots.shape) == slots).all()
         return group.offsets[found] if whole else None
 
-    def _fuse_load(self, group: _Group, loops: list[_Loop], result: Integers) -> bool:
+    def _fuse_load(self, group: _Group, loops: list[_Loop], results: Sequence[Integers]) -> bool:
+        """Makes the first loop load, unless something later needs a slot that it would then leave unfilled."""
         first = loops[0]
-        if (offsets := self._offsets_for(group, first.reader.table)) is None:
+        if (offsets := self._offsets_for(group, first.reader)) is None:
             return False
         missing = np.zeros(self._tile.slot_count, bool)
         missing[group.slots], missing[first.writer.table] = True, False
-        if missing[result].any() or any(missing[loop.reader.table].any() for loop in loops[1:]):
+        needed = [*results, *(loop.reader.table for loop in loops[1:] if not loop.reader.group)]
+        if any(missing[slots].any() for slots in needed):
             return False
         first.reader = self._direct(group, offsets, storing=False)
         _in_memory_order(first, offsets)
@@ -208,7 +244,7 @@ class Routine:
         keeps_places = isinstance(last.body, Elementwise) or last.body is COPY or group.slots.shape[1] == 2
         if loading and not (keeps_places and loading.slots.shape == group.slots.shape):
             return False
-        offsets = self._offsets_for(group, last.writer.table)
+        offsets = self._offsets_for(group, last.writer)
         if offsets is None or len(np.unique(offsets)) < len(group.offsets):
             return False
         last.writer = self._direct(group, offsets, storing=True)
@@ -249,7 +285,7 @@ class Routine:
         shifts = [
             shift
             for shift in range(0, CACHE_LINE, size)
-            if self._geometry.streams(group.column, int(offsets[0]) - shift)
+            if self._geometry.streams(group.column, int(offsets[0]) + group.view.misalignment - shift)
         ]
         if not shifts or ((offsets - offsets[0]) % size).any():
             return np.zeros(len(offsets), bool)
@@ -291,6 +327,8 @@ class Routine:
             words |= self._place(name, group, table)
         if loop.constants is not None:
             words["constants"] = self._own(loop.constants.astype(self._real))
+        if loop.mapping:
+            words["totals_offset"] = 8 * loop.mapping.first_total
         if loop.indices is not None:
             words["indices"] = self._own(loop.indices)
         cpp = next((end.group.view.cpp for end in (loop.reader, loop.writer) if end.group and end.group.view.cpp), None)
@@ -343,6 +381,10 @@ class Routine:
 
 def _slots(table: Integers) -> _End:
     return _End(slots_access(table), table)
+
+
+def _touches(end: _End, value: Integers) -> bool:
+    return not end.group and bool(np.isin(end.table, value[value >= ZERO_SLOTS], kind="table").any())
 
 
 def _masked(access: Access) -> Access:

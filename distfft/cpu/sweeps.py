@@ -3,12 +3,12 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distfft.callbacks.expression import Node, index_axes
+from distfft.callbacks.expression import Node, index_axes, result_nodes
 from distfft.cpu.jit import Processor
 from distfft.cpu.tiles import STEP_COST, best_method
 from distfft.geometry.box import Box, Shape, with_length
@@ -16,7 +16,7 @@ from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import Order, round_up
 from distfft.planner.problem import Operation
-from distfft.planner.steps import Folding
+from distfft.planner.steps import Folding, Reduction
 
 # A tile takes axes that it does not transform only up to this many elements, and a long one in parts of this length.
 MOST_TILE_ELEMENTS, PART_LENGTH = 2048, 64
@@ -48,6 +48,17 @@ class Mapping(NamedTuple):
     base: int
     offset: int = 0
     owner: Any = None  # of the parameters, if they do not come with the call
+    # As in the pass's map.
+    loads: int = 0
+    stores: int = 0
+    reductions: tuple[Reduction, ...] = ()
+    first_total: int = 0  # the place of its first reduction among those of the pass
+
+    @property
+    def results(self) -> list[DType]:
+        """The types of those that are not reduced."""
+        numbers = result_nodes(self.nodes)
+        return [self.nodes[number].dtype for number in numbers[: len(numbers) - len(self.reductions)]]
 
 
 class View(NamedTuple):
@@ -95,14 +106,21 @@ Item = Operation | Mapping | Join
 
 
 class Sweep(NamedTuple):
+    """Its sources and targets are shared out between the values in flight and the maps, as a pass's are."""
+
     sources: tuple[View, ...]
     body: tuple[Item, ...]
-    target: View
+    targets: tuple[View, ...]
     folding: Folding = ()  # relates its axes to those of the pass
 
     @property
     def views(self) -> tuple[View, ...]:
-        return *self.sources, self.target
+        return self.sources + self.targets
+
+    @property
+    def box(self) -> Box:
+        """That of any of its views, which differ only along the axes that it transforms."""
+        return self.views[-1].box
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -111,11 +129,13 @@ class Sweep(NamedTuple):
 
     @property
     def real(self) -> DType:
-        return np.finfo(self.target.computed).dtype
+        return np.finfo(self.views[0].computed).dtype
+
+    def with_views(self, change: Callable[[View], View]) -> "Sweep":
+        return self._replace(sources=tuple(map(change, self.sources)), targets=tuple(map(change, self.targets)))
 
     def within(self, box: Box) -> "Sweep":
-        *sources, target = (view.within(box, self.axes) for view in self.views)
-        return self._replace(sources=tuple(sources), target=target)
+        return self.with_views(lambda view: view.within(box, self.axes))
 
 
 class Dimension(NamedTuple):
@@ -136,7 +156,7 @@ class Columns:
     """Numbers the places that move from tile to tile: each set of strides in the sweep's pieces, and each index."""
 
     def __init__(self, sweep: Sweep) -> None:
-        self._transformed, self._ndim = sweep.axes, len(sweep.target.box.shape)
+        self._transformed, self._ndim = sweep.axes, len(sweep.box.shape)
         self.numbers: dict[tuple[Shape, bool], int] = {}
         for view in sweep.views:
             for piece in (view.main, *view.pieces):
@@ -192,7 +212,7 @@ def evenly_divided(box: Box, extents: dict[int, int]) -> Iterator[tuple[Box, dic
 
 def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | None = None) -> Tiling:
     """Chooses the axes that a tile takes, unless they are given, and those along which its lanes run."""
-    columns, shape, lanes = Columns(sweep), sweep.target.box.shape, processor.vector_bytes // sweep.real.itemsize
+    columns, shape, lanes = Columns(sweep), sweep.box.shape, processor.vector_bytes // sweep.real.itemsize
     line = math.prod(max(view.box.shape[axis] for view in sweep.views) for axis in sweep.axes)
     work = sum(_cost_of(item, processor) for item in sweep.body)
     tilings = []
@@ -218,7 +238,7 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
 def _tile_extents(sweep: Sweep, line: int) -> Iterator[dict[int, int]]:
     """A tile may take the fastest axes of an array, so that its lines lie in longer runs."""
     yield {}
-    for view in sweep.sources[0], sweep.target:
+    for view in sweep.views[0], sweep.views[-1]:
         taken: dict[int, int] = {}
         for axis in [axis for axis in reversed(view.order) if axis not in sweep.axes][:2]:
             extent = view.box.shape[axis]
@@ -231,7 +251,7 @@ def _tile_extents(sweep: Sweep, line: int) -> Iterator[dict[int, int]]:
 def _dimensions(sweep: Sweep, columns: Columns, taken: dict[int, int]) -> list[Dimension]:
     """The fastest first. Axes that follow each other in every column are one."""
     found: list[Dimension] = []
-    leading = sweep.target if sweep.target.cold and not sweep.sources[0].cold else sweep.sources[0]
+    leading = next((view for view in sweep.views if view.cold), sweep.views[0])
     for axis in reversed(leading.order):
         step = taken.get(axis, 1)
         extent, strides = leading.box.shape[axis] // step, columns.along(axis, step)

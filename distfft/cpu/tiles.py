@@ -32,7 +32,6 @@ class Step(NamedTuple):
     reads: Integers
     writes: Integers
     constants: NDArray[Any] | None = None
-    parameters: Any = None  # of a map
 
 
 class Method(NamedTuple):

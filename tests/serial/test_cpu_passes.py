@@ -5,7 +5,7 @@ import pytest
 from drawing import DTYPES, assert_close, draw, draw_values, spectral
 
 from distfft.cpu import driver, jit, jobs, long_lines, records
-from distfft.cpu.sweeps import Piece, View
+from distfft.cpu.sweeps import Piece, Sweep, View
 from distfft.geometry.box import Box
 from distfft.planner.problem import KINDS, Problem
 from distfft.runtime.memory import workspace_memory
@@ -31,7 +31,8 @@ def view_of(array, number, **options):
 
 
 def run_pass(x, y, operations, processor, threads=1, **options):
-    work = jobs.Pass(view_of(x, 0), operations, view_of(y, 1, **options), processor, threads, by_library=False)
+    whole = Sweep((view_of(x, 0),), tuple(operations), (view_of(y, 1, **options),))
+    work = jobs.Pass(whole, processor, threads, by_library=False)
     scratch = workspace_memory(work.scratch_bytes + 64)
     scratch[:] = 0xFF
     arguments = np.array([0, 0, scratch.ctypes.data, x.ctypes.data, y.ctypes.data]).tobytes()
