@@ -95,7 +95,7 @@ def test_an_interactive_slurm_shell(tasks, kind, tmp_path):
         "import distfft\ndistfft.plan((4, 4), float)\nprint(f'size {distfft.world().size}')"
     )
     size = f"python {tmp_path}/size.py"
-    typed = [size, size, "distfft run -n 2", f"SLURM_OVERLAP=1 {' '.join(mpiexec()[:2])} -n 3 {size}"]
+    typed = [size, size, "distfft run -n 2 --backend cpu", f"SLURM_OVERLAP=1 {' '.join(mpiexec()[:2])} -n 3 {size}"]
     if is_mpich() and tasks == 4:
         typed += [f"srun --overlap --mpi=pmi2 -n 4 sh -c '{size}; exit'"]
     command = [
