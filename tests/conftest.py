@@ -5,7 +5,9 @@ import os
 import pytest
 
 # A random test's seeds from these on are slow. On ranks a seed compiles kernels, and in jobs/ it starts a job.
-QUICK_SEEDS, QUICK_SEEDS_OF_LIBRARIES = {"serial": 60, "ranks": 8, "jobs": 3}, 2
+QUICK_SEEDS = {"serial": 60, "ranks": 8, "jobs": 3}
+# The engines other than the default are quick only in these first seeds of the random tests.
+QUICK_SEEDS_OF_LIBRARIES = 2
 
 
 def pytest_addoption(parser):
@@ -22,10 +24,11 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_itemcollected(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    is_library = parameters.get("engine") in ("mkl", "scipy")
-    if "seed" in parameters and parameters["seed"] >= (
-        QUICK_SEEDS_OF_LIBRARIES if is_library else QUICK_SEEDS[item.path.parent.name]
-    ):
+    if parameters.get("engine") in ("mkl", "scipy"):
+        is_slow = parameters.get("seed", QUICK_SEEDS_OF_LIBRARIES) >= QUICK_SEEDS_OF_LIBRARIES
+    else:
+        is_slow = parameters.get("seed", 0) >= QUICK_SEEDS.get(item.path.parent.name, 1)
+    if is_slow:
         item.add_marker("slow")
 
 

@@ -81,7 +81,7 @@ def is_alive(pid):
 
 def run_ranks(request, folder, ranks, *arguments, prefix=(), marks="slow or not slow", **environment):
     """Runs tests under pytest-mpi, the slow ones too unless `marks` says otherwise, and notes their summary."""
-    options = "--with-mpi", "-q", "--color=no", "-p", "no:cacheprovider", "-m", marks
+    options = "--with-mpi", "-q", "--color=no", "-p", "no:cacheprovider", "-p", "no:distfft", "-m", marks
     command = [*prefix, PYTHON, "-m", "pytest", *options, *arguments]
     log = folder / "hip_on_cpu.log"
     status, output = run(

@@ -64,6 +64,8 @@ def _is_from_signal_handler(error: BaseException) -> bool:
 
 def watch_process() -> None:
     """Installs the hooks for an uncaught exception and for the exit. Does not start MPI."""
+    if "mpi4py.MPI" not in sys.modules and environment.in_interactive_shell():
+        environment.forget_rank()  # or MPI would wait for the shell's other tasks
     abort_on_uncaught_exceptions()
     on_start.append(hook_into_mpi)
     hook_into_mpi()

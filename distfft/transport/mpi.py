@@ -36,8 +36,6 @@ READING_SECONDS, FORWARDING_SECONDS = 5.0, 0.2
 @cache
 def mpi() -> Any:
     """The module `mpi4py.MPI`. Importing it starts MPI, so that waits until it is needed."""
-    if "mpi4py.MPI" not in sys.modules and environment.in_interactive_shell():
-        environment.forget_rank()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -3,9 +3,6 @@
 import pytest
 from launching import is_mpich, run_ranks
 
-# Seeds depend on the number of ranks, so fewer on each still add up.
-FEWER = "--seeds", 20, "-k", "not thousand"
-
 
 def on_nodes(nodes, placement="in turn"):
     """The environment in which one machine passes for that many nodes."""
@@ -27,16 +24,18 @@ def test_the_default_engine_on_one_rank(request, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ranks", "nodes", "placement"),
+    ("ranks", "nodes", "placement", "without"),
     [
-        (1, 1, "together"),
-        (2, 1, "together"),
-        (3, 2, "in turn"),
-        (4, 1, "together"),
-        (4, 2, "in blocks"),
-        (5, 2, "in turn"),
+        (1, 1, "together", "thousand"),
+        (2, 1, "together", None),
+        (3, 2, "in turn", "thousand"),
+        (4, 1, "together", "thousand or mkl"),
+        (4, 2, "in blocks", "thousand or scipy"),
+        (5, 2, "in turn", "thousand or mkl"),
     ],
 )
-def test_ranks(ranks, nodes, placement, request, tmp_path):
-    marks = "slow" if ranks == 3 else "slow or not slow"
-    run_ranks(request, tmp_path, ranks, "tests/ranks", *FEWER * (ranks != 2), marks=marks, **on_nodes(nodes, placement))
+def test_ranks(ranks, nodes, placement, without, request, tmp_path):
+    """Two ranks run everything. Seeds depend on the number of ranks, so fewer on the others still add up."""
+    fewer = ["--seeds", 20, "-k", f"not ({without})"] if without else []
+    marks = "slow" if ranks == 3 else "slow or not slow"  # the quick run has the rest
+    run_ranks(request, tmp_path, ranks, "tests/ranks", *fewer, marks=marks, **on_nodes(nodes, placement))

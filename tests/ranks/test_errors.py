@@ -124,7 +124,7 @@ def test_output_bricks_that_share_memory(comm):
         x = [np.ones((2, 4), complex)] * len(fft.space.bricks)
         with everywhere(comm, DistFFTError, "arrays 0 and 1 of out overlap"):
             fft.forward(x, x)
-        with everywhere(comm, DistFFTError, "must be a list of 2 arrays"):
+        with everywhere(comm, DistFFTError, "must be a list of 2 entries"):
             fft.forward(x[:1])
 
 
