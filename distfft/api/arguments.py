@@ -4,7 +4,7 @@ import math
 import operator
 import os
 from contextlib import suppress
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ MOST_ELEMENTS = 2**56
 DTYPES = ("float16", "float32", "float64", "complex32", "complex64", "complex128")
 
 
-def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any = None, modes: Any = None) -> Problem:
+def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes: Any, box: Any = None) -> Problem:
     lengths = _integers("shape", shape)
     if not 1 <= len(lengths) <= MOST_AXES:
         raise DistFFTError(f"shape must have 1 to {MOST_AXES} axes, not {len(lengths)}")
@@ -48,7 +48,9 @@ def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any = None
         raise DistFFTError(f"norm must be one of {', '.join(NORMS)}, not {norm!r}")
     stored = complex32 if name == "complex32" else np.dtype(name)
     along, half = tuple(lengths[axis] for axis in transformed), stored != computed_as(stored)
-    return Problem(lengths, computed_as(stored), transformed, norm, half, _kinds(kinds, along), _modes(modes, along))
+    kinds = _kinds(kinds, along)
+    modes, box = _modes(modes, along, kinds), _box(box, len(along))
+    return Problem(lengths, computed_as(stored), transformed, norm, half, kinds, modes, box)
 
 
 def _kinds(given: Any, lengths: tuple[int, ...]) -> tuple[str, ...]:
@@ -62,13 +64,31 @@ def _kinds(given: Any, lengths: tuple[int, ...]) -> tuple[str, ...]:
     return kinds
 
 
-def _modes(given: Any, lengths: tuple[int, ...]) -> tuple[int, ...]:
+def _modes(given: Any, lengths: tuple[int, ...], kinds: tuple[str, ...]) -> tuple[int, ...]:
+    if isinstance(given, str):
+        if given != "2/3":
+            raise DistFFTError(f'modes must be "2/3" or a sequence of integers, not {given!r}')
+        return tuple(map(_two_thirds, lengths, kinds))
     modes = lengths if given is None else _integers("modes", given)
     if len(modes) != len(lengths) or not all(1 <= kept <= length for kept, length in zip(modes, lengths, strict=True)):
         raise DistFFTError(
             f"modes must be from 1 to the transformed axes' lengths, {lengths}, one for each, not {modes}"
         )
     return modes
+
+
+def _two_thirds(length: int, kind: str) -> int:
+    """On a Fourier axis, the number of wave numbers with 3 |k| < length."""
+    return 2 * ((length - 1) // 3) + 1 if kind == "fft" else max(2 * length // 3, 1)
+
+
+def _box(given: Any, count: int) -> tuple[float, ...]:
+    sizes = tuple(given) if np.iterable(given) else (math.tau if given is None else given,) * count
+    if len(sizes) != count or not all(isinstance(size, Real) and 0 < float(size) < math.inf for size in sizes):
+        raise DistFFTError(
+            f"box must be a positive length, for all {count} transformed axes or for each, not {given!r}"
+        )
+    return tuple(map(float, sizes))
 
 
 def scale_from(scale: Any) -> float | None:

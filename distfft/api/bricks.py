@@ -98,7 +98,7 @@ class LocalSide:
             boxes = layout.partition.boxes_of(context.spec.rank)
             for number, (box, device, worker) in enumerate(zip(boxes, layout.devices, layout.workers, strict=True)):
                 operand = Operand(name, worker, field, next(counts[worker])) if box.volume else None
-                place = Place(box, len(bricks), total, shape, negative_from)
+                place = Place(box, len(bricks), total, shape, negative_from, context.spec.problem.rulers)
                 label = f"[{field}]" * has_fields + f"[{number}]" * layout.listed
                 bricks.append(LocalBrick(place, device, layout.order, operand, first_uid + len(bricks), label))
         return cls(name, context, layouts, has_fields, bricks)

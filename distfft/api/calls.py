@@ -112,11 +112,12 @@ class Filter:
                 replace(each.operand, role="filter"): each.place for each in spectrum.bricks if each.operand
             }
         else:
-            negative_from, fields = self._spec.problem.negative_from(spectral=True), len(self._spec.routes)
+            problem, fields = self._spec.problem, len(self._spec.routes)
+            whole = spectrum.shape, problem.negative_from(spectral=True), problem.rulers
             for field, route in enumerate(self._spec.routes):
                 for worker in self._spec.topology.workers_of(self._spec.rank):
                     for number, box in enumerate(route[-1].after.boxes_of(worker)):
-                        place = Place(box, field, fields, spectrum.shape, negative_from, is_callers=False)
+                        place = Place(box, field, fields, *whole, is_callers=False)
                         self._places[Operand("filter", worker, field, number)] = place
         self._transform = Transform(executor, "filter", space, space, space.shape, list(self._places))
 

@@ -51,6 +51,7 @@ def plan(
     norm: str | None = "backward",
     kinds: Any = None,
     modes: Any = None,
+    box: Any = None,
     space: Any = None,
     spectrum: Any = None,
     backend: str = "cpu",
@@ -72,7 +73,9 @@ def plan(
         axes: The axes to transform; all by default. The others are the batch.
         norm: "backward", "ortho" or "forward", as in NumPy, or "none".
         kinds: For each of `axes`, "fft" (the default), "dct1" to "dct4", or "dst1" to "dst4".
-        modes: For each of `axes`, the length of the smaller grid whose wave numbers are kept.
+        modes: For each of `axes`, the length of the smaller grid whose wave numbers are kept. "2/3" keeps those with
+            3 |k| < n, and two thirds of a cosine or sine axis.
+        box: The physical length of each of `axes`, or one for all; 2 pi by default.
         space: Who holds what: None for slabs or pencils, "any" for the fastest, a `Grid`, this rank's slices, a list
             of its bricks, a side of another plan, or `Fields` of these.
         spectrum: The same for the result. With None, it is cut as `space` is.
@@ -96,7 +99,7 @@ def plan(
         threads, narrow = threads_from(threads), single_on_wire(wire)
         if not isinstance(tune, bool | np.bool):
             raise DistFFTError(f"tune must be True or False, not {tune!r}")
-        problem = problem_from(shape, dtype, axes, norm, kinds, modes)
+        problem = problem_from(shape, dtype, axes, norm, kinds, modes, box)
         usable = candidates(backend, engine, transport, communicator.node.rank)
     with communicator.call("plan", seconds):
         asked, usable_by_rank = zip(*communicator.comm.allgather(({"backend": backend}, usable)), strict=True)
@@ -119,6 +122,7 @@ def plan(
             "norm": problem.norm,
             "kinds": problem.kinds,
             "modes": problem.modes,
+            "box": problem.box,
             "engine": chosen.engine_name if count else None,  # on a GPU it shapes the schedule
             "transport": transport,
             "workspace": workspace,

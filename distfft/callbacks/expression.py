@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distfft.geometry.box import Box, Shape
+from distfft.geometry.rulers import Rulers
 
 INT64 = np.dtype(np.int64)
 
@@ -111,4 +112,5 @@ class Place:
     lengths: Shape  # of the whole array
     # Per axis, the first index that stands for a negative wave number.
     negative_from: Shape
+    rulers: Rulers = Rulers()  # noqa: RUF009
     is_callers: bool = True  # a filter may meet the spectrum in bricks that the caller does not know

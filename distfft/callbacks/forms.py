@@ -12,17 +12,21 @@ Function = Callable[[Any, "Position", Any], Any]
 
 @dataclass(frozen=True)
 class Position:
-    """A callback's `at` argument: where its element lies, as tuples of int64 with an entry per axis.
+    """A callback's `at` argument: where its element lies, as tuples with an entry per axis.
 
     Attributes:
-        index: The index in the whole array.
+        index: The index in the whole array. It is int64, as are the next two.
         freq: The signed wave numbers, as a side's `frequencies()` gives them.
         local: The index within the brick.
+        x: The position in the box, as a side's `coordinates()` gives it.
+        k: The angular wave numbers, as a side's `wavenumbers()` gives them.
     """
 
     index: tuple[Any, ...]
     freq: tuple[Any, ...]
     local: tuple[Any, ...]
+    x: tuple[Any, ...] = ()
+    k: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

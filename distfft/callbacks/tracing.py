@@ -13,6 +13,7 @@ from distfft.callbacks.symbols import HOW_TO_INDEX, SUPPORTED, Symbol, as_scalar
 from distfft.callbacks.tables import READ_ONLY, Data
 from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType, part_of
+from distfft.geometry.rulers import Ruler
 
 # Hashes of the traces that a second run has reproduced. A miss only costs that second run again.
 _reproduced: set[int] = set()
@@ -74,13 +75,15 @@ def _index_nodes(axes: int) -> list[Node]:
 class _TracedPosition:
     """`Position`, recording only what the callback asks for."""
 
-    __slots__ = ("_expression", "_freq", "_index", "_local", "_place")
+    __slots__ = ("_expression", "_freq", "_index", "_k", "_local", "_place", "_x")
 
     def __init__(self, expression: Expression, place: Place) -> None:
         self._expression, self._place = expression, place
         self._index: tuple[Symbol, ...] = ()
         self._freq: tuple[Symbol, ...] = ()
         self._local: tuple[Symbol, ...] = ()
+        self._x: tuple[Symbol, ...] = ()
+        self._k: tuple[Symbol, ...] = ()
 
     @property
     def index(self) -> tuple[Symbol, ...]:
@@ -105,6 +108,18 @@ class _TracedPosition:
         if not self._local:
             self._local = tuple(map(_less, self.index, self._place.box.lower))
         return self._local
+
+    @property
+    def x(self) -> tuple[Symbol, ...]:
+        if not self._x:
+            self._x = tuple(map(Ruler.measure, self._place.rulers.x, self.index))
+        return self._x
+
+    @property
+    def k(self) -> tuple[Symbol, ...]:
+        if not self._k:
+            self._k = tuple(map(Ruler.measure, self._place.rulers.k, self.freq))
+        return self._k
 
 
 def _wave_number(index: Symbol, negative_from: int, length: int) -> Symbol:

@@ -9,8 +9,24 @@ import numpy as np
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType, in_half
 from distfft.geometry.partition import Integers
+from distfft.geometry.rulers import Ruler, Rulers
 
 KINDS = ("fft", *(f"{family}{number}" for family in ("dct", "dst") for number in range(1, 5)))
+# A kind's basis function m is the cosine or sine of pi (j + first) (m + second) / cells at point j.
+_SHIFTS = {
+    "dct2": (0.5, 0.0),
+    "dct3": (0.0, 0.5),
+    "dct4": (0.5, 0.5),
+    "dst1": (1.0, 1.0),
+    "dst2": (0.5, 1.0),
+    "dst3": (1.0, 0.5),
+    "dst4": (0.5, 0.5),
+}
+
+
+def _cells(kind: str, points: int) -> int:
+    """How many grid spacings that many points span. A dct1 has a point on each wall, and a dst1 on neither."""
+    return points + {"dct1": -1, "dst1": 1}.get(kind, 0)
 
 
 @dataclass(frozen=True)
@@ -69,7 +85,7 @@ class Operation:
     @property
     def period(self) -> int:
         """The length of the Fourier transform that it is a part of, by which a round trip multiplies."""
-        return self.length if self.is_fourier else 2 * (self.length + {"dct1": -1, "dst1": 1}.get(self.kind, 0))
+        return self.length if self.is_fourier else 2 * _cells(self.kind, self.length)
 
     @property
     def length_in(self) -> int:
@@ -108,6 +124,7 @@ class Problem:
     # One for each of `axes`, or none for full Fourier transforms.
     kinds: tuple[str, ...] = ()
     modes: Shape = ()
+    box: tuple[float, ...] = ()  # physical lengths, or none for 2 pi
 
     def stored(self, computed: DType) -> DType:
         return in_half(computed) if self.half else computed
@@ -147,6 +164,18 @@ class Problem:
         signed = set(self.fourier_axes) - {self.halved_axis if spectral else None}
         lengths = enumerate(self.spectrum_shape if spectral else self.shape)
         return tuple((length + 1) // 2 if axis in signed else length for axis, length in lengths)
+
+    @cached_property
+    def rulers(self) -> Rulers:
+        """Along a batch axis, the position is the index and the wave number is zero."""
+        real = np.finfo(self.dtype).dtype.type
+        x, k = ([Ruler(0, real(step))] * len(self.shape) for step in (1, 0))
+        for place, axis in enumerate(self.axes):
+            kind, size = self.kinds[place] if self.kinds else "fft", self.box[place] if self.box else math.tau
+            point_shift, mode_shift = _SHIFTS.get(kind, (0, 0))
+            x[axis] = Ruler(point_shift, real(size / _cells(kind, self.shape[axis])))
+            k[axis] = Ruler(mode_shift, real((math.tau if kind == "fft" else math.pi) / size))
+        return Rulers(tuple(x), tuple(k))
 
     def norm_factor(self, inverse: bool) -> float:
         points = math.prod(operation.period for operation in self.operations)
