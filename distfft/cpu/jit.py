@@ -4,14 +4,16 @@ import ctypes
 import itertools
 import os
 import threading
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from distfft.codegen.cache import compiled
 from distfft.cpu.ir import Function
 from distfft.errors import DistFFTError
 
-_names = itertools.count()
+LOADS_PER_LINKER = 64
+
+_loads = itertools.count()
 _lock = threading.Lock()
 # A child must not inherit LLVM in the middle of another thread's work.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -82,8 +84,15 @@ def load(function: Function, target: Processor | None = None, *, optimize: bool 
     with _lock:
         code = compiled((text, optimize, target, llvm.llvm_version_info), partial(_compile, text, optimize, target))
         library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("entry")
-        owner = library.link(_linker(), f"distfft{next(_names)}")
+        number = next(_loads)
+        owner = library.link(_linker(number // LOADS_PER_LINKER), f"distfft{number}")
     return MachineCode(owner["entry"], owner)
+
+
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """It keeps a little of every library that it has loaded, until it goes with the last of them."""
+    return _llvm().create_lljit_compiler(use_jit_link=True)
 
 
 def _compile(text: str, optimize: bool, target: Processor) -> bytes:
@@ -91,30 +100,30 @@ def _compile(text: str, optimize: bool, target: Processor) -> bytes:
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        builder = llvm.create_pass_builder(machine, options)
-        if optimize:
-            passes = builder.getModulePassManager()
-        else:
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-        passes.run(module, builder)
+        _passes(target, optimize).run(module.get_function("entry"), _pass_builder(machine))
         return bytes(machine.emit_object(module))
 
 
 @cache
-def _machine(target: Processor) -> Any:
-    return (
-        _llvm()
-        .Target.from_triple(target.triple)
-        .create_target_machine(target.name, target.features, reloc="pic", codemodel="small")
-    )
+def _passes(target: Processor, optimize: bool) -> Any:
+    """Kept, since llvmlite never frees them."""
+    if optimize:
+        return _pass_builder(_machine(target)).getFunctionPassManager()
+    passes = _llvm().create_new_function_pass_manager()
+    passes.add_sroa_pass()
+    return passes
+
+
+def _pass_builder(machine: Any) -> Any:
+    options = _llvm().create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = False
+    return _llvm().create_pass_builder(machine, options)
 
 
 @cache
-def _linker() -> Any:
-    return _llvm().create_lljit_compiler(use_jit_link=True)
+def _machine(target: Processor) -> Any:
+    family = _llvm().Target.from_triple(target.triple)
+    return family.create_target_machine(target.name, target.features, reloc="pic", codemodel="small")
 
 
 @cache
