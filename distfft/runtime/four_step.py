@@ -1,6 +1,7 @@
 """The buffers and expressions that a four-step transform brings to each call, beside the caller's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,14 @@ def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device:
     def empty(box: Box) -> Any:
         return backend.empty(box.shape, dtype, tuple(range(len(box.shape))), device)
 
+    def placed(expression: Expression | None) -> Expression | None:
+        """Moves its tables to where the back end computes, or a GPU would upload them at each call."""
+        assert expression
+        tables = [empty(Box.whole(table.shape)) for table in expression.tables]
+        for table, values in zip(tables, expression.tables, strict=True):
+            table[...] = values
+        return replace(expression, tables=tables)
+
     for box in four_step.lines["space"].boxes_of(rank) if four_step.is_embedded else ():
         arrays["buffer"] = buffer = empty(box)
         arrays["real buffer"] = buffer.real
@@ -38,7 +47,7 @@ def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device:
     for prefix, operation in ("", line), ("inverse ", line.reversed()):
         embedding = _Embedding(factors, operation)
         for box in columns:
-            expressions[prefix + "twiddle"] = twiddles(factors, operation.inverse, box, dtype)
+            expressions[prefix + "twiddle"] = placed(twiddles(factors, operation.inverse, box, dtype))
         for box in four_step.lines["space"].boxes_of(rank) if four_step.is_embedded else ():
             expressions[prefix + "embed"] = traced(embedding.embed, {}, box, dtype)
             if four_step.is_padded:
