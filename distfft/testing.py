@@ -188,10 +188,10 @@ def op_callback(
     if form == "python":
         return Callback(_FUNCTIONS[op], data)
     if form == "source" or side is None:
-        return SourceCallback(source, direction, data)
+        return SourceCallback(source, direction, data, elementwise=True)
     module = CallbackModule(source, side.dtype, backend)
     devices = {brick.device or 0 for field in side.fields for brick in field.bricks}
-    return PointerCallback({device: module.address(direction, device) for device in devices}, data)
+    return PointerCallback({device: module.address(direction, device) for device in devices}, data, elementwise=True)
 
 
 def multiply(value: Any, at: Position, data: Any) -> Any:

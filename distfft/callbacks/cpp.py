@@ -26,12 +26,15 @@ class SourceCallback:
         symbol: That function's name.
         data: What its `data` argument points to: bytes, a NumPy scalar or array, or a mapping of real numbers.
         shared_bytes: Must be 0, as in rocFFT.
+        elementwise: Declares that it only reads or only writes `buffer[offset]`, and uses the offset for nothing else.
+            rocFFT's own plan can then be given it.
     """
 
     source: str
     symbol: str
     data: Any = None
     shared_bytes: int = 0
+    elementwise: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +45,13 @@ class PointerCallback:
         address: The function's address, or a mapping from each device to its own.
         data: As for `SourceCallback`.
         shared_bytes: Must be 0, as in rocFFT.
+        elementwise: As for `SourceCallback`, and that all devices' functions do the same.
     """
 
     address: int | Mapping[int, int]
     data: Any = None
     shared_bytes: int = 0
+    elementwise: bool = False
 
 
 CppCallback = SourceCallback | PointerCallback
@@ -95,11 +100,12 @@ def cpp_expression(
     """
     if callback.shared_bytes:
         raise CallbackError("callbacks get no shared memory, as in rocFFT; shared_bytes must be 0")
+    elementwise = bool(callback.elementwise)
     if isinstance(callback, SourceCallback):
         check_source(callback.source, callback.symbol)
-        code, function = CppCode(direction, callback.source, callback.symbol, element, itemsize), 0
+        code, function = CppCode(direction, callback.source, callback.symbol, element, itemsize, elementwise), 0
     else:
-        code, function = CppCode(direction, None, "", element, itemsize), address_on(callback, device)
+        code, function = CppCode(direction, None, "", element, itemsize, elementwise), address_on(callback, device)
     content, computed = packed(data), computed_as(element)
     # Doubles, so that the data is aligned for any of its members.
     table = np.frombuffer(bytearray(content.ljust(round_up(len(content), 16), b"\0")), np.complex128)

@@ -27,6 +27,7 @@ class CppCode(NamedTuple):
     symbol: str
     element: np.dtype[Any]
     itemsize: int  # of the caller's array
+    elementwise: bool = False
 
 
 class Node(NamedTuple):
