@@ -11,6 +11,8 @@ from distfft.geometry.partition import Integers
 from distfft.planner.problem import Topology
 from distfft.runtime.backend import Backend
 from distfft.runtime.specification import Capabilities, Links
+from distfft.transport.communicator import Communicator
+from distfft.transport.mpi import mpi
 
 _ROCM_ENGINES, _ROCM_TRANSPORTS = ("auto", "rocfft", "generated"), ("auto", "ipc", "mpi", "host")
 ENGINES = {
@@ -26,9 +28,27 @@ TRANSPORTS = {
     "rocm-native": _ROCM_TRANSPORTS,
 }
 BACKENDS = (*ENGINES, "auto")
+# Where launchers state a process's number within its node. One that another has started comes first.
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "FLUX_TASK_LOCAL_ID",
+    "SLURM_LOCALID",
+)
 
 
-def candidates(name: object, engine: object, transport: object, number_in_node: int = 0) -> list[str]:
+def number_in_node(communicator: Communicator) -> int:
+    """The rank's place in the job's node, so that ranks which plan apart do not all take the first GPU."""
+    if communicator.size < mpi().COMM_WORLD.size:
+        for name in _LOCAL_RANKS:
+            if os.environ.get(name, "").isdecimal():
+                return int(os.environ[name])
+    return communicator.node.rank
+
+
+def candidates(name: object, engine: object, transport: object, in_node: int = 0) -> list[str]:
     """The back ends that this process could use, the best first. The list is never empty."""
     if name not in BACKENDS:
         raise DistFFTError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}")
@@ -41,7 +61,7 @@ def candidates(name: object, engine: object, transport: object, number_in_node: 
         for each in ("cuda", "rocm", "cpu")
         if engine in (None, *ENGINES[each]) and transport in (None, *TRANSPORTS[each])
     ]
-    return [each for each in suitable if each == "cpu" or works(each, number_in_node)] or [(suitable or ["cpu"])[0]]
+    return [each for each in suitable if each == "cpu" or works(each, in_node)] or [(suitable or ["cpu"])[0]]
 
 
 def select_backend(name: str, engine: object, threads: int = 1, *, offline: bool = False) -> Backend:

@@ -53,7 +53,7 @@ class Plan:
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
         self._filter: Filter | None = None
         self._filtering = self._latest = self._executor
-        self._closed = False
+        self._closed = self._had_callbacks = False
         # Calls share the plan's memory, and run without the interpreter's lock.
         self._lock = threading.RLock()
         _plans.add(self)
@@ -124,7 +124,7 @@ class Plan:
             with self._context.check_collectively(name):
                 out = self.space.empty() if out is None else out
                 run = ready.prepare(x, callback, out)
-            self._latest = self._filtering
+            self._latest, self._had_callbacks = self._filtering, True
             run()
         return out
 
@@ -170,7 +170,7 @@ class Plan:
                     lambda: Transform(self._executor, direction, next(clipped), next(clipped), upper),
                 )
                 run = transform.prepare(x, out, factor or 0.0, load, store)
-            self._latest = self._executor
+            self._latest, self._had_callbacks = self._executor, load is not None or store is not None
             run()
 
     def callback_map(self, load: Any = None, store: Any = None, inverse: bool = False) -> dict[int, DeviceCallbacks]:
@@ -201,6 +201,16 @@ class Plan:
     def timings(self) -> dict[str, float]:
         """The seconds that this rank spent in each phase of the last transform."""
         return self._latest.timings()
+
+    @property
+    def transformed_by(self) -> str:
+        """Whose distributed plan ran the last transform: "rocFFT" or "distfft"."""
+        return self._latest.transformed_by
+
+    @property
+    def callbacks_by(self) -> str | None:
+        """Who applied its callbacks: "rocFFT", "distfft" or "rocFFT and distfft". None if it had none."""
+        return self._latest.callbacks_by or ("distfft" if self._had_callbacks else None)
 
     def buffer(self, size: int, device: int | None = None) -> Any:
         """Returns uninitialised bytes where this back end keeps its arrays, for `Side.view` or as a workspace.
@@ -244,7 +254,7 @@ class Plan:
                     except BaseException:
                         with context.check_collectively(direction):
                             raise
-                    self._latest = self._executor
+                    self._latest, self._had_callbacks = self._executor, load is not None or store is not None
                     run()
                     return out
         name = f"{direction} with scale {factor} on {context.name}"
@@ -254,7 +264,7 @@ class Plan:
                 self._check_call(factor, scale)
                 out = transform.target.each(transform.target.new_array) if out is None else out
                 run = transform.prepare(x, out, factor or 0.0, load, store)
-            self._latest = self._executor
+            self._latest, self._had_callbacks = self._executor, load is not None or store is not None
             run()
         return out
 

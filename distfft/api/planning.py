@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distfft.api.arguments import NO_AXES, problem_from, single_on_wire, threads_from
-from distfft.api.backends import candidates, link, select_backend, select_transport
+from distfft.api.backends import candidates, link, number_in_node, select_backend, select_transport
 from distfft.api.bricks import Context
 from distfft.api.jobs import collectively
 from distfft.api.layouts import (
@@ -62,6 +62,7 @@ def plan(
     threads: int | None = None,
     wire: str | None = None,
     tune: bool = False,
+    strict: bool = False,
     timeout: float | None = None,
 ) -> Plan:
     """Plans a transform of an array that is spread over the ranks of a communicator. Collective.
@@ -87,6 +88,7 @@ def plan(
         threads: For each rank; by default, the cores that it has to itself.
         wire: "single" sends the messages of a double-precision plan in single precision.
         tune: Whether to time the planner's choices, and remember the winner.
+        strict: On "rocm-native", makes it an error if anything but rocFFT would transform, or apply a callback.
         timeout: The seconds that a rank waits for the others before it ends the job.
 
     Example:
@@ -99,8 +101,14 @@ def plan(
         threads, narrow = threads_from(threads), single_on_wire(wire)
         if not isinstance(tune, bool | np.bool):
             raise DistFFTError(f"tune must be True or False, not {tune!r}")
+        if not isinstance(strict, bool | np.bool):
+            raise DistFFTError(f"strict must be True or False, not {strict!r}")
+        if strict and backend != "rocm-native":
+            raise DistFFTError(
+                f"strict needs the back end rocm-native, where rocFFT runs its own plan, not {backend!r}"
+            )
         problem = problem_from(shape, dtype, axes, norm, kinds, modes, box)
-        usable = candidates(backend, engine, transport, communicator.node.rank)
+        usable = candidates(backend, engine, transport, number_in_node(communicator))
     with communicator.call("plan", seconds):
         asked, usable_by_rank = zip(*communicator.comm.allgather(({"backend": backend}, usable)), strict=True)
         _check_same(asked)
@@ -108,7 +116,7 @@ def plan(
         with communicator.check_collectively("plan"):
             chosen, transport = select_backend(name, engine), select_transport(name, transport)
             count = chosen.device_count()
-            device = communicator.node.rank % count if count else 0
+            device = number_in_node(communicator) % count if count else 0
             given = field_layouts(space, spectrum)
             fields = [_requests(problem, *pair, devices, communicator, device) for pair in given or [(space, spectrum)]]
             in_use = devices_in_use(fields, device, count)
@@ -128,6 +136,7 @@ def plan(
             "workspace": workspace,
             "wire": wire,
             "tune": tune,
+            "strict": strict,
             "space": ", ".join(request.kind for request, _ in fields),
             "spectrum": ", ".join(request.kind for _, request in fields),
         }
@@ -159,6 +168,7 @@ def plan(
                 borrows,
                 narrow,
                 choices,
+                strict=bool(strict),
             )
             if spec.delivery.chunks > 1 and not choices.chunks:
                 spec = replace(spec, overlap_pays=_overlap_pays(communicator, threads))

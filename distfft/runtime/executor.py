@@ -33,6 +33,10 @@ Prepared = Callable[[], None]
 class Executor:
     """One schedule on this rank. It takes memory only in `make_ready`, so a plan that is only inspected costs none."""
 
+    # An adapter for another library's distributed plan names that library here, after each call.
+    transformed_by: str = "distfft"
+    callbacks_by: str | None = None
+
     def __init__(self, resources: Resources, communicator: Communicator, device: int) -> None:
         self.resources, self._communicator, self._device = resources, communicator, device
         self.remarks: list[str] = []

@@ -67,6 +67,7 @@ class PlanSpec:
     choices: Choices = Choices()  # noqa: RUF009
     overlap_pays: bool = True
     auxiliary: bool = False  # its steps are run as they are, for a filter or a halo
+    strict: bool = False  # only rocFFT's own plan and callbacks will do
 
     @cached_property
     def four_step(self) -> FourStep | None:
