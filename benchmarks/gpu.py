@@ -82,6 +82,28 @@ def compare(work: str, options: argparse.Namespace) -> None:
         say(f"{work:26}{'; '.join(report)}; workspace {COMM.allreduce(fft.workspace_bytes) / whole.nbytes:.2f}")
 
 
+def host_times(options: argparse.Namespace) -> None:
+    """The GPU is done with each of these 256-point transforms before the host has issued the next."""
+    with distfft.plan((4, 256), np.complex64, axes=(1,), backend="cuda", engine=options.engine) as fft:
+        x, y = fft.space.scatter(np.ones(fft.space.shape, np.complex64)), fft.spectrum.empty()
+        given, out, weights = cupy.from_dlpack(x), cupy.from_dlpack(y), cupy.ones(256, np.float32)
+        load = op_callback("multiply", FACTOR)
+        table = distfft.Callback(lambda value, at, data: value * data["w"][at.index[1]], {"w": weights})
+        peer = get_fft_plan(given, axes=(1,))
+        calls = {
+            "cuFFT through CuPy": lambda: peer.fft(given, out, cufft.CUFFT_FORWARD),
+            "distfft's arrays": lambda: fft.forward(x, y),
+            "a new result": lambda: fft.forward(x),
+            "CuPy's arrays": lambda: fft.forward(given, out),
+            "a callback": lambda: fft.forward(x, y, load=load),
+            "a table": lambda: fft.forward(x, y, load=table),
+        }
+        times = {
+            name: statistics.median(per_call(run, 500) for _ in range(options.rounds)) for name, run in calls.items()
+        }
+        say("microseconds a call: " + ", ".join(f"{name} {1e6 * each:.1f}" for name, each in times.items()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", nargs="*", default=WORK)
@@ -92,6 +114,8 @@ def main() -> None:
     parser.add_argument("--same", action="store_true", help='the spectrum is cut as the space is, rather than "any"')
     options = parser.parse_args()
     say(f"{cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}, cuFFT {cufft.getVersion()}, ranks: {COMM.size}")
+    if COMM.size == 1:
+        host_times(options)
     for work in options.work:
         compare(work, options)
         cupy.get_default_memory_pool().free_all_blocks()

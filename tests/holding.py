@@ -3,9 +3,6 @@
 import numpy as np
 from drawing import assert_close, draw_values, numpy_forward, numpy_inverse
 
-from distfft import DeviceArray
-from distfft.gpu.dlpack import Description
-
 
 def as_list(local):
     return local if isinstance(local, list) else [local]
@@ -32,9 +29,7 @@ class Mirror:
             self._memory = fft.buffer(base.nbytes, device)
             self._memory[...] = self._host
             address = self._memory.address + view.ctypes.data - base.ctypes.data
-            self.array = DeviceArray.at(
-                self._memory.storage, Description(address, view.shape, view.dtype, view.strides)
-            )
+            self.array = self._memory.reinterpreted(address, view.shape, view.dtype, view.strides)
 
     def fetch(self):
         if self._memory is not None:

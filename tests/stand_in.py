@@ -10,4 +10,9 @@ only_on_the_stand_in = pytest.mark.skipif(not ACTIVE, reason="needs tests/hip_on
 
 
 def live_allocations():
-    return ctypes.CDLL("libamdhip64.so").hip_on_cpu_live_allocations() if ACTIVE else 0
+    if not ACTIVE:
+        return 0
+    from distfft.gpu.device import finish_releases
+
+    finish_releases()
+    return ctypes.CDLL("libamdhip64.so").hip_on_cpu_live_allocations()

@@ -20,6 +20,12 @@ _loaded: dict[tuple[Any, ...], tuple[int, Any]] = {}
 # An NVIDIA kernel cannot call into another module, whose constants it would not see. So an address there is a handle:
 # that of a block which is kept for it. The function is compiled into each kernel that uses it.
 _behind_handles: dict[int, tuple[str, str]] = {}
+_WRAPPERS = {
+    "load": "Tdata distfft_callback(Tdata* buffer, size_t offset, void* data, void*) "
+    "{ return distfft_calls::load<Tdata, sizeof(Tdata)>(distfft_named(), buffer, offset, data); }",
+    "store": "void distfft_callback(Tdata* buffer, size_t offset, Tdata value, void* data, void*) "
+    "{ distfft_calls::store<Tdata, sizeof(Tdata)>(distfft_named(), buffer, offset, value, data); }",
+}
 
 
 class CallbackModule:
@@ -57,21 +63,28 @@ class CallbackModule:
             _behind_handles[address] = with_types(self._source, self._dtype), symbol
         return address
 
-    def bitcode(self, symbol: str, architecture: str) -> bytes:
+    def bitcode(self, symbol: str, architecture: str, direction: str = "load") -> bytes:
         """Returns LLVM bitcode for AMD or LTO-IR for NVIDIA, with the function as `distfft_callback`. Needs no GPU.
 
         Args:
             symbol: The function's name.
-            architecture: The GPU's, such as "gfx90a" or "sm_90".
+            architecture: The GPU's, such as "gfx90a" or "sm_90", where `distfft_callback` points to the function. With
+                "amdgcnspirv" it is the function itself, in the SPIR-V that rocFFT takes as a JIT callback.
+            direction: "load" or "store": the signature of that function.
         """
         check_source(self._source, symbol)
         if self._backend == "cpu":
             raise CallbackError("bitcode is for the cuda and rocm back ends")
-        from distfft.gpu.selection import VENDORS
+        from distfft.gpu.rocm.hip import SPIRV
+        from distfft.gpu.selection import vendor_of
 
+        if direction not in _WRAPPERS:
+            raise CallbackError(f'direction must be "load" or "store", not {direction!r}')
         exported = f'extern "C" {{ __device__ auto distfft_callback = user::{symbol}; }}'
+        if architecture == SPIRV:
+            exported = f'{finder(symbol)}\nextern "C" __device__ {_WRAPPERS[direction]}'
         text = device_source(users_namespace("module", self._source, self._dtype, exported))
-        return VENDORS[self._backend].compiler().bitcode(text, architecture)
+        return vendor_of(self._backend).compiler().bitcode(text, architecture)
 
 
 def callable_on(callback: PointerCallback, backend: str, device: int) -> PointerCallback | SourceCallback:
@@ -89,7 +102,7 @@ def callable_on(callback: PointerCallback, backend: str, device: int) -> Pointer
             "take the address from distfft.CallbackModule, or give a SourceCallback"
         )
     source, symbol = _behind_handles[address]
-    return SourceCallback(source, symbol, callback.data, callback.shared_bytes)
+    return SourceCallback(source, symbol, callback.data, callback.shared_bytes, callback.elementwise)
 
 
 def _place(backend: str, device: int) -> tuple[str, int | None]:
@@ -108,11 +121,11 @@ def _on_gpu(users: str, backend: str, number: int) -> tuple[int, Any]:
     from distfft.gpu.device import device_numbered
     from distfft.gpu.launching import DeviceFunction
     from distfft.gpu.memory import Block
-    from distfft.gpu.selection import VENDORS, gpu_fault
+    from distfft.gpu.selection import gpu_fault, vendor_of
 
-    if (fault := gpu_fault(backend)) or number not in range(VENDORS[backend].runtime().device_count()):
+    if (fault := gpu_fault(backend)) or number not in range(vendor_of(backend).runtime().device_count()):
         raise CallbackError(f"cannot load a module on device {number!r}: {fault or 'there is no such GPU'}")
-    device = device_numbered(VENDORS[backend].runtime(), number)
+    device = device_numbered(vendor_of(backend).runtime(), number)
     function = DeviceFunction(device, device_source(users), function_in("module"))
     if backend == "cuda":
         return (handle := Block(device, 8)).address, handle

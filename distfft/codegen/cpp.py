@@ -90,7 +90,7 @@ def device_source(*parts: str) -> str:
 def reads_files(text: str) -> bool:
     """Whether compiling this source, or with these options, may depend on a file."""
     joined = text.replace("\\\r\n", "").replace("\\\n", "")
-    return any(word in joined for word in ("include", "import", "embed", "imacros"))
+    return bool(re.search(r"include|(import|embed|imacros)\b", joined))
 
 
 @cache

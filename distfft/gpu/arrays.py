@@ -1,9 +1,11 @@
 """Arrays in device memory: what `empty`, `scatter` and the transforms return on a GPU."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from numbers import Integral
+from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,15 +14,13 @@ from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType, complex32, converted
 from distfft.geometry.strides import Order, lay_out
-from distfft.gpu import dlpack
 from distfft.gpu.device import Device
-from distfft.gpu.dlpack import Description
-from distfft.gpu.ends import Base, End, Piece
+from distfft.gpu.ends import BASE_ALIGNMENT, Base, End, Piece
 from distfft.gpu.kernels.copies import copy_launches
-from distfft.gpu.launching import kernel_runner
-from distfft.gpu.memory import Pool
-from distfft.gpu.ordering import CallersOrder, Storage
-from distfft.runtime.memory import aligned_empty
+from distfft.gpu.kernels.expressions import Nodes
+from distfft.gpu.launching import copier
+from distfft.gpu.memory import Pool, Storage, StreamOrder
+from distfft.runtime.memory import address_of, aligned_empty
 
 # A smaller upload goes through a private copy, so that the host need not wait for the device.
 SMALL_UPLOAD_BYTES = 2**16
@@ -38,30 +38,74 @@ class _Layout(np.ndarray[Any, Any]):
     __str__ = __repr__
 
 
-class DeviceArray:
-    """Has no arithmetic: hand it to CuPy or PyTorch with `from_dlpack`, or copy it to the host with `np.asarray`."""
+class Description(NamedTuple):
+    """Where an array's elements lie."""
 
+    address: int
+    shape: Shape
+    dtype: DType
+    strides: Shape | None  # in bytes; None for C order
+    read_only: bool = False
+
+    def layout(self, owner: object = None) -> NDArray[Any]:
+        """Returns a NumPy array at these addresses, which keeps `owner` alive."""
+        interface = {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "strides": self.strides}
+        interface |= {"data": (self.address or _NOWHERE, self.read_only), "descr": self.dtype.descr}
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(_Layout)
+
+
+def _facts(layout: NDArray[Any]) -> tuple[NDArray[Any], int, bool, tuple[Any, ...]]:
+    """Returns the layout, its address, whether kernels can read its elements in one access each, and its signature."""
+    address = address_of(layout)
+    steps = (stride for stride, extent in zip(layout.strides, layout.shape, strict=True) if extent > 1)
+    aligned = not any(start % (layout.itemsize or 1) for start in (address, *steps))
+    signature = layout.shape, layout.strides, layout.dtype, layout.flags.writeable, address % BASE_ALIGNMENT
+    return layout, address, aligned, signature
+
+
+@lru_cache(maxsize=256)
+def _described(*description: Any) -> tuple[NDArray[Any], int, bool, tuple[Any, ...]]:
+    """Making a layout takes longer than a small transform does."""
+    return _facts(Description(*description).layout())
+
+
+class DeviceArray:
+    """An array in a GPU's memory, as `empty`, `scatter` and the transforms return it.
+
+    It has no arithmetic: hand it to CuPy or PyTorch with `from_dlpack`, or copy it to the host with `np.asarray`.
+    Integers and slices give views, and `array[...] = values` fills it from the host or a device.
+
+    Attributes:
+        shape: Its extents.
+        dtype: The type of its elements.
+        strides: In bytes.
+        device: The number of its GPU.
+        address: That of its first element.
+    """
+
+    __slots__ = ("__weakref__", "address", "aligned", "device", "layout", "signature", "storage")
     in_device_memory = True
 
-    def __init__(self, storage: Storage, layout: NDArray[Any]) -> None:
-        self.storage, self.layout = storage, layout
-        self.shape: Shape = layout.shape
-        self.strides: Shape = layout.strides
-        self.dtype: DType = layout.dtype
-        self.ndim, self.size, self.itemsize, self.nbytes = layout.ndim, layout.size, layout.itemsize, layout.nbytes
-        self.device, self.address = storage.device.number, int(layout.ctypes.data)
-
-    @classmethod
-    def at(cls, storage: Storage, where: Description) -> "DeviceArray":
-        interface = {"version": 3, "shape": where.shape, "typestr": where.dtype.str, "strides": where.strides}
-        interface |= {"data": (where.address or _NOWHERE, where.read_only), "descr": where.dtype.descr}
-        return cls(storage, np.asarray(SimpleNamespace(__array_interface__=interface, storage=storage)).view(_Layout))
+    def __init__(self, storage: Storage, where: Description | NDArray[Any] | tuple[Any, ...]) -> None:
+        """Arrays come from a plan; this is not called directly."""
+        facts = _described(*where) if isinstance(where, tuple) else _facts(where)
+        self.layout, self.address, self.aligned, signature = facts
+        self.storage, self.device = storage, storage.device.number
+        self.signature = signature, self.device
 
     @classmethod
     def empty(cls, device: Device, pool: Pool, shape: Shape, dtype: DType, order: Order) -> "DeviceArray":
         strides, size = lay_out(shape, order, dtype.itemsize, pad=False)
-        lease = pool.lease(device, size)
-        return cls.at(Storage(device, pool, lease), Description(lease.block.address, shape, dtype, strides))
+        storage = pool.storage(device, size)
+        return cls(storage, (storage.owner.address, shape, dtype, strides))
+
+    shape = property(attrgetter("layout.shape"))
+    strides = property(attrgetter("layout.strides"))
+    dtype = property(attrgetter("layout.dtype"))
+    ndim = property(attrgetter("layout.ndim"))
+    size = property(attrgetter("layout.size"))
+    itemsize = property(attrgetter("layout.itemsize"))
+    nbytes = property(attrgetter("layout.nbytes"))
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype} {self.shape} on device {self.device}>"
@@ -80,18 +124,21 @@ class DeviceArray:
         return DeviceArray(self.storage, self.layout[key if ... in key else (*key, ...)])
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        from distfft.gpu.adopting import adopt
+        from distfft.gpu.interop import adopt
 
         view, device = self[key], self.storage.device
         if not view.layout.flags.writeable:
             raise DistFFTError("the array is read-only")
         values = adopt(values, device.runtime, self.storage.pool)
+        if isinstance(values, np.ndarray) and type(values) is not np.ndarray and np.ma.is_masked(values):
+            raise DistFFTError("the values have masked elements; choose those first, as with .filled(0)")
+        self.storage.count_write()
         alike = isinstance(values, DeviceArray) and (values.device, values.dtype, values.shape) == (
             view.device,
             view.dtype,
             view.shape,
         )
-        with CallersOrder([view.storage, values.storage] if alike else [view.storage]):
+        with StreamOrder([view.storage, values.storage] if alike else [view.storage]):
             if alike:
                 view.copier(values.compacted() if np.may_share_memory(view.layout, values.layout) else values)()
             else:
@@ -100,24 +147,32 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a DeviceArray reaches the host only as a copy")
-        with CallersOrder([self.storage]):
+        with StreamOrder([self.storage]):
             return np.asarray(self.download(), dtype)
 
     @property
     def real(self) -> "DeviceArray":
+        """A view of the real parts."""
         return DeviceArray(self.storage, self.layout["real"] if self.dtype == complex32 else self.layout.real)
 
     @property
     def imag(self) -> "DeviceArray":
+        """A view of the imaginary parts."""
         if self.dtype != complex32 and self.dtype.kind != "c":
             raise DistFFTError("a real DeviceArray has no imaginary part")
         return DeviceArray(self.storage, self.layout["imag"] if self.dtype == complex32 else self.layout.imag)
 
     def transpose(self, axes: Order | None = None) -> "DeviceArray":
+        """Returns a view with its axes in another order.
+
+        Args:
+            axes: The old axis for each new one; by default they are reversed.
+        """
         return DeviceArray(self.storage, self.layout.transpose(axes))
 
     def copy(self) -> "DeviceArray":
-        with CallersOrder([self.storage]):
+        """Returns a copy without gaps, on the same device."""
+        with StreamOrder([self.storage]):
             return self.compacted()
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -126,14 +181,18 @@ class DeviceArray:
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
+        from distfft.gpu.interop import capsule_of
+
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError("a DeviceArray stays on its device; np.asarray copies it to the host")
         array, device = self.copy() if copy else self, self.storage.device
         # CUDA's 1 is the default stream, and -1 leaves the order to the consumer.
-        consumers = set() if stream == -1 else {0 if stream in (None, 1) else int(stream or 0)}
-        device.lead(consumers)
+        consumers = set() if stream in (None, -1, 0, 1) else {int(stream or 0)}
+        if consumers:
+            device.lead(consumers)
         array._mark_exported(followed=consumers <= device.callers_streams())
-        return dlpack.capsule_of(array.layout, *self.__dlpack_device__())
+        where = Description(array.address, array.shape, array.dtype, array.strides, not array.layout.flags.writeable)
+        return capsule_of(where.layout(array.storage), *self.__dlpack_device__())
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -153,47 +212,57 @@ class DeviceArray:
             block.exported = True
             block.unfollowed |= not followed
 
-    # The rest is for distfft itself. It works in our own stream and takes no notice of the caller's.
+    # The rest is for distfft itself. It works in the default stream and takes no notice of the caller's.
 
-    @property
-    def end(self) -> End:
-        return End.of(Piece(Box.whole(self.shape), Base.ZERO, self.address, self.strides), self.dtype)
-
-    @property
-    def aligned(self) -> bool:
-        """Kernels read a complex number in one access."""
-        steps = (stride for stride, extent in zip(self.strides, self.shape, strict=True) if extent > 1)
-        return not any(start % self.itemsize for start in (self.address, *steps))
+    def end(self, base: Base = Base.SOURCE) -> End:
+        """Returns the array as a kernel's source or target, when `base` is its address."""
+        return End.of(Piece(Box.whole(self.shape), base, 0, self.strides), self.dtype)
 
     def reinterpreted(self, address: int, shape: Shape, dtype: DType, strides: Shape) -> "DeviceArray":
-        """Another array within the same allocation."""
-        return DeviceArray.at(self.storage, Description(address, shape, dtype, strides, not self.layout.flags.writeable))
+        """Returns another array within the same allocation."""
+        return DeviceArray(self.storage, (address, shape, dtype, strides, not self.layout.flags.writeable))
 
     def empty_like(self) -> "DeviceArray":
-        return DeviceArray.empty(self.storage.device, self.storage.pool, self.shape, self.dtype, self.end.main.order)
+        return DeviceArray.empty(self.storage.device, self.storage.pool, self.shape, self.dtype, self.end().main.order)
 
     def compacted(self) -> "DeviceArray":
         copy = self.empty_like()
         copy.copier(self)()
         return copy
 
-    def copier(self, source: "DeviceArray", *, adding: bool = False) -> Callable[[], None]:
-        """Compiles a copy into this array. The two have the same shape, type and device, and do not overlap."""
-        reading, writing, device = source[None], self[None], self.storage.device
+    def copier(self, source: "DeviceArray", nodes: Nodes = (), *, adding: bool = False) -> Callable[[], None]:
+        """Compiles a copy into this array, from one of the same shape and device that does not overlap it.
+
+        Their types are the same, unless the elements pass through `nodes`.
+        """
+        reading, writing = source[None], self[None]
         if self.dtype == complex32:
             reading, writing = (DeviceArray(a.storage, a.layout.view(np.uint32)) for a in (reading, writing))
         if not (self.aligned and source.aligned) or reading.dtype.kind == "V":
             reading, writing = (DeviceArray(a.storage, a.layout[..., None].view(np.uint8)) for a in (reading, writing))
-        return kernel_runner(copy_launches(reading.end, writing.end, adding=adding), device, held=(source, self))
+        launches = copy_launches(reading.end()._replace(nodes=nodes), writing.end(Base.TARGET), adding=adding)
+        run = copier(launches if self.size else (), self.storage.device)
+        return lambda: run((0, source.address, self.address))
+
+    def adder(self, source: "DeviceArray") -> Callable[[], None]:
+        """Compiles `self += source`, for aligned arrays. Unlike a copy, it keeps in order with the caller's streams."""
+        add = self.copier(source, adding=True)
+
+        def run() -> None:
+            with StreamOrder([self.storage, source.storage]):
+                add()
+            self.storage.count_write()
+
+        return run
 
     def upload(self, values: NDArray[Any]) -> None:
-        order, device = self.end.main.order, self.storage.device
+        order, device = self.end().main.order, self.storage.device
         if values.size < self.size and self.nbytes >= BROADCAST_BYTES:
             few = DeviceArray.empty(device, self.storage.pool, values.shape, self.dtype, tuple(range(values.ndim)))
             few.upload(values)
             self.copier(DeviceArray(few.storage, np.broadcast_to(few.layout, self.shape, subok=True)))()
             return
-        dense = self if self.end.is_dense else self.empty_like()
+        dense = self if self.end().is_dense else self.empty_like()
         small = self.nbytes <= SMALL_UPLOAD_BYTES
         host = np.array(np.broadcast_to(values, self.shape).transpose(order), self.dtype, order="C", copy=small or None)
         device.copy(dense.address, host.ctypes.data, self.nbytes, "to device")
@@ -203,14 +272,14 @@ class DeviceArray:
             self.copier(dense)()
 
     def download(self) -> NDArray[Any]:
-        dense = self if self.end.is_dense else self.compacted()
-        host = aligned_empty(self.shape, self.dtype, dense.end.main.order)
+        dense = self if self.end().is_dense else self.compacted()
+        host = aligned_empty(self.shape, self.dtype, dense.end().main.order)
         dense.downloader(host)()
         return host
 
     def downloader(self, host: NDArray[Any]) -> Callable[[], None]:
         """Prepares a copy of this array, which must be dense, into `host`."""
-        order, device = self.end.main.order, self.storage.device
+        order, device = self.end().main.order, self.storage.device
         landing = host if host.transpose(order).flags.c_contiguous else aligned_empty(self.shape, self.dtype, order)
 
         def download() -> None:
@@ -220,5 +289,3 @@ class DeviceArray:
                 host[...] = landing
 
         return download
-
-

@@ -1,27 +1,35 @@
-"""One GPU as this process uses it. All of distfft's work on it goes through one stream, in order."""
+"""One GPU as this process uses it: its stream, kernels and events, and the release of what is no longer referred to.
 
+All of distfft's work goes through the device's default stream. Most callers use that too, and then need no events.
+"""
+
+import atexit
+import queue
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from distfft.gpu.compiling import compiled
-from distfft.gpu.vendor import Direction, Runtime
+from distfft.codegen.cache import recalled
+from distfft.codegen.cpp import reads_files
+from distfft.gpu.vendor import DEFAULT_STREAM, CopyKind, Runtime, compiled
+
+# For each device, beside those that open plans use.
+KEPT_KERNELS = 128
 
 
 class Device:
-    """Runtime calls belong inside `with device:`, which then restores the caller's own current device."""
+    """A GPU. Runtime calls belong inside `with device:`, which then restores the caller's own current device."""
 
     def __init__(self, runtime: Runtime, number: int) -> None:
         self.runtime, self.number = runtime, number
         self.hardware = runtime.hardware(number)
         with self:
-            self.stream = runtime.new_stream()
             self._link = runtime.new_event(timed=False)
-        self._link_lock = threading.Lock()
-        self._kernels: dict[tuple[str, int], Any] = {}
+        self._lock = threading.RLock()
+        self._kernels: dict[tuple[str, int, bool], Kernel] = {}
 
     def __enter__(self) -> Runtime:
         self.runtime.enter(self.number)
@@ -30,65 +38,81 @@ class Device:
     def __exit__(self, *exception: object) -> None:
         self.runtime.leave()
 
-    def kernel(self, source: str, shared_bytes: int, *, relocatable: bool = False) -> Any:
-        if (source, shared_bytes) not in self._kernels:
-            with self as runtime:
-                code = compiled(runtime.compiler, source, self.hardware.architecture, relocatable)
-                self._kernels[source, shared_bytes] = runtime.load_kernel(code, shared_bytes)
-        return self._kernels[source, shared_bytes]
+    def kernel(self, source: str, shared_bytes: int = 0, *, relocatable: bool = False) -> "Kernel":
+        """Compiles and loads a kernel, unless it was used recently."""
+        build = partial(Kernel, self, source, shared_bytes, relocatable)
+        if reads_files(source):
+            return build()
+        with self._lock:
+            return recalled(self._kernels, (source, shared_bytes, relocatable), build, KEPT_KERNELS)
 
-    def copy(self, target: int, source: int, size: int, direction: Direction) -> None:
+    def copy(self, target: int, source: int, size: int, kind: CopyKind) -> None:
         if size:
             with self as runtime:
-                runtime.copy(target, source, size, direction, self.stream)
+                runtime.copy(target, source, size, kind, DEFAULT_STREAM)
 
     def finish(self) -> None:
+        """Waits for distfft's work."""
         with self as runtime:
-            runtime.finish_stream(self.stream)
+            runtime.finish_stream(DEFAULT_STREAM)
 
     def finish_all_streams(self) -> None:
         with self as runtime:
             runtime.finish_device()
 
     def callers_streams(self) -> set[int]:
-        """The default stream, and the current ones of the array libraries that are in use."""
-        streams, cupy, torch = {0}, sys.modules.get("cupy"), sys.modules.get("torch")
-        if cupy:
-            streams.add(cupy.cuda.get_current_stream(self.number).ptr)
-        if torch and torch.cuda.is_initialized():
-            streams.add(torch.cuda.current_stream(self.number).cuda_stream)
+        """Returns the current streams of CuPy and PyTorch, unless they are the default one."""
+        streams, cupy, torch = set(), sys.modules.get("cupy"), sys.modules.get("torch")
+        if cupy and (stream := cupy.cuda.get_current_stream(self.number).ptr):
+            streams.add(stream)
+        if torch and torch.cuda.is_initialized() and (stream := _torch_stream(torch)(self.number)):
+            streams.add(stream)
         return streams
 
     def follow(self, streams: Iterable[int]) -> None:
-        """Our later work waits for what is on those streams now."""
-        with self as runtime, self._link_lock:
+        """Makes distfft's later work wait for what is on those streams now."""
+        with self as runtime, self._lock:
             for stream in streams:
                 runtime.record(self._link, stream)
-                runtime.wait(self.stream, self._link)
+                runtime.wait(DEFAULT_STREAM, self._link)
 
     def lead(self, streams: Iterable[int]) -> None:
-        """Later work on those streams waits for ours."""
-        with self as runtime, self._link_lock:
-            runtime.record(self._link, self.stream)
+        """Makes later work on those streams wait for distfft's."""
+        with self as runtime, self._lock:
+            runtime.record(self._link, DEFAULT_STREAM)
             for stream in streams:
                 runtime.wait(stream, self._link)
 
-    def when_dropped(self, holder: object, release: Callable[..., None], *arguments: Any) -> Callable[[], object]:
-        """Calls `release` once `holder` is gone and our work is done, or when the returned function is called."""
-        finalizer = weakref.finalize(holder, self._release, release, *arguments)
-        # At exit the driver takes everything back, and the caller's own exit handlers may still need their arrays.
-        finalizer.atexit = False
-        return finalizer
+    def when_dropped(self, holder: object, release: Callable[..., None], *arguments: Any) -> None:
+        """Calls `release` within the device, once `holder` is gone and the work issued by then is done."""
+        _releaser().add(holder, partial(self._release, release, *arguments))
 
     def _release(self, release: Callable[..., None], *arguments: Any) -> None:
         with self as runtime:
-            runtime.finish_stream(self.stream)
+            runtime.finish_stream(DEFAULT_STREAM)
             release(*arguments)
 
 
 @cache
 def device_numbered(runtime: Runtime, number: int) -> Device:
     return Device(runtime, number)
+
+
+@cache
+def _torch_stream(torch: Any) -> Callable[[int], int]:
+    """The public way takes as long as launching a kernel, so the one that PyTorch's own compiler uses is preferred."""
+    return getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
+
+
+class Kernel:
+    """The function named `kernel` in a module, which is unloaded when this is dropped."""
+
+    def __init__(self, device: Device, source: str, shared_bytes: int, relocatable: bool) -> None:
+        with device as runtime:
+            code = compiled(runtime.compiler, source, device.hardware.architecture, relocatable)
+            module = runtime.load_module(code)
+            device.when_dropped(self, runtime.unload_module, module)
+            self.handle = runtime.kernel_in(module, shared_bytes)
 
 
 class Event:
@@ -101,8 +125,8 @@ class Event:
         device.when_dropped(self, runtime.destroy_event, self._handle)
 
     def record(self) -> None:
-        """Within `with device`."""
-        self._device.runtime.record(self._handle, self._device.stream)
+        """Belongs within `with device`."""
+        self._device.runtime.record(self._handle, DEFAULT_STREAM)
 
     def finish(self) -> None:
         with self._device as runtime:
@@ -112,3 +136,60 @@ class Event:
         self.finish()
         with self._device as runtime:
             return runtime.seconds_between(start._handle, self._handle)
+
+
+class _Releaser:
+    """A thread that frees what was dropped.
+
+    A finalizer that waited for the GPU would swallow the exception of any signal handler that ran meanwhile. Here the
+    thread that drops an object runs no Python code for it.
+    """
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[weakref.ref[Any] | threading.Event | None] = queue.SimpleQueue()
+        self._releases: dict[int, tuple[weakref.ref[Any], Callable[[], None]]] = {}
+        self._failures: list[Exception] = []
+        self._thread = threading.Thread(target=self._work, name="distfft releases", daemon=True)
+        self._thread.start()
+        atexit.register(self._stop)
+
+    def add(self, holder: object, release: Callable[[], None]) -> None:
+        reference = weakref.ref(holder, self._queue.put)
+        self._releases[id(reference)] = reference, release
+
+    def wait(self, quietly: bool = False) -> None:
+        if self._thread.is_alive():
+            self._queue.put(done := threading.Event())
+            done.wait()
+        if self._failures and not quietly:
+            raise self._failures.pop()
+
+    def _stop(self) -> None:
+        """The driver takes back whatever is dropped after this."""
+        try:
+            self.wait()
+        finally:
+            self._queue.put(None)
+            self._thread.join()
+
+    def _work(self) -> None:
+        waiting: list[threading.Event] = []
+        while (item := self._queue.get()) is not None:
+            if isinstance(item, threading.Event):
+                waiting.append(item)
+            else:
+                try:
+                    self._releases.pop(id(item))[1]()
+                except Exception as error:
+                    self._failures[:] = [error]
+            while waiting and self._queue.empty():
+                waiting.pop().set()
+
+
+_releaser = cache(_Releaser)
+
+
+def finish_releases(*, quietly: bool = False) -> None:
+    """Waits until all that has been dropped is freed. A failure is raised, or if `quietly` left for the next time."""
+    if _releaser.cache_info().currsize:
+        _releaser().wait(quietly)

@@ -13,12 +13,18 @@ from distfft.planner.problem import Operation
 
 
 class Base(IntEnum):
-    """What an offset counts from. Each is aligned to 16 bytes."""
+    """What an offset counts from. Each is aligned to 16 bytes, and its address is looked up at each call."""
 
-    ZERO = 0
+    ARENAS = 0  # the caller's workspace, or address zero if the plan has its own
     SOURCE = 1
     TARGET = 2
     SCRATCH = 3
+    SPECTRUM = 4  # between a filter's forward and inverse transforms
+    WORK = 5  # the library's own work area
+
+    @property
+    def may_be_overwritten(self) -> bool:
+        return self not in (Base.SOURCE, Base.TARGET)
 
 
 BASE_ALIGNMENT = 16

@@ -12,10 +12,10 @@ from typing import Any
 
 from distfft.errors import DistFFTError
 from distfft.geometry.strides import round_up
-from distfft.gpu.device import Device
+from distfft.gpu.device import Device, finish_releases
 from distfft.gpu.memory import Block, Pool
 from distfft.planner.steps import Arena
-from distfft.runtime.executor import end_to_end
+from distfft.runtime.memory import end_to_end
 from distfft.transport.communicator import Communicator
 
 # The driver packs smaller allocations together, and a handle would open them all.
@@ -33,14 +33,17 @@ _ledgers: weakref.WeakKeyDictionary[Communicator, _Ledger] = weakref.WeakKeyDict
 
 
 def free_closed_exports(communicator: Communicator) -> None:
-    """Collective."""
+    """Frees the memory of the plans that all ranks of the node have closed. Collective."""
     if ledger := _ledgers.get(communicator):
+        finish_releases(quietly=True)
         for number in set.intersection(*communicator.node.allgather(ledger.closed.copy())):
             ledger.closed.remove(number)
             ledger.exported.pop(number, None)
 
 
 class DeviceArenas:
+    """One block for each of this rank's workers, and the address of every arena that they can reach."""
+
     def __init__(self, sizes: Mapping[Arena, int], devices: Mapping[int, Device], pool: Pool, shared: bool) -> None:
         self._devices = devices
         self.blocks: dict[int, Block] = {}

@@ -3,98 +3,106 @@
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.gpu.device import Device
-from distfft.gpu.ends import Base, End
+from distfft.gpu.device import Device, Kernel
+from distfft.gpu.ends import End
 from distfft.gpu.kernels.expressions import NO_PARAMETERS, takes_parameters
 from distfft.gpu.kernels.launch import Launch
-from distfft.gpu.kernels.lines import piece_table
-from distfft.gpu.kernels.pairs import Pair
+from distfft.gpu.kernels.lines import Pair, piece_table
 from distfft.gpu.memory import Block
+from distfft.gpu.vendor import DEFAULT_STREAM
+
+# Starts a sweep within its device, given an address for each `Base` and the parameters of the load and the store.
+Launcher = Callable[[Sequence[int], bytes, bytes], None]
+_pack_addresses = struct.Struct("2q").pack
 
 
-class Call(NamedTuple):
-    """What changes from call to call."""
-
-    bases: Sequence[int] = (0,)  # by `Base`
-    load: bytes = NO_PARAMETERS
-    store: bytes = NO_PARAMETERS
-    work: int = 0  # the vendor's work area
-
-
-class Tables:
-    """Constant arrays on one device, each uploaded once."""
+class Loader:
+    """Loads kernels and their constant tables onto one device, each once, and keeps them while it lives."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._blocks: dict[bytes, Block] = {}
+        self._tables: dict[bytes, Block] = {}
+        self._kernels: dict[tuple[str, int], Kernel] = {}
 
-    def address_of(self, table: NDArray[Any], *, last_row_relative: bool = False) -> int:
-        """A last row of addresses can become distances from the table itself."""
-        if (content := table.tobytes()) not in self._blocks:
-            block = Block(self.device, table.nbytes)
-            if last_row_relative:
-                table = np.vstack([table[:-1], table[-1] - block.address])
-            self.device.copy(block.address, table.ctypes.data, table.nbytes, "to device")
-            self._blocks[content] = block
-        return self._blocks[content].address
+    def launcher(self, launch: Launch | Pair) -> Launcher:
+        parts = [launch] if isinstance(launch, Launch) else [launch.first, launch.second]
+        key = launch.code, max(part.shared_bytes for part in parts)
+        if key not in self._kernels:
+            self._kernels[key] = self.device.kernel(*key)
+        grid = launch.blocks, parts[0].threads, key[1]
+        start = self.device.runtime.launcher(self._kernels[key].handle, *grid, DEFAULT_STREAM)
+        first, *others = map(self._packer, parts)
+        if isinstance(launch, Launch):
+            return lambda bases, load, store: start(first(bases, load, store))
+        counters, launches = self._uploaded(np.zeros(1 + launch.slices, np.uint32)), 0
 
+        def start_pair(bases: Sequence[int], load: bytes, store: bytes) -> None:
+            nonlocal launches
+            sweeps = first(bases, load, store) + others[0](bases, load, store)
+            start(sweeps + launch.progress(counters.address, launches))
+            launches += 1
 
-class _Arguments:
-    """`Arguments` in frame.hpp."""
+        return start_pair
 
-    def __init__(self, launch: Launch, tables: Tables) -> None:
-        self._source, self._target = (self._start(end, launch, tables) for end in (launch.source, launch.target))
-        self._loads, self._stores = takes_parameters(launch.source.nodes), takes_parameters(launch.target.nodes)
-        self._fixed = launch.fixed_arguments(0 if launch.twiddles is None else tables.address_of(launch.twiddles))
+    def _packer(self, launch: Launch) -> Callable[[Sequence[int], bytes, bytes], bytes]:
+        """Returns the function that makes `Arguments` of frame.hpp."""
+        ends = launch.source, launch.target
+        tables = [piece_table(end, launch.axes) if len(end.pieces) > 1 else None for end in ends]
+        fixed = launch.fixed_arguments(*map(self._address_of, [*tables, launch.twiddles]))
+        loads, stores = (takes_parameters(end.nodes) for end in ends)
+        (source, source_offset), (target, target_offset) = map(_start, ends)
 
-    @staticmethod
-    def _start(end: End, launch: Launch, tables: Tables) -> tuple[Base, int]:
-        if len(end.pieces) == 1:
-            return end.main.base, end.main.offset
-        return Base.ZERO, tables.address_of(piece_table(end, launch.axes), last_row_relative=True)
+        def pack(bases: Sequence[int], load: bytes, store: bytes) -> bytes:
+            addresses = _pack_addresses(bases[source] + source_offset, bases[target] + target_offset)
+            return (load if loads else NO_PARAMETERS) + (store if stores else NO_PARAMETERS) + addresses + fixed
 
-    def of(self, call: Call) -> bytes:
-        (source, source_offset), (target, target_offset) = self._source, self._target
-        return (
-            (call.load if self._loads else NO_PARAMETERS)
-            + (call.store if self._stores else NO_PARAMETERS)
-            + struct.pack("2q", call.bases[source] + source_offset, call.bases[target] + target_offset)
-            + self._fixed
-        )
+        return pack
 
+    def _address_of(self, table: NDArray[Any] | None) -> int:
+        if table is None:
+            return 0
+        if (content := table.tobytes()) not in self._tables:
+            self._tables[content] = self._uploaded(table)
+        return self._tables[content].address
 
-def launcher(launch: Launch | Pair, tables: Tables) -> Callable[[Call], None]:
-    """The function runs within the device."""
-    device, parts = tables.device, [launch] if isinstance(launch, Launch) else [launch.first, launch.second]
-    arguments, shared_bytes = [_Arguments(part, tables) for part in parts], max(part.shared_bytes for part in parts)
-    kernel = device.kernel(launch.code, shared_bytes)
-    start = partial(device.runtime.launch, kernel, launch.blocks, parts[0].threads, shared_bytes, device.stream)
-    if isinstance(launch, Launch):
-        return lambda call: start(arguments[0].of(call))
-    counters, launches = Block(device, (zeros := np.zeros(1 + launch.slices, np.uint32)).nbytes), 0
-    device.copy(counters.address, zeros.ctypes.data, zeros.nbytes, "to device")
-
-    def start_pair(call: Call) -> None:
-        nonlocal launches
-        start(arguments[0].of(call) + arguments[1].of(call) + launch.progress(counters.address, launches))
-        launches += 1
-
-    return start_pair
+    def _uploaded(self, table: NDArray[Any]) -> Block:
+        block = Block(self.device, table.nbytes)
+        self.device.copy(block.address, table.ctypes.data, table.nbytes, "to device")
+        return block
 
 
-def kernel_runner(launches: Iterable[Launch], device: Device, held: object = None) -> Callable[[], None]:
-    """For launches whose addresses are all known. `held` stays alive with the function."""
-    tables = Tables(device)
-    launchers = [launcher(launch, tables) for launch in launches]
+def _start(end: End) -> tuple[int, int]:
+    """Several pieces have their offsets in a table."""
+    return int(end.main.base), end.main.offset if len(end.pieces) == 1 else 0
 
-    def run(_: object = (held, tables)) -> None:
-        with device:
-            for start in launchers:
-                start(Call())
 
-    return run
+def copier(launches: Iterable[Launch], device: Device) -> Callable[[Sequence[int]], None]:
+    """Returns a function that runs kernels without parameters, given an address for each `Base`."""
+    loader = Loader(device)
+    return partial(_run_copies, loader, list(map(loader.launcher, launches)))
+
+
+def _run_copies(loader: Loader, launchers: Sequence[Launcher], bases: Sequence[int]) -> None:
+    with loader.device:
+        for start in launchers:
+            start(bases, NO_PARAMETERS, NO_PARAMETERS)
+
+
+class DeviceFunction:
+    """A device function that other modules can call through its address, for as long as this is kept."""
+
+    def __init__(self, device: Device, source: str, function: str) -> None:
+        """`function` is a C++ expression for it, which may use what `source` defines."""
+        writer = f'extern "C" __global__ void kernel(void** distfft_found) {{ *distfft_found = (void*){function}; }}'
+        self._kernel = device.kernel(f"{source}\n{writer}", relocatable=True)
+        block, found = Block(device, 8), np.zeros(1, np.int64)
+        with device as runtime:
+            runtime.launcher(self._kernel.handle, 1, 1, 0, DEFAULT_STREAM)(struct.pack("q", block.address))
+        device.copy(found.ctypes.data, block.address, found.nbytes, "to host")
+        device.finish()
+        self.address = int(found[0])

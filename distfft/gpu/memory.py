@@ -1,19 +1,26 @@
-"""Device and pinned memory, freed when the last reference to it goes."""
+"""Device and pinned memory, which is freed when the last reference to it goes, and the order of work on it."""
 
+import sys
+import threading
+import weakref
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any
 
-from distfft.gpu.device import Device
+from distfft.codegen.cache import recalled
+from distfft.gpu.device import Device, finish_releases
 from distfft.gpu.vendor import OutOfMemoryError
 
-SPARE_BLOCKS, SPARES_OF_ONE_SIZE = 16, 2
+SPARE_SIZES, SPARES_OF_ONE_SIZE = 8, 2
 
 
 class Block:
+    """One allocation."""
+
     def __init__(self, device: Device, size: int, *, pinned: bool = False) -> None:
         self.device, self.size = device, size
-        # Another library has seen it; perhaps one whose streams we cannot follow.
+        # Whether another library has seen it, and whether that one has streams that distfft does not know.
         self.exported = self.unfollowed = False
         with device as runtime:
             try:
@@ -24,50 +31,114 @@ class Block:
         device.when_dropped(self, runtime.free, self.address, pinned)
 
 
-class ExternalBuffer(NamedTuple):
-    """Memory of the caller's, in the place of a block."""
+class Storage:
+    """What all views of one device array have in common."""
 
-    address: int
-    size: int
+    __slots__ = ("__weakref__", "block", "device", "followed", "owner", "pool", "spare", "streams")
+
+    def __init__(
+        self, device: Device, pool: "Pool", owner: Any, streams: tuple[int, ...] = (), followed: bool = True
+    ) -> None:
+        """`owner` is a block, or another library's array. That may name `streams`, or have some that are unknown."""
+        self.device, self.pool, self.owner, self.streams, self.followed = device, pool, owner, streams, followed
+        self.block: Block | None = owner if type(owner) is Block else None
+        self.spare: _Spare | None = None
+
+    def count_write(self) -> None:
+        """Tells PyTorch that its tensor changes, so that autograd refuses to use a value that it had saved."""
+        if self.block is None and hasattr(self.owner, "is_inference") and not self.owner.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(self.owner)
+
+
+class _Spare(weakref.ref[Storage]):
+    """Puts itself among a pool's spares when the storage goes. Unlike `__del__`, that cannot swallow a signal."""
+
+    __slots__ = ("block",)
+    block: Block
 
 
 class Pool:
     """Keeps a few dropped blocks for the next call, since allocating and freeing both stall the device."""
 
     def __init__(self) -> None:
-        self._spares: deque[Block] = deque(maxlen=SPARE_BLOCKS)
+        self._spares: dict[tuple[Device, int], deque[_Spare]] = {}
+        self._in_use: dict[tuple[Device, int], weakref.ref[Storage]] = {}  # by address
+        self._lock, self._closed = threading.RLock(), False
 
-    def lease(self, device: Device, size: int) -> "Lease":
-        for block in self._matching(device, size):
-            with suppress(ValueError):  # another thread took it
-                self._spares.remove(block)
-                if block.exported:
-                    device.finish_all_streams()
-                    block.exported = block.unfollowed = False
-                return Lease(block, self)
-        return Lease(self.allocate(device, size), self)
+    def storage(self, device: Device, size: int) -> Storage:
+        """Returns memory that comes back to the pool when it is dropped."""
+        with self._lock:
+            spares = recalled(self._spares, (device, size), lambda: deque(maxlen=SPARES_OF_ONE_SIZE), SPARE_SIZES)
+            block = spares.pop().block if spares else self.allocate(device, size)
+            if block.exported:
+                device.finish_all_streams()
+                block.exported = block.unfollowed = False
+            storage = Storage(device, self, block)
+            if not self._closed:
+                storage.spare = _Spare(storage, spares.append)
+                storage.spare.block = block
+                self._in_use[device, block.address] = weakref.ref(storage)
+            return storage
 
     def allocate(self, device: Device, size: int) -> Block:
-        """A block that does not come back to the pool."""
-        with suppress(OutOfMemoryError):
+        """Returns a block that does not come back to the pool."""
+        with self._lock:
+            if len(self._in_use) % 64 == 63:
+                self._in_use = {key: storage for key, storage in self._in_use.items() if storage()}
+            with suppress(OutOfMemoryError):
+                return Block(device, size)
+            self._free_spares()
             return Block(device, size)
-        self._spares.clear()
-        return Block(device, size)
-
-    def take_back(self, block: Block) -> None:
-        if len(self._matching(block.device, block.size)) < SPARES_OF_ONE_SIZE:
-            self._spares.append(block)
 
     def close(self) -> None:
-        self._spares = deque(maxlen=0)
+        with self._lock:
+            self._closed = True
+            for storage in filter(None, [reference() for reference in self._in_use.values()]):
+                storage.spare = None
+            self._in_use.clear()
+            self._free_spares()
 
-    def _matching(self, device: Device, size: int) -> list[Block]:
-        return [block for block in self._spares.copy() if block.size == size and block.device is device]
+    def _free_spares(self) -> None:
+        for spares in self._spares.values():
+            spares.clear()
+        finish_releases()
 
 
-class Lease:
-    def __init__(self, block: Block, pool: Pool) -> None:
-        self.block, self._pool = block, pool
+class StreamOrder:
+    """Puts distfft's work after the caller's, and the caller's next work after it, without making the host wait.
 
-    def __del__(self) -> None:
-        self._pool.take_back(self.block)
+    Only where an array's library has streams that distfft does not know, the host waits instead.
+    """
+
+    __slots__ = ("_streams",)
+
+    def __init__(self, storages: Iterable[Storage], devices: Iterable[Device] = ()) -> None:
+        """Begins the span that `end` closes."""
+        streams: dict[Device, set[int] | None] = {device: device.callers_streams() for device in devices}
+        for storage in storages:
+            device = storage.device
+            if not storage.followed or (storage.block and storage.block.unfollowed):
+                streams[device] = None
+            elif device not in streams:
+                streams[device] = device.callers_streams().union(storage.streams)
+            elif storage.streams and (known := streams[device]) is not None:
+                known.update(storage.streams)
+        self._streams = streams
+        for device, known in streams.items():
+            if known is None:
+                device.finish_all_streams()
+            elif known:
+                device.follow(known)
+
+    def end(self) -> None:
+        for device, known in self._streams.items():
+            if known is None:
+                device.finish()
+            elif known:
+                device.lead(known)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.end()

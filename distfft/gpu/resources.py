@@ -1,49 +1,251 @@
-"""What one plan keeps on one device, for all of its passes: vendor plans, tables and scratch memory."""
+"""One executor's memory and transport on this rank's GPUs, and the staging of a call's arrays.
 
-from collections.abc import Callable, Sequence
+With one worker the host only issues work. With more, a call returns when this rank's own is done.
+"""
 
-from distfft.gpu.device import Device
-from distfft.gpu.launching import Call, Tables, launcher
-from distfft.gpu.library_calls import LibraryCall
-from distfft.gpu.memory import Block, ExternalBuffer, Pool
-from distfft.gpu.sweeps import Sweep
-from distfft.gpu.vendor import Transform, TransformPlan, Vendor
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from distfft.errors import DistFFTError
+from distfft.gpu.arrays import DeviceArray
+from distfft.gpu.device import Device, Event
+from distfft.gpu.ipc import DeviceArenas, free_closed_exports
+from distfft.gpu.memory import Block, StreamOrder
+from distfft.gpu.passes import PassBuilder
+from distfft.gpu.transports import Exchange, Transport, open_transport
+from distfft.planner.steps import Arena, Pass, Start
+from distfft.runtime.backend import BoundPass, Call, Runner
+from distfft.runtime.memory import address_of, end_to_end, span_of, twin
+from distfft.runtime.specification import PlanSpec
+from distfft.transport.communicator import Communicator
+from distfft.transport.mpi import mpi
+
+if TYPE_CHECKING:
+    from distfft.gpu.backend import GpuBackend
+
+NO_ACCESS = "the GPUs cannot reach each other's memory"
+# Timing a smaller pass by events would cost the host as much as the pass takes.
+TIMED_BYTES = 2**25
 
 
-class DeviceResources:
-    def __init__(self, device: Device, vendor: Vendor, pool: Pool) -> None:
-        self.device, self._vendor, self._pool = device, vendor, pool
-        self._tables = Tables(device)
-        self._plans: dict[Transform, TransformPlan] = {}
-        self._blocks: dict[str, Block | ExternalBuffer] = {}
+class GpuResources:
+    """Implements `Resources`. `devices` has an entry for each of this rank's workers."""
 
-    def ready(self, sweeps: Sequence[Sweep]) -> list[Callable[[Call], None]]:
-        return [
-            self._runner(sweep) if isinstance(sweep, LibraryCall) else launcher(sweep, self._tables) for sweep in sweeps
-        ]
+    def __init__(
+        self, spec: PlanSpec, communicator: Communicator, backend: "GpuBackend", devices: Mapping[int, Device]
+    ) -> None:
+        self.spec, self._communicator, self._backend, self._devices = spec, communicator, backend, devices
+        self.arenas: DeviceArenas | None = None
+        self._builders: dict[int, PassBuilder] = {}
+        self._offsets: Mapping[Arena, int] = {}
+        self._packing: list[Block] = []
+        self._exchanges: dict[Start, Exchange] = {}
+        self._workspace: DeviceArray | None = None
+        self._timed, self._is_alone = False, spec.topology.workers == 1
+        self._events: dict[Pass, tuple[Event, Event]] = {}
+        # What the call under way has measured so far, and what the last one did: passes, and seconds on the host.
+        self._measured: list[Pass | tuple[str, float]] = []
+        self._last = self._measured
+        free_closed_exports(communicator)
 
-    def lend(self, purpose: str, external: ExternalBuffer) -> None:
-        self._blocks[purpose] = external
+    def allocate(self) -> None:
+        communicator, backend, transport = self._communicator, self._backend, None
+        free_closed_exports(communicator)
+        arenas = None if self.spec.borrows else self._new_arenas()
+        if arenas and self.spec.shares and not communicator.comm.allreduce(arenas.share(communicator), mpi().LAND):
+            if self.spec.links.must_share:
+                raise DistFFTError(f"transport ipc was asked for, but {NO_ACCESS}")
+            del arenas
+            free_closed_exports(communicator)
+            self.spec = self.spec.unshared(NO_ACCESS)
+            arenas = self._new_arenas()
+        if self.spec.topology.groups > 1:
+            transport = open_transport(self.spec.links.messages, communicator, self._devices[communicator.rank])
+        with communicator.check_collectively("the allocation of a plan's buffers"):
+            self._builders = {
+                worker: PassBuilder(device, backend.vendor, backend.policy, backend.pool)
+                for worker, device in self._devices.items()
+            }
+            self._lay_out(arenas, transport)
+        self.arenas = arenas
+        passes = [step for step in self.spec.schedule.forward if isinstance(step, Pass)]
+        self._timed |= any(step.inputs[0].box.volume * step.inputs[0].dtype.itemsize >= TIMED_BYTES for step in passes)
 
-    def block(self, purpose: str, size: int) -> Block | ExternalBuffer | None:
-        if size and (purpose not in self._blocks or self._blocks[purpose].size < size):
-            self._blocks.pop(purpose, None)
-            self._blocks[purpose] = self._pool.allocate(self.device, size)
-        return self._blocks.get(purpose)
+    def _new_arenas(self) -> DeviceArenas:
+        with self._communicator.check_collectively("the allocation of a plan's memory"):
+            return DeviceArenas(self.spec.schedule.arenas, self._devices, self._backend.pool, self.spec.shares)
 
-    def work_bytes(self, sweeps: Sequence[Sweep]) -> int:
-        return max((self._plans[s.transform].work_bytes for s in sweeps if isinstance(s, LibraryCall)), default=0)
+    def _lay_out(self, arenas: DeviceArenas | None, transport: Transport | None) -> None:
+        """Places arenas and packed messages: at their addresses, or at offsets into any workspace of the caller's."""
+        schedule, sizes = self.spec.schedule, self.spec.packing_bytes
+        if arenas:
+            blocks = {worker: self._backend.pool.allocate(self._devices[worker], sizes[worker]) for worker in sizes}
+            self._offsets, self._packing = arenas.addresses, list(blocks.values())
+            packing = {worker: block.address for worker, block in blocks.items()}
+        else:
+            self._offsets, size = end_to_end(schedule.arenas)
+            packing, self._scratch_offset = {self._communicator.rank: size}, size + sizes.total()
+        if transport:
+            self._exchanges = {
+                step: Exchange(step, self.spec, self._devices, self._offsets, packing, transport)
+                for step in schedule.forward + schedule.inverse + schedule.setup
+                if isinstance(step, Start)
+            }
 
-    def _runner(self, sweep: LibraryCall) -> Callable[[Call], None]:
-        if sweep.transform not in self._plans:
-            with self.device:
-                made = self._plans[sweep.transform] = self._vendor.planner()(sweep.transform, self.device.stream)
-            self.device.when_dropped(self, made.destroy)
-        plan = self._plans[sweep.transform]
+    def borrow(self, workspace: DeviceArray) -> None:
+        self._workspace, offset = workspace, self._scratch_offset
+        for builder in self._builders.values():
+            builder.borrow(workspace.address, workspace.address + offset, workspace.nbytes - offset)
+
+    def stage(self, call: Call) -> None:
+        """Brings arrays and tables to where kernels can use them: on the brick's device, and aligned."""
+        storages, misplaced = [], False
+        for operand, array, expression in zip(call.operands, call.arrays, call.expressions, strict=True):
+            if type(array) is DeviceArray:
+                storages.append(array.storage)
+                misplaced = misplaced or not array.aligned
+            elif array is not None and operand:
+                misplaced = True
+            if expression and expression.tables:
+                storages += [table.storage for table in expression.tables if type(table) is DeviceArray]
+                misplaced = True
+        for number in call.outputs:
+            if type(array := call.arrays[number]) is DeviceArray:
+                call.closing.append(array.storage.count_write)
+        if self._workspace is not None:
+            storages.append(self._workspace.storage)
+            call.closing.append(self._workspace.storage.count_write)
+            self._workspace = None
+        order = StreamOrder(storages, self._devices.values())
+        if misplaced:
+            self._bring_all(call)
+        call.closing.append(order.end)
+
+    def _bring_all(self, call: Call) -> None:
+        # Each table goes to a device once, however many bricks read it. Keeping the original keeps its address unique.
+        brought: dict[tuple[Any, ...], tuple[Any, DeviceArray]] = {}
+
+        def table_on(device: Device, table: Any) -> DeviceArray:
+            if (key := (device, address_of(table), table.shape, table.strides, table.dtype)) not in brought:
+                brought[key] = table, self._brought(table, device)
+            return brought[key][1]
+
+        for number, operand in enumerate(call.operands):
+            if operand is None:
+                continue
+            device, array, expression = self._devices[operand.worker], call.arrays[number], call.expressions[number]
+            is_cpp, is_output = bool(expression and expression.cpp), number in call.outputs
+            if array is not None and not (type(array) is DeviceArray and (array.aligned or is_cpp)):
+                if is_cpp:
+                    call.replace(number, self._twin(array, device, call, is_output))
+                else:
+                    call.replace(
+                        number, self._stand_in(array, device, call) if is_output else self._brought(array, device)
+                    )
+            if expression and expression.tables:
+                tables = [table_on(device, table) for table in expression.tables]
+                call.expressions[number] = replace(expression, tables=tables)
+
+    def _brought(self, array: Any, device: Device) -> DeviceArray:
+        if isinstance(array, DeviceArray) and array.device == device.number:
+            return array if array.aligned else array.compacted()
+        return self._backend.uploaded(np.asarray(array), device.number)
+
+    def _twin(self, host: Any, device: Device, call: Call, is_output: bool) -> DeviceArray:
+        """A copy of a host array for a C++ callback, which may know the strides and read what it will overwrite."""
+        span = self._backend.uploaded(span_of(host), device.number)
+        if is_output:
+            landing = np.empty(span.size, np.uint8)
+            for action in span.downloader(landing), partial(np.copyto, host, twin(host, landing)):
+                call.closing.append(partial(self._after_passes, "copies", action))
+        return twin(host, span)
+
+    def _stand_in(self, output: Any, device: Device, call: Call) -> DeviceArray:
+        if isinstance(output, DeviceArray):
+            written = output.empty_like()
+            call.closing.append(output.copier(written))
+        else:
+            written = self._backend.empty_like(output, device.number)
+            call.closing.append(partial(self._after_passes, "copies", written.downloader(output)))
+        return written
+
+    def compile(self, bound: BoundPass) -> Runner:
+        step, builder = bound.step, self._builders[bound.step.worker]
+        start, runtime, number = builder.build(bound, self._offsets), builder.device.runtime, builder.device.number
 
         def run(call: Call) -> None:
-            source, target = (call.bases[piece.base] + piece.offset for piece in (sweep.source, sweep.target))
-            for number in range(sweep.runs):
-                plan.run(source + number * sweep.source_step, target + number * sweep.target_step, call.work)
+            runtime.enter(number)
+            try:
+                if self._timed:
+                    self._run_timed(step, start, call)
+                else:
+                    start(call)
+            finally:
+                runtime.leave()
 
         return run
+
+    def _run_timed(self, step: Pass, start: Runner, call: Call) -> None:
+        if step not in self._events:
+            device = self._devices[step.worker]
+            self._events[step] = Event(device, timed=True), Event(device, timed=True)
+        before, after = self._events[step]
+        before.record()
+        start(call)
+        after.record()
+        self._measured.append(step)
+
+    def bind(self, call: Call) -> Call:
+        if len(self._devices) > 1:
+            self.synchronize()  # one device's stores must not overtake the private copies made on another
+        self._measured = []
+        call.closing.append(self._close_call)
+        return call
+
+    def _close_call(self) -> None:
+        if not self._is_alone:
+            self.synchronize()  # the next call's check can then vouch that nobody still reads a peer's arena
+        self._last = self._measured
+
+    def start(self, step: Start) -> None:
+        self._after_passes("messages", partial(self._exchanges[step].start, self._builders[self.spec.rank].bases))
+
+    def wait(self, step: Start) -> None:
+        self._on_the_clock("messages", partial(self._exchanges[step].wait, self._builders[self.spec.rank].bases))
+
+    def barrier(self) -> None:
+        self._after_passes("barriers", self._communicator.node_barrier)
+
+    def _after_passes(self, phase: str, action: Callable[[], object]) -> None:
+        self.synchronize()
+        self._on_the_clock(phase, action)
+
+    def _on_the_clock(self, phase: str, action: Callable[[], object]) -> None:
+        began = perf_counter()
+        action()
+        self._measured.append((phase, perf_counter() - began))
+
+    def timings(self) -> dict[str, float]:
+        """A stage takes as long as its busiest device. Small passes are timed once this has been asked for."""
+        self._timed = True
+        busy: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for entry in self._last:
+            if isinstance(entry, Pass):
+                before, after = self._events[entry]
+                busy[f"stage {entry.stage + 1}"][entry.worker] += after.seconds_since(before)
+            else:
+                busy[entry[0]][0] += entry[1]
+        return {phase: max(seconds.values()) for phase, seconds in busy.items()}
+
+    def synchronize(self) -> None:
+        for device in self._devices.values():
+            device.finish()
+
+    def release(self) -> None:
+        self.arenas, self._builders, self._packing, self._exchanges, self._workspace = None, {}, [], {}, None

@@ -6,7 +6,7 @@ that is plan memory, else scratch memory, which takes the box a chunk at a time.
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,14 +14,11 @@ from distfft.callbacks.expression import Node
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import Order, lay_out, round_up
-from distfft.gpu.embedding import embedded
 from distfft.gpu.ends import Base, End, Piece
 from distfft.gpu.kernels.copies import copy_launches, pick_launches
 from distfft.gpu.kernels.launch import Launch
-from distfft.gpu.kernels.lines import Lines, line_launches
-from distfft.gpu.kernels.pairs import UNCACHED_BYTES, Pair, paired
-from distfft.gpu.library_calls import MOST_AXES, LibraryCall, library_call
-from distfft.gpu.units import Abilities, Operations, as_one_kernel, split_into_units
+from distfft.gpu.kernels.lines import NARROW_RUN, UNCACHED_BYTES, Lines, Pair, line_launches, line_shape, paired
+from distfft.gpu.library import MOST_AXES, LibraryCall, embedded, library_call
 from distfft.planner.problem import Operation
 
 # Scratch takes this share of a box, but no less than keeps a device busy.
@@ -30,8 +27,23 @@ CHUNKS, LEAST_CHUNK_BYTES = 8, 2**24
 LEAST_RUN_BYTES = 2**22
 # The library does a smaller plane in one trip through memory.
 LEAST_PLANE_BYTES = 2**16
+# A split line's table of twiddles is as long as the line.
+LONGEST_SPLIT = 2**18
 
 Sweep = Launch | Pair | LibraryCall
+Operations = tuple[Operation, ...]
+Unit = Lines | Operations  # a generated kernel, or what the library does in one call
+
+
+Generates = Literal["never", "where it pays", "always"]
+
+
+class Policy(NamedTuple):
+    """When kernels are generated, and what they and the library can do."""
+
+    generates: Generates
+    library_keeps_input: bool
+    shared_bytes: int
 
 
 class Sweeps(NamedTuple):
@@ -39,8 +51,8 @@ class Sweeps(NamedTuple):
     scratch_bytes: int
 
 
-def plan_sweeps(source: End, target: End, operations: Operations, overlapping: bool, abilities: Abilities) -> Sweeps:
-    """`overlapping` ends hold each line in the same place.
+def plan_sweeps(source: End, target: End, operations: Operations, overlapping: bool, policy: Policy) -> Sweeps:
+    """Returns the sweeps from one end to the other. `overlapping` ends hold each line in the same place.
 
     An operation that is not plain comes alone, and so does a filter's pair of opposite ones.
     """
@@ -49,30 +61,30 @@ def plan_sweeps(source: End, target: End, operations: Operations, overlapping: b
     first = operations[0]
     if first.inverse != operations[-1].inverse:
         filtering = Lines.whole(first)._replace(filters=True)
-        return Sweeps(list(line_launches(filtering, source, target, abilities.shared_bytes)), 0)
+        return Sweeps(list(line_launches(filtering, source, target, policy.shared_bytes)), 0)
     if not first.is_plain:
-        lines = as_one_kernel(first, source, abilities)
+        lines = as_one_kernel(first, source, policy)
         return (
-            Sweeps(list(line_launches(lines, source, target, abilities.shared_bytes)), 0)
+            Sweeps(list(line_launches(lines, source, target, policy.shared_bytes)), 0)
             if lines
             else _embedded(first, source, target)
         )
-    planner = _Planner(source, operations, target, overlapping, abilities)
-    if abilities.generates != "always" and not planner.outruns_library and (direct := planner.in_one_call()):
+    planner = _Planner(source, operations, target, overlapping, policy)
+    if policy.generates != "always" and not planner.outruns_library and (direct := planner.in_one_call()):
         return Sweeps([direct], 0)
     return planner.in_sweeps()
 
 
 class _Planner:
-    def __init__(
-        self, source: End, operations: Operations, target: End, overlapping: bool, abilities: Abilities
-    ) -> None:
+    """Plans plain Fourier transforms along any axes."""
+
+    def __init__(self, source: End, operations: Operations, target: End, overlapping: bool, policy: Policy) -> None:
         self.source, self.operations, self.target = source, operations, target
-        self.overlapping, self.abilities = overlapping, abilities
+        self.overlapping, self.policy = overlapping, policy
         self.real = next((operation for operation in operations if operation.is_real), None)
         self.spectral = source if self.real and self.real.inverse else target
         self.dtype = np.promote_types(operations[0].dtype_in, np.complex64)
-        self.units = split_into_units(operations, source, abilities)
+        self.units = split_into_units(operations, source, policy)
 
     @property
     def outruns_library(self) -> bool:
@@ -99,13 +111,13 @@ class _Planner:
     def in_sweeps(self) -> Sweeps:
         source, target, first = self.source, self.target, self.units[0]
         if len(self.units) == 1 and isinstance(first, Lines):
-            return Sweeps(list(line_launches(first, source, target, self.abilities.shared_bytes)), 0)
+            return Sweeps(list(line_launches(first, source, target, self.policy.shared_bytes)), 0)
         apart = isinstance(first, Lines) and first.first_half
-        homes = [] if apart and self.overlapping else [target]
-        homes += [source] if source.main.base is Base.ZERO and not apart else []
-        for home in homes:
-            if home.dtype == self.dtype and home.is_near_array and self._library_runs(home) <= self._most_runs:
-                return Sweeps(list(self._through(source, home.plain, target)), 0)
+        candidates = [] if apart and self.overlapping else [target]
+        candidates += [source] if source.main.base.may_be_overwritten and not apart else []
+        for work in candidates:
+            if work.dtype == self.dtype and work.is_near_array and self._library_runs(work) <= self._most_runs:
+                return Sweeps(list(self._through(source, work.plain, target)), 0)
         sweeps: list[Sweep] = []
         size = 0
         for source, target in _chunks(
@@ -122,7 +134,7 @@ class _Planner:
         return max(len(self.units), self.spectral.box.volume * self.dtype.itemsize // LEAST_RUN_BYTES)
 
     def _readable(self, end: End) -> bool:
-        return not end.nodes and (self.abilities.library_keeps_input or end.main.base is Base.ZERO)
+        return not end.nodes and (self.policy.library_keeps_input or end.main.base.may_be_overwritten)
 
     def _library_runs(self, work: End) -> float:
         runs = 0.0
@@ -150,7 +162,7 @@ class _Planner:
         return [natural, (*library[:-1], *others, *library[-1:]), (*others, *library)]
 
     def _through(self, source: End, work: End, target: End) -> Iterator[Sweep]:
-        here, left, limit = source, list(self.units), self.abilities.shared_bytes
+        here, left, limit = source, list(self.units), self.policy.shared_bytes
         while left:
             unit, last = left.pop(0), not left
             if isinstance(unit, Lines):
@@ -236,3 +248,68 @@ def _keep_real_modes(operation: Operation, work: End) -> Iterator[Launch]:
     for mode in {0, operation.length // 2 * (operation.length % 2 == 0)}:
         plane = work.along(operation.axis, mode, mode + 1)
         yield from copy_launches(plane._replace(nodes=nodes), plane)
+
+
+def fused_ends(source: End, operations: Operations, policy: Policy) -> tuple[bool, bool]:
+    """Whether the load and the store function run inside a sweep that the pass needs anyway."""
+    units = split_into_units(operations, source, policy)
+    return (isinstance(units[0], Lines), isinstance(units[-1], Lines)) if units else (True, True)
+
+
+def split_into_units(operations: Operations, source: End, policy: Policy) -> list[Unit]:
+    """Decides who transforms each axis, a generated kernel or the library, and in which order.
+
+    A real axis stays first, or last in the inverse. Generated kernels go outside the rest, next to the callbacks.
+    """
+    real = [operation for operation in operations if operation.is_real]
+    head, tail = (real, []) if real and not real[0].inverse else ([], real)
+    plans = {operation: _generated(operation, source, policy) for operation in operations}
+    middle = [operation for operation in operations if not operation.is_real]
+    # Only the first operation can be split, since only it is sure to work out of place.
+    split = [] if head else [operation for operation in middle if len(plans[operation]) > 1][:1]
+    for operation in operations:
+        if operation not in split and len(plans[operation]) > 1:
+            plans[operation] = _generated(operation, source, policy, may_split=False)
+    generated = split + [operation for operation in middle if plans[operation] and operation not in split]
+    opening = generated[: 0 if head else 1]
+    library = [operation for operation in middle if not plans[operation]]
+    units: list[Unit] = []
+    for operation in head + opening + library + generated[len(opening) :] + tail:
+        group = units[-1] if units and not isinstance(units[-1], Lines) else None
+        if plans[operation]:
+            units += plans[operation]
+        elif group and len(group) < MOST_AXES and not operation.is_real and group[0].length > 1:
+            units[-1] = (*group, operation)
+        else:
+            units.append((operation,))
+    return units
+
+
+def as_one_kernel(operation: Operation, source: End, policy: Policy) -> Lines | None:
+    return next(iter(_generated(operation, source, policy, may_split=False)), None)
+
+
+def filters_in_one_kernel(operation: Operation, policy: Policy) -> bool:
+    """Whether one kernel can go there and back along that axis, however the lines lie in memory."""
+    if policy.generates == "never" or operation.kind != "fft" or operation.truncates:
+        return False
+    itemsize = operation.dtype.itemsize
+    shape = line_shape(operation.length, itemsize, itemsize, policy.shared_bytes)
+    return shape is not None and shape.lines * itemsize >= NARROW_RUN
+
+
+def _generated(operation: Operation, source: End, policy: Policy, *, may_split: bool = True) -> list[Lines]:
+    """Returns the kernels for an operation, or none if the library must do it."""
+    if policy.generates == "never" or not operation.is_fourier:
+        return []
+    whole = Lines.whole(operation)
+    itemsize, across = whole.dtype.itemsize, source.main.order[-1] != operation.axis
+    shape = line_shape(whole.points, itemsize, itemsize * across, policy.shared_bytes)
+    if shape and (not across or shape.lines * itemsize >= NARROW_RUN):
+        return [whole]
+    if may_split and operation.kind == "fft" and not operation.truncates and operation.length <= LONGEST_SPLIT:
+        short = max(factor for factor in range(1, math.isqrt(operation.length) + 1) if operation.length % factor == 0)
+        long = operation.length // short
+        if short > 1 and all(line_shape(points, itemsize, itemsize, policy.shared_bytes) for points in (short, long)):
+            return [Lines(operation, long, short, first_half=True), Lines(operation, short, long)]
+    return [whole] if shape and not across else []

@@ -1,13 +1,23 @@
 """What a vendor supplies: a runtime with its compiler, and a library of transforms. Calls act on the entered device."""
 
+import os
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
+from distfft.codegen import cache
+from distfft.codegen.cpp import reads_files
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
 
-Direction = Literal["to device", "to host", "within"]
+CopyKind = Literal["to device", "to host", "within"]
+DEFAULT_STREAM = 0
+# DLPack's kinds of device.
+DLPACK_CUDA, DLPACK_ROCM, DLPACK_CUDA_MANAGED = 2, 10, 13
+# The environment variables from which NVRTC, hiprtc and AMD's code object manager take further options.
+_COMPILER_VARIABLE = re.compile("NVRTC|HIPRTC_|AMD_COMGR_")
 
 
 class OutOfMemoryError(DistFFTError):
@@ -23,15 +33,16 @@ class Hardware(NamedTuple):
 
 class Compiler(Protocol):
     version: str
+    options: tuple[str, ...]
 
     def compile(self, source: str, architecture: str, relocatable: bool = False) -> bytes:
-        """A code object; if `relocatable`, other modules may call its functions. A failure carries the log."""
+        """Returns a code object; if `relocatable`, other modules may call its functions."""
 
     def bitcode(self, source: str, architecture: str) -> bytes: ...
 
 
 class Runtime(Hashable, Protocol):
-    """Addresses and streams are integers. Stream 0 is the default stream."""
+    """A vendor's driver. Addresses and streams are integers."""
 
     dlpack_type: int
     compiler: Compiler
@@ -44,7 +55,7 @@ class Runtime(Hashable, Protocol):
 
     def allocate(self, size: int, pinned: bool) -> int: ...
     def free(self, address: int, pinned: bool) -> None: ...
-    def copy(self, target: int, source: int, size: int, direction: Direction, stream: int) -> None: ...
+    def copy(self, target: int, source: int, size: int, kind: CopyKind, stream: int) -> None: ...
     def copy_between(
         self, target: int, to_device: int, source: int, from_device: int, size: int, stream: int
     ) -> None: ...
@@ -64,12 +75,13 @@ class Runtime(Hashable, Protocol):
     def finish_stream(self, stream: int) -> None: ...
     def finish_device(self) -> None: ...
 
-    def load_kernel(self, code: bytes, shared_bytes: int) -> Any:
-        """The function named `kernel`. It stays loaded."""
+    def load_module(self, code: bytes) -> Any: ...
+    def unload_module(self, module: Any) -> None: ...
+    def kernel_in(self, module: Any, shared_bytes: int) -> Any:
+        """Returns the function named `kernel`."""
 
-    def launch(
-        self, kernel: Any, blocks: int, threads: int, shared_bytes: int, stream: int, argument: bytes
-    ) -> None: ...
+    def launcher(self, kernel: Any, blocks: int, threads: int, shared: int, stream: int) -> Callable[[bytes], None]:
+        """Returns a function that launches the kernel, given the bytes of its one argument."""
 
 
 class Transform(NamedTuple):
@@ -94,13 +106,13 @@ class TransformPlan(Protocol):
 
 @dataclass(frozen=True)
 class Vendor:
-    """The functions load their libraries, or say what is missing."""
+    """One maker's libraries. The functions load them, or raise an error that says what is missing."""
 
     backend: str
     library: str
     runtime: Callable[[], Runtime]
     compiler: Callable[[], Compiler]  # needs no GPU
-    planner: Callable[[], Callable[[Transform, int], TransformPlan]]
+    planner: Callable[[], Callable[[Transform], TransformPlan]]
     # Whether the library leaves its input alone, complex-to-real transforms aside.
     keeps_input: bool
     # Whether generated transforms and IPC are defaults, which takes having run them on this vendor's hardware.
@@ -108,3 +120,13 @@ class Vendor:
     usual_shared_bytes: int
     # Where MPI libraries say whether they take this vendor's device pointers.
     mpi_queries: tuple[str, ...]
+    mpich_gpu_type: int
+
+
+def compiled(compiler: Compiler, source: str, architecture: str, relocatable: bool = False) -> bytes:
+    """Compiles through the disk cache. Neither compiler can list the files that it read, so such code is not kept."""
+    inputs = source, architecture, relocatable
+    variables = sorted(f"{name}={value}" for name, value in os.environ.items() if _COMPILER_VARIABLE.search(name))
+    if reads_files("\n".join([source, *variables])):
+        return compiler.compile(*inputs)
+    return cache.compiled((compiler.version, compiler.options, variables, *inputs), partial(compiler.compile, *inputs))

@@ -51,7 +51,9 @@ hiprtcResult hiprtcCreateProgram(hiprtcProgram* handle, const char* source, cons
 hiprtcResult hiprtcCompileProgram(hiprtcProgram handle, int count, Strings options) {
     static std::atomic<int> calls;
     std::string stem = BUILD_FOLDER "/program-" + std::to_string(getpid()) + "-" + std::to_string(++calls);
-    for (int number = 0; number < count; number++) program(handle).relocatable |= !strcmp(options[number], "-fgpu-rdc");
+    // SPIR-V is bitcode without -fgpu-rdc, and is refused with it.
+    for (int number = 0; number < count; number++)
+        program(handle).relocatable ^= !strcmp(options[number], "-fgpu-rdc") || strstr(options[number], "amdgcnspirv");
     std::ofstream(stem + ".hip") << program(handle).source;
     int status = system(("'" BUILD_FOLDER "/compile' <'" + stem + ".hip' >'" + stem + ".code' 2>'" + stem + ".log'").c_str());
     take(stem + ".hip"), program(handle).code = take(stem + ".code"), program(handle).log = take(stem + ".log");

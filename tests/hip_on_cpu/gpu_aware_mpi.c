@@ -1,4 +1,4 @@
-/* Preloaded, so that MPICH takes the stand-in's device pointers when MPICH_GPU_SUPPORT_ENABLED=1, as Cray's does.
+/* Preloaded, so that MPICH takes the stand-in's device pointers when MPICH_GPU_SUPPORT_ENABLED=1, and says so.
    Otherwise they fault, as in any other MPI. */
 #include <dlfcn.h>
 #include <mpi.h>
@@ -11,10 +11,14 @@
 
 void hip_on_cpu_note_send(const void* address, size_t size);
 
-static void* reachable(const void* buffer) {
+static int is_aware(void) {
     const char* enabled = getenv("MPICH_GPU_SUPPORT_ENABLED");
-    return enabled && atoi(enabled) ? ALIAS(buffer) : (void*)buffer;
+    return enabled && atoi(enabled);
 }
+
+int MPIX_GPU_query_support(int type, int* supported) { return *supported = type == MPIX_GPU_SUPPORT_HIP && is_aware(), MPI_SUCCESS; }
+
+static void* reachable(const void* buffer) { return is_aware() ? ALIAS(buffer) : (void*)buffer; }
 
 static void* sent(const void* buffer, MPI_Count count, MPI_Datatype type) {
     int size;

@@ -200,6 +200,10 @@ hipError_t hipModuleLoadData(hipModule_t* handle, const void* code) {
     return *handle = (hipModule_t)&modules.back(), hipSuccess;
 }
 
+// For the double of rocFFT, which links a JIT callback by its name.
+extern "C" void* hip_on_cpu_device_function(Module* module, const char* name) { return dlsym(module->library, name); }
+extern "C" int hip_on_cpu_live_modules() { LOCKED; return modules.size(); }
+
 hipError_t hipModuleUnload(hipModule_t handle) {
     LOCKED;
     drain_device(((Module*)handle)->device);

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from distfft.gpu.rocm.hip_runtime import hip_runtime
+from distfft.gpu.rocm.hip import hip_runtime
 
 SOURCE = """
 struct Arguments { float* values; long long count; };
@@ -19,9 +19,9 @@ def main(mistake):
     hip, host = hip_runtime(), np.zeros(2 * COUNT, np.float32)
     hip.enter(1)
     elsewhere = hip.allocate(SIZE, pinned=False)
-    foreign_kernel = hip.load_kernel(hip.compiler.compile(SOURCE, "gfx90a"), 0)
+    foreign_kernel = hip.kernel_in(hip.load_module(hip.compiler.compile(SOURCE, "gfx90a")), 0)
     hip.enter(0)
-    kernel = hip.load_kernel(hip.compiler.compile(SOURCE, "gfx90a"), 0)
+    kernel = hip.kernel_in(hip.load_module(hip.compiler.compile(SOURCE, "gfx90a")), 0)
     memory, pinned, stream = hip.allocate(SIZE, pinned=False), hip.allocate(SIZE, pinned=True), hip.new_stream()
 
     def instead(name, wrong, right):
@@ -31,7 +31,7 @@ def main(mistake):
         "host pointer in a kernel", host.ctypes.data, instead("memory of another device", elsewhere, memory)
     )
     argument = struct.pack("2q", values, instead("kernel out of bounds", COUNT + 1, COUNT))
-    hip.launch(instead("code of another device", foreign_kernel, kernel), 1, 64, 0, stream, argument)
+    hip.launcher(instead("code of another device", foreign_kernel, kernel), 1, 64, 0, stream)(argument)
     if mistake != "copy on another stream":
         hip.finish_stream(stream)
     source = instead("host pointer in a copy", host.ctypes.data, instead("copy from another device", elsewhere, memory))

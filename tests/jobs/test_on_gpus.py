@@ -16,7 +16,7 @@ FEW_SEEDS = ["--seeds", 6] * ACTIVE
 
 @cache
 def fault(backend):
-    program = f"from distfft.api.backends import gpu_fault; print(gpu_fault({backend!r}) or '', end='')"
+    program = f"from distfft.gpu.selection import gpu_fault; print(gpu_fault({backend!r}) or '', end='')"
     return succeed([PYTHON, "-c", program])
 
 
@@ -76,10 +76,10 @@ def test_the_shipped_cases(backend, tmp_path):
     assert "hip_on_cpu" not in output
     if "use backend 'rocm'" in output and not ACTIVE:
         pytest.skip("rocFFT was built without this MPI, or the MPI is not GPU-aware")
-    for result in json.loads((tmp_path / "out.json").read_text()):
-        assert (result["status"], result["backend"]) == ("passed", backend) or "but the rank sees 1" in result[
-            "message"
-        ]
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert len(results) >= len(list((ROOT / "yaml_cases").glob("*.yaml")))
+    ran = [result for result in results if ACTIVE or "but the rank sees" not in (result.get("message") or "")]
+    assert {(result["status"], result["backend"]) for result in ran} == {("passed", backend)}, output
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

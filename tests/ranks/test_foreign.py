@@ -209,6 +209,19 @@ def test_repeated_calls_see_new_data(fft):
         assert_holds(fft.spectrum, fft.forward(x, y), np.fft.fftn(WHOLE))
 
 
+@pytest.mark.backends("gpu")
+def test_a_changed_header_is_compiled_again(comm, backend, tmp_path):
+    header = tmp_path / f"gain{comm.rank}.h"
+    source = f"""#include "{header}"
+    __device__ Tdata f(Tdata* buffer, size_t offset, void*, void*) {{ return buffer[offset] * Treal(GAIN); }}"""
+    for gain in 2, 3:
+        header.write_text(f"#define GAIN {gain}\n")
+        with distfft.plan(WHOLE.shape, complex) as fft:
+            address = CallbackModule(source, complex, backend).address("f", fft.space.bricks[0].device)
+            for load in SourceCallback(source, "f"), PointerCallback(address):
+                assert_holds(fft.spectrum, fft.forward(parts(fft.space, WHOLE), load=load), gain * np.fft.fftn(WHOLE))
+
+
 @pytest.mark.backends("cuda")
 def test_nvidia_refuses_an_address_from_elsewhere(fft):
     with pytest.raises(CallbackError, match="cannot call another module's function"):

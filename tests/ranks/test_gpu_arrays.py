@@ -1,17 +1,21 @@
 """Device arrays, devices and streams."""
 
+import ctypes
 import gc
 import pickle
+import sys
 
 import numpy as np
 import pytest
 from drawing import draw_values
 from holding import Mirror, assert_holds, check_both_ways, parts
-from stand_in import only_on_the_stand_in
+from stand_in import live_allocations, only_on_the_stand_in
 
 import distfft
 from distfft import Brick, Callback, CallbackError, DeviceArray, DistFFTError, LayoutError
-from distfft.gpu.kernels import expressions
+from distfft.gpu import device as gpu_device
+from distfft.gpu import interop, resources, selection
+from distfft.gpu.kernels import launch
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("gpu")]
 WHOLE = draw_values(np.random.default_rng(5), (12, 6, 8), complex)
@@ -142,11 +146,12 @@ def test_the_cpu_refuses_device_arrays(fft):
         other.forward(fft.space.empty())
 
 
+@pytest.mark.filterwarnings("ignore:.*passes over a GPU")
 def test_auto_takes_a_gpu_only_if_every_rank_has_one(comm, backend, monkeypatch):
     with distfft.plan((4, 4), complex, backend="auto") as fft:
         assert f"on back end {backend.removesuffix('-native')}" in fft.explain()
     if comm.rank == comm.size - 1:
-        monkeypatch.setattr("distfft.api.backends.gpu_fault", lambda name: "no GPU is visible")
+        monkeypatch.setattr("distfft.gpu.selection.gpu_fault", lambda name: "no GPU is visible")
     with distfft.plan((4, 4), complex, backend="auto") as fft:
         assert fft.backend == "cpu"
     with pytest.raises(DistFFTError, match=f"rank {comm.size - 1}: the {backend} back end cannot run here: no GPU"):
@@ -157,10 +162,8 @@ def test_a_compile_error_reaches_all_ranks_with_its_log(comm, fft, monkeypatch):
     x = fft.space.scatter(WHOLE)
     with monkeypatch.context() as patch:
         if comm.rank == comm.size - 1:
-            formula = expressions._formula
-            patch.setattr(
-                expressions, "_formula", lambda node, nodes: formula(node, nodes).replace("cbrt", "unheard_of")
-            )
+            write = launch.function_source
+            patch.setattr(launch, "function_source", lambda *given: write(*given).replace("cbrt", "unheard_of"))
         with pytest.raises(CallbackError, match=f"(?s)rank {comm.size - 1}: .*could not compile.*unheard_of"):
             fft.forward(x, store=lambda value, at, data: value * np.cbrt(at.index[0]))
     check_both_ways(fft)
@@ -171,7 +174,7 @@ def test_an_array_larger_than_the_device(comm):
         distfft.plan((2**14, 2**14, 2**14), complex) as fft,
         pytest.raises(DistFFTError, match="out of memory on device"),
     ):
-        fft.space.scatter(None)
+        fft.space.scatter(np.broadcast_to(0j, fft.space.shape))
 
 
 @only_on_the_stand_in
@@ -186,6 +189,126 @@ def test_running_out_of_memory_on_one_rank(comm, fft, monkeypatch):
     check_both_ways(fft)
 
 
-def test_timings(comm, fft):
-    fft.forward(fft.space.scatter(WHOLE))
-    assert fft.timings["stage 1"] > 0
+def test_small_passes_are_timed_on_the_device_once_timings_are_read(fft, monkeypatch):
+    x, recorded = fft.space.scatter(WHOLE), []
+    fft.forward(x)
+    monkeypatch.setattr(resources.GpuResources, "_run_timed", spying(resources.GpuResources._run_timed, recorded))
+    fft.forward(x)
+    assert (recorded, fft.timings["stage 1"] > 0) == ([], True)
+    fft.forward(x)
+    assert (bool(recorded), fft.timings["stage 1"] > 0) == (True, True)
+
+
+def spying(function, calls):
+    return lambda *arguments: (calls.append(function.__name__), function(*arguments))[1]
+
+
+@pytest.mark.backends("cuda", "rocm")
+def test_a_call_on_the_default_stream_needs_no_event_and_no_wait(comm, monkeypatch):
+    own, calls = comm.Split(comm.rank), []
+    with distfft.plan(WHOLE.shape, complex, comm=own) as fft:
+        x, y = fft.space.scatter(WHOLE), fft.spectrum.empty()
+        fft.forward(x, y)
+        gpu_device.finish_releases()
+        with monkeypatch.context() as patch:
+            runtime = type(x.storage.device.runtime)
+            for name in "record", "wait", "finish_stream", "finish_device", "allocate", "load_module":
+                patch.setattr(runtime, name, spying(getattr(runtime, name), calls))
+            fft.forward(x, y)
+        assert_holds(fft.spectrum, y, np.fft.fftn(WHOLE))
+    own.Free()
+    assert calls == []
+
+
+def test_masked_arrays_are_refused_in_every_protocol(fft):
+    x = fft.space.scatter(WHOLE)
+    by_interface, by_dlpack = Foreign(x, "__cuda_array_interface__"), Foreign(x, "__dlpack__", "__dlpack_device__")
+    by_interface.__cuda_array_interface__["mask"] = by_dlpack.mask = Foreign(x, "__cuda_array_interface__")
+    for masked in by_interface, by_dlpack:
+        with pytest.raises(DistFFTError, match="masked"):
+            fft.forward(masked)
+    with pytest.raises(DistFFTError, match="masked"):
+        x[...] = np.ma.masked_all(x.shape)
+
+
+def test_an_interface_without_a_stream_gives_way_to_dlpack_but_stays_read_only(fft):
+    x, streams = fft.space.scatter(WHOLE), []
+    given = Foreign(x, "__cuda_array_interface__", "__dlpack_device__")
+    given.__cuda_array_interface__["data"] = x.address, True
+    given.__dlpack__ = lambda stream: (streams.append(stream), x.__dlpack__(stream=stream))[1]
+    assert_holds(fft.spectrum, fft.forward(given), np.fft.fftn(WHOLE))
+    assert streams == [1 if fft.backend == "cuda" else 0]
+    with pytest.raises(DistFFTError, match="read-only"):
+        fft.forward(x, given)
+
+
+def test_bfloat16_is_converted():
+    bits = (WHOLE.real.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    with distfft.plan(bits.shape, np.float32) as fft:
+        x = fft.space.scatter(bits[:, ::-1].copy())[:, ::-1]
+
+        def capsule(stream):
+            made = x.__dlpack__(stream=stream)
+            interop._Tensor.from_address(interop._pointer_in(made, b"dltensor")).code = 4
+            return made
+
+        given = Foreign(x, "__dlpack_device__")
+        given.__dlpack__ = capsule
+        assert_holds(fft.spectrum, fft.forward(given), np.fft.rfftn((bits.astype(np.uint32) << 16).view(np.float32)))
+        with pytest.raises(DistFFTError, match="read-only"):
+            fft.inverse(fft.spectrum.empty(), given)
+
+
+def test_dropping_arrays_and_plans_runs_no_python_that_could_swallow_a_signal(fft):
+    x = fft.space.scatter(WHOLE)
+    dropped = [fft.forward(x) for _ in range(4)] + [fft.buffer(100), gpu_device.Event(x.storage.device)]
+    called = []
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+    dropped.clear()
+    sys.setprofile(None)
+    assert called == []
+
+
+def test_a_failure_to_free_is_raised_later(fft):
+    def fail():
+        raise DistFFTError("cannot free")
+
+    fft.space.empty().storage.device.when_dropped(Foreign(None), fail)
+    with pytest.raises(DistFFTError, match="cannot free"):
+        fft.close()
+
+
+@only_on_the_stand_in
+def test_dropped_results_are_kept_two_of_a_size_until_the_plan_closes(comm):
+    with distfft.plan((8,), complex) as fft:
+        before, arrays = live_allocations(), [fft.buffer(64) for _ in range(6)]
+        del arrays[2:]
+        assert live_allocations() == before + 4
+    del arrays[1:]
+    assert live_allocations() == before + 1
+
+
+@only_on_the_stand_in
+def test_only_so_many_kernels_outlive_their_plans(fft, monkeypatch):
+    monkeypatch.setattr(gpu_device, "KEPT_KERNELS", 2)
+    device, loaded = gpu_device.Device(fft.space.empty().storage.device.runtime, 0), []
+    for number in range(4):
+        device.kernel(f'extern "C" __global__ void kernel(int) {{}} // {number}')
+        gpu_device.finish_releases()
+        loaded.append(ctypes.CDLL("libamdhip64.so").hip_on_cpu_live_modules())
+    assert np.diff(loaded).tolist() == [1, 0, 0]
+
+
+def test_auto_says_when_it_passes_over_a_gpu(backend, monkeypatch):
+    vendor = backend.removesuffix("-native")
+    monkeypatch.setattr(selection, "gpu_fault", lambda name: "a library is missing")
+    with pytest.warns(UserWarning, match=f"passes over a GPU, since the {vendor} back end cannot run: a library is"):
+        assert distfft.plan((4,), complex, backend="auto").backend == "cpu"
+
+
+def test_ranks_that_plan_apart_keep_their_own_gpus(comm, fft):
+    own = comm.Split(comm.rank)
+    with distfft.plan((4,), complex, comm=own) as apart:
+        assert apart.space.bricks[0].device == fft.space.bricks[0].device
+    own.Free()

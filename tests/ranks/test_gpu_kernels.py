@@ -9,7 +9,7 @@ from holding import check_both_ways
 import distfft
 from distfft import Callback, Position
 from distfft.gpu import sweeps
-from distfft.gpu.kernels import launch, pairs
+from distfft.gpu.kernels import launch, lines
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
 
@@ -114,9 +114,9 @@ def test_generated_transforms(shape, dtype, axes):
 @pytest.mark.parametrize(("shape", "dtype"), [((7, 64, 64), "F"), ((3, 5, 64, 128), "F"), ((11, 36, 36), "D")], ids=str)
 def test_two_axes_in_one_kernel(monkeypatch, shape, dtype):
     for name, value in {"UNCACHED_BYTES": 0, "LAG_BYTES": 2**15, "LEAST_SLICE_BYTES": 2**14}.items():
-        monkeypatch.setattr(pairs, name, value)
+        monkeypatch.setattr(lines, name, value)
     made = []
-    monkeypatch.setattr(sweeps, "paired", lambda *arguments: made.append(pairs.paired(*arguments)) or made[-1])
+    monkeypatch.setattr(sweeps, "paired", lambda *arguments: made.append(lines.paired(*arguments)) or made[-1])
     with distfft.plan(shape, dtype, engine="generated") as fft:
         for _ in range(2):
             check_both_ways(fft)
@@ -130,3 +130,27 @@ def test_boxes_with_more_items_than_a_launch_can_number(monkeypatch):
         x, whole = fft.space.empty(), draw_values(np.random.default_rng(0), fft.space.shape, complex)
         x[::-1] = whole
         np.testing.assert_array_equal(x, whole[::-1])
+
+
+@pytest.mark.parametrize("generated", [False, True])
+@pytest.mark.parametrize(("dtype", "modes"), [("D", (8, 6)), ("d", (8, 6)), ("d", (7, 2)), ("F", (2, 5))], ids=str)
+def test_a_truncated_nyquist_mode_is_zero(generated, dtype, modes):
+    whole = draw_values(np.random.default_rng(0), (12, 10), dtype)
+    with distfft.plan(whole.shape, dtype, modes=modes, engine="generated" if generated else None) as fft:
+        result = np.asarray(fft.forward(whole, fft.spectrum.scatter(np.full(fft.spectrum.shape, np.nan, np.float32))))
+        first, second = fft.spectrum.frequencies()
+    kept = (2 * abs(first) < modes[0]) & (2 * abs(second) < modes[1])
+    assert_close(result, np.fft.fftn(whole.astype(complex))[first, second] * kept)
+    assert not result[~kept].any()
+
+
+def test_more_parameters_than_a_kernels_arguments_hold():
+    whole = draw_values(np.random.default_rng(0), (6, 8), complex)
+    with distfft.plan(whole.shape, complex) as fft:
+        x = fft.space.scatter(whole)
+        results = [
+            fft.filter(x, lambda value, at, data, first=first: sum(value * (first + n) for n in range(60)))
+            for first in (0.5, 1.5)
+        ]
+    for result, first in zip(results, (0.5, 1.5), strict=True):
+        assert_close(np.asarray(result), whole * (60 * first + sum(range(60))))

@@ -1,4 +1,4 @@
-"""CuPy and PyTorch, where they are installed."""
+"""CuPy, PyTorch and JAX, where they are installed."""
 
 import numpy as np
 import pytest
@@ -109,6 +109,70 @@ def test_a_lazy_conjugate_is_refused(fft):
     x = Torch(fft.space.bricks[0].device).upload(parts(fft.space, WHOLE))
     with pytest.raises(DistFFTError, match="resolve_conj"):
         fft.forward(x.conj())
+
+
+@pytest.mark.parametrize("way", ["out", "view", "plane", "assignment", "halo fill", "halo sum", "workspace", "input"])
+def test_autograd_hears_of_each_write_to_a_tensor_that_it_saved(comm, fft, way):
+    torch, x = Torch(fft.space.bricks[0].device).module, fft.space.scatter(WHOLE)
+    with distfft.Halo(fft.space) as halo, distfft.plan(WHOLE.shape, np.complex64, workspace="caller") as borrower:
+        shape = {"halo fill": halo.empty().shape, "halo sum": halo.empty().shape}.get(way, x.shape)
+        shape = (borrower.workspace_bytes // 8 + 1,) if way == "workspace" else shape
+        saved = torch.ones(shape, dtype=torch.float32 if way == "plane" else torch.complex64, device="cuda")
+        loss = (torch.ones_like(saved, requires_grad=True) * saved).abs().sum()
+        pack = {borrower.space.uids: x, borrower.spectrum.uids: borrower.spectrum.empty()}
+        {
+            "out": lambda: fft.forward(x, saved),
+            "view": lambda: fft.forward(x, fft.spectrum.view(saved)),
+            "plane": lambda: fft.forward(x, distfft.Planar(saved, saved.clone())),
+            "assignment": lambda: fft.space.view(saved).__setitem__(..., 2),
+            "halo fill": lambda: halo.fill(saved),
+            "halo sum": lambda: halo.sum(saved),
+            "workspace": lambda: borrower.execute(pack, workspace=saved),
+            "input": lambda: fft.forward(saved),
+        }[way]()
+    if way == "input":
+        loss.backward()
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_tensors_under_autograd_and_in_inference_mode(fft):
+    library = Torch(fft.space.bricks[0].device)
+    with pytest.raises(DistFFTError, match="detach"):
+        fft.forward(library.upload(parts(fft.space, WHOLE)).requires_grad_())
+    with library.module.inference_mode():
+        x = library.upload(parts(fft.space, WHOLE))
+    assert_holds(fft.spectrum, library.download(fft.forward(x, x)), SPECTRUM)
+
+
+@pytest.fixture
+def jax(fft, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module = pytest.importorskip("jax")
+    with module.default_device(module.devices()[fft.space.bricks[0].device]):
+        yield module
+
+
+def test_a_jax_array_is_waited_for_and_never_written(fft, jax):
+    def slowly(x, factor):
+        delay = jax.lax.fori_loop(0, 30, lambda _, m: m @ m, jax.numpy.eye(2048) * factor / factor)
+        return x * factor * delay[0, 0]
+
+    source, compute = jax.numpy.asarray(parts(fft.space, WHOLE)), jax.jit(slowly)
+    for factor in 2.0, 4.0, 8.0:
+        assert_holds(fft.spectrum, fft.forward(compute(source, factor)), factor * SPECTRUM)
+    with pytest.raises(DistFFTError, match="read-only"):
+        fft.forward(source, source)
+
+
+def test_bfloat16_from_pytorch_and_jax(fft, jax):
+    whole, library = np.round(64 * WHOLE.real), Torch(fft.space.bricks[0].device)
+    with distfft.plan(whole.shape, np.float32) as real:
+        own = parts(real.space, whole)
+        strided = library.upload(own.swapaxes(0, 2).copy()).bfloat16().swapaxes(0, 2)
+        for x in strided, jax.numpy.asarray(own, jax.numpy.bfloat16):
+            assert_holds(real.spectrum, real.forward(x), np.fft.rfftn(whole.astype(float)))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Each way for data to get from one GPU to another."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from stand_in import only_on_the_stand_in
 
 import distfft
 from distfft import Brick, DistFFTError, Grid
-from distfft.gpu import ipc as device_arenas
-from distfft.gpu import transports as carriers
+from distfft.gpu import ipc, transports
+from distfft.gpu.cuda import CUDA
 from distfft.transport.communicator import Communicator
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
@@ -28,7 +29,7 @@ def check_layouts(words, **options):
 def transport(request, backend, monkeypatch):
     if request.param == "nccl" and (backend != "cuda" or "NCCL_HOSTID" not in os.environ):
         pytest.skip("NCCL takes ranks that share a GPU only if each has its own NCCL_HOSTID")
-    monkeypatch.setattr(carriers, "STAGING_CHUNK_BYTES", 512)
+    monkeypatch.setattr(transports, "STAGING_CHUNK_BYTES", 512)
     return request.param
 
 
@@ -56,6 +57,18 @@ def test_device_pointers_reach_mpi_only_if_it_takes_them(monkeypatch, switch, wo
     check_layouts(words)
 
 
+@pytest.mark.parametrize(("library", "trusted"), [("MPICH Version: 5.0", False), ("CRAY MPICH version 8.1", True)])
+def test_crays_variable_counts_only_with_crays_mpi(monkeypatch, library, trusted):
+    monkeypatch.setenv("MPICH_GPU_SUPPORT_ENABLED", "1")
+    monkeypatch.setattr(transports, "mpi", lambda: SimpleNamespace(Get_library_version=lambda: library, __file__=None))
+    # The query that can abort must not be called where the other exists.
+    functions = SimpleNamespace(MPIX_GPU_query_support=lambda *_: 0, MPIX_Query_cuda_support=pytest.fail)
+    monkeypatch.setattr(transports.ctypes, "CDLL", lambda name: functions)
+    answer = transports.mpi_takes_device_pointers(CUDA)
+    monkeypatch.undo()
+    assert answer == trusted
+
+
 @pytest.mark.mpi(min_size=2)
 def test_without_ipc_the_default_falls_back_to_messages(comm, backend, monkeypatch):
     def refuse(*arguments):
@@ -73,7 +86,7 @@ def test_without_ipc_the_default_falls_back_to_messages(comm, backend, monkeypat
 def test_exported_memory_is_freed_once_every_rank_has_closed(comm):
     fft = distfft.plan((12, 6, 8), complex, transport="ipc")
     check_both_ways(fft)
-    exported = device_arenas._ledgers[fft._communicator].exported
+    exported = ipc._ledgers[fft._communicator].exported
     number = max(exported)
     for closing, kept in (comm.rank > 0, True), (True, False):
         if closing:

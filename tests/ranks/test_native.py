@@ -1,17 +1,23 @@
 """rocFFT's own plan runs wherever it can, and the result is right on the plans that rocFFT alone gets wrong."""
 
 import itertools
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from drawing import DTYPES, draw, draw_axes, draw_boxes, draw_values, numpy_forward
 from holding import as_list, assert_holds, check_both_ways, parts
-from stand_in import only_on_the_stand_in
+from rocfft_double import RocfftDouble
+from stand_in import ACTIVE, only_on_the_stand_in
 
 import distfft
-from distfft import Brick, Callback, DistFFTError, Grid
-from distfft.gpu.rocm.callback_functions import rocfft_takes_callbacks
+from distfft import Brick, Callback, DistFFTError, Grid, SourceCallback
+from distfft.geometry.partition import spread
+from distfft.gpu.rocm.bricks import arrange
 from distfft.gpu.rocm.rocfft import Rocfft, RocfftPlan, rocfft
+from distfft.planner.problem import Problem, Topology
+from distfft.testing import FORMS, op_callback
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("rocm-native")]
 SHAPE = (12, 6, 8)
@@ -19,15 +25,15 @@ SHAPE = (12, 6, 8)
 
 @pytest.fixture
 def executions(monkeypatch):
-    """The arguments of each execution of a plan that was made with `plan_bricks`."""
-    seen, run = [], RocfftPlan.run_bricks
+    """The arguments of each execution of rocFFT's own plan."""
+    seen, execute = [], RocfftPlan.execute
 
-    def spy(plan, sources, targets, load=None, store=None, work=0):
-        if plan._stream is None:
-            seen.append({"sources": sources, "load": load, "store": store})
-        run(plan, sources, targets, load, store, work)
+    def spy(plan, execution):
+        if isinstance(execution.sources, list):  # a pass on the rocm route gives tuples
+            seen.append(execution.callbacks)
+        execute(plan, execution)
 
-    monkeypatch.setattr(RocfftPlan, "run_bricks", spy)
+    monkeypatch.setattr(RocfftPlan, "execute", spy)
     return seen
 
 
@@ -55,6 +61,7 @@ def assert_ran(comm, fft, executions, call):
     call()
     assert "rocFFT's own plan, along" in fft.explain()
     assert "rocm route" not in fft.explain()
+    assert fft.transformed_by == "rocFFT"
     assert len(executions) == 1 if comm.rank == 0 else len(executions) <= 1
 
 
@@ -131,14 +138,14 @@ def test_callbacks_and_the_scale_act_once(comm, owners, executions, dtype):
         fft.forward(x, y, scale=3, **callbacks)
         assert_ran(comm, fft, executions, lambda: fft.forward(x, y, scale=3, **callbacks))
         assert_holds(fft.spectrum, y, 6 * numpy_forward(whole) + 1)
-        handed = rocfft_takes_callbacks() and dtype is not float
-        assert ("rocFFT gets" in fft.explain()) == handed
+        handed = rocfft().version >= (1, 0, 36)
+        assert ("rocFFT gets" in fft.explain(), fft.callbacks_by) == (handed, "rocFFT" if handed else "distfft")
         for direction in "load", "store":
             if handed:
                 functions, data = executions[0][direction]
                 assert len(set(functions)) == len(set(data)) == len(as_list(x))
             else:
-                assert executions[0][direction] is None
+                assert direction not in executions[0]
         # rocFFT 7.2 would go on calling the callbacks of the call before.
         assert_holds(fft.spectrum, fft.forward(x, y, load=callbacks["load"]), 2 * numpy_forward(whole))
         assert_holds(fft.spectrum, fft.forward(x, y), numpy_forward(whole))
@@ -152,7 +159,7 @@ def test_callbacks_that_differ_or_use_position_stay_with_distfft(comm, owners, e
         result = fft.forward(parts(fft.space, whole), load=load, store=lambda value, at, data: value + at.index[2])
     factors = 1 + np.arange(12) // (12 // owners) * (12 // owners)
     assert_holds(fft.spectrum, result, np.fft.fftn(whole * factors[:, None, None]) + np.arange(8))
-    assert executions[-1]["load"] is executions[-1]["store"] is None or owners == 1
+    assert (executions[-1], fft.callbacks_by) == ({}, "distfft") or owners == 1
 
 
 def test_a_split_communicator(comm, executions):
@@ -182,19 +189,162 @@ def test_four_dimensions_take_the_rocm_route(executions):
     with distfft.plan((4, 6, 4, 8), complex) as fft:
         check_both_ways(fft)
         assert "takes the rocm route, since rocFFT's plans have at most 3 dimensions" in fft.explain()
+        assert fft.transformed_by == "distfft"
     assert executions == []
+    with pytest.raises(DistFFTError, match=r"strict allows only.*at most 3 dimensions"):
+        distfft.plan((4, 6, 4, 8), complex, strict=True)
 
 
-@pytest.mark.parametrize("fault", ["wrong", "refused"])
+def test_strict_refuses_what_rocfft_would_not_do():
+    with pytest.raises(DistFFTError, match="strict needs the back end rocm-native"):
+        distfft.plan(SHAPE, complex, backend="rocm", strict=True)
+    with distfft.plan(SHAPE, complex, strict=True) as fft:
+        check_both_ways(fft, scale=2)
+        assert (fft.transformed_by, fft.callbacks_by) == ("rocFFT", None)
+        x, y = fft.space.scatter(np.ones(SHAPE)), fft.spectrum.scatter(np.zeros(SHAPE))
+        with pytest.raises(DistFFTError, match="distfft would apply the store callback, since it reads its position"):
+            fft.forward(x, y, store=lambda value, at, data: value + at.index[0])
+        assert not np.asarray(y).any()
+        with pytest.raises(DistFFTError, match=r"strict allows only.*filter"):
+            fft.filter(x, lambda value, at, data: value)
+
+
+def forms_agree(fft, forms, *, real=False):
+    """Every form runs in rocFFT's plan, in both directions, with data that changes from call to call."""
+    whole = draw_values(np.random.default_rng(0), fft.space.shape, fft.space.dtype)
+    for number, form in enumerate(forms, 2):
+
+        def made(op, scalar, direction, side, form=form):
+            return op_callback(op, scalar, form, direction=direction, side=side, backend=fft.backend)
+
+        there = {"load": made("multiply", number, "load", fft.space), "store": made("add", 1, "store", fft.spectrum)}
+        y = fft.forward(parts(fft.space, whole), scale=3, **there)
+        assert (fft.transformed_by, fft.callbacks_by) == ("rocFFT", "rocFFT")
+        assert_holds(fft.spectrum, y, 3 * number * numpy_forward(whole) + 1)
+        back = {"store": made("divide", number, "store", fft.space)}
+        back |= {} if real else {"load": made("multiply", 4, "load", fft.spectrum)}
+        x = fft.inverse(parts(fft.spectrum, numpy_forward(whole).astype(fft.spectrum.dtype)), **back)
+        assert fft.callbacks_by == "rocFFT"
+        assert_holds(fft.space, x, whole * (1 if real else 4) / number)
+    assert_holds(fft.spectrum, fft.forward(parts(fft.space, whole)), numpy_forward(whole))
+    assert fft.callbacks_by is None
+
+
+@pytest.mark.parametrize("dtype", [complex, np.float32])
+@pytest.mark.parametrize("row", ["complex slabs", "two bricks on a rank"])
+def test_the_real_library_runs_every_form_itself(comm, owners, dtype, row):
+    if rocfft().version < (1, 0, 36):
+        pytest.skip("this rocFFT applies callbacks more than once")
+    space, spectrum = (dealt(comm, owners, boxes(owners)) for boxes in ROWS[row][1:])
+    with distfft.plan(SHAPE, dtype, space=space, spectrum=spectrum, strict=True) as fft:
+        forms_agree(fft, FORMS, real=dtype is not complex)
+
+
+@pytest.fixture
+def double(request, monkeypatch, comm):
+    if not ACTIVE or rocfft().version >= (1, 0, 36):
+        pytest.skip("the double stands on rocFFT 6.4.3, on the stand-in for HIP")
+    return RocfftDouble(monkeypatch, request.param, comm)
+
+
+@pytest.mark.parametrize("double", [36, 37, 40, 41], indirect=True)
+def test_every_form_reaches_a_double_of_each_version(comm, owners, double):
+    space, spectrum = (dealt(comm, owners, boxes) for boxes in (slabs(0, owners + 1), slabs(1, owners)))
+    jit = double.version >= (41 if owners > 1 else 40)
+    with distfft.plan(SHAPE, complex, space=space, spectrum=spectrum, strict=True) as fft:
+        forms_agree(fft, FORMS[:2] if jit else FORMS)
+        if jit:
+            with pytest.raises(DistFFTError, match="takes no function pointers"):
+                forms_agree(fft, ["pointer"])
+    assert double.runs[-1] == dict.fromkeys(["load", "store"], "JIT" if jit else "pointers")
+    # Each plan keeps its buffers, so the last call's are those of the very first.
+    assert double.work_buffers[:1] == double.work_buffers[-1:]
+    assert bool(double.work_buffers) == (double.version >= 38 and owners > 1)
+
+
+@pytest.mark.parametrize("double", [37], indirect=True)
+def test_real_plans_and_ranks_without_bricks_on_the_double(comm, owners, double):
+    space, spectrum = (dealt(comm, owners, boxes) for boxes in ([None, *slabs(0, 2)], slabs(1, owners)))
+    with distfft.plan(SHAPE, float, space=space, spectrum=spectrum, strict=True) as fft:
+        forms_agree(fft, FORMS[:2], real=True)
+        with pytest.raises(DistFFTError, match="load callback, since a real inverse must first be made Hermitian"):
+            fft.inverse(fft.spectrum.empty(), load=Callback(plus, {"s": 1j}))
+
+
+@pytest.mark.parametrize("double", [40], indirect=True)
+def test_a_lone_brick_takes_jit_callbacks_a_version_earlier(comm, double):
+    own = comm.Split(comm.rank)
+    with distfft.plan(SHAPE, complex, comm=own, strict=True) as fft:
+        forms_agree(fft, ["source"])
+    own.Free()
+    assert double.runs[-1] == {"load": "JIT", "store": "JIT"}
+
+
+@pytest.mark.parametrize("double", [37], indirect=True)
+@pytest.mark.parametrize("cause", ["not declared elementwise", "fail on gfx1250", "not the same on all bricks"])
+def test_distfft_keeps_the_callbacks_that_rocfft_must_not_get(comm, owners, double, monkeypatch, cause):
+    whole, load = draw_values(np.random.default_rng(0), SHAPE, complex), op_callback("multiply", 2, "source")
+    with distfft.plan(SHAPE, complex) as other:
+        device = other.space.empty().storage.device
+    if "gfx1250" in cause:
+        monkeypatch.setattr(device, "hardware", device.hardware._replace(architecture="gfx1250"))
+    with distfft.plan(SHAPE, complex, space=dealt(comm, owners, slabs(0, owners))) as fft:
+        factors = np.full(12, 2)
+        if "declared" in cause:
+            load = SourceCallback(load.source, load.symbol, load.data)
+        elif "same" in cause:
+            load = [load if brick.slices[0].start == 0 else None for brick in fft.space.bricks]
+            factors[12 // owners :] = 1
+        y = fft.forward(parts(fft.space, whole), load=load)
+        assert_holds(fft.spectrum, y, np.fft.fftn(whole * factors[:, None, None]))
+        assert (fft.callbacks_by, double.runs, cause in fft.explain()) == ("distfft", [], True)
+
+
+@only_on_the_stand_in
+@pytest.mark.parametrize("direction", ["load", "store"])
+def test_a_module_gives_the_function_that_a_jit_callback_is(direction):
+    source = op_callback("add", 1, "source", direction=direction).source
+    code = distfft.CallbackModule(source, complex, "rocm").bitcode(direction, "amdgcnspirv", direction)
+    assert b"distfft_callback" in code
+    with pytest.raises(distfft.CallbackError, match="could not compile"):
+        distfft.CallbackModule(source, complex, "rocm").bitcode(
+            direction, "amdgcnspirv", "store" if direction == "load" else "load"
+        )
+
+
+def test_real_plans_are_distributed_from_1_0_38():
+    problem, topology = Problem(SHAPE, np.dtype(float), (0, 1, 2), "none"), Topology(np.arange(3))
+    sides = spread(SHAPE, [2], 3), spread(problem.spectrum_shape, [0], 3)
+    older, newer = (arrange(problem, *sides, topology, distributes) for distributes in (False, True))
+    assert (older.gathers, older.space.cut_axes, older.spectrum.cut_axes) == (True, (0,), (0,))
+    assert (newer.gathers, len(newer.space.owner)) == (False, 3)
+    assert not set(newer.space.cut_axes) & {2, *newer.spectrum.cut_axes}
+
+
+def test_rocfft_is_found_beside_the_hipfft_of_a_pip_install(monkeypatch, tmp_path):
+    tried, own = [], rocfft()._library
+    monkeypatch.setitem(
+        sys.modules, "rocm_sdk", SimpleNamespace(find_libraries=lambda name: [tmp_path / f"lib{name}.so"])
+    )
+    monkeypatch.setattr(sys.modules[Rocfft.__module__], "_load", lambda names: tried.extend(names) or own)
+    Rocfft()
+    assert str(tmp_path / "librocfft.so.0") in tried
+
+
+@pytest.mark.parametrize("fault", ["wrong", "refused", "failing"])
 def test_a_plan_that_fails_its_check_is_not_used(comm, monkeypatch, fault):
-    run, make = RocfftPlan.run_bricks, Rocfft.plan_bricks
+    execute, make = RocfftPlan.execute, Rocfft.plan_bricks
+    if fault == "failing" and comm.size > 1:
+        pytest.skip("the other ranks would be left inside rocFFT")
 
-    def run_and_spoil(plan, sources, targets, *others, **options):
-        run(plan, sources, targets, *others, **options)
-        if plan._stream is None:
+    def run_and_spoil(plan, execution):
+        execute(plan, execution)
+        if isinstance(execution.sources, list):
+            if fault == "failing":
+                raise DistFFTError("rocfft_execute returned failure")
             value, device = np.zeros(1, complex), fft.space.empty().storage.device
             device.finish_all_streams()
-            device.copy(targets[0], value.ctypes.data, value.nbytes, "to device")
+            device.copy(execution.targets[0], value.ctypes.data, value.nbytes, "to device")
 
     def make_and_refuse(*arguments):
         make(*arguments).destroy()
@@ -203,15 +353,22 @@ def test_a_plan_that_fails_its_check_is_not_used(comm, monkeypatch, fault):
     if comm.rank == comm.size - 1:
         monkeypatch.setattr(
             *(
-                (RocfftPlan, "run_bricks", run_and_spoil)
-                if fault == "wrong"
-                else (Rocfft, "plan_bricks", make_and_refuse)
+                (Rocfft, "plan_bricks", make_and_refuse)
+                if fault == "refused"
+                else (RocfftPlan, "execute", run_and_spoil)
             )
         )
+    cause = {"wrong": "rocFFT's own plan gave a wrong", "refused": "rocfft_plan_create", "failing": "rocfft_execute"}[
+        fault
+    ]
     with distfft.plan(SHAPE, complex) as fft:
         check_both_ways(fft)
-        cause = "rocFFT's own plan gave a wrong result" if fault == "wrong" else "rocfft_plan_create returned failure"
         assert f"the inverse transform takes the rocm route, since {cause}" in fft.explain()
+        assert fft.transformed_by == "distfft"
+    with distfft.plan(SHAPE, complex, strict=True) as fft:
+        for _ in range(2):
+            with pytest.raises(DistFFTError, match=f"strict allows only.*{cause}"):
+                fft.forward(fft.space.empty())
 
 
 @only_on_the_stand_in

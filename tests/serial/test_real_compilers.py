@@ -1,25 +1,29 @@
 """Every kind of generated kernel, through the vendors' own compilers. Neither needs a GPU."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from callback_samples import DATA, FUNCTIONS, ufunc_cases, ufunc_sample
 from stand_in import ACTIVE
 
+import distfft
 from distfft import CallbackError, CallbackModule, DistFFTError, PointerCallback, complex32
 from distfft.callbacks.cpp import cpp_expression
 from distfft.callbacks.expression import NOTHING, Place
 from distfft.callbacks.tracing import trace
+from distfft.codegen.cpp import reads_files
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import computed_as
 from distfft.geometry.strides import lay_out
-from distfft.gpu.compiling import compiled
-from distfft.gpu.cuda.nvrtc import Nvrtc
+from distfft.gpu.cuda import Nvrtc
 from distfft.gpu.ends import Base, End, Piece
-from distfft.gpu.library_calls import LibraryCall
-from distfft.gpu.rocm.callback_functions import callback_source
-from distfft.gpu.rocm.hiprtc import Hiprtc
-from distfft.gpu.sweeps import plan_sweeps
-from distfft.gpu.units import Abilities
+from distfft.gpu.library import LibraryCall
+from distfft.gpu.passes import composed, cpp_nodes
+from distfft.gpu.rocm.callbacks import SYMBOL, callback_source
+from distfft.gpu.rocm.hip import Hiprtc
+from distfft.gpu.sweeps import Policy, plan_sweeps
+from distfft.gpu.vendor import compiled
 from distfft.planner.problem import Operation, Problem
 from distfft.testing import op_callback
 
@@ -37,9 +41,8 @@ def target(request):
         pytest.skip(f"{name} is not installed; docs/gpus.md says how to get it")
 
 
-def nodes_of(function, stored, computed=None):
-    types = {"stored": np.dtype(stored), "computed": np.dtype(computed or stored)}
-    return tuple(trace(function, DATA, PLACE, scale=2, **types).nodes)
+def nodes_of(function, dtype):
+    return tuple(trace(function, DATA, PLACE, scale=2, stored=np.dtype(dtype), computed=np.dtype(dtype)).nodes)
 
 
 def end(shape, dtype, base, *, order=(0, 1), nodes=(), cut=None):
@@ -48,11 +51,11 @@ def end(shape, dtype, base, *, order=(0, 1), nodes=(), cut=None):
     if cut is None:
         return found
     halves = found.along(cut, 0, 1), found.along(cut, 1, shape[cut])
-    return found._replace(pieces=tuple(half.main._replace(base=Base.ZERO) for half in halves))
+    return found._replace(pieces=tuple(half.main._replace(base=Base.ARENAS) for half in halves))
 
 
 def check(target, source, goal, operations=(), generates="always"):
-    sweeps, _ = plan_sweeps(source, goal, operations, False, Abilities(generates, False, 2**16))
+    sweeps, _ = plan_sweeps(source, goal, operations, False, Policy(generates, False, 2**16))
     codes = {sweep.code for sweep in sweeps if not isinstance(sweep, LibraryCall)}
     assert codes
     for code in codes:
@@ -73,7 +76,8 @@ def test_converting_transposing_and_tables(target, stored, computed):
     def total(value, at, data):
         return sum(function(value, at, data) for function in FUNCTIONS.values())
 
-    source = end((64, 64), stored, Base.SOURCE, nodes=nodes_of(None, stored, computed))
+    nodes = composed(np.dtype(stored), [nodes_of(None, computed)] * 2, np.dtype(computed))
+    source = end((64, 64), nodes[0].dtype, Base.SOURCE, nodes=nodes)
     check(target, source, end((64, 64), computed, Base.TARGET, order=(1, 0), nodes=nodes_of(total, computed)))
 
 
@@ -110,7 +114,7 @@ def test_truncated_and_mirrored_transforms(target, kind, dtype, inverse):
 
 @pytest.mark.parametrize("length", [8, 512])
 def test_a_filter_in_one_kernel(target, length):
-    operation, source = Operation(0, "fft", length, length, np.dtype("F")), end((length, 12), "F", Base.ZERO)
+    operation, source = Operation(0, "fft", length, length, np.dtype("F")), end((length, 12), "F", Base.ARENAS)
     goal = source._replace(nodes=nodes_of(FUNCTIONS["wave numbers"], "F"))
     assert len(check(target, source, goal, (operation, operation.reversed()))) == 1
 
@@ -126,45 +130,60 @@ def test_two_axes_in_one_kernel(target):
 @pytest.mark.parametrize("target", ["hiprtc-gfx90a", "hiprtc-gfx942"], indirect=True)
 @pytest.mark.parametrize("direction", ["load", "store"])
 def test_the_functions_that_rocfft_calls(target, direction):
-    source = callback_source(direction, nodes_of(lambda value, at, data: np.exp(value) + 1, "D"))
-    assert b"function_pointer" in target[0].bitcode(source, target[1])
+    dtype, source = np.dtype("D"), op_callback("add", 1, "source", direction=direction)
+    forms = [cpp_expression(each, None, direction, 0, dtype, 16, 1).nodes for each in (source, PointerCallback(4096))]
+    for nodes in nodes_of(lambda value, at, data: np.exp(value) + 1, dtype), *forms:
+        assert SYMBOL.format(direction).encode() in target[0].bitcode(callback_source(direction, nodes), target[1])
 
 
 @pytest.mark.parametrize("dtype", [np.dtype("e"), complex32, np.dtype("F"), np.dtype("d")], ids=str)
 def test_cpp_callbacks_by_source_by_pointer_and_as_bitcode(target, dtype):
     problem = Problem((64, 64), computed_as(dtype), (1,), "none")
     load, store = op_callback("multiply", 2, "source"), PointerCallback(4096)
+    result = dtype if dtype.kind != "f" else complex32 if dtype == "e" else np.dtype("D")
     ends = [
-        end(
-            shape,
-            computed,
-            base,
-            nodes=tuple(cpp_expression(callback, None, name, PLACE, 0, stored, stored.itemsize, 1).nodes),
-        )._replace(dtype=NOTHING)
-        for shape, computed, base, callback, name, stored in (
-            (problem.shape, problem.dtype, Base.SOURCE, load, "load", dtype),
-            (
-                problem.spectrum_shape,
-                problem.spectrum_dtype,
-                Base.TARGET,
-                store,
-                "store",
-                dtype if dtype.kind != "f" else complex32 if dtype == "e" else np.dtype("D"),
-            ),
+        end(shape, computed_as(stored), base)._replace(
+            dtype=NOTHING, nodes=cpp_nodes(call, (64 * stored.itemsize, stored.itemsize))
         )
+        for shape, base, callback, name, stored in (
+            (problem.shape, Base.SOURCE, load, "load", dtype),
+            (problem.spectrum_shape, Base.TARGET, store, "store", result),
+        )
+        for call in cpp_expression(callback, None, name, 0, stored, stored.itemsize, 1).nodes
     ]
     check(target, *ends, problem.operations)
     backend = "cuda" if isinstance(target[0], Nvrtc) else "rocm"
     assert len(CallbackModule(load.source, dtype, backend).bitcode("load", target[1])) > 100
 
 
-def test_an_error_carries_the_log(target):
-    with pytest.raises(CallbackError, match=r"(?s)could not compile.*unheard_of"):
-        target[0].compile("__global__ void kernel() { unheard_of(); }", target[1])
+def test_an_error_carries_the_log_without_warnings_before_it(target):
+    source = "#warning distracting\n__global__ void kernel() { int unused; unheard_of(); }"
+    with pytest.raises(CallbackError, match=r"could not compile.*\n.*error.*unheard_of") as caught:
+        target[0].compile(source, target[1])
+    assert "distracting" not in str(caught.value)
+
+
+def test_a_changed_header_changes_the_code(target, tmp_path):
+    header, codes = tmp_path / "gain.h", set()
+    source = (
+        f'#define HEADER "{header}"\n#inc\\\nlude HEADER\nextern "C" __global__ void kernel(int* x) {{ *x = GAIN; }}'
+    )
+    for gain in 2, 3:
+        header.write_text(f"#define GAIN {gain}\n")
+        codes.add(compiled(target[0], source, target[1]))
+    assert len(codes) == 2
+
+
+def test_distffts_own_source_reads_no_file():
+    """Otherwise no kernel would be cached."""
+    package = Path(distfft.__file__).parent
+    assert not any(
+        reads_files(file.read_text()) for room in ("gpu", "codegen") for file in (package / room).rglob("*.hpp")
+    )
 
 
 class CountingCompiler:
-    version, calls = "1", 0
+    version, options, calls = "1", (), 0
 
     def compile(self, source, architecture, relocatable):
         self.calls += 1
@@ -181,3 +200,13 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
     assert compiled(compiler, "a", "x") == b"a for x"
     monkeypatch.setenv("DISTFFT_CACHE_DIR", str(file))
     assert (compiled(compiler, "a", "x"), compiler.calls) == (b"a for x", 4)
+
+
+def test_options_from_the_compiler_and_the_environment_are_part_of_the_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("DISTFFT_CACHE_DIR", str(tmp_path))
+    compiler, counts = CountingCompiler(), []
+    for compiler.options, appended in ((), ""), (("-O1",), ""), (("-O1",), "-DGAIN=3"), ((), "-include gain.h"):
+        monkeypatch.setenv("HIPRTC_COMPILE_OPTIONS_APPEND", appended)
+        compiled(compiler, "a", "x"), compiled(compiler, "a", "x")
+        counts.append(compiler.calls)
+    assert counts == [1, 2, 3, 5]

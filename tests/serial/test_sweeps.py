@@ -9,9 +9,8 @@ from distfft.geometry.box import Box
 from distfft.geometry.strides import lay_out
 from distfft.gpu import sweeps
 from distfft.gpu.ends import Base, End, Piece
-from distfft.gpu.library_calls import LibraryCall
-from distfft.gpu.sweeps import plan_sweeps
-from distfft.gpu.units import Abilities
+from distfft.gpu.library import LibraryCall
+from distfft.gpu.sweeps import Policy, plan_sweeps
 from distfft.planner.problem import Problem
 
 PLAN_TARGET_OFFSET = 2**20
@@ -22,13 +21,13 @@ def view(memory, piece, dtype):
 
 
 def draw_end(rng, shape, dtype, base, offset):
-    """The caller's array, perhaps with a callback that negates, or plan memory, perhaps in two pieces."""
+    """The caller's array, or plan memory that may be in two pieces. Either may have a map that negates."""
     order = tuple(rng.permutation(len(shape))) if rng.random() < 0.4 else tuple(range(len(shape)))
     strides, _ = lay_out(tuple(np.add(shape, rng.random() < 0.2).tolist()), order, dtype.itemsize, pad=False)
+    nodes = (Node("value", dtype), Node("negative", dtype, (0,))) * (rng.random() < 0.4)
     if rng.random() < 0.5:
-        nodes = (Node("value", dtype), Node("negative", dtype, (0,))) * (rng.random() < 0.4)
         return End.of(Piece(Box.whole(shape), base, 0, strides), dtype, nodes)
-    end, axis = End.of(Piece(Box.whole(shape), Base.ZERO, offset, strides), dtype), rng.integers(len(shape))
+    end, axis = End.of(Piece(Box.whole(shape), Base.ARENAS, offset, strides), dtype, nodes), rng.integers(len(shape))
     cut = int(rng.integers(shape[axis])) * (rng.random() < 0.5)
     return end._replace(pieces=end.along(axis, 0, cut).pieces + end.along(axis, cut, shape[axis]).pieces)
 
@@ -79,9 +78,9 @@ def test_random_passes(seed, monkeypatch):
     operations = tuple(each.reversed() for each in problem.operations[::-1]) if inverse else problem.operations
     source, target = draw_end(rng, *sides[0], Base.SOURCE, 0), draw_end(rng, *sides[1], Base.TARGET, PLAN_TARGET_OFFSET)
     if overlapping := problem.dtype.kind == "c" and rng.random() < 0.3:
-        target = source._replace(nodes=target.nodes if source.main.base else ())
-    plan_sweeps(source, target, operations, overlapping, Abilities("always", keeps_input, 2**16))
-    planned, scratch_bytes = plan_sweeps(source, target, operations, overlapping, Abilities("never", keeps_input, 0))
+        target = source._replace(nodes=target.nodes)
+    plan_sweeps(source, target, operations, overlapping, Policy("always", keeps_input, 2**16))
+    planned, scratch_bytes = plan_sweeps(source, target, operations, overlapping, Policy("never", keeps_input, 0))
 
     memory = [np.full(size, 0xFF, np.uint8) for size in (2 * PLAN_TARGET_OFFSET, 2**20, 2**20, scratch_bytes)]
     given = draw_values(rng, *sides[0])

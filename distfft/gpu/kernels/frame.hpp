@@ -7,7 +7,9 @@ struct Digit { uint32 radix, multiplier, shift, step[2], unused; };
 struct Arguments {
     LoadParameters load;
     StoreParameters store;
-    char *address[2], *twiddles;  // as pointers, which tells the compiler that they are in global memory
+    char* address[2];  // as pointers, which tells the compiler that they are in global memory
+    const int64* pieces[2];  // for an end that lies in several arrays
+    char* twiddles;
     int64 count;
     int64 strides[2][AXES], extents[AXES];
     int64 lower[ARRAY_AXES];

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from distfft.callbacks.expression import CppCode, index_axes
-from distfft.codegen import cpp as foreign
-from distfft.codegen.cpp import header
+from distfft.codegen.cpp import declaration, definition, header
 from distfft.geometry.strides import round_up
 from distfft.gpu.ends import End
 from distfft.gpu.kernels.expressions import SLOT_BYTES, function_source
@@ -53,11 +52,11 @@ class Launch:
     def code(self) -> str:
         if not self.lines_per_block:
             return _complete(self.body, [self])
-        return entry_source("one_axis", {"only": self})
+        return entry_source({"only": self})
 
-    def fixed_arguments(self, twiddles: int) -> bytes:
+    def fixed_arguments(self, source_pieces: int, target_pieces: int, twiddles: int) -> bytes:
         """`Arguments` in frame.hpp, after the two addresses."""
-        words = [twiddles, self.count]
+        words = [source_pieces, target_pieces, twiddles, self.count]
         for values in self.source.main.strides, self.target.main.strides, self.source.box.shape:
             words += [values[axis] for axis in self.axes]
         words += self.source.box.lower[: _indexed_axes(self.source, self.target)]
@@ -69,7 +68,7 @@ def _bounds(launches: Sequence[Launch]) -> dict[str, int]:
     """Left alone, the compiler takes so many registers that only one block fits on a multiprocessor."""
     threads = round_up(launches[0].threads, 32)
     by_registers = REGISTERS // (threads * max(each.registers for each in launches))
-    if any(code.source is None for code in _foreign(launches)):
+    if any(code.source is None for code in _cpp_callbacks(launches)):
         by_registers = 1  # a function that is called by pointer may take any number
     by_memory = MOST_SHARED_BYTES // max(each.shared_bytes for each in launches)
     return {
@@ -78,20 +77,22 @@ def _bounds(launches: Sequence[Launch]) -> dict[str, int]:
     }
 
 
-def entry_source(entry: str, launches: Mapping[str, Launch]) -> str:
+def entry_source(launches: Mapping[str, Launch]) -> str:
     parts = list(launches.values())
     namespaces = [f"namespace {name} {{\n{each.body}\n}}" for name, each in launches.items()]
-    return _complete("\n".join([*namespaces, *_defined(_bounds(parts)), header(f"gpu/kernels/{entry}")]), parts)
+    return _complete(
+        "\n".join([*namespaces, *_defined(_bounds(parts) | {"SWEEPS": len(parts)}), header("gpu/kernels/entry")]), parts
+    )
 
 
-def _foreign(launches: Sequence[Launch]) -> list[CppCode]:
+def _cpp_callbacks(launches: Sequence[Launch]) -> list[CppCode]:
     return [node.code for each in launches for node in each.source.nodes + each.target.nodes if node.code]
 
 
 def _complete(kernel: str, launches: Sequence[Launch]) -> str:
-    codes = _foreign(launches)
-    tail = [header("codegen/prelude"), *map(foreign.definition, codes)] if codes else []
-    return "\n".join([header("codegen/numerics"), *(f"{foreign.declaration(code)};" for code in codes), kernel, *tail])
+    codes = _cpp_callbacks(launches)
+    tail = [header("codegen/prelude"), *map(definition, codes)] if codes else []
+    return "\n".join([header("codegen/numerics"), *(f"{declaration(code)};" for code in codes), kernel, *tail])
 
 
 def _defined(settings: Mapping[str, object]) -> list[str]:
@@ -105,9 +106,8 @@ def kernel_source(
     axes: Sequence[int],
     digits: Sequence[Digit],
     settings: Mapping[str, object],
-    fixed_axes: Sequence[int] = (),
 ) -> str:
-    """Extents are arguments, so one kernel serves every box with the same strides along `fixed_axes`."""
+    """Returns the body with its settings and maps. Extents are arguments, so one kernel serves many boxes."""
     place_of = {axis: place for place, axis in enumerate(axes)}
     settings = {"AXES": len(axes), "DIGITS": len(digits), "ARRAY_AXES": _indexed_axes(source, target), **settings}
     digit_places = ", ".join(str(place_of[digit.axis]) for digit in digits)
@@ -116,7 +116,7 @@ def kernel_source(
         f"typedef {source.dtype.name} Stored;\ntypedef {target.dtype.name} Result;",
         f"INLINE constexpr int axis_of_digit(int d) {{ constexpr int axes[] = {{{digit_places}}}; return axes[d]; }}",
         *(
-            function_source(name, end.nodes, end.dtype, place_of, {axis: end.main.strides[axis] for axis in fixed_axes})
+            function_source(name, end.nodes, end.dtype, place_of, {})
             for name, end in (("load", source), ("store", target))
         ),
         header("gpu/kernels/frame"),

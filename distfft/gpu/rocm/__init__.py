@@ -1,7 +1,6 @@
-"""The AMD side of the GPU core: HIP and hiprtc through hip-python, and librocfft through ctypes."""
+"""AMD's side of the back end: HIP and hiprtc through hip-python, and librocfft through ctypes."""
 
-from distfft.gpu.rocm.hip_runtime import hip_runtime
-from distfft.gpu.rocm.hiprtc import Hiprtc
+from distfft.gpu.rocm.hip import Hiprtc, hip_runtime
 from distfft.gpu.rocm.rocfft import rocfft
 from distfft.gpu.vendor import Vendor
 
@@ -15,4 +14,5 @@ ROCM = Vendor(
     measured=False,
     usual_shared_bytes=2**16,
     mpi_queries=("MPIX_Query_rocm_support", "MPIX_Query_hip_support"),
+    mpich_gpu_type=2,
 )

@@ -1,26 +1,42 @@
-"""One direction of rocFFT's own distributed plan, on distfft's dense buffers."""
+"""One direction of rocFFT's own distributed plan, on distfft's dense buffers, and its check on known data."""
 
-from collections.abc import Callable, Mapping
+import math
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from distfft.callbacks.expression import Expression, Node, Place
-from distfft.callbacks.forms import Function
-from distfft.callbacks.tracing import trace
+from distfft.callbacks.expression import Expression
+from distfft.codegen.cache import recalled
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import lay_out
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.backend import GpuBackend
-from distfft.gpu.rocm.arrangement import Arrangement
-from distfft.gpu.rocm.callback_functions import function_address
-from distfft.gpu.rocm.rocfft import CallbackArrays, FieldBrick, RocfftPlan, rocfft
-from distfft.gpu.vendor import Transform
+from distfft.gpu.device import Device
+from distfft.gpu.kernels.expressions import MOST_INLINE_BYTES, pack_values
+from distfft.gpu.launching import DeviceFunction
+from distfft.gpu.memory import Block
+from distfft.gpu.rocm.bricks import Arrangement
+from distfft.gpu.rocm.callbacks import SYMBOL, callback_source, placeless, with_address
+from distfft.gpu.rocm.hip import SPIRV, hip_runtime
+from distfft.gpu.rocm.rocfft import CallbackArrays, Execution, FieldBrick, RocfftPlan, rocfft
+from distfft.gpu.vendor import Transform, compiled
 from distfft.planner.problem import Problem
 from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
+
+# rocFFT's versions from which callback arrays list a rank's own bricks, and each device may need a work buffer.
+LOCAL_CALLBACKS_FROM, WORK_ON_EACH_DEVICE_FROM = (1, 0, 37), (1, 0, 38)
+# In units of the precision times log2 of the number of points, relative to the largest element.
+CHECK_LIMIT = 10
+CHECK_PORTION = 2**20
+
+CallbackForm = Literal["pointers", "JIT"]
 
 
 class Buffer(NamedTuple):
@@ -33,48 +49,84 @@ Buffers = Mapping[int, Buffer]  # by worker
 
 @dataclass(eq=False)
 class DistributedPlan:
+    """rocFFT's plan as one rank has it. A rank without bricks has none, and does nothing."""
+
     problem: Problem
     arrangement: Arrangement
     inverse: bool
     sources: Buffers
     targets: Buffers
     backend: GpuBackend
-    # rocFFT 7.2 goes on calling a plan's last callbacks when it is given none. So a plan gets both always, or never.
-    for_callbacks: bool
+    # rocFFT 7.2 goes on calling a plan's last pointers when it is given none. So a plan gets both always, or never.
+    form: CallbackForm | None
 
     def __post_init__(self) -> None:
         self._devices = [buffer.array.storage.device for buffer in self.sources.values()]
         self._plan: RocfftPlan | None = None
+        self._work: list[Block] = []
+        self._functions: dict[Any, DeviceFunction] = {}
+        self._entries, self._first_entry = len(self._devices), 0  # of a callback array
 
-    def create(self, comm: Any) -> None:
+    def bitcode(self, callbacks: Sequence[Expression | None]) -> dict[str, tuple[str, bytes]]:
+        """Compiles the load and store callbacks of a JIT plan, and returns their symbols and code."""
+        return {
+            name: (SYMBOL.format(name), compiled(hip_runtime().compiler, callback_source(name, each.nodes), SPIRV))
+            for name, each in zip(("load", "store"), callbacks, strict=False)
+            if each and self.form == "JIT" and self.sources
+        }
+
+    def create(self, comm: Any, bitcode: Mapping[str, tuple[str, bytes]]) -> None:
         """Collective over `comm`, which holds the ranks that have bricks, or is None for a lone one."""
-        problem, arrangement = self.problem, self.arrangement
+        if not self.sources:
+            return
+        problem, arrangement, library = self.problem, self.arrangement, rocfft()
         batch, *lengths = arrangement.collapsed(Box.whole(problem.shape), problem.shape).shape
         real, double = problem.halved_axis is not None, problem.spectrum_dtype.itemsize == 16
         transform = Transform(tuple(lengths), batch, (), (), real, self.inverse, double, in_place=False)
         shapes = (problem.shape, problem.spectrum_shape)[:: -1 if self.inverse else 1]
         fields = [
-            [self._brick(buffer, shape) for buffer in buffers.values()] if len(arrangement.space.owner) > 1 else []
+            [self._brick(buffer, shape) for buffer in buffers.values()] if arrangement.has_fields else []
             for buffers, shape in zip((self.sources, self.targets), shapes, strict=True)
         ]
         with self._devices[0]:
-            self._plan = rocfft().plan_bricks(transform, fields[0], fields[1], comm and mpi()._addressof(comm))
-        self._devices[0].when_dropped(self, self._plan.destroy)
+            plan = library.plan_bricks(transform, fields[0], fields[1], comm and mpi()._addressof(comm), bitcode)
+        self._devices[0].when_dropped(self, plan.destroy)
+        if comm and library.version < LOCAL_CALLBACKS_FROM:
+            # It reads an entry for every rank's brick, and skips the null ones.
+            self._entries, self._first_entry = comm.size, comm.rank
+        if library.version >= WORK_ON_EACH_DEVICE_FROM or not arrangement.has_fields:
+            for device in self._devices:
+                with device:
+                    size = plan.work_bytes_here()
+                self._work += [self.backend.pool.allocate(device, size)] if size else []
+        self._plan = plan
 
     def _brick(self, buffer: Buffer, shape: Shape) -> FieldBrick:
         box = self.arrangement.collapsed(buffer.box, shape)
         return FieldBrick(box, lay_out(box.shape, tuple(range(len(box.shape))), 1, pad=False)[0], buffer.array.device)
 
-    def runner(self, load: Expression | None = None, store: Expression | None = None) -> Callable[[], None]:
-        """The callbacks go to rocFFT, as a function and data on each brick's device."""
+    def runner(
+        self, handed: Sequence[Expression | None], own: Sequence[Mapping[int, Expression]] = ({}, {})
+    ) -> Callable[[], None]:
+        """Prepares a run in which rocFFT gets this load and store, as a function and data on each brick's device.
+
+        `own` has the expressions of each side by worker, whose addresses a pointer callback needs.
+        """
         held: list[Any] = []
-        callbacks = [
-            self._callback_arrays(direction, expression or placeless(None, self.problem.dtype), buffers, held)
-            if self.for_callbacks
-            else None
-            for direction, expression, buffers in (("load", load, self.sources), ("store", store, self.targets))
-        ]
+        callbacks: dict[str, CallbackArrays] = {}
+        for name, common, mine, buffers in zip(
+            ("load", "store"), handed, own, (self.sources, self.targets), strict=True
+        ):
+            if buffers and (common or self.form == "pointers"):
+                expressions = [
+                    with_address(common, mine, worker) if common else placeless(None, array.dtype)
+                    for worker, (_, array) in buffers.items()
+                ]
+                callbacks[name] = self._callback_arrays(name, expressions, held)
         sources, targets = ([buffer.array.address for buffer in side.values()] for side in (self.sources, self.targets))
+        execution = Execution(
+            sources, targets, callbacks, [(each.device, each.address, each.size) for each in self._work]
+        )
 
         def run(_: object = held) -> None:
             if self._plan is None:
@@ -83,26 +135,43 @@ class DistributedPlan:
             for device in self._devices:
                 device.finish()
             with self._devices[0]:
-                self._plan.run_bricks(sources, targets, callbacks[0], callbacks[1])
+                self._plan.execute(execution)
             for device in self._devices:
                 device.finish_all_streams()
 
         return run
 
-    def _callback_arrays(
-        self, direction: str, expression: Expression, buffers: Buffers, held: list[Any]
-    ) -> CallbackArrays:
-        functions, data = [], []
-        for _, array in buffers.values():
-            device = array.storage.device
-            parameters = self.backend.parameters(expression, device, held)
-            held.append(self.backend.uploaded(np.frombuffer(parameters, np.uint8), device.number))
-            functions.append(function_address(device, direction, tuple(expression.nodes)))
-            data.append(held[-1].address)
-        return functions, data
+    def _callback_arrays(self, name: str, expressions: Sequence[Expression], held: list[Any]) -> CallbackArrays:
+        functions, data = [0] * self._entries, [0] * self._entries
+        for entry, (device, expression) in enumerate(zip(self._devices, expressions, strict=True), self._first_entry):
+            data[entry] = self._parameters(expression, device, held)
+            if self.form == "pointers":
+                source = callback_source(name, expression.nodes)
+                held.append(
+                    recalled(
+                        self._functions,
+                        (device, source),
+                        partial(DeviceFunction, device, source, SYMBOL.format(name)),
+                        64,
+                    )
+                )
+                functions[entry] = held[-1].address
+        return CallbackArrays(functions if self.form == "pointers" else None, data)
+
+    def _parameters(self, expression: Expression, device: Device, held: list[Any]) -> int:
+        """Puts an expression's parameters on the device, and returns their address. `held` gets the memory."""
+
+        def uploaded(values: NDArray[Any]) -> DeviceArray:
+            held.append(self.backend.uploaded(values, device.number))
+            return held[-1]
+
+        values = pack_values(expression.constants, list(map(uploaded, expression.tables)))
+        if len(values) > MOST_INLINE_BYTES:
+            values = struct.pack("2q", uploaded(np.frombuffer(values, np.uint8)).address, 0)
+        return uploaded(np.frombuffer(values, np.uint8)).address
 
     def keep_hermitian_part(self, communicator: Communicator) -> None:
-        """Collective. NumPy's inverse ignores the rest of the zero and Nyquist planes; rocFFT's does not."""
+        """Makes the zero and Nyquist planes Hermitian. NumPy ignores the rest, but rocFFT does not. Collective."""
         axis, shape = self.arrangement.axes[-1], self.problem.spectrum_shape
         others = self.arrangement.axes[:-1]
         for mode in sorted({0, (shape[axis] - 1) * (self.problem.shape[axis] % 2 == 0)}):
@@ -123,7 +192,64 @@ class DistributedPlan:
                 part.upload(plane[place])
 
 
-def placeless(function: Function | None, dtype: DType, scale: float = 1.0) -> Expression:
-    """For a function that ignores position, or for a scale alone."""
-    expression = trace(function, None, Place(Box((), ()), 0, 1, (), ()), stored=dtype, computed=dtype, scale=scale)
-    return expression or Expression([Node("value", dtype)])
+def probes(dtypes: Sequence[DType], *, real_inverse: bool) -> tuple[Expression | None, Expression]:
+    """Returns the load and store callbacks with which a plan is checked. A real inverse never gets a load."""
+    return None if real_inverse else placeless(_double, dtypes[0]), placeless(_add_one, dtypes[1])
+
+
+def prepare_check(
+    plan: DistributedPlan, callbacks: Sequence[Expression | None]
+) -> tuple[Callable[[], None], Callable[[], bool]]:
+    """Fills the buffers with a product of vectors, whose transform is known. Returns the run and the verdict."""
+    problem, arrangement, factor, addend = plan.problem, plan.arrangement, 1 + bool(callbacks[0]), bool(callbacks[1])
+    given, expected = _known_vectors(problem, arrangement.axes, plan.inverse)
+    for box, array in plan.sources.values():
+        for part, values in _portions(array, box, given, arrangement):
+            part.upload(values)
+    for _, array in plan.targets.values():
+        array[...] = np.nan
+    epsilon = np.finfo(problem.dtype).eps * math.log2(math.prod(problem.shape))
+    limit = CHECK_LIMIT * epsilon * (math.prod(np.abs(vector).max() for vector in expected) + addend)
+
+    def verdict() -> bool:
+        return all(
+            np.abs(part.download() - (factor * values + addend)).max() <= limit
+            for box, array in plan.targets.values()
+            for part, values in _portions(array, box, expected, arrangement)
+        )
+
+    return plan.runner(callbacks), verdict
+
+
+def _double(value: Any, at: Any, data: Any) -> Any:
+    return 2 * value
+
+
+def _add_one(value: Any, at: Any, data: Any) -> Any:
+    return value + 1
+
+
+def _known_vectors(problem: Problem, axes: Shape, inverse: bool) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+    """Returns a vector per axis for the input, and for the output. The space side's are nowhere small."""
+    rng, real = np.random.default_rng(0), problem.halved_axis is not None
+    spaces, spectra = [], []
+    for axis, length in enumerate(problem.shape):
+        vector = rng.uniform(0.5, 1, length) * (
+            rng.choice([-1, 1], length) if real else np.exp(7j * rng.random(length))
+        )
+        transform = np.fft.rfft if axis == problem.halved_axis else np.fft.fft
+        spectra.append(transform(vector) / math.sqrt(length) if axis in axes else vector)
+        spaces.append(vector * math.sqrt(length) ** (1 if inverse else -1) if axis in axes else vector)
+    return (spectra, spaces) if inverse else (spaces, spectra)
+
+
+def _portions(
+    array: DeviceArray, box: Box, vectors: Sequence[NDArray[Any]], arrangement: Arrangement
+) -> Iterator[tuple[DeviceArray, NDArray[Any]]]:
+    """Yields parts of the array with the product's values there, small enough for the host."""
+    axis = next((axis for axis in arrangement.order if box.shape[axis] > 1), 0)
+    step = max(1, CHECK_PORTION * box.shape[axis] // box.volume)
+    for start in range(0, box.shape[axis], step):
+        key = (slice(None),) * axis + (slice(start, start + step),)
+        factors = np.ix_(*(vector[span] for vector, span in zip(vectors, box.slices, strict=True)))
+        yield array[key], reduce(np.multiply, (f[key] if n == axis else f for n, f in enumerate(factors)))

@@ -1,11 +1,13 @@
 """librocfft, through ctypes. Here the batch comes first, then the slowest axis; rocFFT lists them in reverse."""
 
 import ctypes
+import importlib
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from distfft.errors import DistFFTError
@@ -13,6 +15,7 @@ from distfft.geometry.box import Box, Shape
 from distfft.gpu.vendor import Transform
 
 _SIZES, _POINTERS = POINTER(c_size_t), POINTER(c_void_p)
+_ENDS = "load", "store"
 _SIGNATURES: dict[str, list[Any]] = {
     "setup": [],
     "get_version_string": [c_char_p, c_size_t],
@@ -25,9 +28,9 @@ _SIGNATURES: dict[str, list[Any]] = {
     "brick_create": [_POINTERS, _SIZES, _SIZES, _SIZES, c_size_t, c_int],
     "field_add_brick": [c_void_p, c_void_p],
     "execution_info_set_work_buffer": [c_void_p, c_void_p, c_size_t],
-    "execution_info_set_stream": [c_void_p, c_void_p],
-    "execution_info_set_load_callback": [c_void_p, _POINTERS, _POINTERS, c_size_t],
-    "execution_info_set_store_callback": [c_void_p, _POINTERS, _POINTERS, c_size_t],
+    **{f"plan_description_set_{end}_callback": [c_void_p, c_char_p, c_char_p, c_size_t, c_size_t] for end in _ENDS},
+    **{f"execution_info_set_{end}_callback": [c_void_p, _POINTERS, _POINTERS, c_size_t] for end in _ENDS},
+    **{f"execution_info_set_{end}_callback_data": [c_void_p, _POINTERS, c_size_t] for end in _ENDS},
     "execute": [c_void_p, _POINTERS, _POINTERS, c_void_p],
     **{f"{kind}_create": [_POINTERS] for kind in ("plan_description", "field", "execution_info")},
     **{f"{kind}_destroy": [c_void_p] for kind in ("plan", "plan_description", "field", "brick", "execution_info")},
@@ -53,8 +56,20 @@ class FieldBrick(NamedTuple):
     device: int
 
 
-# Device functions and their data, an entry per local brick.
-CallbackArrays = tuple[Sequence[int], Sequence[int]]
+class CallbackArrays(NamedTuple):
+    """An entry for each brick. A JIT callback's function is part of the plan."""
+
+    functions: Sequence[int] | None
+    data: Sequence[int]
+
+
+class Execution(NamedTuple):
+    """What one run of a plan is given."""
+
+    sources: Sequence[int]
+    targets: Sequence[int]
+    callbacks: Mapping[str, CallbackArrays]  # by "load" and "store"
+    work: Sequence[tuple[AbstractContextManager[Any], int, int]]  # each buffer's device, address and size
 
 
 @cache
@@ -64,8 +79,8 @@ def rocfft() -> "Rocfft":
 
 class Rocfft:
     def __init__(self) -> None:
-        folder = os.environ.get("ROCM_PATH", "/opt/rocm")
-        self._library = _load(["librocfft.so.0", f"{folder}/lib/librocfft.so.0"])
+        folders = [Path(), *_pip_folders(), Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")]
+        self._library = _load([str(folder / "librocfft.so.0") for folder in folders])
         self._functions = {name: getattr(self._library, f"rocfft_{name}", None) for name in _SIGNATURES}
         for name, function in self._functions.items():
             if function is not None:
@@ -107,7 +122,7 @@ class Rocfft:
             return True
         return False
 
-    def plan(self, transform: Transform, stream: int) -> "RocfftPlan":
+    def plan(self, transform: Transform) -> "RocfftPlan":
         with self.made("plan_description") as description:
             types = (_REAL, _HERMITIAN)[:: -1 if transform.inverse else 1] if transform.real else (_COMPLEX, _COMPLEX)
             layouts = [
@@ -116,13 +131,23 @@ class Rocfft:
                 for argument in (len(strides), _reversed(strides), distance)
             ]
             self.call("plan_description_set_data_layout", description, *types, None, None, *layouts)
-            return RocfftPlan(self, transform, description, stream)
+            return RocfftPlan(self, transform, description)
 
     def plan_bricks(
-        self, transform: Transform, inputs: Sequence[FieldBrick], outputs: Sequence[FieldBrick], comm: int | None
+        self,
+        transform: Transform,
+        inputs: Sequence[FieldBrick],
+        outputs: Sequence[FieldBrick],
+        comm: int | None,
+        bitcode: Mapping[str, tuple[str, bytes]],
     ) -> "RocfftPlan":
-        """Collective over the communicator that `comm` points to. Without bricks, it is one dense array."""
+        """Collective over the communicator that `comm` points to. Without bricks, it is one dense array.
+
+        `bitcode` has the symbol and code of the JIT callback for "load" or "store".
+        """
         with self.made("plan_description") as description:
+            for end, (symbol, code) in bitcode.items():
+                self.call(f"plan_description_set_{end}_callback", description, symbol.encode(), code, len(code), 0)
             if comm is not None:
                 self.call("plan_description_set_comm", description, _COMM_MPI, comm)
             for side, bricks in (("in", inputs), ("out", outputs)) if inputs else ():
@@ -133,50 +158,58 @@ class Rocfft:
                         ) as brick:
                             self.call("field_add_brick", field, brick)
                     self.call(f"plan_description_add_{side}field", description, field)
-            return RocfftPlan(self, transform, description, None)
+            return RocfftPlan(self, transform, description)
 
 
 class RocfftPlan:
-    def __init__(self, library: Rocfft, transform: Transform, description: c_void_p, stream: int | None) -> None:
-        """Without a stream, rocFFT makes its own on each device, and allocates its own work areas."""
-        self._library, self._stream = library, stream
+    """A plain plan works in the default stream, and one with bricks in streams of its own."""
+
+    def __init__(self, library: Rocfft, transform: Transform, description: c_void_p) -> None:
+        self._library = library
         kind = not transform.in_place, 2 * transform.real + transform.inverse, transform.double
         size = len(transform.lengths), _reversed(transform.lengths), transform.batch
         with ExitStack() as cleanup:
             self._plan = cleanup.enter_context(library.made("plan", *kind, *size, description))
-            library.call("plan_get_work_buffer_size", self._plan, byref(work_bytes := c_size_t()))
+            self.work_bytes = self.work_bytes_here()
             self._cleanup = cleanup.pop_all()
-        self.work_bytes = work_bytes.value
+
+    def work_bytes_here(self) -> int:
+        """Returns the size of the work buffer that it needs on the current device."""
+        self._library.call("plan_get_work_buffer_size", self._plan, byref(size := c_size_t()))
+        return size.value
 
     def run(self, source: int, target: int, work: int) -> None:
-        self.run_bricks([source], [target], work=work)
+        self.execute(
+            Execution((source,), (target,), {}, [(nullcontext(), work, self.work_bytes)] * bool(self.work_bytes))
+        )
 
-    def run_bricks(
-        self,
-        sources: Sequence[int],
-        targets: Sequence[int],
-        load: CallbackArrays | None = None,
-        store: CallbackArrays | None = None,
-        work: int = 0,
-    ) -> None:
+    def execute(self, execution: Execution) -> None:
         call = self._library.call
         # rocFFT keeps the arrays' addresses, so they must outlive the execution.
         arrays = {
-            name: [_pointers(entries) for entries in given]
-            for name, given in (("load", load), ("store", store))
-            if given
+            end: (functions and _pointers(functions), _pointers(data))
+            for end, (functions, data) in execution.callbacks.items()
         }
         with self._library.made("execution_info") as info:
-            if self._stream is not None:
-                call("execution_info_set_stream", info, self._stream)
-            if work and self.work_bytes:
-                call("execution_info_set_work_buffer", info, work, self.work_bytes)
-            for name, (functions, data) in arrays.items():
-                call(f"execution_info_set_{name}_callback", info, functions, data, 0)
-            call("execute", self._plan, _pointers(sources), _pointers(targets), info)
+            for device, address, size in execution.work:
+                with device:
+                    call("execution_info_set_work_buffer", info, address, size)
+            for end, (functions, data) in arrays.items():
+                if functions:
+                    call(f"execution_info_set_{end}_callback", info, functions, data, 0)
+                else:
+                    call(f"execution_info_set_{end}_callback_data", info, data, len(data))
+            call("execute", self._plan, _pointers(execution.sources), _pointers(execution.targets), info)
 
     def destroy(self) -> None:
         self._cleanup.close()
+
+
+def _pip_folders() -> list[Path]:
+    """ROCm's Python package does not list rocFFT, but that lies beside hipFFT."""
+    with suppress(ImportError, OSError):
+        return [Path(path).parent for path in importlib.import_module("rocm_sdk").find_libraries("hipfft")]
+    return []
 
 
 def _load(names: Sequence[str]) -> ctypes.CDLL:

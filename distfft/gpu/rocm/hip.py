@@ -1,15 +1,83 @@
-"""HIP, through hip-python. Its calls return a status and then their results."""
+"""HIP and hiprtc, through hip-python. Its calls return a status and then their results."""
 
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from distfft.errors import DistFFTError
-from distfft.gpu import dlpack
-from distfft.gpu.rocm.hiprtc import Hiprtc, bindings
-from distfft.gpu.vendor import Compiler, Direction, Hardware, OutOfMemoryError
+from distfft.errors import CallbackError, DistFFTError
+from distfft.gpu.vendor import DLPACK_ROCM, Compiler, CopyKind, Hardware, OutOfMemoryError
+
+# The architecture of the code that rocFFT takes for its JIT callbacks.
+SPIRV = "amdgcnspirv"
+
+
+def bindings() -> tuple[Any, Any]:
+    try:
+        from hip import hip, hiprtc
+    except ImportError as error:
+        raise DistFFTError(f"hip-python could not be imported; install distfft's rocm extra: {error}") from error
+    return hip, hiprtc
+
+
+class Hiprtc:
+    """AMD's run-time compiler."""
+
+    options: tuple[str, ...] = "-std=c++17", "-O3", "-w"  # warnings would bury an error
+
+    def __init__(self, runtime_version: object = "") -> None:
+        self._rtc = bindings()[1]
+        # hiprtc's own version number stays the same over releases of ROCm.
+        self.version = f"hiprtc {self._rtc.hiprtcVersion()[1:]} of HIP {runtime_version}"
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        status, *results = getattr(self._rtc, name)(*arguments)
+        if int(status):
+            raise DistFFTError(f"{name} failed: {status.name}")
+        return results[0] if len(results) == 1 else results
+
+    def compile(self, source: str, architecture: str, relocatable: bool = False) -> bytes:
+        code = self._translate(source, architecture, relocatable)
+        return self._link(code) if relocatable and architecture != SPIRV else code
+
+    def bitcode(self, source: str, architecture: str) -> bytes:
+        return self._translate(source, architecture, True)
+
+    def _translate(self, source: str, architecture: str, relocatable: bool) -> bytes:
+        options = [
+            *map(str.encode, self.options),
+            f"--offload-arch={architecture}".encode(),
+            *[b"-fgpu-rdc"] * (relocatable and architecture != SPIRV),
+        ]
+        program = self._call("hiprtcCreateProgram", source.encode(), b"distfft.hip", 0, [], [])
+        try:
+            if int(self._rtc.hiprtcCompileProgram(program, len(options), options)[0]):
+                log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+                raise CallbackError(f"hiprtc could not compile for {architecture}:\n{log}")
+            return self._fetch(program, "Bitcode" if relocatable or architecture == SPIRV else "Code")
+        finally:
+            self._call("hiprtcDestroyProgram", program.createRef())
+
+    def _fetch(self, program: Any, what: str) -> bytes:
+        size = self._call(f"hiprtcGet{what}Size", program)
+        self._call(f"hiprtcGet{what}", program, content := bytearray(size + 1))
+        return bytes(content[:size])
+
+    def _link(self, bitcode: bytes) -> bytes:
+        state = self._call("hiprtcLinkCreate", 0, None, None)
+        try:
+            if hasattr(self._rtc, "hipJitInputType"):
+                kind = self._rtc.hipJitInputType.hipJitInputLLVMBitcode
+            else:  # hip-python 6.3
+                kind = self._rtc.hiprtcJITInputType.HIPRTC_JIT_INPUT_LLVM_BITCODE
+            self._call("hiprtcLinkAddData", state, kind, bitcode, len(bitcode), b"distfft", 0, None, None)
+            code, size = self._call("hiprtcLinkComplete", state)
+            return ctypes.string_at(int(code), size)
+        finally:
+            self._call("hiprtcLinkDestroy", state)
+
 
 # Macros of hip_runtime_api.h.
 _STREAM_NON_BLOCKING, _EVENT_DISABLE_TIMING, _HOST_MALLOC_PORTABLE, _IPC_LAZY_PEER_ACCESS = 1, 2, 1, 1
@@ -23,7 +91,7 @@ def hip_runtime() -> "HipRuntime":
 
 
 class HipRuntime:
-    dlpack_type = dlpack.ROCM
+    dlpack_type = DLPACK_ROCM
 
     def __init__(self) -> None:
         self._hip = hip = bindings()[0]
@@ -82,8 +150,8 @@ class HipRuntime:
     def free(self, address: int, pinned: bool) -> None:
         self._call("hipHostFree" if pinned else "hipFree", address)
 
-    def copy(self, target: int, source: int, size: int, direction: Direction, stream: int) -> None:
-        self._call("hipMemcpyAsync", target, source, size, self._kinds[direction], stream)
+    def copy(self, target: int, source: int, size: int, kind: CopyKind, stream: int) -> None:
+        self._call("hipMemcpyAsync", target, source, size, self._kinds[kind], stream)
 
     def copy_between(self, target: int, to_device: int, source: int, from_device: int, size: int, stream: int) -> None:
         self._call("hipMemcpyPeerAsync", target, to_device, source, from_device, size, stream)
@@ -134,34 +202,24 @@ class HipRuntime:
     def finish_device(self) -> None:
         self._call("hipDeviceSynchronize")
 
-    def load_kernel(self, code: bytes, shared_bytes: int) -> Any:
+    def load_module(self, code: bytes) -> Any:
         # The code goes along, since HIP may read it as late as the first launch.
-        return self._call("hipModuleGetFunction", self._call("hipModuleLoadData", code), b"kernel"), code
+        return self._call("hipModuleLoadData", code), code
 
-    def load_function_pointer(self, code: bytes, variable: str, stream: int) -> int:
-        """The address of a device function, from the variable that holds it. The code must stay alive."""
-        address = self._call("hipModuleGetGlobal", self._call("hipModuleLoadData", code), variable.encode())
-        found = ctypes.c_size_t()
-        self.copy(ctypes.addressof(found), int(address), ctypes.sizeof(found), "to host", stream)
-        self.finish_stream(stream)
-        return found.value
+    def unload_module(self, module: Any) -> None:
+        self._call("hipModuleUnload", module[0])
 
-    def launch(self, kernel: Any, blocks: int, threads: int, shared_bytes: int, stream: int, argument: bytes) -> None:
-        buffer, size = ctypes.create_string_buffer(argument), ctypes.c_size_t(len(argument))
-        extra = (ctypes.c_size_t * 5)(
-            _BUFFER_POINTER, ctypes.addressof(buffer), _BUFFER_SIZE, ctypes.addressof(size), _END
+    def kernel_in(self, module: Any, shared_bytes: int) -> Any:
+        return self._call("hipModuleGetFunction", module[0], b"kernel")
+
+    def launcher(self, kernel: Any, blocks: int, threads: int, shared: int, stream: int) -> Callable[[bytes], None]:
+        size, grid = ctypes.c_size_t(), (blocks, 1, 1, threads, 1, 1, shared, stream)
+        extra = (ctypes.c_char_p * 5)(
+            *map(ctypes.c_char_p, (_BUFFER_POINTER, 0, _BUFFER_SIZE, ctypes.addressof(size), _END))
         )
-        self._call(
-            "hipModuleLaunchKernel",
-            kernel[0],
-            blocks,
-            1,
-            1,
-            threads,
-            1,
-            1,
-            shared_bytes,
-            stream,
-            None,
-            ctypes.addressof(extra),
-        )
+
+        def launch(argument: bytes) -> None:
+            extra[1], size.value = argument, len(argument)
+            self._call("hipModuleLaunchKernel", kernel, *grid, None, ctypes.addressof(extra))
+
+        return launch

@@ -1,3 +1,10 @@
+// The entry point of a kernel that transforms lines.
+#if SWEEPS == 1
+extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK, LEAST_BLOCKS) kernel(const only::Arguments a) {
+    extern __shared__ only::Value shared[];
+    only::transform(a, {blockIdx.x * only::LINES_PER_BLOCK, uint32(a.count)}, shared);
+}
+#else
 // Two sweeps in one launch, the second a few slices behind the first, so that it finds its input in the L2 cache.
 // Blocks draw their tasks in order and wait only for earlier tasks, which are under way. So none waits for ever.
 struct Arguments {
@@ -32,3 +39,4 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK, LEAST_BLOCKS) ke
         if ((start += (block - p.blocks[0]) * second::LINES_PER_BLOCK) < end) second::transform(p.b, {start, end}, shared);
     }
 }
+#endif
