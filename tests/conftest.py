@@ -41,4 +41,4 @@ def _one_compile_cache(tmp_path_factory):
 def pytest_terminal_summary(terminalreporter):
     for report in terminalreporter.stats.get("passed", []):
         for _, summary in report.user_properties:
-            terminalreporter.write_line(f"{report.nodeid.rpartition('::')[2]}: on each rank, {summary}")
+            terminalreporter.write_line(f"{report.nodeid.rpartition('::')[2]}: inside the job, {summary}")

@@ -81,12 +81,12 @@ def is_alive(pid):
 
 def run_ranks(request, folder, ranks, *arguments, prefix=(), marks="slow or not slow", **environment):
     """Runs tests under pytest-mpi, the slow ones too unless `marks` says otherwise, and notes their summary."""
-    options = "--with-mpi", "-q", "--color=no", "-p", "no:cacheprovider", "-p", "no:distfft", "-m", marks
+    options = "--with-mpi", "-q", "--color=no", "-p", "no:cacheprovider", "-m", marks
     command = [*prefix, PYTHON, "-m", "pytest", *options, *arguments]
     log = folder / "hip_on_cpu.log"
     status, output = run(
         command, ranks=ranks, seconds=2400, PYTEST_DEBUG_TEMPROOT=folder, HIP_ON_CPU_LOG=log, **environment
     )
     summaries = re.findall(r"\d+ passed(?:, \d+ skipped)?", output)
-    assert (status, len(summaries)) == (0, ranks), output + (log.read_text() if log.exists() else "")
+    assert (status, len(summaries)) == (0, 1), output + (log.read_text() if log.exists() else "")
     request.node.user_properties.append(("inside", summaries[0]))

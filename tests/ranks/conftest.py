@@ -6,7 +6,6 @@ import pytest
 from stand_in import live_allocations
 
 import distfft
-from distfft.transport.mpi import end_job
 
 
 def pytest_generate_tests(metafunc):
@@ -71,10 +70,3 @@ def engine(request, monkeypatch):
         pytest.skip("MKL is not installed")
     monkeypatch.setenv("DISTFFT_ENGINE", request.param)
     return request.param
-
-
-def pytest_runtest_logreport(report):
-    """The other ranks would wait for ever in the failed test's next collective call."""
-    comm = distfft.world()
-    if report.failed and comm.size > 1:
-        end_job(f"rank {comm.rank} failed {report.nodeid}", report.longreprtext + "\n")
