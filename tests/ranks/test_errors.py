@@ -122,9 +122,9 @@ def test_a_bad_argument_to_a_transform(comm, culprit, name):
 def test_output_bricks_that_share_memory(comm):
     with distfft.plan((4, 4), complex, space=[] if comm.rank else [np.s_[:2], np.s_[2:]]) as fft:
         x = [np.ones((2, 4), complex)] * len(fft.space.bricks)
-        with everywhere(comm, DistFFTError, "arrays 0 and 1 of out overlap"):
+        with everywhere(comm, DistFFTError, r"out\[0\] and out\[1\] overlap"):
             fft.forward(x, x)
-        with everywhere(comm, DistFFTError, "must be a list of 2 entries"):
+        with everywhere(comm, DistFFTError, "must be a list of 2 arrays"):
             fft.forward(x[:1])
 
 
