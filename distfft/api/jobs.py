@@ -44,14 +44,6 @@ def collective_call(comm: Any, call: str, timeout: Any) -> Iterator[tuple[Commun
 
 
 @contextmanager
-def collectively(comm: Any, call: str, timeout: Any) -> Iterator[tuple[Communicator, float]]:
-    """A collective call that consists of one check."""
-    with collective_call(comm, call, timeout) as (communicator, seconds), communicator.check_collectively(call):
-        timeout_from(timeout)
-        yield communicator, seconds
-
-
-@contextmanager
 def together(comm: Any = None) -> Iterator[None]:
     """Collective. An exception in the block on any rank is raised as a `DistFFTError` on all.
 
@@ -61,7 +53,8 @@ def together(comm: Any = None) -> Iterator[None]:
     Args:
         comm: An mpi4py communicator; `COMM_WORLD` by default.
     """
-    with collectively(comm, "together", None):
+    with collective_call(comm, "together", None) as (communicator, _), communicator.check_collectively("together"):
+        timeout_from(None)
         yield
 
 

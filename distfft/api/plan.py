@@ -259,7 +259,7 @@ class Plan:
                     return out
         name = f"{direction} with scale {factor} on {context.name}"
         with context.call(name), self._lock:
-            transform = self._transforms.get(direction) or self._first_transform(direction, name)
+            transform = self._transforms.get(direction) or self._first_transform(direction, name, factor, scale)
             with context.check_collectively(name):
                 self._check_call(factor, scale)
                 out = transform.target.each(transform.target.new_array) if out is None else out
@@ -268,9 +268,9 @@ class Plan:
             run()
         return out
 
-    def _first_transform(self, direction: Direction, name: str) -> Transform:
+    def _first_transform(self, direction: Direction, name: str, factor: float | None, scale: Any) -> Transform:
         with self._context.check_collectively(name):
-            self._check_call()
+            self._check_call(factor, scale)
             if self._executor.spec.borrows:
                 raise DistFFTError("this plan needs the caller's workspace; call execute(pack, workspace=...)")
         if not self._executor.is_ready(direction):

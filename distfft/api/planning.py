@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from distfft.api.arguments import NO_AXES, problem_from, single_on_wire, threads_from
+from distfft.api.arguments import NO_AXES, problem_from, single_on_wire, threads_from, timeout_from
 from distfft.api.backends import candidates, link, number_in_node, select_backend, select_transport
 from distfft.api.bricks import Context
-from distfft.api.jobs import collectively
+from distfft.api.jobs import collective_call
 from distfft.api.layouts import (
     DEFAULT,
     LayoutRequest,
@@ -29,8 +29,7 @@ from distfft.errors import DistFFTError, LayoutError
 from distfft.geometry.dtypes import name_of
 from distfft.planner.problem import Problem
 from distfft.runtime.specification import Choices, PlanSpec
-from distfft.transport import cores
-from distfft.transport.aborting import abort_on_uncaught_exceptions
+from distfft.transport import environment
 from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
 from distfft.transport.network import rate_by_cores
@@ -95,21 +94,20 @@ def plan(
         >>> with distfft.plan((64, 64), np.float64) as fft:
         ...     y = fft.forward(fft.space.scatter(np.ones((64, 64))))
     """
-    with collectively(comm, "plan", timeout) as (communicator, seconds):
-        if communicator.size > 1:
-            abort_on_uncaught_exceptions()
-        threads, narrow = threads_from(threads), single_on_wire(wire)
-        if not isinstance(tune, bool | np.bool):
-            raise DistFFTError(f"tune must be True or False, not {tune!r}")
-        if not isinstance(strict, bool | np.bool):
-            raise DistFFTError(f"strict must be True or False, not {strict!r}")
-        if strict and backend != "rocm-native":
-            raise DistFFTError(
-                f"strict needs the back end rocm-native, where rocFFT runs its own plan, not {backend!r}"
-            )
-        problem = problem_from(shape, dtype, axes, norm, kinds, modes, box)
-        usable = candidates(backend, engine, transport, number_in_node(communicator))
-    with communicator.call("plan", seconds):
+    with collective_call(comm, "plan", timeout) as (communicator, seconds):
+        with communicator.check_collectively("plan"):
+            timeout_from(timeout)
+            threads, narrow = threads_from(threads), single_on_wire(wire)
+            if not isinstance(tune, bool | np.bool):
+                raise DistFFTError(f"tune must be True or False, not {tune!r}")
+            if not isinstance(strict, bool | np.bool):
+                raise DistFFTError(f"strict must be True or False, not {strict!r}")
+            if strict and backend != "rocm-native":
+                raise DistFFTError(
+                    f"strict needs the back end rocm-native, where rocFFT runs its own plan, not {backend!r}"
+                )
+            problem = problem_from(shape, dtype, axes, norm, kinds, modes, box)
+            usable = candidates(backend, engine, transport, number_in_node(communicator))
         asked, usable_by_rank = zip(*communicator.comm.allgather(({"backend": backend}, usable)), strict=True)
         _check_same(asked)
         name = next((each for each in usable if all(each in others for others in usable_by_rank)), "cpu")
@@ -203,9 +201,9 @@ def _overlap_pays(communicator: Communicator, threads: int) -> bool:
 
 def _threads(wanted: int | None, communicator: Communicator) -> int:
     """Collective. Ranks outside the communicator cannot be asked, and may be on the same cores."""
-    mine = cores.bound_cpus()
+    mine = environment.bound_cpus()
     node = communicator.node.allgather(mine)
-    return wanted or (cores.own_cores(mine, node) if communicator.size == mpi().COMM_WORLD.size else 1)
+    return wanted or (environment.own_cores(mine, node) if communicator.size == mpi().COMM_WORLD.size else 1)
 
 
 def _requests(

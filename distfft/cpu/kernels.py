@@ -23,7 +23,7 @@ from distfft.geometry.dtypes import DType
 from distfft.planner.steps import Reduction
 
 # Kernels that no program uses any longer are unloaded beyond this many.
-KEPT_KERNELS = 512
+KEPT_KERNELS = 256
 IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 # Emits the load of one real, so that a body can put each just before its use.

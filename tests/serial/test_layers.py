@@ -35,7 +35,7 @@ MAY_IMPORT = {
     "files": {PUBLIC, "h5py"},
     "cases": {PUBLIC, "testing", "files", "yaml", "mpi4py", "scipy"},
     "service": {PUBLIC, "cases"},
-    "cli": {PUBLIC, "testing", "files", "cases", "service", "mpi4py"},
+    "cli": {PUBLIC, "transport", "testing", "files", "cases", "service", "mpi4py"},
 }
 
 
