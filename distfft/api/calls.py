@@ -49,7 +49,8 @@ class Transform:
         self, x: Any, out: Any, scale: float, load: Any, store: Any, further: Sequence[Expression | None] = ()
     ) -> Prepared:
         """Does all that can fail on this rank, and changes none of the caller's data."""
-        source, target, splits = self.source, self.target, list[Callable[[], None]]()
+        source, target = self.source, self.target
+        splits: list[Callable[[], None]] = []
         outputs = target.arrays("out", out, splits)
         inputs = source.arrays("x", x)
         arrays = inputs + outputs
