@@ -10,6 +10,7 @@ import math
 import os
 import queue
 import threading
+import time
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -59,10 +60,75 @@ class Outcome(NamedTuple):
 PRECEDENCE = ("failed", "xfailed", "released", "xpassed", "passed", "skipped")
 
 
+class FirstCalls:
+    """Holds a rank back from distfft's first call on a communicator until all of its ranks have come to that.
+
+    The call itself could not be given up, since a rank that has failed does not know the communicator.
+    """
+
+    def __init__(self, world: Any) -> None:
+        from distfft.transport.communicator import Communicator
+
+        self._comm, self._lock, self._sends = world.Dup(), threading.Lock(), list[Any]()
+        # From each rank in this phase: the members of each communicator that it has come to, and at its end None.
+        self._heard: list[list[Any]] = [[] for _ in range(world.size)]
+        self._patch, connect = pytest.MonkeyPatch(), Communicator._connect_once
+
+        def connect_when_all_have_come(communicator: Communicator, timeout: float) -> None:
+            self._wait_for_members(communicator.callers_comm)
+            connect(communicator, timeout)
+
+        self._patch.setattr(Communicator, "_connect_once", connect_when_all_have_come)
+
+    def close(self) -> None:
+        self._patch.undo()
+
+    def _wait_for_members(self, comm: Any) -> None:
+        from distfft import DistFFTError
+
+        groups = comm.group, self._comm.group
+        members = groups[0].Translate_ranks(None, groups[1])
+        for group in groups:
+            group.Free()
+        if min(members) < 0:  # some belong to another job
+            return
+        with self._lock:
+            self._sends += [self._comm.isend(members, rank) for rank in members]
+        while True:
+            with self._lock:
+                absent = [rank for rank in members if members not in self._listen(rank)]
+                if not absent:
+                    for rank in members:
+                        self._heard[rank].remove(members)
+                    return
+                if ended := [rank for rank in absent if None in self._heard[rank]]:
+                    raise DistFFTError(f"rank {ended[0]} has come to {MEETING}, not to this call")
+            time.sleep(0.001)
+
+    def announce_end_of_phase(self) -> None:
+        self._sends += [self._comm.isend(None, rank) for rank in range(self._comm.size)]
+
+    def start_next_phase(self) -> None:
+        """Call it once all ranks have announced the end of this one."""
+        for rank, heard in enumerate(self._heard):
+            while None not in heard:
+                heard.append(self._comm.recv(source=rank))
+            heard.clear()
+        while self._sends:
+            self._sends.pop().wait()
+
+    def _listen(self, rank: int) -> list[Any]:
+        while None not in self._heard[rank] and self._comm.iprobe(rank):
+            self._heard[rank].append(self._comm.recv(source=rank))
+        return self._heard[rank]
+
+
 class Ranks:
     """The hooks, which are registered only on several ranks."""
 
     def __init__(self, config: pytest.Config, world: Any) -> None:
+        self._first_calls = FirstCalls(world)
+        config.add_cleanup(self._first_calls.close)
         self._config, self._comm, self._grace = config, world.Dup(), float(config.getini("distfft_grace"))
         self._reports: list[Any] = []  # of collectors, or of subtests, that failed on this rank
         self._in_call = False
@@ -196,7 +262,9 @@ class Ranks:
         """Every rank's value, or nothing if a rank has left the session, as by Ctrl-C or `pytest.exit`."""
         if self._left and phase != SESSION_END:
             return []
+        self._first_calls.announce_end_of_phase()
         self._meet(failure)
+        self._first_calls.start_next_phase()
         phases, values = zip(*self._comm.allgather((phase, value)), strict=True)
         if len(set(phases)) > 1:
             self._left = f"rank {phases.index(SESSION_END)} has left the session"

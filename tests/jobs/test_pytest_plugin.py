@@ -41,6 +41,11 @@ def test_fails_while_others_wait_on_two_communicators(pair):
     assert not last
     transform(pair if comm.rank else comm)
 
+def test_fails_while_others_make_their_first_call_on_a_communicator():
+    own = comm.Dup()
+    assert not last, "before the plan"
+    transform(own)
+
 def test_fails_while_others_expect_an_error():
     assert comm.rank
     for _ in range(3):
@@ -103,7 +108,7 @@ def test_a_failure_on_any_rank_fails_that_test_alone(tmp_path):
     assert (status, output.count("test session starts"), output.count(" passed")) == (1, 1, 1), output
     cases = {case.get("name"): list(case) for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")}
     tags = {"fails": ["failure"], "error": ["error"], "skipped": ["skipped"], "passes": []}
-    assert len(cases) == 15
+    assert len(cases) == 16
     assert {name: [child.tag for child in case] for name, case in cases.items()} == {
         name: tags[name.split("_")[1]] for name in cases
     }, output
