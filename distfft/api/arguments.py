@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distfft.errors import DistFFTError
-from distfft.geometry.dtypes import complex32, computed_as, name_of
+from distfft.geometry.dtypes import DType, complex32, computed_as, name_of
 from distfft.planner.problem import KINDS, NORMS, Problem
 
 MOST_AXES = 64
@@ -21,6 +21,7 @@ NO_AXES = object()
 # Byte offsets must fit in 64 bits.
 MOST_ELEMENTS = 2**56
 DTYPES = ("float16", "float32", "float64", "complex32", "complex64", "complex128")
+NUMBER_DTYPES = ("bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)), *DTYPES)
 
 
 def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes: Any, box: Any = None) -> Problem:
@@ -31,12 +32,7 @@ def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes
         raise DistFFTError(f"every length must be at least 1, but shape is {lengths}")
     if math.prod(lengths) > MOST_ELEMENTS:
         raise DistFFTError(f"shape {lengths} has more than 2^56 elements")
-    try:
-        name = dtype if isinstance(dtype, str) and dtype == "complex32" else name_of(np.dtype(dtype).newbyteorder("="))
-    except (TypeError, ValueError):
-        name = repr(dtype)
-    if name not in DTYPES or dtype is None:
-        raise DistFFTError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype and name}")
+    stored = dtype_from(dtype, DTYPES)
     given = tuple(range(len(lengths))) if axes is None else () if axes is NO_AXES else _integers("axes", axes)
     if not all(-len(lengths) <= axis < len(lengths) for axis in given):
         raise DistFFTError(f"axes {given} are out of range for an array of {len(lengths)} axes")
@@ -46,11 +42,26 @@ def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes
     norm = "backward" if norm is None else norm
     if norm not in NORMS:
         raise DistFFTError(f"norm must be one of {', '.join(NORMS)}, not {norm!r}")
-    stored = complex32 if name == "complex32" else np.dtype(name)
     along, half = tuple(lengths[axis] for axis in transformed), stored != computed_as(stored)
     kinds = _kinds(kinds, along)
     modes, box = _modes(modes, along, kinds), _box(box, len(along))
     return Problem(lengths, computed_as(stored), transformed, norm, half, kinds, modes, box)
+
+
+def dtype_from(dtype: Any, allowed: tuple[str, ...]) -> DType:
+    try:
+        name = dtype if isinstance(dtype, str) and dtype == "complex32" else name_of(np.dtype(dtype).newbyteorder("="))
+    except (TypeError, ValueError):
+        name = repr(dtype)
+    if name not in allowed or dtype is None:
+        raise DistFFTError(f"dtype must be one of {', '.join(allowed)}, not {dtype and name}")
+    return complex32 if name == "complex32" else np.dtype(name)
+
+
+def natural_from(name: str, given: Any, bits: int) -> int:
+    if isinstance(given, bool) or not isinstance(given, Integral) or not 0 <= int(given) < 2**bits:
+        raise DistFFTError(f"{name} must be an integer from 0 to below 2^{bits}, not {given!r}")
+    return int(given)
 
 
 def _kinds(given: Any, lengths: tuple[int, ...]) -> tuple[str, ...]:

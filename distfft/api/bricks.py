@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distfft.api.arrays import Planar, as_input, as_output, check_device, check_input, check_output, planes_of
 from distfft.callbacks.expression import Place
@@ -16,6 +17,7 @@ from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import computed_as, part_of
 from distfft.geometry.partition import Partition
+from distfft.geometry.rulers import Ruler
 from distfft.geometry.strides import Order
 from distfft.planner.steps import Operand, SideName
 from distfft.runtime.executor import Executor
@@ -67,6 +69,19 @@ class LocalBrick(NamedTuple):
     def box(self) -> Box:
         return self.place.box
 
+    def indices(self) -> tuple[NDArray[np.int64], ...]:
+        return np.ix_(*map(np.arange, self.box.lower, self.box.upper))
+
+    def frequencies(self) -> tuple[NDArray[np.int64], ...]:
+        axes = zip(self.indices(), self.place.negative_from, self.place.lengths, strict=True)
+        return tuple(np.where(index < first, index, index - length) for index, first, length in axes)
+
+    def coordinates(self) -> tuple[NDArray[Any], ...]:
+        return tuple(map(Ruler.measure, self.place.rulers.x, self.indices()))
+
+    def wavenumbers(self) -> tuple[NDArray[Any], ...]:
+        return tuple(map(Ruler.measure, self.place.rulers.k, self.frequencies()))
+
 
 class LocalSide:
     """The bricks of all fields in one flat list, which the caller nests by field and by brick."""
@@ -102,6 +117,12 @@ class LocalSide:
                 label = f"[{field}]" * has_fields + f"[{number}]" * layout.listed
                 bricks.append(LocalBrick(place, device, layout.order, operand, first_uid + len(bricks), label))
         return cls(name, context, layouts, has_fields, bricks)
+
+    @cached_property
+    def has_idle_ranks(self) -> bool:
+        """Whether some rank has no brick at all, not even an empty one."""
+        owners = np.concatenate([layout.partition.owner for layout in self.layouts])
+        return len(np.unique(owners)) < self.context.communicator.size
 
     def fields(self) -> list["LocalSide"]:
         bricks = iter(self.bricks)
@@ -150,6 +171,20 @@ class LocalSide:
         return self.backend.empty(
             shape or brick.box.shape, self.dtype if dtype is None else dtype, brick.order, brick.device
         )
+
+    def new_stack(self, brick: LocalBrick, fields: int, dtype: Any = None) -> Any:
+        """Returns an array with a leading axis, in which each field lies as a new array would."""
+        order = (0, *(axis + 1 for axis in brick.order))
+        return self.new_array(brick._replace(order=order), (fields, *brick.box.shape), dtype)
+
+    def weights(self, brick: LocalBrick) -> NDArray[Any]:
+        """Returns how many modes of the full spectrum each stored one stands for, shaped to broadcast."""
+        problem = self.context.spec.problem
+        real = part_of(problem.dtype)
+        if self.name == "space" or problem.halved_axis is None:
+            return np.ones((1,) * len(self.shape), real)
+        index, length = brick.indices()[problem.halved_axis], problem.operations[0].length
+        return np.where((index == 0) | (2 * index == length), 1, 2).astype(real)
 
     def arrays(self, name: str, given: Any, splits: list[Callable[[], None]] | None = None) -> list[Any]:
         """Returns a host or device array for each brick, not yet checked. They are outputs if `splits` is given.

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn, Self
 
@@ -16,6 +17,7 @@ from distfft.api.bricks import Context, Layout, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback
 from distfft.api.packs import Pack
 from distfft.api.side import Side
+from distfft.api.stacks import field_by_field, stacked_fields
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
@@ -77,7 +79,8 @@ class Plan:
         """Transforms from the space side to the spectrum: load, transform, scale, store. Collective.
 
         Args:
-            x: This rank's part of the input, with any strides and any dtype that converts safely.
+            x: This rank's part of the input, with any strides and any dtype that converts safely. It may have
+                a leading axis of fields, which the result then has too.
             out: Where the result goes; a new array by default. It may overlap `x`, which is otherwise left unchanged.
             scale: A real factor beside the norm, the same on all ranks.
             load: A callback for each element of the input, or a list with one or None for each brick.
@@ -92,7 +95,7 @@ class Plan:
         """Transforms from the spectrum to the space side: load, transform, scale, store. Collective.
 
         Args:
-            x: This rank's part of the spectrum, with any strides and any dtype that converts safely.
+            x: This rank's part of the spectrum, given as for `forward`.
             out: Where the result goes; a new array by default. It may overlap `x`, which is otherwise left unchanged.
             scale: A real factor beside the norm, the same on all ranks.
             load: A callback for each element of the spectrum, or a list with one or None for each brick.
@@ -107,7 +110,7 @@ class Plan:
         """Runs `forward`, a callback on each element of the spectrum, and `inverse`, as one. Collective.
 
         Args:
-            x: This rank's part of the space side.
+            x: This rank's part of the space side, given as for `forward`.
             callback: A function `(value, at, data)`, or a `Callback`.
             out: Where the result goes; a new array by default. It may overlap `x`.
 
@@ -120,13 +123,8 @@ class Plan:
                 with self._context.check_collectively(name):
                     filter_callback(callback, self._space)
                 return self.inverse(self.forward(x, store=callback), out)
-            ready = self._filter or self._first_filter(name)
-            with self._context.check_collectively(name):
-                out = self.space.empty() if out is None else out
-                run = ready.prepare(x, callback, out)
-            self._latest, self._had_callbacks = self._filtering, True
-            run()
-        return out
+            one_field = partial(self._filter_field, name, self._filter or self._first_filter(name), callback)
+            return field_by_field(one_field, self._space, self._space, x, out, name)
 
     def execute(
         self,
@@ -249,23 +247,39 @@ class Plan:
             with self._lock:
                 if (transform := self._transforms.get(direction)) and factor is not None:
                     try:
-                        out = transform.target.each(transform.target.new_array) if out is None else out
-                        run = transform.prepare(x, out, factor, load, store)
-                    except BaseException:
-                        with context.check_collectively(direction):
-                            raise
-                    self._latest, self._had_callbacks = self._executor, load is not None or store is not None
-                    run()
-                    return out
+                        result = transform.target.each(transform.target.new_array) if out is None else out
+                        run = transform.prepare(x, result, factor, load, store)
+                    except BaseException as error:
+                        if not isinstance(error, DistFFTError) or stacked_fields(transform.source, x) is None:
+                            with context.check_collectively(direction):
+                                raise
+                    else:
+                        self._latest, self._had_callbacks = self._executor, load is not None or store is not None
+                        run()
+                        return result
         name = f"{direction} with scale {factor} on {context.name}"
         with context.call(name), self._lock:
             transform = self._transforms.get(direction) or self._first_transform(direction, name, factor, scale)
-            with context.check_collectively(name):
-                self._check_call(factor, scale)
-                out = transform.target.each(transform.target.new_array) if out is None else out
-                run = transform.prepare(x, out, factor or 0.0, load, store)
-            self._latest, self._had_callbacks = self._executor, load is not None or store is not None
-            run()
+            one_field = partial(self._transform_field, name, transform, factor, scale, load, store)
+            return field_by_field(one_field, transform.source, transform.target, x, out, name)
+
+    def _transform_field(
+        self, name: str, transform: Transform, factor: float | None, scale: Any, load: Any, store: Any, x: Any, out: Any
+    ) -> Any:
+        with self._context.check_collectively(name):
+            self._check_call(factor, scale)
+            out = transform.target.each(transform.target.new_array) if out is None else out
+            run = transform.prepare(x, out, factor or 0.0, load, store)
+        self._latest, self._had_callbacks = self._executor, load is not None or store is not None
+        run()
+        return out
+
+    def _filter_field(self, name: str, ready: Filter, callback: Any, x: Any, out: Any) -> Any:
+        with self._context.check_collectively(name):
+            out = self.space.empty() if out is None else out
+            run = ready.prepare(x, callback, out)
+        self._latest, self._had_callbacks = self._filtering, True
+        run()
         return out
 
     def _first_transform(self, direction: Direction, name: str, factor: float | None, scale: Any) -> Transform:

@@ -7,12 +7,15 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from distfft.api.arguments import NUMBER_DTYPES, dtype_from, natural_from
 from distfft.api.arrays import as_input, by_planes, check_input, in_buffer
 from distfft.api.bricks import LocalBrick, LocalSide
+from distfft.api.reductions import reduced, shell_sum
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.bricks import Brick
-from distfft.geometry.dtypes import DType, computed_as, converted, converts_safely, name_of
+from distfft.geometry.dtypes import DType, computed_as, converted, converts_safely, name_of, parts_in
+from distfft.geometry.noise import fill_random, normal
 from distfft.geometry.strides import lay_out
 from distfft.transport.messages import Region, exchange
 
@@ -65,9 +68,50 @@ class Side:
         """The bricks' unique ids in a variant pack."""
         return self._local.each(lambda brick: brick.uid)
 
-    def empty(self) -> Any:
-        """Returns a new array for this rank's part, aligned and ordered for speed."""
-        return self._local.each(self._local.new_array)
+    @property
+    def local_shape(self) -> Any:
+        """The shape of this rank's part."""
+        return self._local.each(lambda brick: brick.box.shape)
+
+    def empty(self, dtype: Any = None, *, fields: int | None = None) -> Any:
+        """Returns a new array for this rank's part, aligned and ordered for speed, where the back end computes.
+
+        Args:
+            dtype: Any type of number; the side's by default.
+            fields: The length of a leading axis, such as 3 for a vector; none by default.
+        """
+        return self._local.nested(self._new_arrays(dtype, fields))
+
+    def zeros(self, dtype: Any = None, *, fields: int | None = None) -> Any:
+        """Returns a new array of zeros for this rank's part.
+
+        Args:
+            dtype: As for `empty`.
+            fields: As for `empty`.
+        """
+        arrays = self._new_arrays(dtype, fields)
+        for array in arrays:
+            array[...] = np.zeros((), array.dtype)
+        return self._local.nested(arrays)
+
+    def random(self, seed: int, *, fields: int | None = None) -> Any:
+        """Returns this rank's part of standard normal values that depend only on the seed and the global index.
+
+        The parts of a complex value have the variance 1/2 each.
+
+        Args:
+            seed: From 0 to 2^64 - 1.
+            fields: The length of a leading axis of independent fields; none by default.
+        """
+        seed, arrays = natural_from("seed", seed, 64), self._new_arrays(None, fields)
+        leading, deviation = () if fields is None else (int(fields),), parts_in(self.dtype) ** -0.5
+        for brick, array in zip(self._local.bricks, arrays, strict=True):
+            host = array if isinstance(array, np.ndarray) else np.empty(array.shape, array.dtype)
+            part = Box.whole(leading).slices + brick.box.slices
+            fill_random(host, part, leading + self.shape, seed, lambda counters: deviation * normal(counters))
+            if host is not array:
+                array[...] = host
+        return self._local.nested(arrays)
 
     def view(self, memory: Any, strides: Any = None) -> Any:
         """Returns this rank's part as an array over the caller's memory.
@@ -89,16 +133,62 @@ class Side:
 
     def indices(self) -> Any:
         """Returns the global indices of this rank's part: an array for each axis, shaped to broadcast."""
-        return self._local.each(lambda brick: _indices(brick.box))
+        return self._local.each(LocalBrick.indices)
 
     def frequencies(self) -> Any:
         """Returns the signed integer wave numbers, shaped like `indices()`. Other axes give the index."""
+        return self._local.each(LocalBrick.frequencies)
 
-        def wave_numbers(brick: LocalBrick) -> tuple[NDArray[np.int64], ...]:
-            axes = zip(_indices(brick.box), brick.place.negative_from, self.shape, strict=True)
-            return tuple(np.where(index < first, index, index - length) for index, first, length in axes)
+    def coordinates(self) -> Any:
+        """Returns the positions in the plan's `box`, shaped like `indices()`, in the precision of the plan.
 
-        return self._local.each(wave_numbers)
+        A cosine or sine axis has the grid that its kind implies, and a batch axis gives the index.
+        """
+        return self._local.each(LocalBrick.coordinates)
+
+    def wavenumbers(self) -> Any:
+        """Returns the angular wave numbers in the plan's `box`, shaped like `indices()`, in the precision of the plan.
+
+        A cosine or sine axis has those of its basis functions, and a batch axis has zeros.
+        """
+        return self._local.each(LocalBrick.wavenumbers)
+
+    def weights(self) -> Any:
+        """Returns 2 where a stored mode also stands for its omitted partner and 1 elsewhere, shaped to broadcast."""
+        return self._local.each(self._local.weights)
+
+    def sum(self, a: Any) -> Any:
+        """Returns the sum over all ranks, accumulated in double, as the same Python number on each. Collective.
+
+        Args:
+            a: This rank's part, or anything that broadcasts to it. Leading axes and `Fields` are summed too.
+        """
+        return reduced(self._local, "sum", a)
+
+    def max(self, a: Any) -> Any:
+        """Returns the largest value on any rank, or NaN if there is one, as the same float on each. Collective.
+
+        Args:
+            a: Real values, as for `sum`.
+        """
+        return reduced(self._local, "max", a)
+
+    def min(self, a: Any) -> Any:
+        """Returns the smallest value on any rank, or NaN if there is one, as the same float on each. Collective.
+
+        Args:
+            a: Real values, as for `sum`.
+        """
+        return reduced(self._local, "min", a)
+
+    def shell_sum(self, a: Any, edges: Any) -> Any:
+        """Returns `np.histogram(abs(k), edges, weights=a * weights())[0]` over all ranks, in double. Collective.
+
+        Args:
+            a: As for `sum`.
+            edges: The ascending bounds of the shells, in the units of `wavenumbers()`; the same on all ranks.
+        """
+        return shell_sum(self._local, a, edges)
 
     def scatter(self, whole: Any) -> Any:
         """Hands each rank its part of rank 0's array. Collective.
@@ -154,6 +244,13 @@ class Side:
             exchange(comm, _regions_of(hosts), self._regions_in(whole))
         return whole
 
+    def _new_arrays(self, dtype: Any, fields: Any) -> list[Any]:
+        local, dtype = self._local, None if dtype is None else dtype_from(dtype, NUMBER_DTYPES)
+        if fields is None:
+            return [local.new_array(brick, dtype=dtype) for brick in local.bricks]
+        count = natural_from("fields", fields, 32)
+        return [local.new_stack(brick, count, dtype) for brick in local.bricks]
+
     def _to_scatter(self, whole: Any) -> NDArray[Any]:
         array = as_input("the whole array", self._local.backend.adopt(whole))
         check_input("the whole array", array, self.shape, None)
@@ -190,7 +287,3 @@ def _movable(dtype: DType) -> DType:
 
 def _regions_of(arrays: Sequence[NDArray[Any]]) -> list[Region]:
     return [Region.of(0, array) for array in arrays if array.size]
-
-
-def _indices(box: Box) -> tuple[NDArray[np.int64], ...]:
-    return np.ix_(*(np.arange(low, high) for low, high in zip(box.lower, box.upper, strict=True)))

@@ -16,7 +16,7 @@ from distfft.cases.callbacks import Array, PlacedBrick, Slices
 from distfft.cases.case import Axis, Case, CppCallback
 from distfft.cases.prepared import LocalArrays, PreparedCase, input_values
 from distfft.cases.reference import HIDDEN_RESULT, Verdict, cosine_or_sine, padded, truncated, truncation_slack
-from distfft.files.reading import portions, within
+from distfft.geometry.portions import portions, within
 from distfft.testing import in_double, l2_norm
 
 CHECKSUMS = 2

@@ -1,26 +1,23 @@
 """A case set up on one rank: its input, its arrays as the case lays them out, and its callbacks."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import distfft
 from distfft import CallbackConflictError, CaseError, Plan, Planar, Side
 from distfft.cases.callbacks import Array, CaseCallbacks, PlacedBrick, Slices, span
 from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide, CppCallback, Shape
 from distfft.cases.memory import shortage
-from distfft.files.reading import convert, open_array, portions, within
+from distfft.files.reading import convert, open_array
+from distfft.geometry.noise import fill_random, uniform
 
 # A brick's device and number, and the plane.
 BufferKey = tuple[int | None, int, int]
 PORTION = 2**16  # elements
-# SplitMix64's constants (Steele, Lea and Flood, 2014).
-_STEP, _FIRST_MIX, _SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 def input_values(case: Case, part: Slices, array: Array | None = None) -> Array:
@@ -49,23 +46,8 @@ def _amplitude(case: Case) -> float:
 
 
 def _random_values(shape: Shape, seed: int, amplitude: float, part: Slices, array: Array) -> Array:
-    """Fills `array` with values that depend only on the seed and the global index, so any rank can make any part."""
-    planes = [array[name] for name in array.dtype.names] if array.dtype.names else [array.real, array.imag]
-    for portion in portions(part, PORTION):
-        indices = np.ix_(*(np.arange(each.start, each.stop) for each in portion))
-        position = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(indices))
-        counter = 2 * np.asarray(position, np.uint64) + _mixed(np.array([seed], np.uint64))
-        for number, plane in enumerate(planes[: 1 if array.dtype.kind == "f" else 2]):
-            uniform = (_mixed(counter + np.uint64(number)) >> np.uint64(11)) * 2.0**-53 - 0.5
-            plane[within(portion, part)] = amplitude * uniform
+    fill_random(array, part, shape, seed, lambda counters: amplitude * (uniform(counters) - 0.5))
     return array
-
-
-def _mixed(counter: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    bits = (counter + np.uint64(1)) * np.uint64(_STEP)
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(_FIRST_MIX)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(_SECOND_MIX)
-    return bits ^ bits >> np.uint64(31)
 
 
 def _nan_values(part: Slices, array: Array) -> Array:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from distfft import DistFFTError
 from distfft.files import hdf5
 from distfft.files.names import ArrayName
+from distfft.geometry.portions import Slices, portions, within
 
-Slices = tuple[slice, ...]
 PORTION = 2**18  # elements
 # Shorter runs of bytes are quicker to copy from a mapping than to read one by one.
 SHORTEST_READ = 2**15
@@ -28,25 +28,6 @@ NETCDF_FILLS = {
     **{f"u{size}": 2 ** (8 * size) - size // 8 - 1 for size in (2, 4, 8)},
 }
 _CONVENTIONS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
-
-
-def portions(slices: Slices, most: float, grain: tuple[int, ...] | None = None) -> Iterator[Slices]:
-    """Cuts a box, in C order, into boxes of at most `most` elements, as far as cuts at multiples of `grain` can."""
-    extents = [part.stop - part.start for part in slices]
-    for axis, (part, step) in enumerate(zip(slices, grain or [1] * len(slices), strict=True)):
-        first, last = part.start // step, (part.stop - 1) // step
-        if math.prod(extents) > most and first < last:
-            middle = (first + last + 1) // 2 * step
-            for half in slice(part.start, middle), slice(middle, part.stop):
-                yield from portions((*slices[:axis], half, *slices[axis + 1 :]), most, grain)
-            return
-    if all(extents):
-        yield slices
-
-
-def within(part: Slices, brick: Slices) -> Slices:
-    """Where a part of the whole array lies in a brick's own array."""
-    return tuple(slice(own.start - box.start, own.stop - box.start) for own, box in zip(part, brick, strict=True))
 
 
 def runs(shape: tuple[int, ...], box: Slices, values: NDArray[Any]) -> Iterator[tuple[int, memoryview]]:

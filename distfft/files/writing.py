@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 import distfft
 from distfft import DeviceArray, DistFFTError, Planar, Side
 from distfft.files.names import DEFAULT_DATASET, ArrayName
-from distfft.files.reading import PORTION, Slices, convert, converts, portions, runs, within
+from distfft.files.reading import PORTION, convert, converts, runs
 from distfft.files.storage import Draft, only_writer, write_at
+from distfft.geometry.portions import Slices, portions, within
 
 _PRIME = 2**127 - 1
 

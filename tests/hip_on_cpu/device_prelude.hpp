@@ -33,6 +33,7 @@ template <class A, class B> std::common_type_t<A, B> max(A a, B b) { return a > 
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline void __threadfence() {}
 inline unsigned atomicAdd(unsigned* counter, unsigned step) { return (*counter += step) - step; }
+inline void atomicAdd(double* sum, double term) { *sum += term; }
 
 namespace hip_on_cpu {
 

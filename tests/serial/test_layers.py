@@ -32,8 +32,8 @@ MAY_IMPORT = {
     },
     "gpu": {"errors", "geometry", "planner", "callbacks", "codegen", "transport", "runtime", "hip", "cuda"},
     "api": {"errors", "geometry", "planner", "callbacks", "codegen", "transport", "runtime", "cpu", "gpu"},
-    "files": {PUBLIC, "h5py"},
-    "cases": {PUBLIC, "testing", "files", "yaml", "mpi4py", "scipy"},
+    "files": {PUBLIC, "geometry", "h5py"},
+    "cases": {PUBLIC, "geometry", "testing", "files", "yaml", "mpi4py", "scipy"},
     "service": {PUBLIC, "cases"},
     "cli": {PUBLIC, "transport", "testing", "files", "cases", "service", "mpi4py"},
 }

@@ -1,0 +1,120 @@
+"""Sums, extremes and shell sums over a whole side. Each brick is reduced where it lies, and all ranks combine alike."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.api.arrays import Array, check_device, planes_of
+from distfft.api.bricks import LocalBrick, LocalSide
+from distfft.errors import DistFFTError
+from distfft.geometry.dtypes import computed_as, name_of, parts_in
+from distfft.geometry.portions import CACHED_PORTION, portions
+from distfft.planner.steps import Reduction
+from distfft.runtime.memory import layout_of
+from distfft.transport.communicator import Communicator
+
+Doubles = NDArray[np.float64]
+_UFUNCS: dict[Reduction, tuple[np.ufunc, float]] = {
+    "sum": (np.add, 0.0),
+    "max": (np.maximum, -np.inf),
+    "min": (np.minimum, np.inf),
+}
+
+
+def reduced(side: LocalSide, reduction: Reduction, given: Any) -> Any:
+    """Returns the sum or an extreme over all ranks, as a Python number. Collective."""
+    context, call = side.context, f"{reduction} on {side.title}"
+    with context.call(call):
+        with context.check_collectively(call), np.errstate(all="ignore"):
+            partials = [_brick_result(array, reduction) for array in _broadcast_arrays(side, given)]
+        return over_ranks(context.communicator, reduction, partials).item()
+
+
+def shell_sum(side: LocalSide, given: Any, edges: Any) -> NDArray[Any]:
+    """Returns the weighted sums over shells of wave numbers, over all ranks. Collective."""
+    context, bounds = side.context, shell_bounds(edges)
+    digest = hashlib.sha256(b"" if bounds is None else bounds.tobytes()).hexdigest()[:8]
+    call = f"shell_sum on {side.title}, with edges of checksum {digest}"
+    with context.call(call):
+        with context.check_collectively(call), np.errstate(all="ignore"):
+            if bounds is None:
+                raise DistFFTError(f"edges must be a sequence of at least two numbers that ascend, not {edges!r}")
+            partials = [np.zeros(len(bounds) - 1)]
+            for brick, array in zip(side.bricks, _broadcast_arrays(side, given), strict=True):
+                partials.append(_joined([_shell_sums(side, brick, part, bounds) for part in _parts(array)]))
+        return over_ranks(context.communicator, "sum", partials)
+
+
+def shell_bounds(edges: Any) -> Doubles | None:
+    """Returns the bounds of half-open shells, of which the last takes in its edge; None for invalid edges."""
+    with suppress(TypeError, ValueError):
+        bounds = np.asarray(edges).astype(np.float64, casting="same_kind") + 0.0  # which makes all zeros alike
+        if bounds.ndim == 1 and len(bounds) > 1 and (bounds[:-1] <= bounds[1:]).all():
+            return np.append(bounds[:-1], np.nextafter(bounds[-1], np.inf))
+    return None
+
+
+def over_ranks(communicator: Communicator, reduction: Reduction, partials: Sequence[Any]) -> Any:
+    """Combines all ranks' partial results. Unlike MPI's reductions, this spreads NaN and rounds alike on every rank."""
+    ufunc, identity = _UFUNCS[reduction]
+    with np.errstate(all="ignore"):
+        own = ufunc.reduce(partials, initial=identity)
+        return ufunc.reduce(communicator.comm.allgather(own), initial=identity)
+
+
+def _broadcast_arrays(side: LocalSide, given: Any) -> list[Array]:
+    """Returns an array for each brick, of its shape after any leading axes."""
+    arrays = []
+    for brick, array in zip(side.bricks, side.arrays("a", given), strict=True):
+        name, shape = "a" + brick.label, array.shape[: -len(side.shape)] + brick.box.shape
+        if computed_as(array.dtype).kind not in "biufc":
+            raise DistFFTError(f"{name} must hold numbers, but has dtype {name_of(array.dtype)}")
+        if any(have not in (1, want) for have, want in zip(array.shape[::-1], shape[::-1], strict=False)):
+            raise DistFFTError(
+                f"{name} has shape {array.shape}, which does not broadcast to this rank's part of "
+                f"the {side.name}, {brick.box.shape}"
+            )
+        check_device(name, array, brick.device)
+        view = np.broadcast_to(layout_of(array), shape, subok=True)
+        arrays.append(view if isinstance(array, np.ndarray) else type(array)(array.storage, view))
+    return arrays
+
+
+def _parts(array: Array) -> Sequence[Array]:
+    return planes_of(array) if parts_in(array.dtype) == 2 else [array]
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """The opposite of `_parts`. Multiplying by 1j would turn an infinity into NaN."""
+    return parts[0] if len(parts) == 1 else np.stack(parts, -1).view(np.complex128)[..., 0]
+
+
+def _brick_result(array: Array, reduction: Reduction) -> Any:
+    ufunc, identity = _UFUNCS[reduction]
+    parts = _parts(array)
+    if len(parts) > 1 and reduction != "sum":
+        raise DistFFTError(f"complex values have no {reduction}; take abs() or .real first")
+    if not isinstance(array, np.ndarray):
+        from distfft.gpu.reductions import partial_results
+
+        parts = [partial_results(part, reduction) for part in parts]
+    return _joined([ufunc.reduce(part, None, np.float64, initial=identity) for part in parts])
+
+
+def _shell_sums(side: LocalSide, brick: LocalBrick, array: Array, bounds: Doubles) -> Doubles:
+    squares, weights = [k * k for k in brick.wavenumbers()], side.weights(brick)
+    if not isinstance(array, np.ndarray):
+        from distfft.gpu.reductions import shell_sums
+
+        return shell_sums(array, squares, weights, bounds)
+    *squares, weights = (np.broadcast_to(each, brick.box.shape) for each in (*squares, weights))
+    sums, leading = np.zeros(len(bounds) + 1), tuple(range(array.ndim - weights.ndim))
+    for portion in portions(tuple(slice(0, extent) for extent in weights.shape), CACHED_PORTION):
+        shells = bounds.searchsorted(np.sqrt(sum(square[portion] for square in squares)).ravel(), "right")
+        values = array[..., *portion].sum(leading, np.float64) * weights[portion]
+        sums += np.bincount(shells, values.ravel(), len(sums))
+    return sums[1:-1]
