@@ -30,7 +30,7 @@ def reduced(side: LocalSide, reduction: Reduction, given: Any) -> Any:
     context, call = side.context, f"{reduction} on {side.title}"
     with context.call(call):
         with context.check_collectively(call), np.errstate(all="ignore"):
-            partials = [_brick_result(array, reduction) for array in _broadcast_arrays(side, given)]
+            partials = [brick_result(array, reduction) for array in _broadcast_arrays(side, given)]
         return over_ranks(context.communicator, reduction, partials).item()
 
 
@@ -93,7 +93,8 @@ def _joined(parts: Sequence[Any]) -> Any:
     return parts[0] if len(parts) == 1 else np.stack(parts, -1).view(np.complex128)[..., 0]
 
 
-def _brick_result(array: Array, reduction: Reduction) -> Any:
+def brick_result(array: Array, reduction: Reduction) -> Any:
+    """Reduces one host or device array in double, where it lies."""
     ufunc, identity = _UFUNCS[reduction]
     parts = _parts(array)
     if len(parts) > 1 and reduction != "sum":
@@ -115,6 +116,6 @@ def _shell_sums(side: LocalSide, brick: LocalBrick, array: Array, bounds: Double
     sums, leading = np.zeros(len(bounds) + 1), tuple(range(array.ndim - weights.ndim))
     for portion in portions(tuple(slice(0, extent) for extent in weights.shape), CACHED_PORTION):
         shells = bounds.searchsorted(np.sqrt(sum(square[portion] for square in squares)).ravel(), "right")
-        values = array[..., *portion].sum(leading, np.float64) * weights[portion]
+        values = array[(slice(None),) * len(leading) + portion].sum(leading, np.float64) * weights[portion]
         sums += np.bincount(shells, values.ravel(), len(sums))
     return sums[1:-1]

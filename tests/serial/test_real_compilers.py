@@ -20,6 +20,7 @@ from distfft.gpu.cuda import Nvrtc
 from distfft.gpu.ends import Base, End, Piece
 from distfft.gpu.library import LibraryCall
 from distfft.gpu.passes import composed, cpp_nodes
+from distfft.gpu.reductions import reduction_source, shell_source
 from distfft.gpu.rocm.callbacks import SYMBOL, callback_source
 from distfft.gpu.rocm.hip import Hiprtc
 from distfft.gpu.sweeps import Policy, plan_sweeps
@@ -61,6 +62,12 @@ def check(target, source, goal, operations=(), generates="always"):
     for code in codes:
         assert target[0].compile(code, target[1]).startswith(b"\x7fELF")
     return codes
+
+
+@pytest.mark.parametrize(("stored", "reduction"), [("e", "max"), ("?", "sum"), ("d", "min")])
+def test_reductions(target, stored, reduction):
+    for code in reduction_source(np.dtype(stored), 2, reduction), shell_source(np.dtype(stored), 3, np.dtype("f")):
+        assert target[0].compile(code, target[1]).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(("kind", "dtype"), ["ld", "dd", "df", "DD", "DF"])
