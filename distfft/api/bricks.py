@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from distfft.api.arrays import Planar, as_input, as_output, check_device, check_input, check_output, planes_of
 from distfft.callbacks.expression import Place
+from distfft.callbacks.tables import in_device_memory
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import computed_as, part_of
@@ -197,8 +198,10 @@ class LocalSide:
                 label = name + self.bricks[number].label
                 if isinstance(entry, Planar):
                     arrays[number] = self._interleaved(label, entry, self.bricks[number], splits)
+                elif in_device_memory(adopted := self.backend.adopt(entry)):
+                    arrays[number] = adopted
                 else:
-                    arrays[number] = (as_input if splits is None else as_output)(label, self.backend.adopt(entry))
+                    arrays[number] = (as_input if splits is None else as_output)(label, adopted)
         return arrays
 
     def check(self, name: str, arrays: Sequence[Any], *, writing: bool, any_type: Sequence[int] = ()) -> None:
