@@ -48,7 +48,7 @@ class CaseCallbacks:
             op, form = OPPOSITE[callback.op] if undo else callback.op, callback.form if side else "python"
             return op_callback(op, callback.scalar, form, direction=direction, side=side, backend=self._backend)
         if isinstance(callback, CppCallback):
-            return SourceCallback(callback.source, callback.symbol, callback.data)
+            return SourceCallback(callback.source, callback.symbol, callback.data, elementwise=callback.elementwise)
         return Callback(self._function(callback), callback.data)
 
     def apply(

@@ -37,6 +37,7 @@ class CppCallback(NamedTuple):
     symbol: str
     data: Mapping[str, Any] | None
     files: tuple[Path, ...]
+    elementwise: bool = False
 
 
 CaseCallback = ArithmeticCallback | PythonCallback | CppCallback

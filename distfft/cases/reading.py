@@ -289,8 +289,8 @@ def _brick(entry: Entry, direction: str, ndim: int) -> CaseBrick:
 
 
 def _callback(entry: Entry) -> CaseCallback:
-    keys = entry.mapping(["op", "scalar", "form", "python", "data", "source", "symbol"])
-    kinds = {"op", "scalar", "form"}, {"python", "data"}, {"source", "symbol", "data"}
+    keys = entry.mapping(["op", "scalar", "form", "python", "data", "source", "symbol", "elementwise"])
+    kinds = {"op", "scalar", "form"}, {"python", "data"}, {"source", "symbol", "data", "elementwise"}
     if not any(keys.keys() <= kind for kind in kinds):
         raise entry.error("a callback has either op and scalar, or python and data, or source, symbol and data")
     if keys.keys() <= kinds[0]:
@@ -301,7 +301,8 @@ def _callback(entry: Entry) -> CaseCallback:
     if not keys.keys() <= kinds[1]:
         source = _Source(_required(entry, keys, "source"))
         symbol, data = _required(entry, keys, "symbol").text(), _doubles(keys["data"]) if "data" in keys else None
-        return CppCallback(source.text, symbol, data, tuple(source.files))
+        elementwise = "elementwise" in keys and keys["elementwise"].flag()
+        return CppCallback(source.text, symbol, data, tuple(source.files), elementwise)
     python = _required(entry, keys, "python")
     file, _, function = (part.strip() for part in python.text().rpartition(":"))
     if not file or not function.isidentifier():

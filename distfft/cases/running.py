@@ -41,6 +41,8 @@ class Result:
         engine: The plan's engine; None if there was no plan.
         seconds: The slowest rank's first call; None if it did not run.
         message: The reason for the status, or empty.
+        transformed_by: Whose distributed plan ran it: "rocFFT" or "distfft"; None if it did not run.
+        callbacks_by: Who applied its callbacks, on any rank; None if it had none.
     """
 
     name: str
@@ -52,6 +54,8 @@ class Result:
     engine: str | None
     seconds: float | None
     message: str
+    transformed_by: str | None = None
+    callbacks_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Job:
     threads: int | None = None
     tune: bool = False
     report: Callable[[str], None] = lambda phase: None
+    strict: bool = False
 
     def fitted(self, case: Case) -> Case:
         """With `fold`, the case wrapped onto this job's ranks and GPUs."""
@@ -94,12 +99,14 @@ class Job:
     def new_plan(self, case: Case) -> Plan:
         self.report("tuning" if self.tune else "planning")
         options = case.plan_options(self.comm.size, self.comm.rank)
-        return distfft.plan(comm=self.comm, backend=self.backend, threads=self.threads, tune=self.tune, **options)
+        return distfft.plan(
+            comm=self.comm, backend=self.backend, threads=self.threads, tune=self.tune, strict=self.strict, **options
+        )
 
 
 def run_case(case: Case | Unreadable, job: Job) -> Result:
     """Runs, validates and saves a case. Whatever is wrong with it ends up in the result."""
-    backend, seconds, engine = job.backend, None, None
+    backend, engine, call = job.backend, None, dict[str, Any](seconds=None)
     if isinstance(case, Unreadable):
         verdict = Verdict("error", case.message)
     else:
@@ -107,7 +114,7 @@ def run_case(case: Case | Unreadable, job: Job) -> Result:
             case = job.fitted(case)
             with job.planned(case) as fft, closing(CaseCallbacks(fft.backend)) as callbacks:
                 backend, engine = fft.backend, fft.engine
-                verdict, seconds = _run(case, fft, callbacks, job)
+                verdict, call = _run(case, fft, callbacks, job)
             if case.expect:
                 verdict = Verdict("failed", f"expected a {case.expect}, but the case ran")
         except DistFFTError as error:
@@ -115,10 +122,11 @@ def run_case(case: Case | Unreadable, job: Job) -> Result:
                 verdict = Verdict("passed", f"refused as expected: {error}")
             else:
                 verdict = Verdict("error", located(case, error))
-    return Result(case.name, ranks=job.comm.size, backend=backend, engine=engine, seconds=seconds, **verdict._asdict())
+    return Result(case.name, ranks=job.comm.size, backend=backend, engine=engine, **call, **verdict._asdict())
 
 
-def _run(case: Case, fft: Plan, callbacks: CaseCallbacks, job: Job) -> tuple[Verdict, float]:
+def _run(case: Case, fft: Plan, callbacks: CaseCallbacks, job: Job) -> tuple[Verdict, dict[str, Any]]:
+    """Returns the verdict, and the result's entries about the first call."""
     job.report("filling the input")
     gathering = case.validate in ("auto", "gather")
     reserve = gathering * VALIDATION_BYTES * math.prod(replace(case, modes=None).spectrum_shape)
@@ -128,7 +136,9 @@ def _run(case: Case, fft: Plan, callbacks: CaseCallbacks, job: Job) -> tuple[Ver
     job.report("transforming")
     began = time.perf_counter()
     prepared.transform()
-    seconds = max(job.comm.allgather(time.perf_counter() - began))
+    seconds, callers = zip(*job.comm.allgather((time.perf_counter() - began, fft.callbacks_by)), strict=True)
+    by = max(filter(None, callers), key=len, default=None)
+    call = {"seconds": max(seconds), "transformed_by": fft.transformed_by, "callbacks_by": by}
     job.report("writing and validating" if case.output.file else "validating")
     # Written first, since validation may overwrite the output.
     output, file = prepared.output, case.output.file
@@ -138,7 +148,7 @@ def _run(case: Case, fft: Plan, callbacks: CaseCallbacks, job: Job) -> tuple[Ver
         verdict = check.verdict() if check else Verdict("unchecked", "validate is none")
         if pending and verdict.status != "failed":
             pending.publish()
-    return verdict, seconds
+    return verdict, call
 
 
 def _check_type(gathering: bool) -> Any:

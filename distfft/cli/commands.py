@@ -19,7 +19,7 @@ from distfft.cli.reports import Progress
 def run(options: Namespace) -> int:
     comm, results = distfft.world(), []
     cases, progress = _start(options, comm), Progress(shown=comm.rank == 0)
-    job = Job(comm, options.backend, options.fold, options.threads, options.tune, progress.report)
+    job = Job(comm, options.backend, options.fold, options.threads, options.tune, progress.report, options.strict)
     for number, case in enumerate(cases, 1):
         with progress.of(case.name, number, len(cases)):
             results.append(run_case(case, job))
@@ -32,7 +32,7 @@ def run(options: Namespace) -> int:
 def bench(options: Namespace) -> int:
     comm, records, status = distfft.world(), [], FINE
     cases, progress = _start(options, comm), Progress(shown=comm.rank == 0)
-    job = Job(comm, options.backend, options.fold, options.threads, options.tune, progress.report)
+    job = Job(comm, options.backend, options.fold, options.threads, options.tune, progress.report, options.strict)
     for number, case in enumerate(cases, 1):
         try:
             with progress.of(case.name, number, len(cases)):

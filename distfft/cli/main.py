@@ -60,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     for command in run, bench, serve:
         command.add_argument("--fold", action="store_true", help="wrap ranks and GPUs onto those present")
         command.add_argument("--tune", action="store_true", help="measure the planner's choices, or recall the winner")
+        command.add_argument(
+            "--strict", action="store_true", help="on rocm-native, fail unless rocFFT does all the work"
+        )
     for command in run, submit:
         command.add_argument("--junit", type=Path, metavar="FILE", help="write a JUnit XML report there")
     for command in run, bench, submit:

@@ -20,7 +20,9 @@ def serve(options: Namespace) -> int:
     # A back end that cannot run must end the service now, rather than fail every case in the queue.
     distfft.plan((1,), complex, comm=comm, backend=options.backend, threads=options.threads).close()
     server.serve(
-        options.folder, server.CachingJob(comm, options.backend, options.fold, options.threads, options.tune), log
+        options.folder,
+        server.CachingJob(comm, options.backend, options.fold, options.threads, options.tune, strict=options.strict),
+        log,
     )
     return FINE
 
