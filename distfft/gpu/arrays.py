@@ -256,14 +256,20 @@ class DeviceArray:
         return run
 
     def upload(self, values: NDArray[Any]) -> None:
-        order, device = self.end().main.order, self.storage.device
+        """Fills the array from the host. The values may be changed as soon as it returns."""
+        device, small = self.storage.device, self.nbytes <= SMALL_UPLOAD_BYTES
+        if small and self.layout.flags.c_contiguous:
+            private = np.empty(self.shape, self.dtype)
+            private[...] = values
+            device.copy(self.address, address_of(private), private.nbytes, "to device")
+            return
         if values.size < self.size and self.nbytes >= BROADCAST_BYTES:
             few = DeviceArray.empty(device, self.storage.pool, values.shape, self.dtype, tuple(range(values.ndim)))
             few.upload(values)
             self.copier(DeviceArray(few.storage, np.broadcast_to(few.layout, self.shape, subok=True)))()
             return
         dense = self if self.end().is_dense else self.empty_like()
-        small = self.nbytes <= SMALL_UPLOAD_BYTES
+        order = self.end().main.order
         host = np.array(np.broadcast_to(values, self.shape).transpose(order), self.dtype, order="C", copy=small or None)
         device.copy(dense.address, host.ctypes.data, self.nbytes, "to device")
         if not small:

@@ -117,8 +117,9 @@ class GpuBackend:
         return DeviceArray.empty(self.device(device), self.pool, shape, dtype, order)
 
     def empty_like(self, host: NDArray[Any], device: int) -> DeviceArray:
-        order = tuple(sorted(range(host.ndim), key=lambda axis: -abs(host.strides[axis])))
-        return self.empty(host.shape, host.dtype, order, device)
+        axes = range(host.ndim)
+        order = axes if host.flags.c_contiguous else sorted(axes, key=lambda axis: -abs(host.strides[axis]))
+        return self.empty(host.shape, host.dtype, tuple(order), device)
 
     def uploaded(self, values: NDArray[Any], device: int) -> DeviceArray:
         array = self.empty_like(values, device)

@@ -103,6 +103,11 @@ class CudaRuntime:
         except (RuntimeError, OSError) as error:
             raise DistFFTError("NVIDIA's driver, libcuda, could not be loaded") from error
         self.compiler: Compiler = Nvrtc()
+        # Every call of a plan makes these three, so they bypass cuda-bindings' conversions.
+        library = ctypes.CDLL("libcuda.so.1")
+        self._push, self._launch = library.cuCtxPushCurrent_v2, library.cuLaunchKernel
+        self._pop = partial(library.cuCtxPopCurrent_v2, byref(c_void_p()))
+        self._handles: dict[int, c_void_p] = {}  # of the contexts
 
     def _call(self, name: str, *arguments: Any) -> Any:
         result = getattr(self._driver, name)(*arguments)
@@ -134,12 +139,14 @@ class CudaRuntime:
         )
 
     def enter(self, device: int) -> None:
-        if status := self._driver.cuCtxPushCurrent(self._contexts.get(device) or self._context(device))[0]:
-            raise _failure("cuCtxPushCurrent", status)
+        if device not in self._handles:
+            self._handles[device] = c_void_p(int(self._context(device)))
+        if status := self._push(self._handles[device]):
+            raise _failure("cuCtxPushCurrent", self._driver.CUresult(status))
 
     def leave(self) -> None:
-        if status := self._driver.cuCtxPopCurrent()[0]:
-            raise _failure("cuCtxPopCurrent", status)
+        if status := self._pop():
+            raise _failure("cuCtxPopCurrent", self._driver.CUresult(status))
 
     def device_of(self, address: int) -> int:
         attribute = self._driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -224,13 +231,13 @@ class CudaRuntime:
 
     def launcher(self, kernel: Any, blocks: int, threads: int, shared: int, stream: int) -> Callable[[bytes], None]:
         pointer = ctypes.c_char_p()
-        grid = blocks, 1, 1, threads, 1, 1, shared, self._driver.CUstream(stream or _LEGACY_STREAM)
-        start = partial(self._driver.cuLaunchKernel, kernel, *grid, ctypes.addressof(pointer), 0)
+        grid = *map(ctypes.c_uint, (blocks, 1, 1, threads, 1, 1, shared)), c_void_p(stream or _LEGACY_STREAM)
+        start = partial(self._launch, c_void_p(int(kernel)), *grid, byref(pointer), None)
 
         def launch(argument: bytes) -> None:
             pointer.value = argument
-            if status := start()[0]:
-                raise _failure("cuLaunchKernel", status)
+            if status := start():
+                raise _failure("cuLaunchKernel", self._driver.CUresult(status))
 
         return launch
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -150,7 +151,8 @@ class _Releaser:
         self._releases: dict[int, tuple[weakref.ref[Any], Callable[[], None]]] = {}
         self._failures: list[Exception] = []
         self._thread = threading.Thread(target=self._work, name="distfft releases", daemon=True)
-        self._thread.start()
+        with suppress(RuntimeError):  # the interpreter is shutting down
+            self._thread.start()
         atexit.register(self._stop)
 
     def add(self, holder: object, release: Callable[[], None]) -> None:
@@ -158,7 +160,7 @@ class _Releaser:
         self._releases[id(reference)] = reference, release
 
     def wait(self, quietly: bool = False) -> None:
-        if self._thread.is_alive():
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._queue.put(done := threading.Event())
             done.wait()
         if self._failures and not quietly:
@@ -170,7 +172,8 @@ class _Releaser:
             self.wait()
         finally:
             self._queue.put(None)
-            self._thread.join()
+            if self._thread.is_alive():
+                self._thread.join()
 
     def _work(self) -> None:
         waiting: list[threading.Event] = []

@@ -39,13 +39,19 @@ class Loader:
         first, *others = map(self._packer, parts)
         if isinstance(launch, Launch):
             return lambda bases, load, store: start(first(bases, load, store))
-        counters, launches = self._uploaded(np.zeros(1 + launch.slices, np.uint32)), 0
+        zeros = np.zeros(1 + launch.slices, np.uint32)
+        counters, launches = self._uploaded(zeros), 0
 
         def start_pair(bases: Sequence[int], load: bytes, store: bytes) -> None:
+            # The counters grow with each launch. If an exception leaves it unknown whether one began, they start again.
             nonlocal launches
-            sweeps = first(bases, load, store) + others[0](bases, load, store)
-            start(sweeps + launch.progress(counters.address, launches))
-            launches += 1
+            if launches < 0:
+                self.device.copy(counters.address, zeros.ctypes.data, zeros.nbytes, "to device")
+            earlier, launches = max(launches, 0), -1
+            start(
+                first(bases, load, store) + others[0](bases, load, store) + launch.progress(counters.address, earlier)
+            )
+            launches = earlier + 1
 
         return start_pair
 

@@ -57,6 +57,10 @@ class _Spare(weakref.ref[Storage]):
     block: Block
 
 
+def _no_spares() -> deque[_Spare]:
+    return deque(maxlen=SPARES_OF_ONE_SIZE)
+
+
 class Pool:
     """Keeps a few dropped blocks for the next call, since allocating and freeing both stall the device."""
 
@@ -68,7 +72,7 @@ class Pool:
     def storage(self, device: Device, size: int) -> Storage:
         """Returns memory that comes back to the pool when it is dropped."""
         with self._lock:
-            spares = recalled(self._spares, (device, size), lambda: deque(maxlen=SPARES_OF_ONE_SIZE), SPARE_SIZES)
+            spares = recalled(self._spares, (device, size), _no_spares, SPARE_SIZES)
             block = spares.pop().block if spares else self.allocate(device, size)
             if block.exported:
                 device.finish_all_streams()
@@ -87,7 +91,8 @@ class Pool:
                 self._in_use = {key: storage for key, storage in self._in_use.items() if storage()}
             with suppress(OutOfMemoryError):
                 return Block(device, size)
-            self._free_spares()
+            self._drop_spares()
+            finish_releases()
             return Block(device, size)
 
     def close(self) -> None:
@@ -96,12 +101,12 @@ class Pool:
             for storage in filter(None, [reference() for reference in self._in_use.values()]):
                 storage.spare = None
             self._in_use.clear()
-            self._free_spares()
+            self._drop_spares()
+        finish_releases()
 
-    def _free_spares(self) -> None:
+    def _drop_spares(self) -> None:
         for spares in self._spares.values():
             spares.clear()
-        finish_releases()
 
 
 class StreamOrder:
@@ -114,7 +119,9 @@ class StreamOrder:
 
     def __init__(self, storages: Iterable[Storage], devices: Iterable[Device] = ()) -> None:
         """Begins the span that `end` closes."""
-        streams: dict[Device, set[int] | None] = {device: device.callers_streams() for device in devices}
+        streams: dict[Device, set[int] | None] = {}
+        for device in devices:
+            streams[device] = device.callers_streams()
         for storage in storages:
             device = storage.device
             if not storage.followed or (storage.block and storage.block.unfollowed):

@@ -22,7 +22,7 @@ from distfft.gpu.transports import Exchange, Transport, open_transport
 from distfft.planner.steps import Arena, Pass, Start
 from distfft.runtime.backend import BoundPass, Call, Runner
 from distfft.runtime.memory import address_of, end_to_end, span_of, twin
-from distfft.runtime.specification import PlanSpec
+from distfft.runtime.specification import WORKSPACE_ALIGNMENT, PlanSpec
 from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
 
@@ -41,12 +41,14 @@ class GpuResources:
         self, spec: PlanSpec, communicator: Communicator, backend: "GpuBackend", devices: Mapping[int, Device]
     ) -> None:
         self.spec, self._communicator, self._backend, self._devices = spec, communicator, backend, devices
+        self._numbers = {device.number for device in devices.values()}
         self.arenas: DeviceArenas | None = None
         self._builders: dict[int, PassBuilder] = {}
         self._offsets: Mapping[Arena, int] = {}
         self._packing: list[Block] = []
         self._exchanges: dict[Start, Exchange] = {}
-        self._workspace: DeviceArray | None = None
+        self._workspace: DeviceArray | None = None  # the caller's, for the call that is being prepared
+        self._scratch_offset = 0  # within it
         self._timed, self._is_alone = False, spec.topology.workers == 1
         self._events: dict[Pass, tuple[Event, Event]] = {}
         # What the call under way has measured so far, and what the last one did: passes, and seconds on the host.
@@ -100,24 +102,25 @@ class GpuResources:
 
     def borrow(self, workspace: DeviceArray) -> None:
         self._workspace, offset = workspace, self._scratch_offset
+        room = self.spec.workspace_bytes - WORKSPACE_ALIGNMENT - offset  # in any workspace, however it was aligned
         for builder in self._builders.values():
-            builder.borrow(workspace.address, workspace.address + offset, workspace.nbytes - offset)
+            builder.borrow(workspace.address, workspace.address + offset, room)
 
     def stage(self, call: Call) -> None:
         """Brings arrays and tables to where kernels can use them: on the brick's device, and aligned."""
         storages, misplaced = [], False
-        for operand, array, expression in zip(call.operands, call.arrays, call.expressions, strict=True):
+        for number, array in enumerate(call.arrays):
             if type(array) is DeviceArray:
                 storages.append(array.storage)
-                misplaced = misplaced or not array.aligned
-            elif array is not None and operand:
+                misplaced |= not array.aligned
+                if array.storage.block is None and number in call.outputs:
+                    call.closing.append(array.storage.count_write)
+            elif array is not None and call.operands[number]:
                 misplaced = True
-            if expression and expression.tables:
-                storages += [table.storage for table in expression.tables if type(table) is DeviceArray]
-                misplaced = True
-        for number in call.outputs:
-            if type(array := call.arrays[number]) is DeviceArray:
-                call.closing.append(array.storage.count_write)
+            for table in expression.tables if (expression := call.expressions[number]) else ():
+                if type(table) is DeviceArray:
+                    storages.append(table.storage)
+                misplaced |= not (type(table) is DeviceArray and table.aligned and {table.device} == self._numbers)
         if self._workspace is not None:
             storages.append(self._workspace.storage)
             call.closing.append(self._workspace.storage.count_write)

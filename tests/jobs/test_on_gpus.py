@@ -65,7 +65,7 @@ def test_rocm_native(backend, ranks, request, tmp_path):
         pytest.skip("rocFFT was built without this MPI, or the MPI is not GPU-aware")
     files = [f"tests/ranks/test_{name}.py" for name in ("native", "callbacks", "gpu_arrays", "properties")]
     files += ["tests/ranks/test_tokens.py", "tests/ranks/test_foreign.py"] * (ranks == 2)
-    chosen = files if ranks < 4 else ["tests/ranks/test_native.py::test_pencils"]
+    chosen = files if ranks < 4 else [files[0], "-k", "test_pencils or a_double_of_each_version"]
     run_ranks(request, tmp_path, ranks, *chosen, "--backend", backend, *FEW_SEEDS)
 
 
@@ -80,6 +80,46 @@ def test_the_shipped_cases(backend, tmp_path):
     assert len(results) >= len(list((ROOT / "yaml_cases").glob("*.yaml")))
     ran = [result for result in results if ACTIVE or "but the rank sees" not in (result.get("message") or "")]
     assert {(result["status"], result["backend"]) for result in ran} == {("passed", backend)}, output
+
+
+STRICT_CASES = """
+name: plain
+shape: [8, 6]
+---
+name: four axes
+shape: [4, 2, 2, 2]
+---
+name: undeclared
+shape: [8, 6]
+input: {load: {source: twice.hip, symbol: twice}}
+---
+name: declared
+shape: [8, 6]
+input: {load: {source: twice.hip, symbol: twice, elementwise: true}}
+"""
+
+
+@pytest.mark.parametrize("backend", ["rocm-native"], indirect=True)
+def test_results_say_who_did_the_work_and_strict_allows_only_rocfft(backend, tmp_path):
+    (tmp_path / "cases.yaml").write_text(STRICT_CASES)
+    (tmp_path / "twice.hip").write_text(
+        "__device__ Tdata twice(Tdata* x, size_t at, void*, void*) { return x[at] + x[at]; }"
+    )
+
+    def results(*options):
+        run([*DISTFFT, "run", "--backend", backend, tmp_path / "cases.yaml", "--json", tmp_path / "out.json", *options])
+        return json.loads((tmp_path / "out.json").read_text())
+
+    lax, strict = results(), results("--strict")
+    workers = [(result["status"], result["transformed_by"], result["callbacks_by"]) for result in lax]
+    assert workers[:3] == [("passed", "rocFFT", None), ("passed", "distfft", None), ("passed", "rocFFT", "distfft")]
+    assert [result["status"] for result in strict[:3]] == ["passed", "error", "error"]
+    assert "at most 3 dimensions" in strict[1]["message"]
+    assert "not declared elementwise" in strict[2]["message"]
+    if workers[3] == ("passed", "rocFFT", "rocFFT"):
+        assert strict[3]["status"] == "passed"
+    else:
+        assert "applies a callback once for each stage" in strict[3]["message"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

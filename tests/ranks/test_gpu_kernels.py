@@ -123,6 +123,31 @@ def test_two_axes_in_one_kernel(monkeypatch, shape, dtype):
     assert sum(pair is not None for pair in made) == 2
 
 
+@pytest.mark.parametrize("launched", [False, True])
+def test_an_interrupted_launch_of_two_axes_leaves_the_next_right(monkeypatch, launched):
+    for name, value in {"UNCACHED_BYTES": 0, "LAG_BYTES": 2**15, "LEAST_SLICE_BYTES": 2**14}.items():
+        monkeypatch.setattr(lines, name, value)
+    with distfft.plan((7, 64, 64), "F", axes=(1, 2), engine="generated") as fft:
+        x, interrupts = fft.space.scatter(np.ones(fft.space.shape, "F")), []
+        runtime = type(x.storage.device.runtime)
+
+        def launcher(*arguments, make=runtime.launcher):
+            def launch(argument, start=make(*arguments)):  # noqa: B008
+                if launched or not interrupts:
+                    start(argument)
+                if interrupts:
+                    raise interrupts.pop()
+
+            return launch
+
+        monkeypatch.setattr(runtime, "launcher", launcher)
+        check_both_ways(fft, (1, 2))
+        interrupts.append(KeyboardInterrupt)
+        with pytest.raises(KeyboardInterrupt):
+            fft.forward(x)
+        check_both_ways(fft, (1, 2))
+
+
 def test_boxes_with_more_items_than_a_launch_can_number(monkeypatch):
     monkeypatch.setattr(launch, "MOST_ITEMS", 100)
     with distfft.plan((40, 20, 6), complex, axes=(0, 2), engine="generated") as fft:

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from holding import check_both_ways
+from drawing import draw_values
+from holding import assert_holds, check_both_ways
 from stand_in import only_on_the_stand_in
 
 import distfft
@@ -36,6 +37,20 @@ def transport(request, backend, monkeypatch):
 @pytest.mark.mpi(min_size=2)
 def test_a_forced_transport(transport):
     check_layouts(WORDS[transport], transport=transport)
+
+
+@pytest.mark.parametrize("generated", [False, True])
+def test_each_call_works_in_the_workspace_that_it_brings(generated):
+    whole, engine = draw_values(np.random.default_rng(0), (12, 6, 8), float), "generated" if generated else None
+    with distfft.plan(whole.shape, float, workspace="caller", engine=engine) as fft:
+        x, spectrum = fft.space.empty(), np.fft.rfftn(whole)
+        workspaces = [fft.buffer(fft.workspace_bytes + skip)[skip:] for skip in (0, 1)]
+        for used, other in workspaces, workspaces[::-1]:
+            used[...] = other[...] = 255
+            pack = {fft.space.uids: x, fft.spectrum.uids: fft.spectrum.scatter(spectrum)}
+            fft.execute(pack, workspace=used, inverse=True)
+            assert_holds(fft.space, x, whole)
+            assert ((np.asarray(used) != 255).any(), (np.asarray(other) != 255).any()) == (True, False)
 
 
 @pytest.mark.mpi(min_size=3)

@@ -1,5 +1,8 @@
 """Every kind of generated kernel, through the vendors' own compilers. Neither needs a GPU."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -161,6 +164,34 @@ def test_cpp_callbacks_by_source_by_pointer_and_as_bitcode(target, dtype):
     check(target, *ends, problem.operations)
     backend = "cuda" if isinstance(target[0], Nvrtc) else "rocm"
     assert len(CallbackModule(load.source, dtype, backend).bitcode("load", target[1])) > 100
+
+
+MOCK_HIP = """
+#include <string.h>
+struct Properties { char earlier_members[1160], gcnArchName[256]; };
+extern "C" int hipGetDevice(int* device) { return *device = 0; }
+extern "C" int hipGetDevicePropertiesR0600(Properties* found, int) { return strcpy(found->gcnArchName, "gfx90a"), 0; }
+"""
+LINKING = """
+import numpy as np
+from distfft.callbacks.cpp import cpp_expression
+from distfft.gpu.rocm.callbacks import callback_source
+from distfft.gpu.rocm.hip import Hiprtc
+from distfft.testing import op_callback
+nodes = cpp_expression(op_callback("add", 1, "source"), None, "load", 0, np.dtype("D"), 16, 1).nodes
+kernel = 'extern "C" __global__ void kernel(void** found) { *found = (void*)distfft_load_callback; }'
+code = Hiprtc().compile(callback_source("load", nodes) + kernel, "gfx90a", relocatable=True)
+print(code.startswith(b"\\x7fELF"), b"gfx90a" in code, b"distfft_load_callback" in code)
+"""
+
+
+@pytest.mark.parametrize("target", ["hiprtc-gfx90a"], indirect=True)
+def test_hiprtc_links_a_callback(target, tmp_path):
+    """The linker asks HIP for the architecture, so a mock of that library reports one device."""
+    options = ["-shared", "-fPIC", "-Wl,-soname,libamdhip64.so", "-x", "c++", "-"]
+    subprocess.run(["c++", *options, "-o", tmp_path / "mock.so"], input=MOCK_HIP, text=True, check=True)
+    environment = os.environ | {"LD_PRELOAD": str(tmp_path / "mock.so")}
+    assert subprocess.check_output([sys.executable, "-c", LINKING], env=environment, text=True) == "True True True\n"
 
 
 def test_an_error_carries_the_log_without_warnings_before_it(target):
