@@ -56,15 +56,18 @@ def numpy_inverse(whole, shape, dtype, axes=None, norm="backward"):
 
 def draw_spectral_options(rng, shape, axes):
     lengths, unusual, truncated = [shape[axis] for axis in axes], *(rng.random(2) < 0.5)
+    if rng.random() < 0.4:
+        padded = [draw(rng, [length, length + 1, 2 * length - 1, 2 * length]) for length in lengths]
+        lengths = padded if np.prod(padded) <= 6 * np.prod(lengths) else [*lengths[:-1], padded[-1]]
     kinds = (draw(rng, ["fft", draw(rng, KINDS[1 + (length == 1) :])]) if unusual else "fft" for length in lengths)
     modes = (draw(rng, [length, int(rng.integers(length)) + 1]) if truncated else length for length in lengths)
-    return {"kinds": tuple(kinds), "modes": tuple(modes)}
+    return {"kinds": tuple(kinds), "modes": tuple(modes), "s": tuple(lengths)}
 
 
 def along_axis(values, axis, kind, length, modes, inverse, norm):
     """By SciPy. A truncated Fourier transform leaves out an even size's Nyquist mode."""
     fourier = kind.endswith("fft")
-    options = {"axis": axis, "norm": norm} | ({"n": length} if fourier else {"type": int(kind[-1])})
+    options = {"axis": axis, "norm": norm, "n": length} | ({} if fourier else {"type": int(kind[-1])})
     transform = partial(getattr(scipy.fft, "i" * inverse + kind.rstrip("1234")), **options)
     numbers = (
         np.fft.fftfreq(modes, 1 / modes).round().astype(int)
@@ -81,17 +84,17 @@ def along_axis(values, axis, kind, length, modes, inverse, norm):
     return transform(full)
 
 
-def spectral(values, shape, dtype, axes, norm, kinds, modes, inverse=False):
-    steps = list(zip(axes, kinds, modes, strict=True))
+def spectral(values, shape, dtype, axes, norm, kinds, modes, inverse=False, s=None):
+    steps = list(zip(axes, kinds, modes, s or [shape[axis] for axis in axes], strict=True))
     fourier = [step for step in steps if step[1] == "fft"]
     if np.dtype(dtype).kind == "f" and fourier:
         steps.remove(fourier[-1])
-        steps.insert(0, (fourier[-1][0], "rfft", fourier[-1][2]))
+        steps.insert(0, (fourier[-1][0], "rfft", *fourier[-1][2:]))
     values = values.astype(np.promote_types(values.dtype, np.float64))
     norm = norm if norm != "none" else "forward" if inverse else "backward"
-    for axis, kind, kept in steps[:: -1 if inverse else 1]:
-        values = along_axis(values, axis, kind, shape[axis], kept, inverse, norm)
-    return values
+    for axis, kind, kept, length in steps[:: -1 if inverse else 1]:
+        values = along_axis(values, axis, kind, length, kept, inverse, norm)
+    return values[tuple(map(slice, shape))] if inverse else values
 
 
 def assert_close(got, expected, whole=None):

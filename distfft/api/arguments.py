@@ -24,7 +24,7 @@ DTYPES = ("float16", "float32", "float64", "complex32", "complex64", "complex128
 NUMBER_DTYPES = ("bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)), *DTYPES)
 
 
-def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes: Any, box: Any = None) -> Problem:
+def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes: Any, box: Any, s: Any) -> Problem:
     lengths = _integers("shape", shape)
     if not 1 <= len(lengths) <= MOST_AXES:
         raise DistFFTError(f"shape must have 1 to {MOST_AXES} axes, not {len(lengths)}")
@@ -33,7 +33,9 @@ def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes
     if math.prod(lengths) > MOST_ELEMENTS:
         raise DistFFTError(f"shape {lengths} has more than 2^56 elements")
     stored = dtype_from(dtype, DTYPES)
-    given = tuple(range(len(lengths))) if axes is None else () if axes is NO_AXES else _integers("axes", axes)
+    s = None if s is None else _integers("s", s)
+    usual = tuple(range(len(lengths)))[-len(s or ()) :]
+    given = usual if axes is None else () if axes is NO_AXES else _integers("axes", axes)
     if not all(-len(lengths) <= axis < len(lengths) for axis in given):
         raise DistFFTError(f"axes {given} are out of range for an array of {len(lengths)} axes")
     transformed = tuple(axis % len(lengths) for axis in given)
@@ -42,10 +44,10 @@ def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes
     norm = "backward" if norm is None else norm
     if norm not in NORMS:
         raise DistFFTError(f"norm must be one of {', '.join(NORMS)}, not {norm!r}")
-    along, half = tuple(lengths[axis] for axis in transformed), stored != computed_as(stored)
+    along, half = _padded_lengths(s, lengths, transformed), stored != computed_as(stored)
     kinds = _kinds(kinds, along)
     modes, box = _modes(modes, along, kinds), _box(box, len(along))
-    return Problem(lengths, computed_as(stored), transformed, norm, half, kinds, modes, box)
+    return Problem(lengths, computed_as(stored), transformed, norm, half, kinds, modes, box, along)
 
 
 def dtype_from(dtype: Any, allowed: tuple[str, ...]) -> DType:
@@ -62,6 +64,19 @@ def natural_from(name: str, given: Any, bits: int) -> int:
     if isinstance(given, bool) or not isinstance(given, Integral) or not 0 <= int(given) < 2**bits:
         raise DistFFTError(f"{name} must be an integer from 0 to below 2^{bits}, not {given!r}")
     return int(given)
+
+
+def _padded_lengths(s: tuple[int, ...] | None, shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
+    """As in NumPy, -1 stands for the axis's own length."""
+    own = tuple(shape[axis] for axis in axes)
+    if s is None:
+        return own
+    if len(s) != len(own) or any(-1 != wanted < length for wanted, length in zip(s, own, strict=True)):
+        raise DistFFTError(f"s must give a length for each transformed axis, of at least {own}, not {s}")
+    lengths = tuple(map(max, s, own))
+    if math.prod(shape) // math.prod(own) * math.prod(lengths) > MOST_ELEMENTS:
+        raise DistFFTError(f"s {s} makes more than 2^56 elements")
+    return lengths
 
 
 def _kinds(given: Any, lengths: tuple[int, ...]) -> tuple[str, ...]:

@@ -119,7 +119,9 @@ class Filter:
                     for number, box in enumerate(route[-1].after.boxes_of(worker)):
                         place = Place(box, field, fields, *whole, is_callers=False)
                         self._places[Operand("filter", worker, field, number)] = place
-        self._transform = Transform(executor, "filter", space, space, space.shape, list(self._places))
+        self._transform = Transform(
+            executor, "filter", space, space, self._spec.problem.padded_shape, list(self._places)
+        )
 
     def prepare(self, x: Any, callback: Any, out: Any) -> Prepared:
         problem, (function, data) = self._spec.problem, filter_callback(callback, self._transform.source)

@@ -69,6 +69,7 @@ def explain(
     kinds: Any = None,
     modes: Any = None,
     box: Any = None,
+    s: Any = None,
     space: Any = None,
     spectrum: Any = None,
     backend: str = "cpu",
@@ -89,7 +90,7 @@ def explain(
         raise DistFFTError(
             f"ranks and ranks per node must be from 1 to {MOST_EXPLAINED_RANKS}, not {ranks} and {per_node}"
         )
-    problem = problem_from(shape, dtype, axes, norm, kinds, modes, box)
+    problem = problem_from(shape, dtype, axes, norm, kinds, modes, box, s)
     name = candidates(backend, engine, transport)[0]
     chosen, transport = (
         select_backend(name, engine, threads_from(threads) or 1, offline=True),

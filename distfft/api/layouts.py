@@ -201,7 +201,7 @@ def _partition(name: str, requests: Sequence[LayoutRequest], problem: Problem, s
     partition = Partition.of(shape, [request.boxes for request in requests])
     if fault := tiling_fault(partition):
         axis, hint = problem.halved_axis, ""
-        if name == "spectrum" and axis is not None and shape[axis] == problem.shape[axis] // 2 + 1:
-            hint = f". A real transform of length {problem.shape[axis]} has n/2 + 1 = {shape[axis]} along axis {axis}"
+        if name == "spectrum" and axis is not None and shape[axis] == (length := problem.padded_shape[axis]) // 2 + 1:
+            hint = f". A real transform of length {length} has n/2 + 1 = {shape[axis]} along axis {axis}"
         raise LayoutError(f"the {name} bricks must cover {shape} exactly once, but {fault}{hint}")
     return partition

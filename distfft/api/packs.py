@@ -37,7 +37,7 @@ class Pack:
 
     def __init__(self, buffers: Any, overrides: Any, sides: Sequence[LocalSide], problem: Problem) -> None:
         self._bricks = {brick.uid: brick for side in sides for brick in side.bricks}
-        self.upper = problem.shape  # where this rank's overrides end the batch
+        self.upper = problem.padded_shape  # where this rank's overrides end the batch
         self.used: list[Array] = []
         if not isinstance(buffers, Mapping):
             raise DistFFTError(f"a variant pack maps unique ids to buffers; got {type(buffers).__name__}")

@@ -290,7 +290,7 @@ class Plan:
         if not self._executor.is_ready(direction):
             self._executor.make_ready(direction)
         with self._context.check_collectively(name):
-            transform = Transform(self._executor, direction, *self._sides(direction), self._problem.shape)
+            transform = Transform(self._executor, direction, *self._sides(direction), self._problem.padded_shape)
         self._transforms[direction] = transform
         return transform
 

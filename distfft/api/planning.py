@@ -51,6 +51,7 @@ def plan(
     kinds: Any = None,
     modes: Any = None,
     box: Any = None,
+    s: Any = None,
     space: Any = None,
     spectrum: Any = None,
     backend: str = "cpu",
@@ -76,6 +77,8 @@ def plan(
         modes: For each of `axes`, the length of the smaller grid whose wave numbers are kept. "2/3" keeps those with
             3 |k| < n, and two thirds of a cosine or sine axis.
         box: The physical length of each of `axes`, or one for all; 2 pi by default.
+        s: For each of `axes`, the length of its transform, at least the shape's. `forward` pads with zeros and
+            `inverse` crops. Without `axes`, it stands for the last axes, as in NumPy.
         space: Who holds what: None for slabs or pencils, "any" for the fastest, a `Grid`, this rank's slices, a list
             of its bricks, a side of another plan, or `Fields` of these.
         spectrum: The same for the result. With None, it is cut as `space` is.
@@ -106,7 +109,7 @@ def plan(
                 raise DistFFTError(
                     f"strict needs the back end rocm-native, where rocFFT runs its own plan, not {backend!r}"
                 )
-            problem = problem_from(shape, dtype, axes, norm, kinds, modes, box)
+            problem = problem_from(shape, dtype, axes, norm, kinds, modes, box, s)
             usable = candidates(backend, engine, transport, number_in_node(communicator))
         asked, usable_by_rank = zip(*communicator.comm.allgather(({"backend": backend}, usable)), strict=True)
         _check_same(asked)
@@ -127,6 +130,7 @@ def plan(
             "axes": problem.axes,
             "norm": problem.norm,
             "kinds": problem.kinds,
+            "s": problem.s,
             "modes": problem.modes,
             "box": problem.box,
             "engine": chosen.engine_name if count else None,  # on a GPU it shapes the schedule
@@ -184,7 +188,7 @@ def plan(
             else build(Choices())
         )
         executor = made._executor
-        if executor.gathers and math.prod(problem.shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
+        if executor.gathers and math.prod(problem.padded_shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
             with communicator.check_collectively("plan"):  # a warning may be set to raise
                 if communicator.rank == 0:
                     warnings.warn(f"one rank will hold all of {problem.shape}: {executor.gathers}", stacklevel=2)

@@ -19,6 +19,9 @@ from distfft.testing import op_callback
 
 Array = NDArray[Any]
 Slices = tuple[slice, ...]
+# In steps from zero, for the kinds that do not begin there.
+_FIRST_POINT = {"dct2": 0.5, "dct4": 0.5, "dst1": 1, "dst2": 0.5, "dst3": 1, "dst4": 0.5}
+_FIRST_MODE = {"dct3": 0.5, "dct4": 0.5, "dst1": 1, "dst2": 1, "dst3": 0.5, "dst4": 0.5}
 OPPOSITE = {"multiply": "divide", "divide": "multiply", "add": "subtract", "subtract": "add"}
 
 
@@ -131,7 +134,15 @@ def _position(case: Case, brick: PlacedBrick, part: Slices, spectral: bool) -> P
         index.append(plain := np.arange(part[axis].start, part[axis].stop))
         freq.append((plain + length // 2) % length - length // 2 if axis in signed else plain)
         local.append(plain - brick.slices[axis].start)
-    return Position(*(tuple(np.broadcast_arrays(*np.ix_(*axes))) for axes in (index, freq, local)))
+    x, k = [each.astype(float) for each in index], [0.0 * each for each in freq]
+    for each in case.transformed:
+        # The box is 2 pi long. A cosine or sine transform's period is that of its mirrored line.
+        spacing = (
+            (2 if each.is_fourier else 4) * np.pi / max(each._replace(length=each.points).period, 2 - each.is_fourier)
+        )
+        x[each.number] = (index[each.number] + _FIRST_POINT.get(each.kind, 0)) * spacing
+        k[each.number] = (freq[each.number] + _FIRST_MODE.get(each.kind, 0)) * (2 * np.pi / (each.period * spacing))
+    return Position(*(tuple(np.broadcast_arrays(*np.ix_(*axes))) for axes in (index, freq, local, x, k)))
 
 
 def _through_cpp(

@@ -112,8 +112,9 @@ class Axis(NamedTuple):
 
     number: int
     kind: str  # as in `kinds`, or "rfft" for the halved axis
-    length: int
+    length: int  # of its transform
     modes: int
+    points: int  # on the space side, which is padded with zeros to that length
 
     @property
     def is_fourier(self) -> bool:
@@ -153,6 +154,7 @@ class Case:
     wire: str | None = None
     kinds: tuple[str, ...] | None = None
     modes: Shape | None = None
+    s: Shape | None = None
     engine: str | None = None
     tolerance: float | None = None
 
@@ -170,14 +172,23 @@ class Case:
 
     @property
     def transformed(self) -> list[Axis]:
-        kinds, lengths = list(self.kinds or ["fft"] * len(self.axes)), [self.shape[axis] for axis in self.axes]
+        kinds, points = list(self.kinds or ["fft"] * len(self.axes)), [self.shape[axis] for axis in self.axes]
         if self.real and "fft" in kinds:
             kinds[-1 - kinds[::-1].index("fft")] = "rfft"
-        return list(map(Axis, self.axes, kinds, lengths, self.modes or lengths))
+        return list(map(Axis, self.axes, kinds, self.s or points, self.modes or self.s or points, points))
 
     @property
     def truncates(self) -> bool:
         return any(axis.modes < axis.length for axis in self.transformed)
+
+    @property
+    def pads(self) -> bool:
+        return any(axis.points < axis.length for axis in self.transformed)
+
+    @property
+    def drops(self) -> bool:
+        """Whether only a part of the whole transform's result is kept."""
+        return self.pads if self.inverse else self.truncates
 
     @property
     def spectrum_shape(self) -> Shape:
@@ -211,7 +222,7 @@ class Case:
     @property
     def gain(self) -> float:
         """The size of an output element over that of an input element, for random input."""
-        filled = math.prod(axis.modes / axis.length for axis in self.transformed) if self.inverse else 1
+        filled = math.prod((axis.modes if self.inverse else axis.points) / axis.length for axis in self.transformed)
         return math.sqrt(self.points * filled) * self.norm_factor * abs(self.scale)
 
     @property
@@ -251,7 +262,7 @@ class Case:
                 f"{self.where}: the case needs {self.ranks_named} ranks, but the job has {ranks}; --fold wraps them"
             )
         space, spectrum = (self.output, self.input) if self.inverse else (self.input, self.output)
-        names = ["shape", "axes", "norm", "kinds", "modes", "engine", "wire"]
+        names = ["shape", "axes", "norm", "kinds", "modes", "s", "engine", "wire"]
         names += ["devices", "workspace"] * (rank is not None)
         return {name: getattr(self, name) for name in names} | {
             "dtype": self.dtype(spectral=False),

@@ -172,8 +172,7 @@ def _random_vector(rng: Any, size: int, *, real: bool) -> Array:
 
 
 def _transposed(case: Case, axis: Axis, vector: Array) -> Array:
-    if not case.inverse:
-        vector = padded(vector, axis, 0)
+    vector = np.pad(vector, (0, axis.length - axis.points)) if case.inverse else padded(vector, axis, 0)
     if not axis.is_fourier:
         # Its kernel's transpose is its inverse's kernel. Only the weights of their ends differ.
         ortho, weights = case.norm == "ortho", np.ones((2, axis.length))
@@ -188,7 +187,7 @@ def _transposed(case: Case, axis: Axis, vector: Array) -> Array:
         if axis.kind == "rfft":
             vector = vector[: axis.length // 2 + 1]
             vector[1 : (axis.length + 1) // 2] *= 2  # these stand for their conjugates too
-    return truncated(vector, axis, 0) if case.inverse else vector
+    return truncated(vector, axis, 0) if case.inverse else vector[: axis.points]
 
 
 def _dot(values: Array, part: Slices, vectors: Sequence[Array]) -> complex:

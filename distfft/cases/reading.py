@@ -56,6 +56,7 @@ _OPTIONS: dict[str, Callable[[Entry], Any]] = {
     "wire": lambda entry: entry.choice(("single",)),
     "kinds": lambda entry: tuple(item.choice(KINDS) for item in entry.items_or_one()),
     "modes": lambda entry: entry.integers(least=1),
+    "s": lambda entry: entry.integers(least=1),
     "engine": lambda entry: entry.text("an engine's name").lower(),  # the back end knows its own
     "tolerance": Entry.number,
 }
@@ -206,12 +207,16 @@ def read_case(document: Entry, default_name: str) -> Case:
 
 
 def _check_axes(case: Case, keys: dict[str, Entry]) -> None:
-    for name in "kinds", "modes":
+    for name in "kinds", "modes", "s":
         if (given := getattr(case, name)) is not None and len(given) != len(case.axes):
             raise keys[name].error(
                 f"expected {len(case.axes)} entries, one per transformed axis, but found {len(given)}"
             )
     for axis in case.transformed:
+        if axis.length < axis.points:
+            raise keys["s"].error(
+                f"axis {axis.number} has {axis.points} points, so it cannot be padded to {axis.length}"
+            )
         if axis.modes > axis.length:
             raise keys["modes"].error(
                 f"axis {axis.number} has {axis.length} points, so it cannot keep {axis.modes} modes"

@@ -41,6 +41,8 @@ def serial_transform(case: Case, values: Array) -> Array:
             values = cosine_or_sine(values, axis, axis.number, inverse=case.inverse, ortho=case.norm == "ortho")
         if not case.inverse:
             values = truncated(values, axis, axis.number)
+    if case.inverse:
+        values = values[tuple(map(slice, case.shape))]
     values *= case.scale * case.norm_factor
     return values
 
@@ -56,7 +58,7 @@ def cosine_or_sine(values: Array, axis: Axis, along: int, *, inverse: bool, orth
         return real + 1j * imag
     transform = getattr(scipy.fft, "i" * inverse + axis.kind[:3])
     norm = "forward" if inverse else "backward"
-    return transform(values, int(axis.kind[3]), axis=along, norm=norm, orthogonalize=ortho)
+    return transform(values, int(axis.kind[3]), axis.length, axis=along, norm=norm, orthogonalize=ortho)
 
 
 def truncated(values: Array, axis: Axis, along: int) -> Array:
@@ -88,8 +90,8 @@ def _kept_indices(axis: Axis) -> Array:
 
 
 def truncation_slack(case: Case, input_norm: float, output_norm: float) -> float:
-    """Rounding errors spread evenly over the full spectrum, so they weigh more where the kept modes are weak."""
-    if case.inverse or not case.truncates or case.tolerance or not output_norm:
+    """Rounding errors spread evenly over the full result, so they weigh more where the kept part is weak."""
+    if not case.drops or case.tolerance or not output_norm:
         return 1
     typical = input_norm * case.gain * math.sqrt(math.prod(case.output_shape) / math.prod(case.input_shape))
     return max(1, typical / output_norm)
@@ -123,7 +125,7 @@ class _Reference:
         self._earlier = earlier
         loaded = self._loaded(self._input())
         self._before_store = serial_transform(case, loaded)
-        self._slack = truncation_slack(case, l2_norm(loaded), l2_norm(self._before_store)) if case.truncates else 1
+        self._slack = truncation_slack(case, l2_norm(loaded), l2_norm(self._before_store)) if case.drops else 1
 
     def judge(self, output: Array, returned: Array | None) -> Verdict:
         """`returned` is the input as a round trip gave it back."""
@@ -153,14 +155,14 @@ class _Reference:
         return Verdict("failed" if message else "passed", message or "", l2, linf)
 
     def _round_trip(self) -> tuple[Array, float]:
-        """The input without the modes that are dropped or are not Hermitian, and by how much its errors grow."""
+        """The input without what is dropped or is not Hermitian, and by how much its errors grow."""
         case = self._case
-        if not (case.truncates or (case.real and case.inverse)):
+        if not (case.truncates or case.drops or (case.real and case.inverse)):
             return self._input(), 1
         loaded = serial_transform(case.opposite(), self._before_store)
         unloaded = self._loaded(loaded.copy(), undo=True)
         # Little may be left of the input, beside a constant that the load added.
-        offset = self._loaded(np.zeros_like(loaded), undo=True) if case.truncates else None
+        offset = self._loaded(np.zeros_like(loaded), undo=True) if case.truncates or case.drops else None
         return unloaded, 1 if offset is None else max(1, norm_ratio(offset, unloaded))
 
     def _input(self) -> Array:

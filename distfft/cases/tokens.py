@@ -203,6 +203,7 @@ def _inexpressible(case: Case, batched: int) -> str | None:
         f"callbacks other than {LOAD} and {STORE} on the two sides": any(side.callbacks for side in sides)
         and not on_sides,
         "`kinds` or `modes`": case.truncates or not all(axis.is_fourier for axis in case.transformed),
+        "`s`": case.pads,
         "`engine` or `tolerance`": case.engine or case.tolerance,
         "a file": any(side.file for side in sides),
         "`expect`": case.expect,

@@ -1,7 +1,7 @@
 """Lowers any one-dimensional operation to complex Fourier transforms and a few simple steps round them.
 
-A line is a flat row of reals, in which a complex number is two neighbours. Real lines, truncated spectra and the eight
-cosine and sine kinds all become picks, plane rotations and transforms of about their own length.
+A line is a flat row of reals, in which a complex number is two neighbours. Real lines, padded lines, truncated spectra
+and the eight cosine and sine kinds all become picks, plane rotations and transforms of about their own length.
 """
 
 import math
@@ -66,9 +66,9 @@ def lower(operation: Operation) -> list[Step]:
         steps = (_real_inverse if operation.inverse else _real_forward)(operation.length)
     else:
         steps = [Dft(operation.length, operation.inverse)]
-    if not operation.truncates:
-        return steps
-    return [_resized(operation), *steps] if operation.inverse else [*steps, _resized(operation)]
+    space = [_padded(operation)] if operation.padding else []
+    spectrum = [_resized(operation)] if operation.truncates else []
+    return [*spectrum, *steps, *space] if operation.inverse else [*space, *steps, *spectrum]
 
 
 def products(factors: NDArray[Any]) -> Rotate:
@@ -103,6 +103,12 @@ def _weighted(indices: Integers, factors: NDArray[Any]) -> list[Step]:
     odd = len(indices) % 2
     matrices = np.append(factors, [0] * odd).reshape(-1, 2, 1) * np.eye(2)
     return [Pick(np.append(indices, [ZERO] * odd).astype(np.int64)), Rotate(matrices), Pick(np.arange(len(indices)))]
+
+
+def _padded(operation: Operation) -> Pick:
+    """Pads a line with zeros, or crops it."""
+    indices = np.append(np.arange(operation.space_length), np.full(0 if operation.inverse else operation.padding, ZERO))
+    return _complex(indices) if operation.kind == "fft" else Pick(indices)
 
 
 def _resized(operation: Operation) -> Pick:

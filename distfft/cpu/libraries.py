@@ -32,7 +32,19 @@ def line_transform(engine: str, operation: Operation, lines: int, threads: int) 
     whole = operation.untruncated
     by_mkl = engine == "mkl" and operation.is_fourier
     transform = _MklLines(whole, lines, threads) if by_mkl else _scipy_lines(whole, threads)
-    return partial(_truncated, operation, transform) if operation.truncates else transform
+    if operation.truncates:
+        transform = partial(_truncated, operation, transform)
+    return partial(_padded, operation, transform) if operation.padding else transform
+
+
+def _padded(operation: Operation, transform: LineTransform, source: NDArray[Any], target: NDArray[Any]) -> None:
+    full = np.zeros((len(source), operation.length), operation.dtype)
+    if operation.inverse:
+        transform(source, full)
+        target[...] = full[:, : operation.space_length]
+    else:
+        full[:, : operation.space_length] = source
+        transform(full, target)
 
 
 def _truncated(operation: Operation, transform: LineTransform, source: NDArray[Any], target: NDArray[Any]) -> None:

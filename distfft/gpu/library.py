@@ -1,7 +1,7 @@
 """Fits operations to the vendor's library, which has plain Fourier transforms of up to three axes and one batch axis.
 
 It is given dense arrays only, since what it does in the gaps of any other is not documented. A cosine or sine transform
-is embedded in the transform of the line's even or odd extension. A truncated one picks some modes, or pads them.
+is embedded in the transform of the line's even or odd extension. A truncated or padded one picks some modes or points.
 """
 
 import itertools
@@ -98,7 +98,9 @@ def embedded(operation: Operation) -> tuple[Picks, Operation, Picks]:
 
 def _fourier(operation: Operation) -> tuple[Picks, Picks]:
     axis, length, (head, tail) = operation.axis, operation.length, operation.kept
-    whole = Picks(axis, np.arange(length), np.ones(length, complex))
+    points = np.arange(operation.space_length if operation.inverse else length)
+    stored = points < operation.space_length
+    whole = Picks(axis, points * stored, stored.astype(complex))
     modes = np.arange(-tail, head)
     if not operation.inverse:
         kept = Picks(axis, np.zeros(operation.spectrum_length, np.int64), np.zeros(operation.spectrum_length, complex))
@@ -107,7 +109,7 @@ def _fourier(operation: Operation) -> tuple[Picks, Picks]:
     padded = Picks(axis, np.zeros(length, np.int64), np.zeros(length, complex))
     padded.positions[modes] = modes % operation.spectrum_length
     # A real line is the real part of its positive modes, counted twice.
-    padded.weights[modes] = np.where(operation.is_real & (modes > 0), 2, 1)
+    padded.weights[modes] = np.where(operation.is_real & (modes > 0) & (2 * modes < length), 2, 1)
     return padded, whole
 
 

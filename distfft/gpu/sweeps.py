@@ -307,7 +307,7 @@ def _generated(operation: Operation, source: End, policy: Policy, *, may_split: 
     shape = line_shape(whole.points, itemsize, itemsize * across, policy.shared_bytes)
     if shape and (not across or shape.lines * itemsize >= NARROW_RUN):
         return [whole]
-    if may_split and operation.kind == "fft" and not operation.truncates and operation.length <= LONGEST_SPLIT:
+    if may_split and operation.kind == "fft" and operation.is_plain and operation.length <= LONGEST_SPLIT:
         short = max(factor for factor in range(1, math.isqrt(operation.length) + 1) if operation.length % factor == 0)
         long = operation.length // short
         if short > 1 and all(line_shape(points, itemsize, itemsize, policy.shared_bytes) for points in (short, long)):

@@ -35,6 +35,7 @@ class StageBuffer:
     arena_number: int
     padded: bool
     narrow: bool
+    is_last: bool  # its stage's results go elsewhere
     _laid_out: dict[int, Arrays] = dataclasses.field(default_factory=dict, init=False)
 
     def itemsize(self, dtype: DType) -> int:
@@ -53,16 +54,23 @@ class StageBuffer:
     def is_one_span(self, whole: Box, part: Box) -> bool:
         """Whether a part is cut from its array along the slowest axis alone, so that it can travel as it lies."""
         row, whole_row, room = (
-            with_length(each, self.order[0], 1) for each in (part.shape, whole.shape, self.stage.room(whole))
+            with_length(each, self.order[0], 1) for each in (part.shape, whole.shape, self._room(whole))
         )
         return row == whole_row and all(map(operator.ge, row, room))
+
+    def _room(self, box: Box) -> Shape:
+        shape = self.stage.room(box)
+        for operation in self.stage.operations if self.is_last else ():
+            if not operation.is_real:
+                shape = with_length(shape, operation.axis, operation.length_in)
+        return shape
 
     def _arrays(self, owner: int) -> Arrays:
         if owner not in self._laid_out:
             places, end, boxes = {}, 0, self.stage.after
             for row in boxes.rows_of(owner):
                 strides, size = lay_out(
-                    self.stage.room(boxes.box(row)), self.order, self.itemsize(self.stage.dtype_out), pad=self.padded
+                    self._room(boxes.box(row)), self.order, self.itemsize(self.stage.dtype_out), pad=self.padded
                 )
                 places[row] = end, strides
                 end += round_up(size)
@@ -82,10 +90,8 @@ def find_buffers(route: Route, topology: Topology, field: int, dense: bool, narr
         if earlier and reachable and not stage.reshapes:
             buffers[position] = earlier
         else:
-            order = _order(stage, route[position - 1])
-            buffers[position] = StageBuffer(
-                stage, order, field, 1 - earlier.arena_number if earlier else 0, not dense, narrow
-            )
+            order, arena = _order(stage, route[position - 1]), 1 - earlier.arena_number if earlier else 0
+            buffers[position] = StageBuffer(stage, order, field, arena, not dense, narrow, stage is route[-1])
     return buffers
 
 

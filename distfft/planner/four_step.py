@@ -72,7 +72,8 @@ class FourStep:
     @classmethod
     def of(cls, problem: Problem, route: Route, topology: Topology) -> "FourStep | None":
         """Returns None unless the route would leave most workers idle on a line that the caller has spread."""
-        if len(problem.operations) != 1 or not (line := problem.operations[0]).is_plain or line.length < LEAST_LENGTH:
+        line, *others = problem.operations or [None]
+        if line is None or others or not line.is_fourier or line.truncates or line.length < LEAST_LENGTH:
             return None
         callers = dict(zip(SIDES, (route[0].before, route[-1].after), strict=True))
         busy = next(stage.before.busy_ranks for stage in route if stage.operations)
@@ -82,11 +83,12 @@ class FourStep:
 
     @property
     def is_padded(self) -> bool:
-        return self.factors.length > self.problem.shape[self.factors.axis]
+        """Whether it is a convolution on a line that is longer than the transform."""
+        return self.factors.length > self.problem.padded_shape[self.factors.axis]
 
     @property
     def is_embedded(self) -> bool:
-        return self.is_padded or self.problem.halved_axis is not None
+        return self.factors.length > self.problem.shape[self.factors.axis] or self.problem.halved_axis is not None
 
     @cached_property
     def lines(self) -> dict[SideName, Partition]:

@@ -26,12 +26,12 @@ _SHIFTS = {
 
 def _cells(kind: str, points: int) -> int:
     """How many grid spacings that many points span. A dct1 has a point on each wall, and a dst1 on neither."""
-    return points + {"dct1": -1, "dst1": 1}.get(kind, 0)
+    return max(points + {"dct1": -1, "dst1": 1}.get(kind, 0), 1)
 
 
 @dataclass(frozen=True)
 class Operation:
-    """A one-dimensional transform, never normalised. Lengths and the type are those of the space side."""
+    """A one-dimensional transform, never normalised. The type is that of the space side."""
 
     axis: int
     kind: str  # one of KINDS, or "rfft"
@@ -40,6 +40,7 @@ class Operation:
     dtype: DType
     inverse: bool = False
     orthogonal: bool = False  # weighs a cosine or sine transform's ends, as SciPy's norm="ortho" does
+    padding: int = 0  # the points at the end of the line that the space side lacks: they are zeros, or are cropped
 
     @property
     def is_real(self) -> bool:
@@ -56,15 +57,20 @@ class Operation:
     @property
     def is_plain(self) -> bool:
         """Whether every vendor's library has it."""
-        return self.is_fourier and not self.truncates
+        return self.is_fourier and not self.truncates and not self.padding
 
     @property
     def reshapes(self) -> bool:
-        return self.is_real or self.truncates
+        return self.is_real or self.truncates or self.padding > 0
 
     @property
     def untruncated(self) -> "Operation":
-        return replace(self, modes=self.length)
+        """The same transform between a whole line and its whole spectrum."""
+        return replace(self, modes=self.length, padding=0)
+
+    @property
+    def space_length(self) -> int:
+        return self.length - self.padding
 
     @property
     def spectrum_length(self) -> int:
@@ -89,11 +95,11 @@ class Operation:
 
     @property
     def length_in(self) -> int:
-        return self.spectrum_length if self.inverse else self.length
+        return self.spectrum_length if self.inverse else self.space_length
 
     @property
     def length_out(self) -> int:
-        return self.length if self.inverse else self.spectrum_length
+        return self.space_length if self.inverse else self.spectrum_length
 
     @property
     def dtype_in(self) -> DType:
@@ -125,6 +131,7 @@ class Problem:
     kinds: tuple[str, ...] = ()
     modes: Shape = ()
     box: tuple[float, ...] = ()  # physical lengths, or none for 2 pi
+    s: Shape = ()  # the transforms' lengths, to which the shape is padded with zeros
 
     def stored(self, computed: DType) -> DType:
         return in_half(computed) if self.half else computed
@@ -142,6 +149,12 @@ class Problem:
         return np.promote_types(self.dtype, np.complex64) if self.fourier_axes else self.dtype
 
     @cached_property
+    def padded_shape(self) -> Shape:
+        """Neither side is anywhere longer than this."""
+        lengths = dict(zip(self.axes, self.s, strict=False))
+        return tuple(lengths.get(axis, length) for axis, length in enumerate(self.shape))
+
+    @cached_property
     def spectrum_shape(self) -> Shape:
         lengths = {operation.axis: operation.length_out for operation in self.operations}
         return tuple(lengths.get(axis, length) for axis, length in enumerate(self.shape))
@@ -151,12 +164,12 @@ class Problem:
         """The forward transform: the real axis first, then the others from the fastest in C order."""
         operations = []
         for place, axis in enumerate(self.axes):
-            kind, length = self.kinds[place] if self.kinds else "fft", self.shape[axis]
+            kind, length = self.kinds[place] if self.kinds else "fft", self.padded_shape[axis]
             modes, orthogonal = self.modes[place] if self.modes else length, kind != "fft" and self.norm == "ortho"
-            if axis == self.halved_axis:
-                operations.append(Operation(axis, "rfft", length, modes, self.dtype))
-            elif length > 1 or kind != "fft":
-                operations.append(Operation(axis, kind, length, modes, self.spectrum_dtype, orthogonal=orthogonal))
+            kind, dtype = ("rfft", self.dtype) if axis == self.halved_axis else (kind, self.spectrum_dtype)
+            if length > 1 or kind != "fft":
+                padding = length - self.shape[axis]
+                operations.append(Operation(axis, kind, length, modes, dtype, orthogonal=orthogonal, padding=padding))
         return tuple(sorted(operations, key=lambda operation: (not operation.is_real, -operation.axis)))
 
     def negative_from(self, spectral: bool) -> Shape:
@@ -167,14 +180,15 @@ class Problem:
 
     @cached_property
     def rulers(self) -> Rulers:
-        """Along a batch axis, the position is the index and the wave number is zero."""
+        """Along a batch axis, the position is the index and the wave number is zero. Padding lies beyond the box."""
         real = np.finfo(self.dtype).dtype.type
         x, k = ([Ruler(0, real(step))] * len(self.shape) for step in (1, 0))
         for place, axis in enumerate(self.axes):
             kind, size = self.kinds[place] if self.kinds else "fft", self.box[place] if self.box else math.tau
             point_shift, mode_shift = _SHIFTS.get(kind, (0, 0))
-            x[axis] = Ruler(point_shift, real(size / _cells(kind, self.shape[axis])))
-            k[axis] = Ruler(mode_shift, real((math.tau if kind == "fft" else math.pi) / size))
+            cells, padded_cells = _cells(kind, self.shape[axis]), _cells(kind, self.padded_shape[axis])
+            x[axis] = Ruler(point_shift, real(size / cells))
+            k[axis] = Ruler(mode_shift, real((math.tau if kind == "fft" else math.pi) / size * (cells / padded_cells)))
         return Rulers(tuple(x), tuple(k))
 
     def norm_factor(self, inverse: bool) -> float:

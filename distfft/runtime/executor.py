@@ -62,7 +62,7 @@ class Executor:
         self._ready = True
 
     def task(self, direction: Direction, operands: Sequence[Operand | None], upper: Shape) -> "Task":
-        """Returns the task whose calls bring these operands. `upper` is the shape, with the batch perhaps shorter."""
+        """Returns the task whose calls bring these operands. `upper` is as for `PlanSpec.steps`."""
         return Task(self, self.spec.steps(direction, upper), operands, self._supplied)
 
     def borrow(self, workspace: Any) -> None:

@@ -20,7 +20,7 @@ def report(spec: PlanSpec) -> str:
     if four_step := spec.four_step:
         factors = four_step.factors
         how = f"as a convolution of length {factors.length}, there and back, " * four_step.is_padded
-        length = spec.problem.shape[factors.axis]
+        length = spec.problem.padded_shape[factors.axis]
         title = f"a line of {length} stays spread, {how}folded to {factors.rows} x {factors.columns}:"
         return f"{title}\n{_report(spec, spec.stages[:1])}"
     return _report(spec, spec.stages)
@@ -88,7 +88,9 @@ def _delivery(delivery: Delivery) -> str:
 def _stage(stage: Stage, topology: Topology) -> str:
     work = (
         ", ".join(
-            f"{operation.kind} along axis {operation.axis}" + f" to {operation.modes} modes" * operation.truncates
+            f"{operation.kind} along axis {operation.axis}"
+            + f" padded to {operation.length}" * (operation.padding > 0)
+            + f" to {operation.modes} modes" * operation.truncates
             for operation in stage.operations
         )
         or "copy"

@@ -107,7 +107,7 @@ class PlanSpec:
         return build(self.stages)
 
     def steps(self, direction: Direction, upper: Shape) -> tuple[Step, ...]:
-        """`upper` is the space side's shape, in which batch axes may be shorter. The spectrum is nowhere longer."""
+        """`upper` is the problem's padded shape, in which batch axes may be shorter."""
         steps: tuple[Step, ...] = getattr(self.schedule, direction)
 
         def limit_for(step: Pass) -> Box:
@@ -116,7 +116,7 @@ class PlanSpec:
                 return Box.whole(factors.with_axis_as(upper, factors.rows, factors.columns))
             return Box.whole(upper)
 
-        return steps if upper == self.problem.shape else clipped(steps, limit_for)
+        return steps if upper == self.problem.padded_shape else clipped(steps, limit_for)
 
     @property
     def shares(self) -> bool:

@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from drawing import DTYPES, draw, draw_values, numpy_forward
+from drawing import DTYPES, draw, draw_values, numpy_forward, numpy_inverse
 from holding import assert_holds, check_both_ways, parts
 
 import distfft
@@ -37,6 +37,20 @@ def test_random_lines(seed, comm, engine):
             parts(fft.space, whole), load=ramp, store=op_callback("multiply", 2, "source", direction="store")
         )
         assert_holds(fft.spectrum, y, 2 * expected)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(complex, 1200), (float, 1200), (complex, 1201), (float, 1201)])
+def test_a_padded_line_stays_spread(dtype, length):
+    whole = draw_values(np.random.default_rng(0), (701,), dtype)
+    with distfft.plan(whole.shape, dtype, s=[length]) as fft:
+        assert "stays spread" in fft.explain()
+        assert_holds(
+            fft.spectrum, fft.forward(parts(fft.space, whole)), numpy_forward(np.pad(whole, (0, length - 701)))
+        )
+        spectrum = draw_values(np.random.default_rng(1), fft.spectrum.shape, complex)
+        assert_holds(
+            fft.space, fft.inverse(parts(fft.spectrum, spectrum)), numpy_inverse(spectrum, [length], dtype)[:701]
+        )
 
 
 @pytest.mark.parametrize("length", [1200, 1201])

@@ -1,4 +1,6 @@
-"""Filters, truncated spectra, and cosine and sine axes, against SciPy."""
+"""Filters, truncated spectra, zero padding, and cosine and sine axes, against SciPy."""
+
+import re
 
 import numpy as np
 import pytest
@@ -56,7 +58,7 @@ def test_random_plans(seed, comm, devices, engine, monkeypatch):
 
     with distfft.plan(shape, dtype, axes=axes, norm=norm, **options, **layouts, **running) as fft:
         space, spectrum = (draw_values(rng, side.shape, side.dtype) for side in (fft.space, fft.spectrum))
-        callback, lengths = distfft.Callback(damp, {"rate": 0.25}), [shape[axis] for axis in axes]
+        callback, lengths = distfft.Callback(damp, {"rate": 0.25}), options["s"]
         there, full = transform(space), transform(space, modes=lengths)
         assert_near(fft.spectrum, fft.forward(parts(fft.space, space)), there, full)
         back = transform(damped(spectrum, fft, axes, options["kinds"]), inverse=True)
@@ -81,8 +83,11 @@ def test_random_plans_in_generated_kernels(seed, comm, backend, monkeypatch):
     length = [512, 60, 1000, 16, 384, 126, 2048, 64][seed % 8]
     shape, dtype = (length, *draw(rng, [(36,), (64,), (3, 40)])), draw(rng, DTYPES)
     axes = (0, len(shape) - 1)[:: draw(rng, [1, -1]) if seed >= 8 else 1]
-    modes = [shape[axis] * draw(rng, [2, 3]) // 3 if seed >= 8 else shape[axis] for axis in axes]
-    options = {"kinds": ("fft", "fft"), "modes": modes}
+    s = [shape[axis] for axis in axes]
+    modes = [length * draw(rng, [2, 3]) // 3 if seed >= 8 else length for length in s]
+    options = {"kinds": ("fft", "fft"), "modes": modes, "s": s}
+    if seed % 3 == 1:
+        shape = tuple(length // 2 + draw(rng, [0, 1]) if axis in axes else length for axis, length in enumerate(shape))
     engine = draw(rng, ["auto", "generated"]) if backend in ("cpu", "cuda") else "generated"
     with distfft.plan(shape, dtype, axes=axes, engine=engine, threads=draw(rng, [1, 2]), **options) as fft:
         whole = draw_values(rng, shape, dtype)
@@ -136,6 +141,39 @@ def test_dropped_modes_are_not_sent():
     assert sent[1] / sent[0] == pytest.approx(4 / 9, abs=0.01)
 
 
+def test_padding_is_numpys_and_gives_a_linear_convolution():
+    whole, kernel = draw_values(np.random.default_rng(0), (2, 3, 9, 6), float)
+    with distfft.plan(whole.shape, float, s=(17, -1), spectrum="any") as fft:
+        expected = np.fft.rfftn(whole, (17, 6), (1, 2))
+        assert_holds(fft.spectrum, fft.forward(fft.space.scatter(whole)), expected)
+    with distfft.plan((9,), float, s=[17], box=4.5, spectrum="any") as fft:
+        x, response = fft.space.scatter(whole[0, :, 0]), np.fft.rfft(kernel[0, :, 0], 17)[fft.spectrum.slices]
+        result = fft.filter(x, distfft.Callback(by_table, {"table": response}))
+        assert_holds(fft.space, result, np.convolve(whole[0, :, 0], kernel[0, :, 0])[:9])
+        np.testing.assert_allclose(
+            fft.spectrum.wavenumbers()[0], 2 * np.pi * np.fft.rfftfreq(17, 0.5)[fft.spectrum.slices]
+        )
+
+
+def test_padding_is_neither_stored_nor_sent():
+    job = {"dtype": complex, "ranks": 2, "spectrum": "any", "transport": "mpi"}
+    texts = distfft.explain((128,) * 3, s=(256,) * 3, **job), distfft.explain((256,) * 3, **job)
+    assert "fft along axis 0 padded to 256" in texts[0]
+    for pattern in r"([\d.]+) MiB sent", r"workspace per rank: ([\d.]+) MiB":
+        implicit, explicit = (float(re.search(pattern, text)[1]) for text in texts)
+        assert implicit <= 0.55 * explicit
+
+
+def test_padding_with_a_shorter_batch():
+    whole = draw_values(np.random.default_rng(0), (4, 6), complex)
+    with distfft.plan(whole.shape, complex, s=[10]) as fft:
+        x, y = fft.space.scatter(whole), fft.spectrum.zeros()
+        pack = {fft.space.uids: x, fft.spectrum.uids: y}
+        shapes = {uid: ((3, array.shape[1]), None) for uid, array in pack.items()}
+        fft.execute(pack, overrides=shapes)
+        assert_holds(fft.spectrum, y, np.fft.fft(whole, 10) * [[1], [1], [1], [0]])
+
+
 def by_table(value, at, data):
     return value * data["table"][at.local]
 
@@ -180,6 +218,9 @@ def test_a_bad_filter_on_one_rank_reaches_all_and_spoils_nothing(mistake, comm):
         {"modes": (4,)},
         {"modes": (0, 1)},
         {"modes": (9, 1)},
+        {"s": (7, 1)},
+        {"s": (8,), "axes": (0, 1)},
+        {"s": (8, 1.5)},
         {"kinds": "dct2"},
         {"kinds": ("fft", "dct5")},
         {"kinds": ("fft", "dct1")},
@@ -187,5 +228,5 @@ def test_a_bad_filter_on_one_rank_reaches_all_and_spoils_nothing(mistake, comm):
     ids=str,
 )
 def test_bad_options(options):
-    with pytest.raises(distfft.DistFFTError, match=r"modes must|kinds must|dct1 needs"):
+    with pytest.raises(distfft.DistFFTError, match=r"\bs must|modes must|kinds must|dct1 needs"):
         distfft.plan((8, 1), float, **options)

@@ -246,6 +246,9 @@ def test_random_cases_pass(comm, engine, seed, monkeypatch):
         round_trip=True,
     )
     lengths = [shape[axis] for axis in case.axes]
+    if seed % 3 == 1:
+        lengths = [n + int(rng.integers(n // 2 + 2)) for n in lengths]
+        case = replace(case, s=tuple(lengths))
     if seed % 2:
         case = replace(case, kinds=tuple(draw(rng, [*KINDS[1 + (n == 1) :], *["fft"] * 4]) for n in lengths))
     if seed % 4 > 1:

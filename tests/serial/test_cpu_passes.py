@@ -6,7 +6,7 @@ from drawing import DTYPES, assert_close, draw, draw_values, spectral
 
 from distfft.cpu import driver, jit, jobs, long_lines, records
 from distfft.cpu.sweeps import Piece, Sweep, View
-from distfft.geometry.box import Box
+from distfft.geometry.box import Box, with_length
 from distfft.planner.problem import KINDS, Problem
 from distfft.runtime.memory import workspace_memory
 
@@ -41,9 +41,9 @@ def run_pass(x, y, operations, processor, threads=1, **options):
     assert (scratch[work.scratch_bytes :] == 0xFF).all()
 
 
-def check(shape, dtype, axes, processor, kinds=None, modes=None, norm="none", order="C", **options):
-    kinds, modes = kinds or ("fft",) * len(axes), modes or tuple(shape[axis] for axis in axes)
-    problem, rng = Problem(shape, dtype, axes, norm, kinds=kinds, modes=modes), np.random.default_rng(shape)
+def check(shape, dtype, axes, processor, kinds=None, modes=None, norm="none", order="C", s=(), **options):
+    kinds, modes = kinds or ("fft",) * len(axes), modes or s or tuple(shape[axis] for axis in axes)
+    problem, rng = Problem(shape, dtype, axes, norm, kinds=kinds, modes=modes, s=s), np.random.default_rng(shape)
     sides = (shape, dtype), (problem.spectrum_shape, problem.spectrum_dtype)
     for inverse in False, True:
         operations = [each.reversed() for each in problem.operations[::-1]] if inverse else problem.operations
@@ -51,7 +51,7 @@ def check(shape, dtype, axes, processor, kinds=None, modes=None, norm="none", or
         memory = np.full(np.add(extents, 2), GUARD, result, order=order)
         y, before = memory[(slice(1, -1),) * len(shape)], x.copy()
         run_pass(x, y, operations, processor, **options)
-        assert_close(y * problem.norm_factor(inverse), spectral(x, shape, dtype, axes, norm, kinds, modes, inverse))
+        assert_close(y * problem.norm_factor(inverse), spectral(x, shape, dtype, axes, norm, kinds, modes, inverse, s))
         np.testing.assert_array_equal(x, before)
         y[...] = GUARD
         assert (memory == GUARD).all()
@@ -78,7 +78,8 @@ def test_long_lines(seed, monkeypatch):
     length, kind = draw(rng, [256, 360, 211, 2 * 211, 375, 1024]), KINDS[seed % 9] if seed % 2 else "fft"
     shape, axis = draw(rng, [((length,), 0), ((3, length), 1), ((length, 17), 0)])
     modes = (draw(rng, [length, length, length // 2, length - 1]),)
-    check(shape, draw(rng, DTYPES), (axis,), jit.processor(), (kind,), modes, threads=draw(rng, [1, 3]))
+    shape = with_length(shape, axis, draw(rng, [length, length, length // 2, length - 1]))
+    check(shape, draw(rng, DTYPES), (axis,), jit.processor(), (kind,), modes, s=(length,), threads=draw(rng, [1, 3]))
 
 
 @pytest.mark.parametrize("order", "CF")

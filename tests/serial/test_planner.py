@@ -119,7 +119,7 @@ class Machine:
             norm = "forward" if operation.inverse else "backward"
             data = along_axis(
                 data, operation.axis, operation.kind, operation.length, operation.modes, operation.inverse, norm
-            )
+            ).take(range(operation.length_out), operation.axis)
         for inside, part in self.parts(rank, step.outputs[0], outputs):
             part[...] = data[inside]
 

@@ -116,8 +116,8 @@ def test_transforms(target, shape, dtype, cut, generates, inverse):
 
 @pytest.mark.parametrize(("kind", "dtype"), [("fft", "F"), ("rfft", "d"), ("dct2", "f"), ("dst4", "D")])
 @pytest.mark.parametrize("inverse", [False, True])
-def test_truncated_and_mirrored_transforms(target, kind, dtype, inverse):
-    operation = Operation(1, kind, 48, 32, np.dtype(dtype), inverse)
+def test_padded_truncated_and_mirrored_transforms(target, kind, dtype, inverse):
+    operation = Operation(1, kind, 48, 32, np.dtype(dtype), inverse, padding=11)
     source = end((6, operation.length_in), operation.dtype_in, Base.SOURCE)
     check(target, source, end((6, operation.length_out), operation.dtype_out, Base.TARGET), (operation,))
 

@@ -64,9 +64,12 @@ INLINE bool may_load(const Cursor<END>& cursor) { return !CPP_LOAD || cursor.use
 INLINE bool is_dropped(int position) { return position >= HEAD && position < FULL - TAIL; }
 INLINE int kept_position(int position) { return position < HEAD ? position : position - (FULL - KEPT); }
 
+// Of a padded line, only the first CROPPED points are stored.
+INLINE bool is_padding(int position) { return CROPPED && position >= CROPPED; }
+
 INLINE auto load(const Arguments& a, Cursor<SOURCE>& cursor, int position) {
     constexpr bool pads = INVERSE && TRUNCATED;
-    bool dropped = pads && is_dropped(position);
+    bool dropped = INVERSE ? pads && is_dropped(position) : is_padding(position);
     Stored stored = *cursor.element<const Stored>(a, dropped ? 0 : pads ? kept_position(position) : position);
     typedef decltype(on_load(stored, cursor.at, a.lower, a.load)) Loaded;
     if (CPP_LOAD && dropped) return Loaded{};
@@ -77,6 +80,7 @@ INLINE auto load(const Arguments& a, Cursor<SOURCE>& cursor, int position) {
 template <class T>
 INLINE void store(const Arguments& a, Cursor<TARGET>& cursor, int position, T value) {
     constexpr bool trims = !INVERSE && TRUNCATED;
+    if ((INVERSE || FILTER) && is_padding(position)) return;
     if (trims && is_dropped(position)) {
         // The Nyquist mode of an even size has a place, which holds zero.
         if (HEAD + TAIL == KEPT || position != HEAD) return;

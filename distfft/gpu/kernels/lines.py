@@ -94,6 +94,7 @@ def _launch(lines: Lines, source: End, target: End, shared_limit: int, block: in
         "KEPT": operation.spectrum_length * operation.truncates,
         "HEAD": operation.kept[0] * operation.truncates,
         "TAIL": operation.kept[1] * operation.truncates,
+        "CROPPED": operation.space_length if operation.padding else 0,
         "SPLIT": lines.repeats > 1,
         "TWIDDLED": lines.first_half,
         "RADICES": ", ".join(map(str, shape.radices)),
@@ -116,7 +117,7 @@ def _launch(lines: Lines, source: End, target: End, shared_limit: int, block: in
             f"{name}_ACROSS": crosswise,
             f"{name}_STEP": step,
             f"{name}_STRIDE": f"{end.main.strides[line_axis] if len(end.pieces) == 1 else 0}ll",
-            f"{name}_PAIRED": real and length > lines.points and contiguous and aligned,
+            f"{name}_PAIRED": real and length > lines.points and not operation.padding and contiguous and aligned,
             f"{name}_PIECES": end.box.shape[line_axis] if len(end.pieces) > 1 else 0,
         }
     body = [

@@ -65,7 +65,7 @@ def refusal(spec: PlanSpec) -> str | None:
     if len(problem.operations) > MOST_AXES:
         return f"rocFFT's plans have at most {MOST_AXES} dimensions"
     if not all(operation.is_plain for operation in problem.operations):
-        return "rocFFT has no cosine, sine or truncated transforms"
+        return "rocFFT has no cosine, sine, padded or truncated transforms"
     if not problem.operations or problem.operations[0].length == 1:
         return "the transform's last length is 1"
     return None
