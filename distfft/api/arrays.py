@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from distfft.callbacks.tables import in_device_memory
-from distfft.errors import CallbackError, DistFFTError
+from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType, complex32, converts_safely, name_of, part_of
 from distfft.runtime.memory import address_of, laid_over, layout_of, span_of
@@ -91,17 +91,13 @@ def check_device(name: str, array: Array, device: int) -> None:
         raise DistFFTError(f"{name} is on device {array.device}, but its brick is on device {device}")
 
 
-def check_addressable(name: str, array: Array) -> None:
-    """A C++ callback counts in elements, and takes them to be aligned."""
-    size = array.itemsize
-    steps = (stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1)
-    if (
-        array.dtype.hasobject
-        or not size
-        or address_of(array) % math.gcd(size, 16)
-        or any(step % size for step in steps)
-    ):
-        raise CallbackError(f"a C++ callback needs {name} to be aligned, with strides that are whole elements")
+def is_addressable(array: Array) -> bool:
+    """Whether a C++ callback can have it, which counts in elements and takes them to be aligned."""
+    layout = layout_of(array)
+    if layout.dtype.hasobject or not (size := layout.itemsize) or address_of(layout) % math.gcd(size, 16):
+        return False
+    steps = (stride for stride, extent in zip(layout.strides, layout.shape, strict=True) if extent > 1)
+    return layout.flags.forc or not any(step % size for step in steps)
 
 
 def check_disjoint(name: str, arrays: Sequence[Array]) -> None:

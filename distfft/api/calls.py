@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from distfft.api.arrays import Planar, check_addressable, check_disjoint
+from distfft.api.arrays import Planar, check_disjoint, is_addressable
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
@@ -164,7 +164,10 @@ def _expression(
         if side.backend.name != "cpu" and served > 1 and not isinstance(function.address, Mapping):
             raise CallbackError("a function pointer belongs to one device; give a mapping from each device to its own")
         function = callable_on(function, side.backend.name, brick.device)
-    check_addressable(f"the {side.name} brick {brick.box}", array)
+    if not is_addressable(array):
+        raise CallbackError(
+            f"a C++ callback needs the {side.name} brick {brick.box} to be aligned, with strides of whole elements"
+        )
     return cpp_expression(function, data, direction, brick.device, side.dtype, array.itemsize, scale)
 
 

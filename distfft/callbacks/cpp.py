@@ -65,6 +65,8 @@ def check_source(source: object, symbol: object) -> None:
 
 
 def packed(data: Any) -> bytes:
+    if type(data) is dict and {*map(type, data.values())} <= {float}:  # the usual case, which must be quick
+        return struct.pack(f"{len(data)}d", *data.values())
     if data is None or isinstance(data, bytes | bytearray | memoryview):
         return bytes(data or b"")
     if isinstance(data, np.generic | np.ndarray) and not data.dtype.hasobject:
