@@ -5,13 +5,14 @@ With one worker the host only issues work. With more, a call returns when this r
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from distfft.callbacks.expression import Expression
+from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, Event
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 NO_ACCESS = "the GPUs cannot reach each other's memory"
 # Timing a smaller pass by events would cost the host as much as the pass takes.
 TIMED_BYTES = 2**25
+# A host table of up to this size is compared with those of recent calls, which is quicker than uploading it.
+KEPT_TABLE_BYTES, KEPT_TABLES = 2**16, 32
 
 
 class GpuResources:
@@ -47,6 +50,7 @@ class GpuResources:
         self._offsets: Mapping[Arena, int] = {}
         self._packing: list[Block] = []
         self._exchanges: dict[Start, Exchange] = {}
+        self._small_tables: dict[tuple[Any, ...], DeviceArray] = {}  # by device and content
         self._workspace: DeviceArray | None = None  # the caller's, for the call that is being prepared
         self._scratch_offset = 0  # within it
         self._timed, self._is_alone = False, spec.topology.workers == 1
@@ -135,6 +139,9 @@ class GpuResources:
         brought: dict[tuple[Any, ...], tuple[Any, DeviceArray]] = {}
 
         def table_on(device: Device, table: Any) -> DeviceArray:
+            if type(table) is not DeviceArray and table.nbytes <= KEPT_TABLE_BYTES:
+                content = device, table.shape, table.dtype, table.tobytes()
+                return recalled(self._small_tables, content, partial(self._brought, table, device), KEPT_TABLES)
             if (key := (device, address_of(table), table.shape, table.strides, table.dtype)) not in brought:
                 brought[key] = table, self._brought(table, device)
             return brought[key][1]
@@ -153,7 +160,7 @@ class GpuResources:
                     )
             if expression and expression.tables:
                 tables = [table_on(device, table) for table in expression.tables]
-                call.expressions[number] = replace(expression, tables=tables)
+                call.expressions[number] = Expression(expression.nodes, expression.constants, tables)
 
     def _brought(self, array: Any, device: Device) -> DeviceArray:
         if isinstance(array, DeviceArray) and array.device == device.number:
@@ -252,3 +259,4 @@ class GpuResources:
 
     def release(self) -> None:
         self.arenas, self._builders, self._packing, self._exchanges, self._workspace = None, {}, [], {}, None
+        self._small_tables = {}

@@ -90,6 +90,16 @@ def test_a_capsule_keeps_its_memory_alive(fft):
     np.testing.assert_array_equal(adopted, parts(fft.space, WHOLE))
 
 
+def test_a_small_host_table_is_uploaded_again_only_when_it_changes(fft, monkeypatch):
+    x, table, uploads = fft.space.scatter(WHOLE), np.ones(8), []
+    load = Callback(lambda value, at, data: value * data["w"][at.index[2]], {"w": table})
+    fft.forward(x, load=load)
+    monkeypatch.setattr(DeviceArray, "upload", spying(DeviceArray.upload, uploads))
+    for table[3], count in (1, 0), (5, 1), (5, 1), (-0.0, 2), (0.0, 3):
+        assert_holds(fft.spectrum, fft.forward(x, load=load), np.fft.fftn(WHOLE * table))
+        assert len(uploads) == count
+
+
 def test_an_index_from_a_device_table_is_checked(fft):
     order = Mirror(fft, fft.space.bricks[0].device, np.arange(8) + 1).array
     load = Callback(lambda v, at, d: v * d["w"][d["order"][at.index[2]]], {"w": np.ones(8), "order": order})
