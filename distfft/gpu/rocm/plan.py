@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from distfft.callbacks.expression import Expression
 from distfft.codegen.cache import recalled
+from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import lay_out
@@ -64,18 +65,19 @@ class DistributedPlan:
         self._devices = [buffer.array.storage.device for buffer in self.sources.values()]
         self._plan: RocfftPlan | None = None
         self._work: list[Block] = []
+        self._bitcode: dict[str, tuple[str, bytes]] = {}
         self._functions: dict[Any, DeviceFunction] = {}
         self._entries, self._first_entry = len(self._devices), 0  # of a callback array
 
-    def bitcode(self, callbacks: Sequence[Expression | None]) -> dict[str, tuple[str, bytes]]:
-        """Compiles the load and store callbacks of a JIT plan, and returns their symbols and code."""
-        return {
+    def compile(self, callbacks: Sequence[Expression | None]) -> None:
+        """Compiles the load and store callbacks, if this is a JIT plan."""
+        self._bitcode = {
             name: (SYMBOL.format(name), compiled(hip_runtime().compiler, callback_source(name, each.nodes), SPIRV))
             for name, each in zip(("load", "store"), callbacks, strict=False)
             if each and self.form == "JIT" and self.sources
         }
 
-    def create(self, comm: Any, bitcode: Mapping[str, tuple[str, bytes]]) -> None:
+    def create(self, comm: Any) -> None:
         """Collective over `comm`, which holds the ranks that have bricks, or is None for a lone one."""
         if not self.sources:
             return
@@ -89,7 +91,7 @@ class DistributedPlan:
             for buffers, shape in zip((self.sources, self.targets), shapes, strict=True)
         ]
         with self._devices[0]:
-            plan = library.plan_bricks(transform, fields[0], fields[1], comm and mpi()._addressof(comm), bitcode)
+            plan = library.plan_bricks(transform, fields[0], fields[1], comm and mpi()._addressof(comm), self._bitcode)
         self._devices[0].when_dropped(self, plan.destroy)
         if comm and library.version < LOCAL_CALLBACKS_FROM:
             # It reads an entry for every rank's brick, and skips the null ones.
@@ -197,28 +199,32 @@ def probes(dtypes: Sequence[DType], *, real_inverse: bool) -> tuple[Expression |
     return None if real_inverse else placeless(_double, dtypes[0]), placeless(_add_one, dtypes[1])
 
 
-def prepare_check(
-    plan: DistributedPlan, callbacks: Sequence[Expression | None]
-) -> tuple[Callable[[], None], Callable[[], bool]]:
-    """Fills the buffers with a product of vectors, whose transform is known. Returns the run and the verdict."""
-    problem, arrangement, factor, addend = plan.problem, plan.arrangement, 1 + bool(callbacks[0]), bool(callbacks[1])
-    given, expected = _known_vectors(problem, arrangement.axes, plan.inverse)
-    for box, array in plan.sources.values():
-        for part, values in _portions(array, box, given, arrangement):
-            part.upload(values)
-    for _, array in plan.targets.values():
-        array[...] = np.nan
-    epsilon = np.finfo(problem.dtype).eps * math.log2(math.prod(problem.shape))
-    limit = CHECK_LIMIT * epsilon * (math.prod(np.abs(vector).max() for vector in expected) + addend)
+class Check:
+    """Runs a plan on a product of vectors, which transforms vector by vector. `callbacks` are `probes`, or None."""
 
-    def verdict() -> bool:
-        return all(
-            np.abs(part.download() - (factor * values + addend)).max() <= limit
-            for box, array in plan.targets.values()
-            for part, values in _portions(array, box, expected, arrangement)
-        )
+    def __init__(self, plan: DistributedPlan, callbacks: Sequence[Expression | None]) -> None:
+        self._plan, self._callbacks = plan, callbacks
+        self._given, self._expected = _known_vectors(plan.problem, plan.arrangement.axes, plan.inverse)
 
-    return plan.runner(callbacks), verdict
+    def prepare(self) -> None:
+        for box, array in self._plan.sources.values():
+            for part, values in _portions(array, box, self._given, self._plan.arrangement):
+                part.upload(values)
+        for _, array in self._plan.targets.values():
+            array[...] = np.nan
+        self._run = self._plan.runner(self._callbacks)
+
+    def run(self) -> None:
+        self._run()
+
+    def verify(self) -> None:
+        problem, factor, addend = self._plan.problem, 1 + bool(self._callbacks[0]), bool(self._callbacks[1])
+        epsilon = np.finfo(problem.dtype).eps * math.log2(math.prod(problem.shape))
+        limit = CHECK_LIMIT * epsilon * (math.prod(np.abs(vector).max() for vector in self._expected) + addend)
+        for box, array in self._plan.targets.values():
+            for part, values in _portions(array, box, self._expected, self._plan.arrangement):
+                if not np.abs(part.download() - (factor * values + addend)).max() <= limit:
+                    raise DistFFTError("rocFFT's own plan gave a wrong result on known data")
 
 
 def _double(value: Any, at: Any, data: Any) -> Any:
