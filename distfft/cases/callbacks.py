@@ -4,8 +4,9 @@ import importlib
 import math
 import runpy
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,15 +91,28 @@ class CaseCallbacks:
         if file not in self._files:
             try:
                 with _neighbours_importable(folder := file.resolve().parent, first=True):
-                    self._files[file] = runpy.run_path(str(file))
-            except (Exception, SystemExit) as error:
+                    self._files[file] = _without_exit(runpy.run_path)(str(file))
+            except Exception as error:
                 raise CaseError(f"{callback.where}: cannot load {file}: {type(error).__name__}: {error}") from error
             # For imports within its functions. Last, so that no neighbour hides a module which distfft loads later.
             self._cleanup.enter_context(_neighbours_importable(folder, first=False))
         function = self._files[file].get(callback.function)
         if not callable(function):
             raise CaseError(f"{callback.where}: {file} has no function {callback.function!r}")
-        return function
+        return _without_exit(function)
+
+
+def _without_exit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A case's code that calls `sys.exit` must fail that case, not end the run or the service."""
+
+    @wraps(function)
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except SystemExit as error:
+            raise CaseError(f"the callback's code called sys.exit({error.code!r})") from None
+
+    return guarded
 
 
 @contextmanager

@@ -17,7 +17,6 @@ from distfft.geometry.noise import fill_random, uniform
 
 # A brick's device and number, and the plane.
 BufferKey = tuple[int | None, int, int]
-PORTION = 2**16  # elements
 
 
 def input_values(case: Case, part: Slices, array: Array | None = None) -> Array:

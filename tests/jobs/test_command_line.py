@@ -40,7 +40,7 @@ def test_the_shipped_cases_pass(tmp_path, engine):
     assert all(result.keys() >= FIELDS for result in results)
 
 
-@pytest.mark.parametrize("ranks", [None, 3])
+@pytest.mark.parametrize("ranks", [None, slow(3)])
 def test_the_built_in_case(ranks, tmp_path):
     assert f"passed    built-in ({ranks or 1} rank" in succeed([*DISTFFT, "run"], ranks=ranks, cwd=tmp_path)
 
@@ -67,7 +67,7 @@ def test_exit_status_and_later_cases(folder, names, statuses, exit_status, messa
     assert [result["status"] for result in json.loads((folder / "out.json").read_text())] == statuses
 
 
-@pytest.mark.parametrize("destination", ["good.yaml", "absent/out.json", "."])
+@pytest.mark.parametrize("destination", ["good.yaml", slow("absent/out.json"), slow(".")])
 def test_json_is_checked_before_the_run_and_never_replaces_a_case(folder, destination):
     status, output = run([*DISTFFT, "run", "--json", destination], cwd=folder)
     assert (status, "--json" in output, "passed" in output) == (2, True, False)
@@ -81,6 +81,7 @@ def test_cases_that_share_an_output_are_refused_before_any_runs(tmp_path):
     assert "1 passed" in succeed([*DISTFFT, "run", tmp_path, "-k", "ortho"])
 
 
+@pytest.mark.slow
 def test_a_report_to_redirected_output_keeps_the_log(tmp_path):
     (tmp_path / "log").write_text("earlier\n")
     run(["sh", "-c", '"$@" >> log', "sh", *DISTFFT, "run", "--token", "bad", "--json", "/dev/stdout"], cwd=tmp_path)
@@ -99,6 +100,7 @@ def test_junit_and_a_filter(folder):
     assert run([*DISTFFT, "run", "good.yaml", "-k", "absent"], cwd=folder)[0] == 2
 
 
+@pytest.mark.slow
 def test_tokens_and_converting_them(tmp_path):
     token = "real_inverse_len_6_8_half_ip_batch_2_istride_5_1_HI_ostride_10_1_R_idist_30_odist_60"
     token += "_ioffset_0_0_ooffset_0_0_CB"
@@ -109,16 +111,18 @@ def test_tokens_and_converting_them(tmp_path):
     assert succeed([*DISTFFT, "convert", tmp_path]) == f"{token}\n"
 
 
+@pytest.mark.slow
 def test_fold_wraps_ranks_and_grids():
     assert "3 passed" in succeed([*DISTFFT, "run", "--fold", "yaml_cases/pencils.yaml", "yaml_cases/real.yaml"])
 
 
+@pytest.mark.slow
 def test_a_name_stays_text(tmp_path):
     (tmp_path / "case.yaml").write_text('shape: [4]\nname: "a\\npassed \\e[2J"')
     assert "a\\npassed \\x1b[2J (1 rank" in succeed([*DISTFFT, "run", tmp_path])
 
 
-@pytest.mark.parametrize("backend", ["cuda", "rocm", "rocm-native"])
+@pytest.mark.parametrize("backend", ["cuda", slow("rocm"), slow("rocm-native")])
 def test_a_gpu_back_end_is_never_replaced_by_the_cpu(backend):
     status, output = run([*DISTFFT, "run", "--backend", backend], ranks=2)
     assert (status, f"the {backend} back end cannot run here" in output) == (2, True)
@@ -172,6 +176,10 @@ def test_doctor():
     output = succeed([*DISTFFT, "doctor", "-n", 2], CXX="no-such-compiler")
     assert (output.count("ranks: 2"), output.count("ok      SciPy"), output.count("ok      all ranks")) == (2, 1, 1)
     assert "install one or set CXX" in output
+
+
+@pytest.mark.slow
+def test_doctor_names_a_fault():
     status, output = run([*DISTFFT, "doctor"], DISTFFT_TRANSPORT="pigeon")
     assert (status, "fault   all ranks" in output, "pigeon" in output) == (2, True, True)
     status, output = run([*DISTFFT, "doctor"], SLURM_STEP_NUM_TASKS=4)

@@ -11,6 +11,7 @@ import pytest
 from launching import DISTFFT, PYTHON, mpiexec, run, succeed, until
 
 from distfft import DistFFTError, service
+from distfft.cli.main import main
 
 GOOD = "shape: [6, 5]\n"
 # Each rank notes that it ran the case, and then does as told.
@@ -45,7 +46,7 @@ class Site:
         return service.submit(self.folder, self.case(*case, **options)).number
 
     def statuses(self, number):
-        return [result.status for result in service.wait(self.folder, number, timeout=300).results]
+        return [result.status for result in service.wait(self.folder, number, timeout=120).results]
 
     def runs(self, name):
         log = self.path / f"{name}.log"
@@ -61,30 +62,39 @@ def site(tmp_path):
         job.wait()
 
 
-def test_the_commands(site, tmp_path):
+def test_the_commands(site, tmp_path, capsys):
+    def command(*arguments):
+        status, streams = main(list(map(str, arguments))), capsys.readouterr()
+        return status, streams.err + streams.out
+
+    def output_of(*arguments):
+        status, output = command(*arguments)
+        assert status == 0, output
+        return output
+
     good, bad, wrong = (
         site.case("good"),
         site.case("bad", "shape: x"),
         site.case("wrong", GOOD + "expect: layout_error"),
     )
-    assert succeed([*DISTFFT, "submit", site.folder, good, bad]).splitlines()[1:] == ["1", "2"]
-    assert "is cancelled" in succeed([*DISTFFT, "cancel", site.folder, 2])
-    assert re.search("services: none\n1 +queued .*\n2 +cancelled", succeed([*DISTFFT, "status", site.folder]))
-    status, output = run([*DISTFFT, "submit", site.folder, good, "--wait", "--timeout", 0.1])
+    assert output_of("submit", site.folder, good, bad).splitlines()[1:] == ["1", "2"]
+    assert "is cancelled" in output_of("cancel", site.folder, 2)
+    assert re.search("services: none\n1 +queued .*\n2 +cancelled", output_of("status", site.folder))
+    status, output = command("submit", site.folder, good, "--wait", "--timeout", 0.1)
     assert (status, "3 is still queued" in output) == (2, True)
 
     job = site.serve()
     for case, expected in (good, 0), (bad, 2), (wrong, 1):
-        assert run([*DISTFFT, "submit", site.folder, case, "--wait", "--json", tmp_path / "out.json"])[0] == expected
+        assert command("submit", site.folder, case, "--wait", "--json", tmp_path / "out.json")[0] == expected
     assert [(each["status"], each["ranks"]) for each in json.loads((tmp_path / "out.json").read_text())] == [
         ("failed", 2)
     ]
     both = site.case("both", f"{GOOD}name: chosen\n---\n{GOOD}expect: layout_error")
-    succeed([*DISTFFT, "submit", site.folder, both, wrong, "--wait", "-k", "cho*", "--junit", tmp_path / "out.xml"])
+    output_of("submit", site.folder, both, wrong, "--wait", "-k", "cho*", "--junit", tmp_path / "out.xml")
     assert [case.get("name") for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")] == ["chosen"]
-    assert "passed    good (2 ranks" in succeed([*DISTFFT, "status", site.folder, 1])
-    assert run([*DISTFFT, "status", site.folder, 99])[0] == run([*DISTFFT, "status", tmp_path / "typo"])[0] == 2
-    assert "stopped: 1" in succeed([*DISTFFT, "stop", site.folder, "--wait"])
+    assert "passed    good (2 ranks" in output_of("status", site.folder, 1)
+    assert command("status", site.folder, 99)[0] == command("status", tmp_path / "typo")[0] == 2
+    assert "stopped: 1" in output_of("stop", site.folder, "--wait")
     assert (job.wait(120), service.services(site.folder)) == (0, [])
 
 
