@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import h5py
@@ -66,20 +67,23 @@ def test_a_disk_that_fills_at_a_random_byte_keeps_every_earlier_step(tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_large_brick_is_never_copied(tmp_path):
     program = """
-import resource, sys, h5py, numpy as np, distfft, distfft.files as files
+import pathlib, h5py, numpy as np, distfft, distfft.files as files
 side = distfft.plan((256, 256, 128), float).space
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return 1024 * int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 u = np.ones(side.shape[::-1]).T
-before = peak() + u.nbytes
-for name, dtype in ("u.npy", None), ("u.h5", "f4"):
+before, stored = peak(), {"u.npy": None, "single.npy": "f4", "u.h5": "f4"}
+for name, dtype in stored.items():
     files.write(side, u, name, dtype=dtype)
-    assert files.read(side, name).min() == 1
 print((peak() - before) / u.nbytes)
+assert all(files.read(side, name).min() == 1 for name in stored)
+print((peak() - before) / u.nbytes - 1)
 """
-    assert float(succeed([PYTHON, "-c", program], cwd=tmp_path)) < 0.4
+    writing, reading = map(float, succeed([PYTHON, "-c", program], cwd=tmp_path).split())
+    assert max(writing, reading) < 0.3
 
 
 def test_taylor_green_restarts_on_other_ranks(tmp_path):
