@@ -34,6 +34,7 @@ MAY_IMPORT = {
     "api": {"errors", "geometry", "planner", "callbacks", "codegen", "transport", "runtime", "cpu", "gpu"},
     "files": {PUBLIC, "geometry", "h5py"},
     "cases": {PUBLIC, "geometry", "testing", "files", "yaml", "mpi4py", "scipy"},
+    "compat": {PUBLIC, "mpi4py"},
     "service": {PUBLIC, "cases"},
     "cli": {PUBLIC, "transport", "testing", "files", "cases", "service", "mpi4py"},
 }

@@ -1,0 +1,13 @@
+"""The method `fft2d.with_distfft`."""
+
+from distfft.compat.fluidfft.base import FluidFFT
+
+
+class FFT2DWithDistFFT(FluidFFT):
+    """A transform of `n0` by `n1` points on this process."""
+
+    def __init__(self, n0: int, n1: int) -> None:
+        super().__init__(n0, n1)
+
+
+FFTclass = FFT2DWithDistFFT

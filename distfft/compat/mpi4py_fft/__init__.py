@@ -1,0 +1,10 @@
+"""mpi4py-fft's interface, with its arguments, layouts and scaling. The modules have that package's names."""
+
+from distfft.compat.mpi4py_fft import fftw
+from distfft.compat.mpi4py_fft.distarray import DistArray, newDistArray
+from distfft.compat.mpi4py_fft.mpifft import PFFT
+from distfft.compat.mpi4py_fft.pencil import Pencil, Subcomm
+
+# The release whose behaviour this follows.
+__version__ = "2.0.6"
+__all__ = ["PFFT", "DistArray", "Pencil", "Subcomm", "fftw", "newDistArray"]

@@ -1,0 +1,148 @@
+"""The planners of one process's transforms, which also name the `transforms` of a `PFFT`."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+import distfft
+from distfft import DistFFTError
+from distfft.compat.mpi4py_fft.pencil import Shape, axis_number
+
+# The values that fftw3.h gives them. Programs pass them, and distfft has no use for them.
+flag_dict = {
+    "FFTW_MEASURE": 0,
+    "FFTW_DESTROY_INPUT": 1,
+    "FFTW_UNALIGNED": 2,
+    "FFTW_CONSERVE_MEMORY": 4,
+    "FFTW_EXHAUSTIVE": 8,
+    "FFTW_PRESERVE_INPUT": 16,
+    "FFTW_PATIENT": 32,
+    "FFTW_ESTIMATE": 64,
+}
+globals().update(flag_dict)
+
+
+class FFT:
+    """An unnormalised transform between two arrays, as the planners return it.
+
+    Attributes:
+        input_array: What a call reads by default.
+        output_array: What it writes by default.
+        kind: The transform, as `distfft.plan` names it.
+        inverse: Whether it runs that transform's inverse.
+    """
+
+    def __init__(self, arrays: Sequence[Any], axes: Shape, kind: str, inverse: bool, threads: int) -> None:
+        self.input_array, self.output_array = arrays
+        self.kind, self.inverse, self._axes, self._threads, self._space = kind, inverse, axes, threads, arrays[inverse]
+
+    def __call__(
+        self,
+        input_array: Any = None,
+        output_array: Any = None,
+        implicit: bool = True,
+        normalize: bool = False,
+        **_: Any,
+    ) -> Any:
+        """Transforms, and returns the output.
+
+        Args:
+            input_array: Another array to read.
+            output_array: Another array to write.
+            implicit: False copies those through the planned arrays.
+            normalize: Whether to multiply by `get_normalization()`.
+        """
+        transform = self._plan.inverse if self.inverse else self._plan.forward
+        source = self.input_array if input_array is None else input_array
+        if not implicit:
+            self.input_array[...] = source
+        target = self.output_array if output_array is None else output_array
+        transform(source, target, scale=self.get_normalization() if normalize else 1.0)
+        if not implicit:
+            self.output_array[...] = target
+        return target
+
+    def get_normalization(self) -> float:
+        """Returns the factor that makes a round trip the identity."""
+        return 1 / math.prod(period(self.kind, self._space.shape[axis]) for axis in self._axes)
+
+    @cached_property
+    def _plan(self) -> distfft.Plan:
+        options: dict[str, Any] = {"axes": self._axes, "kinds": [self.kind] * len(self._axes), "threads": self._threads}
+        return distfft.plan(self._space.shape, self._space.dtype, comm=MPI.COMM_SELF, norm="none", **options)
+
+
+def period(kind: str, length: int) -> int:
+    """Returns what an unnormalised round trip along one axis multiplies by."""
+    return length if kind == "fft" else 2 * (length + {"dct1": -1, "dst1": 1}.get(kind, 0))
+
+
+def aligned(shape: Any, n: int = 64, dtype: Any = float, fill: Any = None) -> NDArray[Any]:
+    """Returns a new array of that `shape` and `dtype` at a multiple of `n` bytes, filled with `fill` if given."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.empty(size + n, np.uint8)
+    array = memory[-memory.ctypes.data % n :][:size].view(dtype).reshape(shape)
+    if fill is not None:
+        array.fill(fill)
+    return array
+
+
+def aligned_like(z: Any, fill: Any = None) -> NDArray[Any]:
+    """Returns a new aligned array with the shape and type of `z`, filled with `fill` if given."""
+    return aligned(z.shape, dtype=z.dtype, fill=fill)
+
+
+def get_fftw_lib(dtype: Any) -> Any:
+    """Returns the library that transforms `dtype`, or None for long double."""
+    return distfft if np.dtype(dtype).char in "fdFD" else None
+
+
+def _planner(family: str, *, inverse: bool = False) -> Callable[..., FFT]:
+    def planner(
+        input_array: Any,
+        s: Any = None,
+        axes: Any = (-1,),
+        type: int = 2,
+        threads: int = 1,
+        flags: Any = (),
+        output_array: Any = None,
+    ) -> FFT:
+        """Plans an unnormalised transform on this process.
+
+        Args:
+            input_array: The array to read.
+            s: For an inverse real transform, the lengths of its result along `axes`.
+            axes: The axes to transform.
+            type: From 1 to 4, for a cosine or sine transform.
+            threads: How many share the work.
+            flags: FFTW's flags, which change nothing.
+            output_array: The array to write; a new one by default.
+        """
+        shape, dtype = list(input_array.shape), input_array.dtype
+        numbers = tuple(axis_number(axis, len(shape)) for axis in axes)
+        if (dtype.kind == "c") != (family == "fft" or (family == "rfft" and inverse)):
+            raise DistFFTError(f"{'i' * inverse}{family}n does not take arrays of dtype {dtype}")
+        if family == "rfft" and inverse:
+            shape[numbers[-1]], dtype = 2 * shape[numbers[-1]] - 2 if s is None else s[-1], np.finfo(dtype).dtype
+        elif family == "rfft":
+            shape[numbers[-1]], dtype = shape[numbers[-1]] // 2 + 1, np.promote_types(dtype, np.complex64)
+        output = aligned(shape, dtype=dtype) if output_array is None else output_array
+        return FFT((input_array, output), numbers, "fft" if "fft" in family else f"{family}{type}", inverse, threads)
+
+    def fourier_planner(input_array: Any, s: Any = None, axes: Any = (-1,), *later: Any, **options: Any) -> FFT:
+        return planner(input_array, s, axes, 2, *later, **options)  # its arguments go on without `type`
+
+    fourier_planner.__doc__ = planner.__doc__
+    return fourier_planner if "fft" in family else planner
+
+
+fftn, ifftn = _planner("fft"), _planner("fft", inverse=True)
+rfftn, irfftn = _planner("rfft"), _planner("rfft", inverse=True)
+dctn, idctn = _planner("dct"), _planner("dct", inverse=True)
+dstn, idstn = _planner("dst"), _planner("dst", inverse=True)
+ihfftn, hfftn = rfftn, irfftn

@@ -1,0 +1,302 @@
+"""`PFFT`: it works out mpi4py-fft's layouts and scaling from the arguments, and leaves the rest to plans."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+import distfft
+from distfft import DistFFTError, LayoutError
+from distfft.compat.mpi4py_fft import fftw
+from distfft.compat.mpi4py_fft.pencil import Pencil, Shape, Subcomm, axis_number, whole_of
+from distfft.compat.mpi4py_fft.stages import Chain, Group, call_function
+
+# The distfft back end for each name.
+BACKENDS = {
+    **dict.fromkeys(("fftw", "pyfftw", "numpy", "scipy", "mkl_fft"), "cpu"),
+    **dict.fromkeys(("cupy", "cupyx-scipy"), "cuda"),
+    **{name: name for name in ("cpu", "cuda", "rocm", "rocm-native", "auto")},
+}
+# With these, `transforms` holds functions of arrays. With the others it holds planners.
+_CALLING_BACKENDS = ("numpy", "scipy", "mkl_fft", "cupy", "cupyx-scipy")
+_DLPACK_CPU = 1
+_SWAPPED_TYPES = str.maketrans("23", "32")
+
+
+class PFFT:
+    """A transform of an array in slabs or pencils. `forward` divides by the number of points. Collective.
+
+    Args:
+        comm: A communicator, or a `Subcomm` with an entry for each axis.
+        shape: The global shape, without padding.
+        axes: The axes to transform, last first; all by default. An entry may be a group of axes.
+        dtype: The type in space: single or double precision, real or complex.
+        grid: The number of ranks along the first axes, with 0 or -1 where MPI may choose.
+        padding: For each axis, how many times finer the grid in space is than the spectrum's.
+        collapse: Whether to join whole axes into groups, which changes the spectrum's layout.
+        backend: "cuda" or "rocm" for a GPU, and "cupy" for one with CuPy's arrays. mpi4py-fft's names mean the CPU.
+        transforms: For a group of axes, its forward and backward planners from `fftw`. With the back ends "numpy"
+            and "scipy", they are functions of arrays.
+        darray: A `DistArray` that gives the shape, the type and the layout.
+        slab: True or an axis, to cut that axis alone.
+        threads: For each rank; by default, the cores that it has to itself.
+        **ignored: Options for FFTW's planner.
+
+    Attributes:
+        forward: The `Transform` from space to the spectrum.
+        backward: The one back.
+        pencil: The pencils of space and of the spectrum.
+        axes: The groups of axes.
+        xfftn: A description of each group, in the forward transform's order.
+        transfer: The moves between their pencils.
+        arrays: NumPy or CuPy, whichever the transform's own arrays come from.
+    """
+
+    def __init__(
+        self,
+        comm: Any,
+        shape: Any = None,
+        axes: Any = None,
+        dtype: Any = float,
+        grid: Any = None,
+        padding: Any = False,
+        collapse: bool = False,
+        backend: str = "fftw",
+        transforms: Mapping[Shape, Sequence[Callable[..., Any]]] | None = None,
+        darray: Any = None,
+        *,
+        slab: Any = False,
+        threads: int | None = None,
+        **ignored: Any,
+    ) -> None:
+        if darray is not None:
+            comm, shape, dtype = darray.pencil.subcomm, darray.pencil.shape, darray.dtype
+            axes = np.roll(range(len(shape)), -1 - darray.alignment) if axes is None else axes
+        has_grid = isinstance(comm, tuple)
+        whole = whole_of(comm) if has_grid else comm
+        with distfft.together(whole):
+            if backend not in BACKENDS:
+                raise DistFFTError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+            if np.ndim(shape) != 1 or not fftw.get_fftw_lib(dtype):
+                raise DistFFTError(f"PFFT needs a shape and single or double precision, not {shape} and {dtype}")
+            if has_grid and darray is None and (grid is not None or len(comm) != len(shape)):
+                raise LayoutError(f"a Subcomm needs an entry for each of {len(shape)} axes, and replaces grid")
+            self.arrays = import_module("cupy") if backend.startswith("cupy") else np
+            self.axes, self.collapse = _grouped(axes, len(shape)), collapse
+            padded = _padded(shape, padding, self.axes)
+            dims = _dims(len(shape), self.axes[-1], grid, slab)
+        self.subcomm = comm if has_grid else Subcomm(comm, dims)
+        with distfft.together(whole):
+            if collapse:
+                self.axes = _collapsed(self.axes, self.subcomm)
+            space = Pencil(self.subcomm, padded, self.axes[-1][-1])
+            self.xfftn = list(self._groups(space, shape, np.dtype(dtype), backend, transforms or {}))
+        self.pencil = [space, self.xfftn[-1].after]
+        self.transfer = [a.after.transfer(b.before, b.dtypes[0]) for a, b in itertools.pairwise(self.xfftn)]
+        self._chain = Chain(space, self.xfftn, self.arrays, {"backend": BACKENDS[backend], "threads": threads})
+        self._ends = (
+            _End(space, np.dtype(dtype), self.arrays),
+            _End(self.pencil[1], self.xfftn[-1].dtypes[1], self.arrays),
+        )
+        points = math.prod(group.points for group in self.xfftn)
+        self.forward = Transform(self._chain, *self._ends, points, inverse=False)
+        self.backward = Transform(self._chain, self._ends[1], self._ends[0], points, inverse=True)
+
+    @property
+    def dimensions(self) -> int:
+        """The number of axes."""
+        return len(self.pencil[0].shape)
+
+    def shape(self, forward_output: bool = True) -> Shape:
+        """Returns this rank's shape in the spectrum, or with `forward_output=False` in space."""
+        return self.pencil[bool(forward_output)].subshape
+
+    def local_slice(self, forward_output: bool = True) -> tuple[slice, ...]:
+        """Returns the slices of this rank's part of the spectrum, or with `forward_output=False` of space."""
+        return self.pencil[bool(forward_output)].slices
+
+    def global_shape(self, forward_output: bool = False) -> Shape:
+        """Returns the global shape in space, or with `forward_output=True` in the spectrum."""
+        return self.pencil[bool(forward_output)].shape
+
+    def dtype(self, forward_output: bool = False) -> np.dtype[Any]:
+        """Returns the type in space, or with `forward_output=True` in the spectrum."""
+        return self._ends[bool(forward_output)].dtype
+
+    def destroy(self) -> None:
+        """Frees the plans and the grid's communicators. Arrays stay valid."""
+        self._chain.close()
+        for transfer in self.transfer:
+            transfer.destroy()
+        if isinstance(self.subcomm, Subcomm):
+            self.subcomm.destroy()
+
+    def _groups(
+        self, pencil: Pencil, unpadded: Shape, dtype: np.dtype[Any], backend: str, transforms: Mapping[Shape, Any]
+    ) -> Iterator[Group]:
+        for axes in reversed(self.axes):
+            last, pair = axes[-1], transforms.get(axes)
+            before, functions = pencil.pencil(last), pair if pair and backend in _CALLING_BACKENDS else ()
+            kind = _kind_of(pair, backend, dtype) if pair and not functions else "fft"
+            result = np.promote_types(dtype, np.complex64) if kind == "fft" else dtype
+            if functions:
+                if any(before.subcomm[axis].size > 1 for axis in axes):
+                    raise LayoutError(f"the functions for axes {axes} need all of those axes on one rank")
+                lengths, sample = tuple(before.shape[axis] for axis in axes), self.arrays.zeros(before.subshape, dtype)
+                result = (
+                    result if np.iscomplexobj(call_function(backend, functions[0], sample, lengths, axes)) else dtype
+                )
+            shape, padded = list(before.shape), before.shape[last] > unpadded[last]
+            if any(before.shape[axis] > unpadded[axis] for axis in axes[:-1]):
+                raise DistFFTError(f"collapse would join padded axes into the group {axes}")
+            if padded or result != dtype:
+                shape[last] = unpadded[last] // 2 + 1 if dtype.kind == "f" else unpadded[last]
+            pencil = Pencil(before.subcomm, shape, last)
+            yield Group(axes, backend, kind, functions, before, pencil, (dtype, result), padded)
+            dtype = result
+
+
+class _End:
+    """One side of a `PFFT`, with the array that calls use when they are given none. It is made on first use."""
+
+    def __init__(self, pencil: Pencil, dtype: np.dtype[Any], arrays: Any) -> None:
+        self.pencil, self.dtype, self._arrays = pencil, dtype, arrays
+        self.own: Any = None
+        self.latest: Any = 0  # the program's array that took the last result instead
+
+    @property
+    def array(self) -> Any:
+        if self.own is None:
+            self.own = (fftw.aligned if self._arrays is np else self._arrays.empty)(
+                self.pencil.subshape, dtype=self.dtype
+            )
+            self.own[...], self.latest = self.latest, 0
+        return self.own
+
+    def fits(self, given: Any, *, any_library: bool) -> bool:
+        """Whether a stage can use the program's array where it lies."""
+        if isinstance(given, self._arrays.ndarray):
+            return given.shape == self.pencil.subshape and given.dtype == self.dtype
+        return any_library and _is_on_gpu(given)
+
+
+class Transform:
+    """One direction of a `PFFT`.
+
+    Attributes:
+        input_pencil: The layout that it reads.
+        output_pencil: The layout that it writes.
+    """
+
+    def __init__(self, chain: Chain, source: _End, target: _End, points: int, *, inverse: bool) -> None:
+        self._chain, self._source, self._target, self._points, self._inverse = chain, source, target, points, inverse
+        self.input_pencil, self.output_pencil, self._comm = source.pencil, target.pencil, source.pencil.comm
+
+    @property
+    def input_array(self) -> Any:
+        """What a call reads by default, which is what the other direction writes."""
+        return self._source.array
+
+    @property
+    def output_array(self) -> Any:
+        """What a call writes by default."""
+        return self._target.array
+
+    def __call__(self, input_array: Any = None, output_array: Any = None, normalize: Any = None, **ignored: Any) -> Any:
+        """Transforms, and returns the output. Collective.
+
+        Args:
+            input_array: What to read in place of `self.input_array`. It is cast and broadcast as in an assignment.
+            output_array: What to write in place of `self.output_array`.
+            normalize: Whether to divide by the number of points; by default, only going forward.
+            **ignored: Options for FFTW.
+        """
+        source, target, any_library = self._source, self._target, self._chain.is_one_plan
+        with distfft.together(self._comm):
+            x, out = input_array, output_array
+            if not source.fits(x, any_library=any_library):
+                x = source.array
+                if input_array is not None:
+                    x[...] = input_array
+            # Once the program has seen the transform's own array, it may look there for any result.
+            if not target.fits(out, any_library=any_library) or (target.own is not None and not _is_on_gpu(out)):
+                out = target.array
+            if isinstance(output_array, np.ndarray):
+                _check_output(output_array, out.shape)
+        normalizes = not self._inverse if normalize is None else normalize
+        self._chain.run(x, out, 1 / self._points if normalizes else 1.0, inverse=self._inverse)
+        if output_array is None:
+            return out
+        if output_array is not out:
+            output_array[...] = out
+        elif target.own is None:
+            target.latest = out
+        return output_array
+
+
+def _is_on_gpu(given: Any) -> bool:
+    return hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] != _DLPACK_CPU
+
+
+def _check_output(array: Any, shape: Shape) -> None:
+    if not array.flags.writeable or array.shape[-len(shape) :] != shape:
+        raise DistFFTError(f"output_array must be writable and of shape {shape}, but has shape {array.shape}")
+
+
+def _grouped(axes: Any, dimensions: int) -> tuple[Shape, ...]:
+    entries = range(dimensions) if axes is None else axes if np.iterable(axes) else [axes]
+    groups = tuple(tuple(axis_number(axis, dimensions) for axis in np.atleast_1d(entry)) for entry in entries)
+    if not groups or not all(group and len(set(group)) == len(group) for group in groups):
+        raise DistFFTError(f"axes must name at least one axis, and none twice in a group, but are {axes}")
+    return groups
+
+
+def _padded(shape: Shape, padding: Any, groups: Sequence[Shape]) -> Shape:
+    """Only an axis that is a group of its own is padded."""
+    factors = list(padding) if np.ndim(padding) else [padding or 1] * len(shape)
+    if len(factors) != len(shape) or min(factors) < 1 - 1e-6:
+        raise DistFFTError(f"padding needs a factor of at least 1 for each of {len(shape)} axes, not {padding}")
+    padded = [axis for axis, factor in enumerate(factors) if factor > 1 + 1e-6]
+    if any(len(group) > 1 and group[-1] in padded for group in groups):
+        raise DistFFTError(f"a padded axis must be a group of its own, but the groups are {groups}")
+    return tuple(int(n * factors[axis]) if axis in padded and (axis,) in groups else n for axis, n in enumerate(shape))
+
+
+def _dims(dimensions: int, first: Shape, grid: Any, slab: Any) -> list[int]:
+    """The argument for `Subcomm`. `first` is the group that is transformed first."""
+    if grid is not None:
+        return [*grid, *[1] * (dimensions - len(grid))]
+    if slab is False or slab is None:
+        return [int(axis in first) for axis in range(dimensions)]
+    cut = (first[-1] + 1) % dimensions if slab is True else axis_number(slab, dimensions)
+    return [int(axis != cut) for axis in range(dimensions)]
+
+
+def _collapsed(groups: Sequence[Shape], lines: Sequence[Any]) -> tuple[Shape, ...]:
+    """A group of whole axes joins the one after it."""
+    joined = [groups[-1]]
+    for group in reversed(groups[:-1]):
+        if all(lines[axis].size == 1 for axis in group):
+            joined[0] = group + joined[0]
+        else:
+            joined.insert(0, group)
+    return tuple(joined)
+
+
+def _kind_of(planners: Sequence[Callable[..., Any]], backend: str, dtype: np.dtype[Any]) -> str:
+    """Finds which transform a forward and a backward planner stand for."""
+    if backend == "pyfftw":
+        if [getattr(each, "__name__", "") for each in planners] in (["fftn", "ifftn"], ["rfftn", "irfftn"]):
+            return "fft"
+    elif isinstance(forward := planners[0](np.zeros(4, dtype), s=(4,), axes=(0,)), fftw.FFT):
+        backward = planners[1](forward.output_array, s=(4,), axes=(0,))
+        there, back = (
+            each.kind.translate(_SWAPPED_TYPES) if each.inverse != inverse else each.kind
+            for each, inverse in ((forward, False), (backward, True))
+        )
+        if there == back and (there != "fft" or (backward.inverse and not forward.inverse)):
+            return there
+    raise DistFFTError(f"transforms must pair a planner from {fftw.__name__} with its inverse, not {planners}")

@@ -1,0 +1,52 @@
+"""The plug-ins' classes, which need no fluidfft."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from launching import slow
+
+from distfft import LayoutError
+from distfft.compat.fluidfft import fft2d, fft3d, mpi_fft2d, mpi_fft3d
+
+pytestmark = pytest.mark.backends("cpu")
+
+
+def part(whole, first, shape):
+    return whole[tuple(slice(start, start + length) for start, length in zip(first, shape, strict=True))]
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [(mpi_fft3d, (6, 8, 10)), slow(mpi_fft2d, (8, 11)), slow(fft3d, (5, 4, 7)), slow(fft2d, (6, 8))],
+)
+def test_transforms_wave_numbers_and_sums(module, shape):
+    fft, whole = module.FFTclass(*shape), np.random.default_rng(0).random(shape)
+    spectrum = np.fft.rfftn(whole, norm="forward").transpose(fft.get_dimX_K())
+    last = fft.nb_proc - 1
+    field = fft.scatter_Xspace(whole if fft.rank == last else None, root=last)
+    np.testing.assert_array_equal(field, part(whole, fft.get_seq_indices_first_X(), fft.get_shapeX_loc()))
+    np.testing.assert_array_equal(fft.gather_Xspace(field), whole)
+    np.testing.assert_array_equal(fft.gather_Xspace(field, root=last), whole if fft.rank == last else None)
+    modes, own = fft.fft(field), (fft.get_seq_indices_first_K(), fft.get_shapeK_loc())
+    assert modes.flags.c_contiguous and fft.get_shapeK_seq() == spectrum.shape
+    np.testing.assert_allclose(modes, part(spectrum, *own), atol=1e-14)
+    np.testing.assert_allclose(fft.ifft(modes), field, atol=1e-14)
+    for k, axis, first, count in zip(fft.get_k_adim_loc(), fft.get_dimX_K(), *own, strict=True):
+        index = np.arange(first, first + count)
+        np.testing.assert_array_equal(k, np.where(2 * index > shape[axis], index - shape[axis], index))
+    energies = fft.compute_energy_from_X(field), fft.compute_energy_from_K(modes)
+    assert energies == pytest.approx([np.mean(whole**2) / 2] * 2, rel=1e-13)
+    assert fft.run_tests() == 1
+
+
+@pytest.mark.slow
+def test_a_plane_is_repeated_along_the_first_axis():
+    fft, plane = mpi_fft3d.FFTclass(6, 8, 10), np.random.default_rng(0).random((8, 10))
+    operators = SimpleNamespace(shapeX_seq=(8, 10), shapeX_loc=(8, 10))
+    field = fft.build_invariant_arrayX_from_2d_indices12X(operators, plane)
+    modes = fft.build_invariant_arrayK_from_2d_indices12X(operators, np.fft.rfftn(plane, norm="forward"))
+    assert (field == plane).all()
+    np.testing.assert_allclose(fft.fft(field), modes, atol=1e-14)
+    with pytest.raises(LayoutError, match="whole plane"):
+        fft.build_invariant_arrayX_from_2d_indices12X(SimpleNamespace(shapeX_seq=(8, 10), shapeX_loc=(4, 10)), plane)

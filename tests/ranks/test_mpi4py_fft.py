@@ -1,0 +1,185 @@
+"""mpi4py-fft's interface, against NumPy and SciPy on the whole array."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import scipy.fft
+from launching import slow
+
+import distfft
+from distfft import DistFFTError, LayoutError
+from distfft.compat.mpi4py_fft import PFFT, DistArray, Pencil, Subcomm, fftw, newDistArray
+
+
+def noise(shape, dtype):
+    values = np.random.default_rng(1).normal(size=(2, *shape))
+    return (values[0] + 1j * values[1] if np.dtype(dtype).kind == "c" else values[0]).astype(dtype)
+
+
+def assert_part(actual, whole, slices):
+    np.testing.assert_allclose(np.asarray(actual), whole[slices], rtol=0, atol=1e-12 * abs(whole).max())
+
+
+def truncation(kept, length, is_real):
+    """The matrix from a padded axis's spectrum to the kept one, and the matrix back."""
+    if is_real:
+        return np.eye(kept // 2 + 1, length // 2 + 1), np.eye(length // 2 + 1, kept // 2 + 1)
+    k, fine = (np.rint(np.fft.fftfreq(n) * n) for n in (kept, length))
+    there = (k[:, None] == fine) | ((2 * k[:, None] == -kept) & (k[:, None] == -fine))
+    return there * 1.0, (there / there.sum(axis=1, keepdims=True)).T
+
+
+def along(matrix, array, axis):
+    return np.moveaxis(np.tensordot(matrix, array, (1, axis)), 0, axis)
+
+
+def test_layouts_scaling_and_the_transforms_own_arrays(comm, backend):
+    whole, fft = noise((12, 9, 10), float), PFFT(comm, (12, 9, 10), grid=(-1,), backend=backend)
+    rows, columns = (np.array_split(np.arange(n), comm.size)[comm.rank] for n in (12, 9))
+    assert fft.local_slice(False) == np.s_[rows[0] : rows[-1] + 1, 0:9, 0:10]
+    assert fft.local_slice() == np.s_[0:12, columns[0] : columns[-1] + 1, 0:6]
+    assert (fft.global_shape(True), fft.dtype(True), fft.axes) == ((12, 9, 6), complex, ((0,), (1,), (2,)))
+    u, u_hat, spectrum = newDistArray(fft, False), newDistArray(fft), np.fft.rfftn(whole, norm="forward")
+    u[:] = whole[u.local_slice()]
+    assert fft.forward(u, u_hat) is u_hat
+    assert_part(u_hat, spectrum, fft.local_slice())
+    assert_part(fft.backward(), whole, fft.local_slice(False))
+    assert fft.forward(2 * u, normalize=False) is fft.backward.input_array
+    assert_part(fft.backward(normalize=True), 2 * whole, fft.local_slice(False))
+    fft.forward(3, u_hat)
+    assert_part(fft.backward(), np.full(whole.shape, 3.0), fft.local_slice(False))
+    fft.destroy()
+    fft.destroy()
+    assert not any(fft.subcomm)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((8, 6), float), slow((8, 6, 8), float), slow((7, 8, 7), float), slow((6, 9, 8), complex)]
+)
+def test_padding_folds_nyquist_modes(comm, backend, shape, dtype):
+    fft = PFFT(comm, shape, dtype=dtype, padding=[1.5] * len(shape), backend=backend)
+    fine, last = tuple(3 * n // 2 for n in shape), len(shape) - 1
+    assert fft.global_shape() == fine
+    whole = forward = noise(fine, dtype)
+    spectrum = backward = noise(fft.global_shape(True), complex)
+    doubles = dtype is float and spectrum.shape[-1] % 2 == 0
+    for axis in reversed(range(len(shape))):
+        is_real = dtype is float and axis == last
+        forward = (np.fft.rfft if is_real else np.fft.fft)(forward, axis=axis, norm="forward")
+        forward = along(truncation(shape[axis], fine[axis], is_real)[0], forward, axis)
+        if is_real and doubles:
+            forward[..., -1] = 2 * forward[..., -1].real
+    for axis in range(len(shape)):
+        is_real = dtype is float and axis == last
+        if is_real and doubles:
+            backward[..., -1] = backward[..., -1].real / 2
+        backward = along(truncation(shape[axis], fine[axis], is_real)[1], backward, axis)
+        backward = (np.fft.irfft if is_real else np.fft.ifft)(backward, fine[axis], axis, norm="forward")
+    assert_part(fft.forward(whole[fft.local_slice(False)]), forward, fft.local_slice())
+    assert_part(fft.backward(spectrum[fft.local_slice()]), backward, fft.local_slice(False))
+    fft.destroy()
+
+
+@pytest.mark.slow
+def test_cosine_and_sine_planners(comm, backend):
+    transforms = {(1,): (partial(fftw.idstn, type=3), partial(fftw.dstn, type=3)), (2,): (fftw.dctn, fftw.idctn)}
+    whole, fft = noise((10, 7, 6), float), PFFT(comm, (10, 7, 6), transforms=transforms, backend=backend)
+    spectrum = np.fft.rfft(scipy.fft.dst(scipy.fft.dct(whole, 2, axis=2), 2, axis=1), axis=0) / (10 * 14 * 12)
+    assert_part(fft.forward(whole[fft.local_slice(False)]), spectrum, fft.local_slice())
+    assert_part(fft.backward(), whole, fft.local_slice(False))
+    fft.destroy()
+
+
+@pytest.mark.slow
+@pytest.mark.backends("cpu")
+def test_the_programs_own_functions(comm):
+    def there(x, s, axes):
+        x *= 1 / allowed
+        return scipy.fft.dctn(x, axes=axes)
+
+    allowed, pair = 1, (there, lambda x, s, axes: scipy.fft.idctn(x, axes=axes))
+    whole, fft = noise((7, 8), complex), PFFT(comm, (7, 8), dtype=complex, backend="numpy", transforms={(0,): pair})
+    allowed = comm.rank
+    with pytest.raises(DistFFTError, match="ZeroDivisionError"):
+        fft.forward(whole[fft.local_slice(False)])
+    allowed = 1
+    spectrum = scipy.fft.dct(np.fft.fft(whole), axis=0) / whole.size
+    assert_part(fft.forward(whole[fft.local_slice(False)]), spectrum, fft.local_slice())
+    assert_part(fft.backward(), whole, fft.local_slice(False))
+    fft.destroy()
+
+
+@pytest.mark.slow
+@pytest.mark.backends("gpu")
+@pytest.mark.parametrize("padding", [False, 1.5])
+def test_device_arrays(comm, backend, padding):
+    fft, on_host = (PFFT(comm, (8, 8), dtype=complex, padding=padding, backend=name) for name in (backend, "fftw"))
+    with (
+        distfft.plan(fft.global_shape(), complex, space=fft.local_slice(False)) as space,
+        distfft.plan(fft.global_shape(True), complex, space=fft.local_slice()) as spectrum,
+    ):
+        x, y = space.space.scatter(noise(fft.global_shape(), complex)), spectrum.space.empty()
+        assert fft.forward(x, y) is y
+        assert_part(y, on_host.forward(np.asarray(x)), ...)
+    fft.destroy()
+    on_host.destroy()
+
+
+@pytest.mark.slow
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("padding", [False, 1.5])
+def test_cupy_arrays(comm, padding):
+    cupy = pytest.importorskip("cupy")
+    fft, on_host = (PFFT(comm, (8, 6), padding=padding, backend=name) for name in ("cupy", "fftw"))
+    u, own = newDistArray(fft, False), noise(fft.global_shape(), float)[fft.local_slice(False)]
+    u[...] = cupy.asarray(own)
+    assert_part(fft.forward(u).get(), on_host.forward(own), ...)
+    assert_part(fft.backward(None, u).get(), on_host.backward(), ...)
+
+
+@pytest.mark.parametrize("dtype", [complex, slow(np.int64), slow(np.int32), slow(bool)])
+@pytest.mark.backends("cpu")
+def test_a_vector_field_is_realigned_and_sampled(comm, dtype):
+    whole = (np.arange(2 * 7 * 9).reshape(2, 7, 9) % 5 - 2).astype(dtype)
+    u = DistArray(whole.shape, dtype=dtype, rank=1)
+    u[:] = whole[u.local_slice()]
+    assert (type(u[0]), u[0].rank, u[0].global_shape, type(u[0, 1:])) == (DistArray, 0, (7, 9), np.ndarray)
+    moved = u.redistribute(0)
+    assert (moved.alignment, moved.commsizes, moved.redistribute(0) is moved) == (0, [1, 1, comm.size], True)
+    np.testing.assert_array_equal(moved, whole[moved.local_slice()])
+    back = moved.redistribute(out=DistArray(whole.shape, (0, 1), dtype=dtype, rank=1))
+    np.testing.assert_array_equal(back, whole[back.local_slice()])
+    for key in np.s_[1, :, 4], np.s_[:, -1, ::-2]:
+        np.testing.assert_array_equal(moved.get(key), None if comm.rank else whole[key])
+
+
+@pytest.mark.backends("cpu")
+def test_bad_input_is_refused_on_all_ranks(comm):
+    for options, message in [
+        ({"dtype": np.longdouble}, "precision"),
+        ({"backend": "fftx"}, "backend must be"),
+        ({"axes": (0, 2)}, "not an axis"),
+        ({"padding": [1.5]}, "padding needs"),
+        ({"grid": (comm.size + 1,)}, "do not make a grid"),
+        ({"transforms": {(1,): (fftw.dctn, fftw.dctn)}}, "with its inverse"),
+    ]:
+        with pytest.raises(DistFFTError, match=message):
+            PFFT(comm, (8, 8), **options)
+    fft = PFFT(Subcomm(comm, [0, 1]), (8, 8))
+    for arrays in [np.zeros((9, 9))], [None, np.zeros((9, 9), complex)]:
+        with pytest.raises(DistFFTError, match="shape"):
+            fft.forward(*arrays * (comm.rank == 0))
+    with pytest.raises(LayoutError, match="cannot move"):
+        fft.pencil[0].transfer(Pencil(fft.subcomm, (8, 9)), float)
+    fft.destroy()
+
+
+@pytest.mark.slow
+@pytest.mark.backends("cpu")
+def test_planners_on_one_process():
+    x = noise((4, 7), float)
+    forward = fftw.rfftn(fftw.aligned_like(x), None, (0, 1), 1, (fftw.FFTW_ESTIMATE,))
+    assert_part(forward(x), np.fft.rfftn(x), ...)
+    assert_part(fftw.irfftn(forward.output_array, x.shape, (0, 1))(normalize=True), x, ...)
+    assert_part(fftw.idctn(x, type=2)(), scipy.fft.dct(x, 3), ...)
