@@ -84,7 +84,7 @@ def _operation(op: str, dtype: DType, args: Numbers) -> str:
     if op == "negative":
         return f"-{a}"
     if op.isidentifier():
-        return f"::{op}({', '.join(codes)})"
+        return f"{'np' if op == 'hypot' else ''}::{op}({', '.join(codes)})"
     if dtype.kind == "f":
         return f"np::product({a}, {others[0]})" if op == "*" else f"{a} {op} {others[0]}"
     # Integers wrap, which C++ promises only for unsigned ones.

@@ -74,6 +74,12 @@ template <class R> INLINE Complex<R> conjugate(Complex<R> a) { return {a.re, -a.
 template <class T> INLINE T minimum(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T maximum(T a, T b) { return a < b ? b : a; }
 
+// CUDA's own rounds the largest double up to infinity.
+template <class R> INLINE R hypot(R a, R b) {
+    a = ::fabs(a), b = ::fabs(b);
+    return b < a * R(0x1p-27) ? a : a < b * R(0x1p-27) ? b : ::hypot(a, b);
+}
+
 // A product that is never fused with a sum, so that a callback's comparisons and indices come out as NumPy's do.
 #ifdef __CUDACC_RTC__
 INLINE float product(float a, float b) { return __fmul_rn(a, b); }

@@ -159,7 +159,9 @@ def _nextafter(a: Number, towards: Number) -> Number:
     bits = a.view("u")
     step = where(x.equals(0), cast(y < 0, bits.dtype) * 2 ** (8 * a.dtype.itemsize - 1) + 1, bits + 1)
     moved = where(~x.equals(0) & ((x < y) ^ (x > 0)), bits - 1, step).view("f")
-    moved = where(x.equals(y), a if a.dtype == float16 else towards, moved)
+    # Between equal zeros, older versions of NumPy keep a half's own sign.
+    turns = np.signbit(np.nextafter(a.dtype.type(0), a.dtype.type(-0.0)))
+    moved = where(x.equals(y), towards if turns else a, moved)
     return where(x.is_nan(), a, where(y.is_nan(), towards, moved))
 
 

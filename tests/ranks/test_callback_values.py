@@ -116,6 +116,8 @@ def is_defined(name, a, b=None):
     """False where NumPy's own value depends on the processor or the C library."""
     if name == "reciprocal" and a.dtype.kind in "biu":
         return a != 0
+    if name == "sqrt of a product":  # the sign of the NaN that 0 * inf makes, which sqrt gives to an infinity
+        return ~(np.isposinf(a.real) & np.isfinite(a.imag))
     if name.startswith("astype") and a.dtype.kind == "f" and (target := np.dtype(name.split()[1])).kind in "iu":
         return (a.astype(float) > np.iinfo(target).min - 1.0) & (a.astype(float) < np.iinfo(target).max + 1.0)
     return True
@@ -178,5 +180,5 @@ def test_operators_with_python_numbers(backend, dtype):
     if dtype[0] != "c":
         functions |= {"sinc": np.sinc, "round 1": lambda a: np.round(a, 1), "divmod": lambda a: divmod(a, 7)[1]}
     else:
-        functions["sqrt"] = lambda a: np.sqrt(-2.0 * a)
+        functions["sqrt of a product"] = lambda a: np.sqrt(-2.0 * a)
     compare(backend, functions, values)
