@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from distfft.gpu.device import Device, Kernel
 from distfft.gpu.ends import End
-from distfft.gpu.kernels.expressions import NO_PARAMETERS, takes_parameters
+from distfft.gpu.kernels.expressions import NO_PARAMETERS, parameter_bytes
 from distfft.gpu.kernels.launch import Launch
 from distfft.gpu.kernels.lines import Pair, piece_table
 from distfft.gpu.memory import Block
@@ -60,7 +60,7 @@ class Loader:
         ends = launch.source, launch.target
         tables = [piece_table(end, launch.axes) if len(end.pieces) > 1 else None for end in ends]
         fixed = launch.fixed_arguments(*map(self._address_of, [*tables, launch.twiddles]))
-        loads, stores = (takes_parameters(end.nodes) for end in ends)
+        loads, stores = (parameter_bytes(end.nodes) > 0 for end in ends)
         (source, source_offset), (target, target_offset) = map(_start, ends)
 
         def pack(bases: Sequence[int], load: bytes, store: bytes) -> bytes:

@@ -13,8 +13,7 @@ from distfft.geometry.dtypes import DType, complex32, computed_as, float16
 from distfft.geometry.strides import lay_out
 from distfft.gpu.device import Device
 from distfft.gpu.ends import BASE_ALIGNMENT, Base, End, Piece
-from distfft.gpu.kernels.expressions import MOST_INLINE_BYTES, NO_PARAMETERS, Nodes, pack_values
-from distfft.gpu.kernels.expressions import _parameter_bytes as parameter_bytes
+from distfft.gpu.kernels.expressions import MOST_INLINE_BYTES, NO_PARAMETERS, Nodes, pack_values, parameter_bytes
 from distfft.gpu.launching import Launcher, Loader
 from distfft.gpu.library import LibraryCall
 from distfft.gpu.memory import Block, Pool

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distfft.callbacks.expression import Expression, Node, index_axes
+from distfft.callbacks.expression import Node, index_axes
 from distfft.codegen.cpp_block import Block
 from distfft.codegen.operations import compute
 from distfft.geometry.dtypes import DType
@@ -15,32 +15,18 @@ from distfft.geometry.strides import round_up
 
 Nodes = tuple[Node, ...]
 _TABLE_OPS = ("lookup", "address")
-SLOT_BYTES, ORIGIN = 16, 3
+SLOT_BYTES = 16
 NO_PARAMETERS = bytes(SLOT_BYTES)
 # A kernel's arguments are limited to 4 KiB, so larger parameters lie in device memory.
 MOST_INLINE_BYTES = 768
 
 
-def takes_parameters(nodes: Nodes) -> bool:
-    return _parameter_bytes(nodes) > 0
-
-
-def is_plain(expression: Expression) -> bool:
-    """Whether its parameters are all in the kernel's arguments."""
-    return not expression.tables and SLOT_BYTES * len(expression.constants) <= MOST_INLINE_BYTES
-
-
-def function_source(
-    direction: str, nodes: Nodes, given: DType, place_of: Mapping[int, int], strides: Mapping[int, int]
-) -> str:
-    """Defines `on_load` or `on_store`. Array axis `a` has the global index `lower[a] + at[place_of[a]]`.
-
-    A C++ callback's offset has the byte `strides` of those axes compiled in.
-    """
+def function_source(direction: str, nodes: Nodes, given: DType, place_of: Mapping[int, int]) -> str:
+    """Defines `on_load` or `on_store`. Array axis `a` has the global index `lower[a] + at[place_of[a]]`."""
     nodes, name, needed = nodes or (Node("value", given),), direction.title(), index_axes(nodes)
     members = [f"alignas(16) {node.dtype.name} c{node.slot};" for node in nodes if node.op == "constant"]
     members += [f"Table<{len(node.args)}> t{node.slot};" for node in nodes if node.op in _TABLE_OPS]
-    inline = _parameter_bytes(nodes) <= MOST_INLINE_BYTES
+    inline = parameter_bytes(nodes) <= MOST_INLINE_BYTES
     lines = [
         f"struct alignas(16) {name}Values {{ {' '.join(members) or 'char none;'} }};",
         f"struct alignas(16) {name}Parameters {{ {name}Values{'' if inline else '*'} values; }};",
@@ -48,12 +34,8 @@ def function_source(
         f"const int64* lower, const {name}Parameters& parameters) {{",
         f"    const {name}Values& p = {'' if inline else '*'}parameters.values;",
     ]
-    code = nodes[-1].code
-    known = {ORIGIN + 1 + axis: stride // code.itemsize for axis, stride in strides.items()} if code else {}
     for number, node in enumerate(nodes):
-        if node.op == "constant" and node.slot in known:
-            formula = f"{known[node.slot]}ll"
-        elif node.op != "index":
+        if node.op != "index":
             formula = _formula(node, nodes)
         elif node.slot in needed:
             formula = f"lower[{node.slot}]" + (f" + at[{place_of[node.slot]}]" if node.slot in place_of else "")
@@ -94,13 +76,14 @@ def _is_widened(nodes: Nodes, number: int) -> bool:
     return nodes[number].op == "cast" and nodes[nodes[number].args[0]].dtype.kind != "c"
 
 
-def _parameter_bytes(nodes: Nodes) -> int:
+def parameter_bytes(nodes: Nodes) -> int:
+    """Returns the size of what `pack_values` makes for these nodes."""
     tables = sum(round_up(8 + 16 * len(node.args), SLOT_BYTES) for node in nodes if node.op in _TABLE_OPS)
     return tables + SLOT_BYTES * sum(node.op == "constant" for node in nodes)
 
 
 def pack_values(constants: Sequence[Any], tables: Sequence[Any]) -> bytes:
-    """The tables are device arrays."""
+    """Returns the bytes of `LoadValues` or `StoreValues`. The tables are device arrays."""
     parts = [constant.tobytes().ljust(SLOT_BYTES, b"\0") for constant in constants]
     parts += [struct.pack(f"{2 + 2 * table.ndim}q", table.address, *table.shape, *table.strides, 0) for table in tables]
     return b"".join(parts) or NO_PARAMETERS

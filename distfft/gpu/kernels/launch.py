@@ -115,10 +115,7 @@ def kernel_source(
         *_defined(settings),
         f"typedef {source.dtype.name} Stored;\ntypedef {target.dtype.name} Result;",
         f"INLINE constexpr int axis_of_digit(int d) {{ constexpr int axes[] = {{{digit_places}}}; return axes[d]; }}",
-        *(
-            function_source(name, end.nodes, end.dtype, place_of, {})
-            for name, end in (("load", source), ("store", target))
-        ),
+        *(function_source(name, end.nodes, end.dtype, place_of) for name, end in (("load", source), ("store", target))),
         header("gpu/kernels/frame"),
         body,
         *(f"#undef {name}" for name in settings),

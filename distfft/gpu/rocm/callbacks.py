@@ -93,9 +93,7 @@ def callback_source(direction: str, nodes: Sequence[Node]) -> str:
     dtype, code = nodes[-1].dtype, nodes[-1].code
     parts = [header("codegen/numerics"), f"typedef {dtype.name} Value; typedef {np.finfo(dtype).dtype.name} Real;"]
     parts += (
-        [f"{declaration(code)};", _CPP_PARAMETERS]
-        if code
-        else [function_source(direction, tuple(nodes), dtype, {}, {})]
+        [f"{declaration(code)};", _CPP_PARAMETERS] if code else [function_source(direction, tuple(nodes), dtype, {})]
     )
     parts.append(f'extern "C" __device__ {_SIGNATURES[direction]} {{ {(_CPP if code else _TRACED)[direction]} }}')
     return "\n".join(parts + ([header("codegen/prelude"), definition(code)] if code else []))
