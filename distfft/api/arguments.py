@@ -51,6 +51,8 @@ def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes
 
 
 def dtype_from(dtype: Any, allowed: tuple[str, ...]) -> DType:
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     try:
         name = dtype if isinstance(dtype, str) and dtype == "complex32" else name_of(np.dtype(dtype).newbyteorder("="))
     except (TypeError, ValueError):

@@ -16,11 +16,13 @@ from distfft.api.arrays import check_device, in_buffer
 from distfft.api.bricks import Context, Layout, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback
 from distfft.api.packs import Pack
+from distfft.api.plan_calls import PlanCall
 from distfft.api.side import Side
 from distfft.api.stacks import field_by_field, stacked_fields
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
+from distfft.frameworks import framework_of
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import name_of
 from distfft.planner.route import with_free_end
@@ -89,6 +91,8 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
+        if type(x) is not np.ndarray and (apply := framework_of(x)):
+            return apply(PlanCall(self, "forward", scale, load, store), x, out)
         return self._transform("forward", x, out, scale, load, store)
 
     def inverse(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
@@ -104,6 +108,8 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
+        if type(x) is not np.ndarray and (apply := framework_of(x)):
+            return apply(PlanCall(self, "inverse", scale, load, store), x, out)
         return self._transform("inverse", x, out, scale, load, store)
 
     def filter(self, x: Any, callback: Any, out: Any = None) -> Any:
@@ -117,14 +123,23 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        name = f"filter on {self._context.name}"
-        with self._context.call(name), self._lock:
-            if self._executor.spec.four_step:
-                with self._context.check_collectively(name):
-                    filter_callback(callback, self._space)
-                return self.inverse(self.forward(x, store=callback), out)
-            one_field = partial(self._filter_field, name, self._filter or self._first_filter(name), callback)
-            return field_by_field(one_field, self._space, self._space, x, out, name)
+        if type(x) is not np.ndarray and (apply := framework_of(x)):
+            return apply(PlanCall(self, "filter", store=callback), x, out)
+        return self._run_filter(x, callback, out)
+
+    def adjoint(self, y: Any, out: Any = None, *, of: str = "forward") -> Any:
+        """Applies the conjugate transpose of a transform, under the inner product `Re(vdot)`. Collective.
+
+        Args:
+            y: This rank's part of the side that the transform writes.
+            out: Where the result goes; a new array by default.
+            of: The transform: "forward" or "inverse".
+
+        Returns:
+            `out`, or the new array.
+        """
+        call = PlanCall.adjoint_of(self, of)
+        return apply(call, y, out) if (apply := framework_of(y)) else call(y, out)
 
     def execute(
         self,
@@ -273,6 +288,17 @@ class Plan:
         self._latest, self._had_callbacks = self._executor, load is not None or store is not None
         run()
         return out
+
+    def _run_filter(self, x: Any, callback: Any, out: Any) -> Any:
+        name = f"filter on {self._context.name}"
+        with self._context.call(name), self._lock:
+            if self._executor.spec.four_step:
+                with self._context.check_collectively(name):
+                    filter_callback(callback, self._space)
+                spectrum = self._transform("forward", x, None, 1.0, None, callback)
+                return self._transform("inverse", spectrum, out, 1.0, None, None)
+            one_field = partial(self._filter_field, name, self._filter or self._first_filter(name), callback)
+            return field_by_field(one_field, self._space, self._space, x, out, name)
 
     def _filter_field(self, name: str, ready: Filter, callback: Any, x: Any, out: Any) -> Any:
         with self._context.check_collectively(name):

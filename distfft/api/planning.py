@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -26,6 +27,7 @@ from distfft.api.plan import Plan
 from distfft.api.side import Side, local_side
 from distfft.api.tuning import tuned
 from distfft.errors import DistFFTError, LayoutError
+from distfft.frameworks import framework_of
 from distfft.geometry.dtypes import name_of
 from distfft.planner.problem import Problem
 from distfft.runtime.specification import Choices, PlanSpec
@@ -260,5 +262,6 @@ def redistribute(x: Any, source: Side, target: Any, out: Any = None) -> Any:
         raise DistFFTError("source must be a plan's side, such as fft.space; distfft.redistribution takes any layout")
     context = local_side(source).context
     options = {"comm": source.comm, "backend": context.spec.backend.name, "timeout": context.timeout}
-    with redistribution(source.shape, source.dtype, source, target, **options) as move:
+    move = redistribution(source.shape, source.dtype, source, target, **options)
+    with nullcontext() if framework_of(x) else move:  # a gradient needs the plan, which then goes with the graph
         return move.forward(x, out)

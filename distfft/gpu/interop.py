@@ -86,7 +86,7 @@ def _library_of(kind: type) -> tuple[str | None, bool]:
 
 def _check_tensor(tensor: Any) -> None:
     if tensor.requires_grad:
-        raise DistFFTError("the tensor requires a gradient, which distfft does not compute; pass tensor.detach()")
+        raise DistFFTError("the tensor requires a gradient, which this call would cut; pass tensor.detach()")
     if tensor.is_conj() or tensor.is_neg():
         raise DistFFTError("the tensor's memory does not hold its values yet; call resolve_conj() or resolve_neg()")
     if hasattr(tensor, "get_mask"):

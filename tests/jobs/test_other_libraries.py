@@ -1,4 +1,4 @@
-"""Programs that were written for mpi4py-fft and for fluidsim."""
+"""Programs that were written for mpi4py-fft, fluidsim and PyTorch."""
 
 import json
 from importlib.util import find_spec
@@ -75,3 +75,12 @@ def test_fluidsim_has_the_same_energy_and_enstrophy_as_on_fftw(tmp_path, solver)
     for module, sums in simulate("with_distfft"), simulate("mpi_with_distfft", 2):
         assert module.startswith("distfft.")
         np.testing.assert_allclose(sums, expected, rtol=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
+def test_the_deconvolution_ends_alike_on_any_number_of_ranks():
+    one, three = (
+        succeed([PYTHON, "examples/deconvolution.py", 24], ranks=ranks, OMP_NUM_THREADS=1) for ranks in (1, 3)
+    )
+    assert "recovered" in one and one == three

@@ -1,5 +1,7 @@
-"""The plug-ins' classes, which need no fluidfft."""
+"""The plug-ins for fluidfft. Only the last test needs that package."""
 
+import unittest
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -50,3 +52,20 @@ def test_a_plane_is_repeated_along_the_first_axis():
     np.testing.assert_allclose(fft.fft(field), modes, atol=1e-14)
     with pytest.raises(LayoutError, match="whole plane"):
         fft.build_invariant_arrayX_from_2d_indices12X(SimpleNamespace(shapeX_seq=(8, 10), shapeX_loc=(4, 10)), plane)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_fluidffts_own_tests_of_a_plug_in(comm, dimensions):
+    fluidfft, suite = pytest.importorskip("fluidfft"), type("Suite", (unittest.TestCase,), {})
+    complete = getattr(import_module(f"fluidfft.fft{dimensions}d.testing"), f"complete_test_class_{dimensions}d")
+    for name in ["mpi_with_distfft"] + ["with_distfft"] * (comm.size == 1):
+        method = f"fft{dimensions}d.{name}"
+        # Those tests pass without a word if the operators cannot be built.
+        assert fluidfft.create_fft_object(method, *(4, 8, 12)[:dimensions]).nb_proc == comm.size
+        if dimensions == 3:
+            import_module("fluidfft.fft3d.operators").OperatorsPseudoSpectral3D(12, 8, 4, 12, 8, 4, fft=method)
+        complete(method, suite)
+    tests = unittest.defaultTestLoader.loadTestsFromTestCase(suite)
+    assert tests.countTestCases()
+    tests.debug()

@@ -66,7 +66,10 @@ def test_strided_views_in_and_out(fft, library):
 
 
 def test_results_are_handed_back_without_a_copy(fft, library):
-    y = fft.forward(library.upload(parts(fft.space, WHOLE)))
+    x = library.upload(parts(fft.space, WHOLE))
+    assert type(fft.forward(x)) is type(x)
+    assert_holds(fft.spectrum, library.download(fft.forward(x)), SPECTRUM)
+    y = fft.forward(fft.space.scatter(WHOLE))
     views, address = [library.from_dlpack(y), library.from_interface(y)], y.address
     del y
     fft.forward(fft.space.scatter(0 * WHOLE))
@@ -102,13 +105,13 @@ def test_tables_are_read_in_place_and_never_stale(fft, library):
 def test_reversed_cupy_views(fft):
     cupy = Cupy(fft.space.bricks[0].device)
     x = cupy.upload(parts(fft.space, WHOLE)[:, ::-1].copy())[:, ::-1]
-    assert_close(np.asarray(fft.forward(x)), SPECTRUM[fft.spectrum.slices], SPECTRUM)
+    assert_close(cupy.download(fft.forward(x)), SPECTRUM[fft.spectrum.slices], SPECTRUM)
 
 
-def test_a_lazy_conjugate_is_refused(fft):
+def test_a_lazy_conjugate_is_refused_as_out(fft):
     x = Torch(fft.space.bricks[0].device).upload(parts(fft.space, WHOLE))
     with pytest.raises(DistFFTError, match="resolve_conj"):
-        fft.forward(x.conj())
+        fft.forward(x, x.conj())
 
 
 @pytest.mark.parametrize("way", ["out", "view", "plane", "assignment", "halo fill", "halo sum", "workspace", "input"])
@@ -140,7 +143,7 @@ def test_autograd_hears_of_each_write_to_a_tensor_that_it_saved(comm, fft, way):
 def test_tensors_under_autograd_and_in_inference_mode(fft):
     library = Torch(fft.space.bricks[0].device)
     with pytest.raises(DistFFTError, match="detach"):
-        fft.forward(library.upload(parts(fft.space, WHOLE)).requires_grad_())
+        fft.space.gather(library.upload(parts(fft.space, WHOLE)).requires_grad_())
     with library.module.inference_mode():
         x = library.upload(parts(fft.space, WHOLE))
     assert_holds(fft.spectrum, library.download(fft.forward(x, x)), SPECTRUM)
@@ -171,8 +174,8 @@ def test_bfloat16_from_pytorch_and_jax(fft, jax):
     with distfft.plan(whole.shape, np.float32) as real:
         own = parts(real.space, whole)
         strided = library.upload(own.swapaxes(0, 2).copy()).bfloat16().swapaxes(0, 2)
-        for x in strided, jax.numpy.asarray(own, jax.numpy.bfloat16):
-            assert_holds(real.spectrum, real.forward(x), np.fft.rfftn(whole.astype(float)))
+        for y in real.forward(strided).cpu().numpy(), real.forward(jax.numpy.asarray(own, jax.numpy.bfloat16)):
+            assert_holds(real.spectrum, y, np.fft.rfftn(whole.astype(float)))
 
 
 @pytest.mark.parametrize(

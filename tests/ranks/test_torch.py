@@ -1,0 +1,167 @@
+"""Tensors and their gradients, on the device of the back end."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from differentiable import CALLS, SHAPE, calls, twisted
+from drawing import draw_values
+
+import distfft
+from distfft import Callback, CallbackError, DistFFTError, Grid
+
+pytestmark = [pytest.mark.slow, pytest.mark.backends("cpu", "cuda")]
+
+
+@pytest.fixture
+def torch(backend):
+    module = pytest.importorskip("torch")
+    with distfft.plan((1,), complex) as fft:
+        device = "cpu" if backend == "cpu" else f"cuda:{fft.space.bricks[0].device}"
+    with module.device(device):
+        yield module
+
+
+def noise(torch, side, seed=0):
+    return torch.asarray(draw_values(np.random.default_rng(seed), side.shape, side.dtype))
+
+
+def own(side, whole):
+    return whole[side.slices].detach().clone().requires_grad_()
+
+
+def loss(y, weights):
+    return (abs(y + weights) ** 4).sum()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("name", CALLS)
+def test_values_and_two_derivatives_are_those_of_torch_fft(torch, name, dtype):
+    source, target, ours, theirs = calls(distfft.plan(SHAPE, getattr(torch, dtype), spectrum="any"), torch)[name]
+    whole, weights = noise(torch, source).requires_grad_(), noise(torch, target, 1)
+
+    def derivatives(function, x, weights):
+        y = function(x)
+        (first,) = torch.autograd.grad(loss(y, weights), x, create_graph=True)
+        return y, first, *torch.autograd.grad((abs(first) ** 2).sum(), x)
+
+    found, expected = derivatives(ours, own(source, whole), weights[target.slices]), derivatives(theirs, whole, weights)
+    for side, part, all_of_it in zip((target, source, source), found, expected, strict=True):
+        torch.testing.assert_close(part, all_of_it[side.slices], rtol=0, atol=1e-12 * abs(all_of_it).max().item())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"kinds": ("dct1", "fft")}, {"kinds": ("dst3", "dct2"), "norm": "forward"}, {"s": (5, 8), "modes": (4, 5)}],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_gradcheck(torch, dtype, options):
+    from mpi4py import MPI
+
+    fft = distfft.plan((3, 4), dtype, comm=MPI.COMM_SELF, **options)
+    for side, function in [
+        (fft.space, fft.forward),
+        (fft.spectrum, fft.inverse),
+        (fft.spectrum, fft.adjoint),
+        (fft.space, lambda x: fft.filter(x, lambda value, at, data: value * (1 + at.freq[0]))),
+    ]:
+        x = noise(torch, side).requires_grad_()
+        assert torch.autograd.gradcheck(function, x, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(function, x)
+
+
+def test_results_are_tensors_whatever_the_input(torch):
+    fft = distfft.plan(SHAPE, torch.complex64)
+    whole = noise(torch, fft.space)
+    x, expected = whole[fft.space.slices], torch.fft.fftn(whole.conj())[fft.spectrum.slices]
+    torch.testing.assert_close(fft.forward(x.conj()), expected)
+    torch.testing.assert_close(fft.forward([x.conj(), 2 * x.conj()]), torch.stack([expected, 2 * expected]))
+    torch.testing.assert_close(fft.forward(x.conj().cpu()), expected.cpu())
+    out = torch.empty_like(expected)
+    saved = (torch.ones_like(out, requires_grad=True) * out).abs().sum()
+    assert fft.forward(x.conj(), out) is out
+    torch.testing.assert_close(out, expected)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.backward()
+    real = x.real.bfloat16().requires_grad_()
+    fft.inverse(fft.forward(real)).real.sum().backward()
+    torch.testing.assert_close(real.grad, torch.ones_like(real))
+    half = distfft.plan(SHAPE, torch.float16, norm="ortho")
+    assert half.forward(x.real.half()).dtype == torch.complex32
+    torch.testing.assert_close(half.inverse(half.forward(x.real.half())), x.real.half(), rtol=0, atol=2e-3)
+
+
+def test_bricks_and_redistribution(torch, comm):
+    rows = np.array_split(np.arange(12), 2 * comm.size)[comm.rank :: comm.size]
+    fft = distfft.plan((12, 6), float, space=[np.s_[each[0] : each[-1] + 1] for each in rows], spectrum="any")
+    whole = noise(torch, fft.space)
+    bricks = [whole[part].clone().requires_grad_() for part in fft.space.slices]
+    (distfft.redistribute(bricks, fft.space, Grid(1, -1)) ** 3).sum().backward()
+    for brick in bricks:
+        torch.testing.assert_close(brick.grad, 3 * brick.detach() ** 2)
+    flips = [Callback(lambda value, at, data: value * (1 + at.local[0]), {}), None]
+    gradients = torch.autograd.grad(fft.inverse(fft.forward(bricks, load=flips))[1].sum(), bricks)
+    torch.testing.assert_close(gradients[0], torch.zeros_like(bricks[0]))
+    torch.testing.assert_close(gradients[1], torch.ones_like(bricks[1]).cumsum(0))
+
+
+def test_func_and_compile(torch):
+    fft = distfft.plan(SHAPE, float)
+    x = noise(torch, fft.space)[fft.space.slices]
+
+    def energy(x):
+        return (fft.filter(torch.sin(x), twisted) ** 2).sum() + abs(fft.forward(x)).sum()
+
+    def gradient(function, x):
+        return torch.autograd.grad(function(x := x.clone().requires_grad_()), x)[0]
+
+    batch = torch.stack([x, 2 * x], dim=1)
+    expected = torch.stack([gradient(energy, each) for each in batch.unbind(1)])
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(energy), in_dims=1)(batch), expected)
+    torch.testing.assert_close(gradient(torch.compile(energy, backend="aot_eager"), x), expected[0])
+    torch.testing.assert_close(torch.func.jvp(fft.forward, (x,), (3 * x,))[1], fft.forward(3 * x))
+
+
+def test_the_gradient_uses_a_callbacks_values_at_the_time_of_the_call(torch):
+    fft, table, factor = distfft.plan(SHAPE, float), np.full(SHAPE[0], 2.0), 3
+    x = own(fft.space, noise(torch, fft.space))
+    y = fft.filter(x, Callback(lambda value, at, data: factor * value * data["t"][at.index[0]], {"t": table}))
+    table[:], factor = 5, 7
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 6))
+
+
+def test_what_would_cut_a_gradient_is_refused_on_all_ranks(torch, comm):
+    fft = distfft.plan(SHAPE, complex)
+    x = own(fft.space, noise(torch, fft.space))
+    for function in lambda v: v * v, lambda v: v + 1, abs, lambda v: 1 / v, lambda v: np.where(v.real > 0, v, 0):
+        with pytest.raises(CallbackError, match="linear in value"):
+            fft.forward(x, load=None if comm.rank else lambda value, at, data, function=function: function(value))
+    with pytest.raises(DistFFTError, match="into out"):
+        fft.forward(x, None if comm.rank else torch.empty_like(x))
+    with pytest.raises(DistFFTError, match="out takes part"):
+        fft.forward(x.detach(), x)
+    with pytest.raises(DistFFTError, match="grad"):
+        fft.filter(
+            x,
+            Callback(lambda value, at, data: value * data["t"][at.index[0]], {"t": torch.ones(6, requires_grad=True)}),
+        )
+    with pytest.raises(DistFFTError, match="grad"):
+        fft.space.gather(x)
+    if comm.size > 1:
+        with pytest.raises(DistFFTError, match="with a gradient"):
+            fft.forward(x.detach() if comm.rank else x)
+    with torch.no_grad():
+        assert not fft.forward(x, load=lambda value, at, data: value * value).requires_grad
+
+
+def test_a_graph_keeps_its_plan_and_no_longer(torch):
+    fft = distfft.plan(SHAPE, float)
+    y, alive = fft.forward(own(fft.space, noise(torch, fft.space))), weakref.ref(fft)
+    del fft
+    abs(y).sum().backward()
+    del y
+    gc.collect()
+    assert alive() is None
