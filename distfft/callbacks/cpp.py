@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -14,6 +15,8 @@ from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType, computed_as
 from distfft.geometry.strides import round_up
 
+# Making an expression takes longer than a small transform, so those with up to this much data are remembered.
+_REMEMBERED_BYTES = 2**12
 _SYMBOL = re.compile(r"[A-Za-z_][\w:]*(<[\w:<>, ]*>)?", re.ASCII)
 
 
@@ -102,15 +105,25 @@ def cpp_expression(
     """
     if callback.shared_bytes:
         raise CallbackError("callbacks get no shared memory, as in rocFFT; shared_bytes must be 0")
-    elementwise = bool(callback.elementwise)
     if isinstance(callback, SourceCallback):
         check_source(callback.source, callback.symbol)
-        code, function = CppCode(direction, callback.source, callback.symbol, element, itemsize, elementwise), 0
+        source, symbol, function = callback.source, callback.symbol, 0
     else:
-        code, function = CppCode(direction, None, "", element, itemsize, elementwise), address_on(callback, device)
-    content, computed = packed(data), computed_as(element)
+        source, symbol, function = None, "", address_on(callback, device)
+    code, content = (direction, source, symbol, element, itemsize, bool(callback.elementwise)), packed(data)
+    # Zeros are equal whatever their signs, so a scale of zero is not remembered.
+    remembers = scale and len(content) <= _REMEMBERED_BYTES
+    return (_remembered if remembers else _expression)(code, function, content, scale)
+
+
+def _expression(code: tuple[Any, ...], function: int, content: bytes, scale: float) -> Expression:
+    cpp = CppCode(*code)
+    computed = computed_as(cpp.element)
     # Doubles, so that the data is aligned for any of its members.
     table = np.frombuffer(bytearray(content.ljust(round_up(len(content), 16), b"\0")), np.complex128)
     return Expression(
-        [Node("cpp", computed, code=code)], [np.int64(function), np.finfo(computed).dtype.type(scale)], [table]
+        [Node("cpp", computed, code=cpp)], [np.int64(function), np.finfo(computed).dtype.type(scale)], [table]
     )
+
+
+_remembered = lru_cache(maxsize=32)(_expression)
