@@ -4,7 +4,7 @@ With one worker the host only issues work. With more, a call returns when this r
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -44,7 +44,6 @@ class GpuResources:
         self, spec: PlanSpec, communicator: Communicator, backend: "GpuBackend", devices: Mapping[int, Device]
     ) -> None:
         self.spec, self._communicator, self._backend, self._devices = spec, communicator, backend, devices
-        self._numbers = {device.number for device in devices.values()}
         self.arenas: DeviceArenas | None = None
         self._builders: dict[int, PassBuilder] = {}
         self._offsets: Mapping[Arena, int] = {}
@@ -112,55 +111,50 @@ class GpuResources:
 
     def stage(self, call: Call) -> None:
         """Brings arrays and tables to where kernels can use them: on the brick's device, and aligned."""
-        storages, misplaced = [], False
+        storages, misplaced, with_tables = [], [], []
         for number, array in enumerate(call.arrays):
             if type(array) is DeviceArray:
                 storages.append(array.storage)
-                misplaced |= not array.aligned
                 if array.storage.block is None and number in call.outputs:
                     call.closing.append(array.storage.count_write)
-            elif array is not None and call.operands[number]:
-                misplaced = True
-            for table in expression.tables if (expression := call.expressions[number]) else ():
-                if type(table) is DeviceArray:
-                    storages.append(table.storage)
-                misplaced |= not (type(table) is DeviceArray and table.aligned and {table.device} == self._numbers)
+            if array is not None and not (type(array) is DeviceArray and array.aligned):
+                misplaced.append(number)
+            if (expression := call.expressions[number]) and expression.tables:
+                with_tables.append((number, expression))
+                storages += [table.storage for table in expression.tables if type(table) is DeviceArray]
         if self._workspace is not None:
             storages.append(self._workspace.storage)
             call.closing.append(self._workspace.storage.count_write)
             self._workspace = None
         order = StreamOrder(storages, self._devices.values())
-        if misplaced:
-            self._bring_all(call)
+        for number in misplaced:
+            if operand := call.operands[number]:
+                call.replace(number, self._usable(call, number, self._devices[operand.worker]))
+        brought: dict[Hashable, tuple[Any, DeviceArray]] = {}
+        for number, expression in with_tables:
+            if operand := call.operands[number]:
+                tables = [self._table(table, self._devices[operand.worker], brought) for table in expression.tables]
+                call.expressions[number] = Expression(expression.nodes, expression.constants, tables)
         call.closing.append(order.end)
 
-    def _bring_all(self, call: Call) -> None:
-        # Each table goes to a device once, however many bricks read it. Keeping the original keeps its address unique.
-        brought: dict[tuple[Any, ...], tuple[Any, DeviceArray]] = {}
+    def _usable(self, call: Call, number: int, device: Device) -> DeviceArray:
+        """Returns what kernels take in the place of an array that is on the host, or not aligned."""
+        array, expression, is_output = call.arrays[number], call.expressions[number], number in call.outputs
+        if expression and expression.cpp:
+            return array if type(array) is DeviceArray else self._twin(array, device, call, is_output)
+        return self._stand_in(array, device, call) if is_output else self._brought(array, device)
 
-        def table_on(device: Device, table: Any) -> DeviceArray:
-            if type(table) is not DeviceArray and table.nbytes <= KEPT_TABLE_BYTES:
-                content = device, table.shape, table.dtype, table.tobytes()
-                return recalled(self._small_tables, content, partial(self._brought, table, device), KEPT_TABLES)
-            if (key := (device, address_of(table), table.shape, table.strides, table.dtype)) not in brought:
-                brought[key] = table, self._brought(table, device)
-            return brought[key][1]
-
-        for number, operand in enumerate(call.operands):
-            if operand is None:
-                continue
-            device, array, expression = self._devices[operand.worker], call.arrays[number], call.expressions[number]
-            is_cpp, is_output = bool(expression and expression.cpp), number in call.outputs
-            if array is not None and not (type(array) is DeviceArray and (array.aligned or is_cpp)):
-                if is_cpp:
-                    call.replace(number, self._twin(array, device, call, is_output))
-                else:
-                    call.replace(
-                        number, self._stand_in(array, device, call) if is_output else self._brought(array, device)
-                    )
-            if expression and expression.tables:
-                tables = [table_on(device, table) for table in expression.tables]
-                call.expressions[number] = Expression(expression.nodes, expression.constants, tables)
+    def _table(self, table: Any, device: Device, brought: dict[Hashable, tuple[Any, DeviceArray]]) -> DeviceArray:
+        """Each goes to a device once, however many bricks read it. Keeping the original keeps its address unique."""
+        if type(table) is DeviceArray:
+            if table.aligned and table.device == device.number:
+                return table
+        elif table.nbytes <= KEPT_TABLE_BYTES:
+            content = device, table.shape, table.dtype, table.tobytes()
+            return recalled(self._small_tables, content, partial(self._brought, table, device), KEPT_TABLES)
+        if (key := (device, address_of(table), table.shape, table.strides, table.dtype)) not in brought:
+            brought[key] = table, self._brought(table, device)
+        return brought[key][1]
 
     def _brought(self, array: Any, device: Device) -> DeviceArray:
         if isinstance(array, DeviceArray) and array.device == device.number:
