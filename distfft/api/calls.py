@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from distfft.api.arrays import Planar, check_addressable, check_disjoint
+from distfft.api.arrays import Planar, check_disjoint, is_addressable
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
@@ -120,7 +120,9 @@ class Filter:
                     for number, box in enumerate(route[-1].after.boxes_of(worker)):
                         place = Place(box, field, fields, *whole, is_callers=False)
                         self._places[Operand("filter", worker, field, number)] = place
-        self._transform = Transform(executor, "filter", space, space, space.shape, list(self._places))
+        self._transform = Transform(
+            executor, "filter", space, space, self._spec.problem.padded_shape, list(self._places)
+        )
 
     def prepare(self, x: Any, callback: Any, out: Any) -> Prepared:
         problem, (function, data) = self._spec.problem, filter_callback(callback, self._transform.source)
@@ -163,7 +165,10 @@ def _expression(
         if side.backend.name != "cpu" and served > 1 and not isinstance(function.address, Mapping):
             raise CallbackError("a function pointer belongs to one device; give a mapping from each device to its own")
         function = callable_on(function, side.backend.name, brick.device)
-    check_addressable(f"the {side.name} brick {brick.box}", array)
+    if not is_addressable(array):
+        raise CallbackError(
+            f"a C++ callback needs the {side.name} brick {brick.box} to be aligned, with strides of whole elements"
+        )
     return cpp_expression(function, data, direction, brick.device, side.dtype, array.itemsize, scale)
 
 

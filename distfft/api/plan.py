@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn, Self
 
@@ -15,10 +16,13 @@ from distfft.api.arrays import check_device, in_buffer
 from distfft.api.bricks import Context, Layout, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback
 from distfft.api.packs import Pack
+from distfft.api.plan_calls import PlanCall
 from distfft.api.side import Side
+from distfft.api.stacks import field_by_field, stacked_fields
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
+from distfft.frameworks import framework_of
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import name_of
 from distfft.planner.route import with_free_end
@@ -77,7 +81,8 @@ class Plan:
         """Transforms from the space side to the spectrum: load, transform, scale, store. Collective.
 
         Args:
-            x: This rank's part of the input, with any strides and any dtype that converts safely.
+            x: This rank's part of the input, with any strides and any dtype that converts safely. It may have
+                a leading axis of fields, which the result then has too.
             out: Where the result goes; a new array by default. It may overlap `x`, which is otherwise left unchanged.
             scale: A real factor beside the norm, the same on all ranks.
             load: A callback for each element of the input, or a list with one or None for each brick.
@@ -86,13 +91,15 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
+        if type(x) is not np.ndarray and (apply := framework_of(x)):
+            return apply(PlanCall(self, "forward", scale, load, store), x, out)
         return self._transform("forward", x, out, scale, load, store)
 
     def inverse(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
         """Transforms from the spectrum to the space side: load, transform, scale, store. Collective.
 
         Args:
-            x: This rank's part of the spectrum, with any strides and any dtype that converts safely.
+            x: This rank's part of the spectrum, given as for `forward`.
             out: Where the result goes; a new array by default. It may overlap `x`, which is otherwise left unchanged.
             scale: A real factor beside the norm, the same on all ranks.
             load: A callback for each element of the spectrum, or a list with one or None for each brick.
@@ -101,32 +108,38 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
+        if type(x) is not np.ndarray and (apply := framework_of(x)):
+            return apply(PlanCall(self, "inverse", scale, load, store), x, out)
         return self._transform("inverse", x, out, scale, load, store)
 
     def filter(self, x: Any, callback: Any, out: Any = None) -> Any:
         """Runs `forward`, a callback on each element of the spectrum, and `inverse`, as one. Collective.
 
         Args:
-            x: This rank's part of the space side.
+            x: This rank's part of the space side, given as for `forward`.
             callback: A function `(value, at, data)`, or a `Callback`.
             out: Where the result goes; a new array by default. It may overlap `x`.
 
         Returns:
             `out`, or the new array.
         """
-        name = f"filter on {self._context.name}"
-        with self._context.call(name), self._lock:
-            if self._executor.spec.four_step:
-                with self._context.check_collectively(name):
-                    filter_callback(callback, self._space)
-                return self.inverse(self.forward(x, store=callback), out)
-            ready = self._filter or self._first_filter(name)
-            with self._context.check_collectively(name):
-                out = self.space.empty() if out is None else out
-                run = ready.prepare(x, callback, out)
-            self._latest, self._had_callbacks = self._filtering, True
-            run()
-        return out
+        if type(x) is not np.ndarray and (apply := framework_of(x)):
+            return apply(PlanCall(self, "filter", store=callback), x, out)
+        return self._run_filter(x, callback, out)
+
+    def adjoint(self, y: Any, out: Any = None, *, of: str = "forward") -> Any:
+        """Applies the conjugate transpose of a transform, under the inner product `Re(vdot)`. Collective.
+
+        Args:
+            y: This rank's part of the side that the transform writes.
+            out: Where the result goes; a new array by default.
+            of: The transform: "forward" or "inverse".
+
+        Returns:
+            `out`, or the new array.
+        """
+        call = PlanCall.adjoint_of(self, of)
+        return apply(call, y, out) if (apply := framework_of(y)) else call(y, out)
 
     def execute(
         self,
@@ -249,23 +262,50 @@ class Plan:
             with self._lock:
                 if (transform := self._transforms.get(direction)) and factor is not None:
                     try:
-                        out = transform.target.each(transform.target.new_array) if out is None else out
-                        run = transform.prepare(x, out, factor, load, store)
-                    except BaseException:
-                        with context.check_collectively(direction):
-                            raise
-                    self._latest, self._had_callbacks = self._executor, load is not None or store is not None
-                    run()
-                    return out
+                        result = transform.target.each(transform.target.new_array) if out is None else out
+                        run = transform.prepare(x, result, factor, load, store)
+                    except BaseException as error:
+                        if not isinstance(error, DistFFTError) or stacked_fields(transform.source, x) is None:
+                            with context.check_collectively(direction):
+                                raise
+                    else:
+                        self._latest, self._had_callbacks = self._executor, load is not None or store is not None
+                        run()
+                        return result
         name = f"{direction} with scale {factor} on {context.name}"
         with context.call(name), self._lock:
             transform = self._transforms.get(direction) or self._first_transform(direction, name, factor, scale)
-            with context.check_collectively(name):
-                self._check_call(factor, scale)
-                out = transform.target.each(transform.target.new_array) if out is None else out
-                run = transform.prepare(x, out, factor or 0.0, load, store)
-            self._latest, self._had_callbacks = self._executor, load is not None or store is not None
-            run()
+            one_field = partial(self._transform_field, name, transform, factor, scale, load, store)
+            return field_by_field(one_field, transform.source, transform.target, x, out, name)
+
+    def _transform_field(
+        self, name: str, transform: Transform, factor: float | None, scale: Any, load: Any, store: Any, x: Any, out: Any
+    ) -> Any:
+        with self._context.check_collectively(name):
+            self._check_call(factor, scale)
+            out = transform.target.each(transform.target.new_array) if out is None else out
+            run = transform.prepare(x, out, factor or 0.0, load, store)
+        self._latest, self._had_callbacks = self._executor, load is not None or store is not None
+        run()
+        return out
+
+    def _run_filter(self, x: Any, callback: Any, out: Any) -> Any:
+        name = f"filter on {self._context.name}"
+        with self._context.call(name), self._lock:
+            if self._executor.spec.four_step:
+                with self._context.check_collectively(name):
+                    filter_callback(callback, self._space)
+                spectrum = self._transform("forward", x, None, 1.0, None, callback)
+                return self._transform("inverse", spectrum, out, 1.0, None, None)
+            one_field = partial(self._filter_field, name, self._filter or self._first_filter(name), callback)
+            return field_by_field(one_field, self._space, self._space, x, out, name)
+
+    def _filter_field(self, name: str, ready: Filter, callback: Any, x: Any, out: Any) -> Any:
+        with self._context.check_collectively(name):
+            out = self.space.empty() if out is None else out
+            run = ready.prepare(x, callback, out)
+        self._latest, self._had_callbacks = self._filtering, True
+        run()
         return out
 
     def _first_transform(self, direction: Direction, name: str, factor: float | None, scale: Any) -> Transform:
@@ -276,7 +316,7 @@ class Plan:
         if not self._executor.is_ready(direction):
             self._executor.make_ready(direction)
         with self._context.check_collectively(name):
-            transform = Transform(self._executor, direction, *self._sides(direction), self._problem.shape)
+            transform = Transform(self._executor, direction, *self._sides(direction), self._problem.padded_shape)
         self._transforms[direction] = transform
         return transform
 

@@ -4,8 +4,9 @@ import importlib
 import math
 import runpy
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from distfft.testing import op_callback
 
 Array = NDArray[Any]
 Slices = tuple[slice, ...]
+# In steps from zero, for the kinds that do not begin there.
+_FIRST_POINT = {"dct2": 0.5, "dct4": 0.5, "dst1": 1, "dst2": 0.5, "dst3": 1, "dst4": 0.5}
+_FIRST_MODE = {"dct3": 0.5, "dct4": 0.5, "dst1": 1, "dst2": 1, "dst3": 0.5, "dst4": 0.5}
 OPPOSITE = {"multiply": "divide", "divide": "multiply", "add": "subtract", "subtract": "add"}
 
 
@@ -48,7 +52,7 @@ class CaseCallbacks:
             op, form = OPPOSITE[callback.op] if undo else callback.op, callback.form if side else "python"
             return op_callback(op, callback.scalar, form, direction=direction, side=side, backend=self._backend)
         if isinstance(callback, CppCallback):
-            return SourceCallback(callback.source, callback.symbol, callback.data)
+            return SourceCallback(callback.source, callback.symbol, callback.data, elementwise=callback.elementwise)
         return Callback(self._function(callback), callback.data)
 
     def apply(
@@ -87,15 +91,28 @@ class CaseCallbacks:
         if file not in self._files:
             try:
                 with _neighbours_importable(folder := file.resolve().parent, first=True):
-                    self._files[file] = runpy.run_path(str(file))
-            except (Exception, SystemExit) as error:
+                    self._files[file] = _without_exit(runpy.run_path)(str(file))
+            except Exception as error:
                 raise CaseError(f"{callback.where}: cannot load {file}: {type(error).__name__}: {error}") from error
             # For imports within its functions. Last, so that no neighbour hides a module which distfft loads later.
             self._cleanup.enter_context(_neighbours_importable(folder, first=False))
         function = self._files[file].get(callback.function)
         if not callable(function):
             raise CaseError(f"{callback.where}: {file} has no function {callback.function!r}")
-        return function
+        return _without_exit(function)
+
+
+def _without_exit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A case's code that calls `sys.exit` must fail that case, not end the run or the service."""
+
+    @wraps(function)
+    def guarded(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except SystemExit as error:
+            raise CaseError(f"the callback's code called sys.exit({error.code!r})") from None
+
+    return guarded
 
 
 @contextmanager
@@ -131,7 +148,15 @@ def _position(case: Case, brick: PlacedBrick, part: Slices, spectral: bool) -> P
         index.append(plain := np.arange(part[axis].start, part[axis].stop))
         freq.append((plain + length // 2) % length - length // 2 if axis in signed else plain)
         local.append(plain - brick.slices[axis].start)
-    return Position(*(tuple(np.broadcast_arrays(*np.ix_(*axes))) for axes in (index, freq, local)))
+    x, k = [each.astype(float) for each in index], [0.0 * each for each in freq]
+    for each in case.transformed:
+        # The box is 2 pi long. A cosine or sine transform's period is that of its mirrored line.
+        spacing = (
+            (2 if each.is_fourier else 4) * np.pi / max(each._replace(length=each.points).period, 2 - each.is_fourier)
+        )
+        x[each.number] = (index[each.number] + _FIRST_POINT.get(each.kind, 0)) * spacing
+        k[each.number] = (freq[each.number] + _FIRST_MODE.get(each.kind, 0)) * (2 * np.pi / (each.period * spacing))
+    return Position(*(tuple(np.broadcast_arrays(*np.ix_(*axes))) for axes in (index, freq, local, x, k)))
 
 
 def _through_cpp(

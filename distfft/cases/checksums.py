@@ -16,7 +16,7 @@ from distfft.cases.callbacks import Array, PlacedBrick, Slices
 from distfft.cases.case import Axis, Case, CppCallback
 from distfft.cases.prepared import LocalArrays, PreparedCase, input_values
 from distfft.cases.reference import HIDDEN_RESULT, Verdict, cosine_or_sine, padded, truncated, truncation_slack
-from distfft.files.reading import portions, within
+from distfft.geometry.portions import portions, within
 from distfft.testing import in_double, l2_norm
 
 CHECKSUMS = 2
@@ -172,8 +172,7 @@ def _random_vector(rng: Any, size: int, *, real: bool) -> Array:
 
 
 def _transposed(case: Case, axis: Axis, vector: Array) -> Array:
-    if not case.inverse:
-        vector = padded(vector, axis, 0)
+    vector = np.pad(vector, (0, axis.length - axis.points)) if case.inverse else padded(vector, axis, 0)
     if not axis.is_fourier:
         # Its kernel's transpose is its inverse's kernel. Only the weights of their ends differ.
         ortho, weights = case.norm == "ortho", np.ones((2, axis.length))
@@ -188,7 +187,7 @@ def _transposed(case: Case, axis: Axis, vector: Array) -> Array:
         if axis.kind == "rfft":
             vector = vector[: axis.length // 2 + 1]
             vector[1 : (axis.length + 1) // 2] *= 2  # these stand for their conjugates too
-    return truncated(vector, axis, 0) if case.inverse else vector
+    return truncated(vector, axis, 0) if case.inverse else vector[: axis.points]
 
 
 def _dot(values: Array, part: Slices, vectors: Sequence[Array]) -> complex:

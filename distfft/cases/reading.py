@@ -56,6 +56,7 @@ _OPTIONS: dict[str, Callable[[Entry], Any]] = {
     "wire": lambda entry: entry.choice(("single",)),
     "kinds": lambda entry: tuple(item.choice(KINDS) for item in entry.items_or_one()),
     "modes": lambda entry: entry.integers(least=1),
+    "s": lambda entry: entry.integers(least=1),
     "engine": lambda entry: entry.text("an engine's name").lower(),  # the back end knows its own
     "tolerance": Entry.number,
 }
@@ -206,12 +207,16 @@ def read_case(document: Entry, default_name: str) -> Case:
 
 
 def _check_axes(case: Case, keys: dict[str, Entry]) -> None:
-    for name in "kinds", "modes":
+    for name in "kinds", "modes", "s":
         if (given := getattr(case, name)) is not None and len(given) != len(case.axes):
             raise keys[name].error(
                 f"expected {len(case.axes)} entries, one per transformed axis, but found {len(given)}"
             )
     for axis in case.transformed:
+        if axis.length < axis.points:
+            raise keys["s"].error(
+                f"axis {axis.number} has {axis.points} points, so it cannot be padded to {axis.length}"
+            )
         if axis.modes > axis.length:
             raise keys["modes"].error(
                 f"axis {axis.number} has {axis.length} points, so it cannot keep {axis.modes} modes"
@@ -289,8 +294,8 @@ def _brick(entry: Entry, direction: str, ndim: int) -> CaseBrick:
 
 
 def _callback(entry: Entry) -> CaseCallback:
-    keys = entry.mapping(["op", "scalar", "form", "python", "data", "source", "symbol"])
-    kinds = {"op", "scalar", "form"}, {"python", "data"}, {"source", "symbol", "data"}
+    keys = entry.mapping(["op", "scalar", "form", "python", "data", "source", "symbol", "elementwise"])
+    kinds = {"op", "scalar", "form"}, {"python", "data"}, {"source", "symbol", "data", "elementwise"}
     if not any(keys.keys() <= kind for kind in kinds):
         raise entry.error("a callback has either op and scalar, or python and data, or source, symbol and data")
     if keys.keys() <= kinds[0]:
@@ -301,7 +306,8 @@ def _callback(entry: Entry) -> CaseCallback:
     if not keys.keys() <= kinds[1]:
         source = _Source(_required(entry, keys, "source"))
         symbol, data = _required(entry, keys, "symbol").text(), _doubles(keys["data"]) if "data" in keys else None
-        return CppCallback(source.text, symbol, data, tuple(source.files))
+        elementwise = "elementwise" in keys and keys["elementwise"].flag()
+        return CppCallback(source.text, symbol, data, tuple(source.files), elementwise)
     python = _required(entry, keys, "python")
     file, _, function = (part.strip() for part in python.text().rpartition(":"))
     if not file or not function.isidentifier():

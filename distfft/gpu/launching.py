@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from distfft.gpu.device import Device, Kernel
 from distfft.gpu.ends import End
-from distfft.gpu.kernels.expressions import NO_PARAMETERS, takes_parameters
+from distfft.gpu.kernels.expressions import NO_PARAMETERS, parameter_bytes
 from distfft.gpu.kernels.launch import Launch
 from distfft.gpu.kernels.lines import Pair, piece_table
 from distfft.gpu.memory import Block
@@ -39,13 +39,19 @@ class Loader:
         first, *others = map(self._packer, parts)
         if isinstance(launch, Launch):
             return lambda bases, load, store: start(first(bases, load, store))
-        counters, launches = self._uploaded(np.zeros(1 + launch.slices, np.uint32)), 0
+        zeros = np.zeros(1 + launch.slices, np.uint32)
+        counters, launches = self._uploaded(zeros), 0
 
         def start_pair(bases: Sequence[int], load: bytes, store: bytes) -> None:
+            # The counters grow with each launch. If an exception leaves it unknown whether one began, they start again.
             nonlocal launches
-            sweeps = first(bases, load, store) + others[0](bases, load, store)
-            start(sweeps + launch.progress(counters.address, launches))
-            launches += 1
+            if launches < 0:
+                self.device.copy(counters.address, zeros.ctypes.data, zeros.nbytes, "to device")
+            earlier, launches = max(launches, 0), -1
+            start(
+                first(bases, load, store) + others[0](bases, load, store) + launch.progress(counters.address, earlier)
+            )
+            launches = earlier + 1
 
         return start_pair
 
@@ -54,7 +60,7 @@ class Loader:
         ends = launch.source, launch.target
         tables = [piece_table(end, launch.axes) if len(end.pieces) > 1 else None for end in ends]
         fixed = launch.fixed_arguments(*map(self._address_of, [*tables, launch.twiddles]))
-        loads, stores = (takes_parameters(end.nodes) for end in ends)
+        loads, stores = (parameter_bytes(end.nodes) > 0 for end in ends)
         (source, source_offset), (target, target_offset) = map(_start, ends)
 
         def pack(bases: Sequence[int], load: bytes, store: bytes) -> bytes:

@@ -4,14 +4,15 @@ With one worker the host only issues work. With more, a call returns when this r
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from distfft.callbacks.expression import Expression
+from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, Event
@@ -22,7 +23,7 @@ from distfft.gpu.transports import Exchange, Transport, open_transport
 from distfft.planner.steps import Arena, Pass, Start
 from distfft.runtime.backend import BoundPass, Call, Runner
 from distfft.runtime.memory import address_of, end_to_end, span_of, twin
-from distfft.runtime.specification import PlanSpec
+from distfft.runtime.specification import WORKSPACE_ALIGNMENT, PlanSpec
 from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
 
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 NO_ACCESS = "the GPUs cannot reach each other's memory"
 # Timing a smaller pass by events would cost the host as much as the pass takes.
 TIMED_BYTES = 2**25
+# A host table of up to this size is compared with those of recent calls, which is quicker than uploading it.
+KEPT_TABLE_BYTES, KEPT_TABLES = 2**16, 32
 
 
 class GpuResources:
@@ -46,7 +49,9 @@ class GpuResources:
         self._offsets: Mapping[Arena, int] = {}
         self._packing: list[Block] = []
         self._exchanges: dict[Start, Exchange] = {}
-        self._workspace: DeviceArray | None = None
+        self._small_tables: dict[tuple[Any, ...], DeviceArray] = {}  # by device and content
+        self._workspace: DeviceArray | None = None  # the caller's, for the call that is being prepared
+        self._scratch_offset = 0  # within it
         self._timed, self._is_alone = False, spec.topology.workers == 1
         self._events: dict[Pass, tuple[Event, Event]] = {}
         # What the call under way has measured so far, and what the last one did: passes, and seconds on the host.
@@ -100,57 +105,56 @@ class GpuResources:
 
     def borrow(self, workspace: DeviceArray) -> None:
         self._workspace, offset = workspace, self._scratch_offset
+        room = self.spec.workspace_bytes - WORKSPACE_ALIGNMENT - offset  # in any workspace, however it was aligned
         for builder in self._builders.values():
-            builder.borrow(workspace.address, workspace.address + offset, workspace.nbytes - offset)
+            builder.borrow(workspace.address, workspace.address + offset, room)
 
     def stage(self, call: Call) -> None:
         """Brings arrays and tables to where kernels can use them: on the brick's device, and aligned."""
-        storages, misplaced = [], False
-        for operand, array, expression in zip(call.operands, call.arrays, call.expressions, strict=True):
+        storages, misplaced, with_tables = [], [], []
+        for number, array in enumerate(call.arrays):
             if type(array) is DeviceArray:
                 storages.append(array.storage)
-                misplaced = misplaced or not array.aligned
-            elif array is not None and operand:
-                misplaced = True
-            if expression and expression.tables:
+                if array.storage.block is None and number in call.outputs:
+                    call.closing.append(array.storage.count_write)
+            if array is not None and not (type(array) is DeviceArray and array.aligned):
+                misplaced.append(number)
+            if (expression := call.expressions[number]) and expression.tables:
+                with_tables.append((number, expression))
                 storages += [table.storage for table in expression.tables if type(table) is DeviceArray]
-                misplaced = True
-        for number in call.outputs:
-            if type(array := call.arrays[number]) is DeviceArray:
-                call.closing.append(array.storage.count_write)
         if self._workspace is not None:
             storages.append(self._workspace.storage)
             call.closing.append(self._workspace.storage.count_write)
             self._workspace = None
         order = StreamOrder(storages, self._devices.values())
-        if misplaced:
-            self._bring_all(call)
+        for number in misplaced:
+            if operand := call.operands[number]:
+                call.replace(number, self._usable(call, number, self._devices[operand.worker]))
+        brought: dict[Hashable, tuple[Any, DeviceArray]] = {}
+        for number, expression in with_tables:
+            if operand := call.operands[number]:
+                tables = [self._table(table, self._devices[operand.worker], brought) for table in expression.tables]
+                call.expressions[number] = Expression(expression.nodes, expression.constants, tables)
         call.closing.append(order.end)
 
-    def _bring_all(self, call: Call) -> None:
-        # Each table goes to a device once, however many bricks read it. Keeping the original keeps its address unique.
-        brought: dict[tuple[Any, ...], tuple[Any, DeviceArray]] = {}
+    def _usable(self, call: Call, number: int, device: Device) -> DeviceArray:
+        """Returns what kernels take in the place of an array that is on the host, or not aligned."""
+        array, expression, is_output = call.arrays[number], call.expressions[number], number in call.outputs
+        if expression and expression.cpp:
+            return array if type(array) is DeviceArray else self._twin(array, device, call, is_output)
+        return self._stand_in(array, device, call) if is_output else self._brought(array, device)
 
-        def table_on(device: Device, table: Any) -> DeviceArray:
-            if (key := (device, address_of(table), table.shape, table.strides, table.dtype)) not in brought:
-                brought[key] = table, self._brought(table, device)
-            return brought[key][1]
-
-        for number, operand in enumerate(call.operands):
-            if operand is None:
-                continue
-            device, array, expression = self._devices[operand.worker], call.arrays[number], call.expressions[number]
-            is_cpp, is_output = bool(expression and expression.cpp), number in call.outputs
-            if array is not None and not (type(array) is DeviceArray and (array.aligned or is_cpp)):
-                if is_cpp:
-                    call.replace(number, self._twin(array, device, call, is_output))
-                else:
-                    call.replace(
-                        number, self._stand_in(array, device, call) if is_output else self._brought(array, device)
-                    )
-            if expression and expression.tables:
-                tables = [table_on(device, table) for table in expression.tables]
-                call.expressions[number] = replace(expression, tables=tables)
+    def _table(self, table: Any, device: Device, brought: dict[Hashable, tuple[Any, DeviceArray]]) -> DeviceArray:
+        """Each goes to a device once, however many bricks read it. Keeping the original keeps its address unique."""
+        if type(table) is DeviceArray:
+            if table.aligned and table.device == device.number:
+                return table
+        elif table.nbytes <= KEPT_TABLE_BYTES:
+            content = device, table.shape, table.dtype, table.tobytes()
+            return recalled(self._small_tables, content, partial(self._brought, table, device), KEPT_TABLES)
+        if (key := (device, address_of(table), table.shape, table.strides, table.dtype)) not in brought:
+            brought[key] = table, self._brought(table, device)
+        return brought[key][1]
 
     def _brought(self, array: Any, device: Device) -> DeviceArray:
         if isinstance(array, DeviceArray) and array.device == device.number:
@@ -249,3 +253,4 @@ class GpuResources:
 
     def release(self) -> None:
         self.arenas, self._builders, self._packing, self._exchanges, self._workspace = None, {}, [], {}, None
+        self._small_tables = {}
