@@ -32,8 +32,6 @@ RATIOS = {
     "same layout, over the best peer in any layout": (PEERS, "distfft"),
     "any layout, over FFTW-MPI transposed": (["fftw-transposed"], "any"),
     "any layout, over the best peer": (PEERS, "any"),
-    "generated, same layout, over FFTW-MPI in natural order": (["fftw"], "generated"),
-    "generated, any layout, over the best peer": (PEERS, "generated-any"),
     "time on one thread, over the default": (["one-thread"], "distfft"),
     "time untuned, over tuned": (["any"], "tuned"),
     "time with callbacks, over without": (["callbacks"], "distfft"),

@@ -138,15 +138,12 @@ def fftw_mpi(shape: Shape, dtype: np.dtype, *, transposed: bool) -> Contestant:
     return Contestant(forward, inverse, x, y, x, x_slices, y_slices, expected_back=lambda x: x * math.prod(shape))
 
 
-# The peers go first. Tuning loads MKL, whose functions with FFTW's names they would then be linked to.
 ENTRANTS: dict[str, Callable[[Shape, np.dtype], Contestant]] = {
     "fftw": partial(fftw_mpi, transposed=False),
     "fftw-transposed": partial(fftw_mpi, transposed=True),
     "mpi4py-fft": mpi4py_fft_slabs,
     "distfft": distfft_plain,
     "any": partial(distfft_plain, spectrum="any"),
-    "generated": partial(distfft_plain, engine="generated"),
-    "generated-any": partial(distfft_plain, engine="generated", spectrum="any"),
     "callbacks": distfft_with_callbacks,
     "mpi": partial(distfft_plain, transport="mpi"),
     "mpi-any": partial(distfft_plain, transport="mpi", spectrum="any"),

@@ -30,6 +30,8 @@ from distfft.transport.progress import Progress
 TOO_LITTLE_SHARED_MEMORY = "there is too little shared memory"
 # Only an array this large can be streamed to, and so only its alignment is part of its signature.
 ALIGNMENT_MATTERS_FROM = 2**20
+# A store goes past the caches once the array is this many times those that its cores have to themselves.
+STREAMS_FROM = 3
 # While messages are under way, a pass returns to MPI after about this much.
 POLL_BYTES = 2**18
 _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -161,7 +163,8 @@ class HostResources:
         own, shared = _cache_sizes()
         overwrites = storing and bound.in_place
         cold = not overwrites and (size > own * threads // 2 or self.spec.shares)
-        streams = storing and not overwrites and size * self._communicator.node.size > shared // 2
+        kept = min(STREAMS_FROM * own * threads, shared // (2 * self._communicator.node.size))
+        streams = storing and not overwrites and size > kept
         if not isinstance(port.memory, Operand):
             pieces = (
                 Piece(each.box, WORKSPACE, self._offsets[each.arena] + each.offset, each.strides)

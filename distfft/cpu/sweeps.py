@@ -21,7 +21,7 @@ from distfft.planner.steps import Folding, Reduction
 # A tile takes axes that it does not transform only up to this many elements, and a long one in parts of this length.
 MOST_TILE_ELEMENTS, PART_LENGTH = 2048, 64
 # With fewer elements, a tile takes several vectors of lines, to spread the cost of calling its kernels.
-LEAST_TILE_ELEMENTS = 32
+LEAST_TILE_ELEMENTS = 64
 # In vector operations, like `STEP_COST`.
 CALL_COST, TRANSPOSE_COST = 60.0, 8.0
 L1_BYTES = 48 * 1024
@@ -70,7 +70,7 @@ class View(NamedTuple):
     computed: DType
     cpp: Mapping | None = None  # a C++ callback, whose owner is the kernel that loads or stores
     cold: bool = False  # it is not in this core's cache
-    streams: bool = False  # it will have left all caches before it is read
+    streams: bool = False  # it is too large to stay in cache until it is read
     misalignment: int = 0  # of the base
 
     def part(self, box: Box) -> "View":
