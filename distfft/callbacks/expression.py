@@ -99,10 +99,10 @@ class Expression:
         self.nodes.append(new_node(Node, ("cast", dtype, (node,), 0, None)))
         return len(self.nodes) - 1
 
-    def needed_for(self, node: int) -> list[int]:
-        """Returns the node and all that it depends on, in evaluation order."""
-        needed = {node}
-        for number in range(node, -1, -1):
+    def needed_for(self, *nodes: int) -> list[int]:
+        """Returns the nodes and all that they depend on, in evaluation order."""
+        needed = set(nodes)
+        for number in range(max(nodes), -1, -1):
             if number in needed:
                 needed.update(self.nodes[number].args)
         return sorted(needed)

@@ -173,12 +173,13 @@ def _values(expression: Expression, needed: list[int], box: Box) -> Iterator[NDA
         with np.errstate(all="ignore"):
             for number in needed:
                 node = expression.nodes[number]
-                value = _evaluate(expression, node, [values[arg] for arg in node.args], grid)
+                value = evaluate(expression, node, [values[arg] for arg in node.args], grid)
                 values[number] = np.asarray(value).astype(node.dtype, copy=False)
         yield values[needed[-1]]
 
 
-def _evaluate(expression: Expression, node: Node, args: list[Any], grid: dict[int, NDArray[Any]]) -> Any:
+def evaluate(expression: Expression, node: Node, args: list[Any], grid: dict[int, NDArray[Any]]) -> Any:
+    """Computes a node with NumPy. `grid` has the indices along each axis."""
     match node.op:
         case "index":
             return grid[node.slot]

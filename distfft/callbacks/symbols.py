@@ -40,14 +40,14 @@ def compiled_dtype(dtype: DType) -> DType:
 
 
 def _unary(ufunc: np.ufunc) -> Callable[["Symbol"], "Symbol"]:
-    return lambda self: _apply(self.expression, ufunc, self)
+    return lambda self: apply(self.expression, ufunc, self)
 
 
 def _binary(ufunc: np.ufunc) -> tuple[Callable[["Symbol", Any], Any], Callable[["Symbol", Any], Any]]:
     """Returns an operator's method, and its reflected one."""
     return (
-        lambda self, other: _apply(self.expression, ufunc, self, other),
-        lambda self, other: _apply(self.expression, ufunc, other, self),
+        lambda self, other: apply(self.expression, ufunc, self, other),
+        lambda self, other: apply(self.expression, ufunc, other, self),
     )
 
 
@@ -80,8 +80,8 @@ class Symbol:
     def __pow__(self, exponent: Any) -> "Symbol":
         # NumPy's operator does the same, and the zeros and infinities of complex numbers show it.
         if type(exponent) is int and exponent in (2, -1) and self.dtype.kind in "fc":
-            return _apply(self.expression, np.square if exponent == 2 else np.reciprocal, self)
-        return _apply(self.expression, np.power, self, exponent)
+            return apply(self.expression, np.square if exponent == 2 else np.reciprocal, self)
+        return apply(self.expression, np.power, self, exponent)
 
     @property
     def real(self) -> "Symbol":
@@ -119,13 +119,13 @@ class Symbol:
             raise CallbackError(f"np.{ufunc.__name__} can only be called plainly on single elements; {SUPPORTED}")
         if ufunc is np.divmod:
             return np.floor_divide(*inputs), np.remainder(*inputs)
-        return _apply(self.expression, ufunc, *inputs)
+        return apply(self.expression, ufunc, *inputs)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, options: Any) -> Any:
         if function is np.where and len(args) == 3:
-            return _where(self.expression, *args)
-        if function in _REWRITTEN:
-            return _REWRITTEN[function](*args, **options)
+            return where(self.expression, *args)
+        if function in REWRITTEN:
+            return REWRITTEN[function](*args, **options)
         raise CallbackError(f"np.{function.__name__} is not an elementwise ufunc; {SUPPORTED}")
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -241,7 +241,7 @@ def _promotion_type(operand: Any) -> Any:
     return type(operand) if type(operand) in _WEAK else compiled_dtype(as_scalar(operand).dtype)
 
 
-def _apply(expression: Expression, ufunc: np.ufunc, *inputs: Any) -> Any:
+def apply(expression: Expression, ufunc: np.ufunc, *inputs: Any) -> Any:
     """Records a ufunc of one or two operands."""
     first = inputs[0]
     if len(inputs) == 1:
@@ -263,15 +263,15 @@ def _apply(expression: Expression, ufunc: np.ufunc, *inputs: Any) -> Any:
         if name not in _COMPARISONS:
             raise
         # NumPy compares with any Python integer, in or out of the other operand's range.
-        return _apply(expression, ufunc, as_scalar(first), as_scalar(second))
+        return apply(expression, ufunc, as_scalar(first), as_scalar(second))
     return record(expression, name, result, args)
 
 
 def _apply_to_each(expression: Expression, ufunc: np.ufunc, first: Any, second: Any) -> Any:
     """Combines a symbol with an array of symbols."""
     if type(first) is Symbol:
-        return np.frompyfunc(lambda item: _apply(expression, ufunc, first, item), 1, 1)(second)
-    return np.frompyfunc(lambda item: _apply(expression, ufunc, item, second), 1, 1)(first)
+        return np.frompyfunc(lambda item: apply(expression, ufunc, first, item), 1, 1)(second)
+    return np.frompyfunc(lambda item: apply(expression, ufunc, item, second), 1, 1)(first)
 
 
 def _is_multiplied_out(exponent: int, result: DType) -> bool:
@@ -287,7 +287,7 @@ def _resolve(ufunc: np.ufunc, *operand_types: Any) -> tuple[Any, ...]:
     return ufunc.__name__, result, *operands
 
 
-def _where(expression: Expression, condition: Any, chosen: Any, otherwise: Any) -> Symbol:
+def where(expression: Expression, condition: Any, chosen: Any, otherwise: Any) -> Symbol:
     dtype = _common_type(_promotion_type(chosen), _promotion_type(otherwise))
     args = lift(expression, condition, _BOOL), lift(expression, chosen, dtype), lift(expression, otherwise, dtype)
     return record(expression, "where", dtype, args)
@@ -338,7 +338,7 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
 
 
 # NumPy's functions that are not ufuncs, in terms of those that are.
-_REWRITTEN: dict[Any, Callable[..., Any]] = {
+REWRITTEN: dict[Any, Callable[..., Any]] = {
     np.real: lambda val: val.real,
     np.imag: lambda val: val.imag,
     np.astype: Symbol.astype,

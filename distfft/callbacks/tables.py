@@ -133,7 +133,7 @@ class _List(_Entries, list[Any]):
 
 def _wrapped(name: Any, value: Any, place: Place) -> Any:
     if type(value) is not np.ndarray:
-        if type(value) in NUMBERS:
+        if type(value) in NUMBERS or hasattr(value, "is_traced"):  # a fused function's stand-in
             return value
         if isinstance(value, list | tuple):
             items = [_wrapped(name, item, place) for item in value]

@@ -211,7 +211,14 @@ class Barrier:
     stage: int
 
 
-Step = Pass | Start | Wait | Barrier
+@dataclass(frozen=True)
+class Allreduce:
+    """Completes the reductions so far over all ranks, and gives the later passes the numbers that follow from them."""
+
+    stage: int
+
+
+Step = Pass | Start | Wait | Barrier | Allreduce
 
 
 def backwards(steps: Sequence[Step]) -> list[Step]:

@@ -11,13 +11,24 @@ from distfft.planner.steps import Operand, Pass
 from distfft.runtime.backend import Call
 from distfft.runtime.memory import address_of, layout_of, span_of, twin
 
+# An input and an output that coincide, so that a pass stores each line where it loaded it.
+Pairs = tuple[tuple[int, int], ...]
+
 
 class Hazard(NamedTuple):
-    """An input, and the outputs that are written in the stage that reads it. Operands go by their numbers."""
+    """An input, and the outputs that are written before it has been read in full. Operands go by their numbers."""
 
     source: int
     targets: Sequence[int]
-    own_target: int | None  # of the pass that reads it, which may work in place
+    own_targets: Sequence[int]  # of the pass that reads it, which may work in place
+
+
+class TableHazard(NamedTuple):
+    """The same for one of an expression's tables."""
+
+    expression: int
+    table: int
+    targets: Sequence[int]
 
 
 def hazards(passes: Sequence[Pass], numbers: Mapping[Operand, int]) -> list[Hazard]:
@@ -28,27 +39,27 @@ def hazards(passes: Sequence[Pass], numbers: Mapping[Operand, int]) -> list[Haza
     for step in passes:
         written[step.stage] += operands(step.outputs)
     return [
-        Hazard(source, written[step.stage], next(iter(operands(step.outputs)), None))
+        Hazard(source, written[step.stage], operands(step.outputs))
         for step in passes
         for source in operands(step.inputs)
         if written[step.stage]
     ]
 
 
-def protect_inputs(call: Call, hazards: Sequence[Hazard]) -> tuple[int, ...]:
-    """Copies the inputs that are at risk, and returns the numbers of those that are transformed in place."""
-    in_place: tuple[int, ...] = ()
-    for source, targets, own_target in hazards:
+def protect_inputs(call: Call, hazards: Sequence[Hazard]) -> Pairs:
+    """Copies the inputs that are at risk, and returns those that are transformed in place."""
+    in_place: Pairs = ()
+    for source, targets, own_targets in hazards:
         array = call.arrays[source]
         for target in targets:
             if not np.may_share_memory(layout_of(array), layout_of(call.arrays[target])):
                 continue
-            if target == own_target and _coincide(call, source, target):
-                in_place += (source,)
+            if target in own_targets and _coincide(call, source, target):
+                in_place += ((source, target),)
                 continue
             # A C++ callback may know the strides.
             call.replace(source, twin(array, _copy(span_of(array))) if _is_cpp(call, source) else _copy(array))
-            in_place = tuple(number for number in in_place if number != source)
+            in_place = tuple(pair for pair in in_place if pair[0] != source)
             break
     return in_place
 
@@ -56,16 +67,22 @@ def protect_inputs(call: Call, hazards: Sequence[Hazard]) -> tuple[int, ...]:
 def protect_tables(call: Call) -> None:
     """A table must read as it was at the call, even if the result is about to overwrite it."""
     for number, expression in enumerate(call.expressions):
-        for table in expression.tables if expression else ():
-            if expression and _is_written(table, call):
-                tables = [_copy(each) if _is_written(each, call) else each for each in expression.tables]
+        if expression and expression.tables:
+            protect_listed_tables(call, [(number, table, call.outputs) for table in range(len(expression.tables))])
+
+
+def protect_listed_tables(call: Call, hazards: Sequence[tuple[int, int, Sequence[int]]]) -> None:
+    """Copies the tables of these `TableHazard`s that are at risk, each once."""
+    copies: dict[int, tuple[Any, Any]] = {}
+    for number, place, targets in hazards:
+        expression: Any = call.expressions[number]
+        layout = layout_of(table := expression.tables[place])
+        for target in targets:
+            if np.may_share_memory(layout, layout_of(call.arrays[target])):
+                copies[id(table)] = copies.get(id(table)) or (table, _copy(table))
+                tables = [*expression.tables[:place], copies[id(table)][1], *expression.tables[place + 1 :]]
                 call.expressions[number] = replace(expression, tables=tables)
                 break
-
-
-def _is_written(array: Any, call: Call) -> bool:
-    layout = layout_of(array)
-    return any(np.may_share_memory(layout, layout_of(call.arrays[number])) for number in call.outputs)
 
 
 def _coincide(call: Call, source: int, target: int) -> bool:

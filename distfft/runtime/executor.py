@@ -15,8 +15,9 @@ from distfft.callbacks.expression import Expression
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
 from distfft.planner.problem import Operation
-from distfft.planner.steps import Barrier, Direction, Operand, Pass, Start, Step
+from distfft.planner.steps import Allreduce, Barrier, Direction, Operand, Pass, Start, Step, Wait
 from distfft.runtime import aliasing
+from distfft.runtime.aliasing import Pairs
 from distfft.runtime.backend import BoundMap, BoundPass, Call, Resources, Runner
 from distfft.runtime.four_step import Supplied, four_step_operands, in_folded_indices
 from distfft.runtime.report import report
@@ -28,6 +29,9 @@ KEPT_PROGRAMS = 32
 
 # A call that is ready to run, and can no longer fail for a reason of its own.
 Prepared = Callable[[], None]
+# Does an `Allreduce` of that stage, and changes the constants of the call's expressions.
+Pause = Callable[[int], object]
+Program = list[Runner | Allreduce]
 
 
 class Executor:
@@ -68,13 +72,17 @@ class Executor:
     def borrow(self, workspace: Any) -> None:
         self.resources.borrow(workspace)
 
-    def run(self, phases: Sequence[str], program: Sequence[Runner], arguments: Any, call: Call) -> None:
+    def run(self, phases: Sequence[str], program: Program, arguments: Any, call: Call, pause: Pause | None) -> None:
         if self._running:
             raise DistFFTError("a plan cannot be called from a signal handler that has interrupted it")
         try:
             self._running, stamps = True, [perf_counter()]
             for runner in program:
-                runner(arguments)
+                if not isinstance(runner, Allreduce):
+                    runner(arguments)
+                elif pause:
+                    pause(runner.stage)
+                    arguments = self.resources.bind(call)
                 stamps.append(perf_counter())
             for action in call.closing:
                 action()
@@ -125,9 +133,11 @@ class Task:
         written = {port.memory for step in passes for port in step.outputs if isinstance(port.memory, Operand)}
         self._outputs = sorted(self._numbers[operand] for operand in written)
         self._hazards = aliasing.hazards(passes, self._numbers)
-        self._programs: dict[Hashable, list[Runner]] = {}
+        self._programs: dict[Hashable, Program] = {}
 
-    def prepare(self, arrays: list[Any], signatures: Hashable, expressions: list[Expression | None]) -> Prepared:
+    def prepare(
+        self, arrays: list[Any], signatures: Hashable, expressions: list[Expression | None], pause: Pause | None = None
+    ) -> Prepared:
         """Does all that can fail, and changes none of the caller's data. Local.
 
         The lists have an entry for each operand, and `signatures` are the back end's for the arrays.
@@ -137,27 +147,37 @@ class Task:
             self._operands, self._outputs, arrays + self._own_arrays, signatures, expressions + self._own_expressions
         )
         resources.stage(call)
-        in_place = aliasing.protect_inputs(call, self._hazards) if self._hazards else ()
-        structure = None
-        if any(call.expressions):
-            aliasing.protect_tables(call)
-            structure = tuple([each and tuple(each.nodes) for each in call.expressions])
+        in_place = self._protect(call)
         if call.signatures is None:
             signature = resources.spec.backend.signature
             call.signatures = tuple([None if each is None else signature(each) for each in call.arrays])
-        key = call.signatures, structure, in_place
+        key = call.signatures, self._structure(call), in_place
         program = self._programs.get(key)
         if program is None:
-            program = self._programs[key] = [self._runner(step, call, in_place) for step in self._steps]
+            program = self._programs[key] = self._build(call, in_place)
             if len(self._programs) > KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-        return partial(self._executor.run, self._phases, program, resources.bind(call), call)
+        return partial(self._executor.run, self._phases, program, resources.bind(call), call, pause)
 
-    def _runner(self, step: Step, call: Call, in_place: Sequence[int]) -> Runner:
+    def _protect(self, call: Call) -> Pairs:
+        if any(call.expressions):
+            aliasing.protect_tables(call)
+        return aliasing.protect_inputs(call, self._hazards) if self._hazards else ()
+
+    def _structure(self, call: Call) -> Hashable:
+        return tuple([each and tuple(each.nodes) for each in call.expressions]) if any(call.expressions) else None
+
+    def _build(self, call: Call, in_place: Pairs) -> Program:
+        return [step if isinstance(step, Allreduce) else self._runner(step, call, in_place) for step in self._steps]
+
+    def _runner(self, step: Pass | Start | Wait | Barrier, call: Call, in_place: Pairs) -> Runner:
         resources = self._resources
         if isinstance(step, Pass):
-            sources = (self._numbers[port.memory] for port in step.inputs if isinstance(port.memory, Operand))
-            overwrites = step.in_place or any(number in in_place for number in sources)
+            sources, targets = (
+                [self._numbers[port.memory] for port in ports if isinstance(port.memory, Operand)]
+                for ports in (step.inputs, step.outputs)
+            )
+            overwrites = step.in_place or any(pair in in_place for pair in itertools.product(sources, targets))
             return resources.compile(
                 BoundPass(step, tuple(self._body(step, call)), self._numbers, call.arrays, overwrites)
             )

@@ -48,15 +48,15 @@ def compose(parts: Sequence[PlanSpec], stages: Sequence[str], workspace_bytes: i
     lines = [
         f"plan: {name_of(problem.stored(problem.dtype))} {problem.shape} to "
         f"{name_of(problem.stored(problem.spectrum_dtype))} {problem.spectrum_shape}, "
-        f"axes {problem.axes}, norm {problem.norm}, {_count(parts[0].topology.ranks, 'rank')}",
+        f"axes {problem.axes}, norm {problem.norm}, {counted(parts[0].topology.ranks, 'rank')}",
         f"engine: {backend.engine_name}, on back end {backend.name}"
         + f", {backend.threads} threads" * (backend.threads > 1),
         f"transport: {_transport(parts[0])}{_delivery(parts[0].delivery)}",
         "stages, which the inverse runs backwards:",
         *(f"  {number}. {stage}" for number, stage in enumerate(stages, 1)),
-        f"bytes exchanged by rank {rank}: {_size(sum(message.size for message in sends))} sent in "
-        f"{_count(len(sends), 'message')}, {_size(reached)} read or written in other ranks' memory",
-        f"workspace per rank: {_size(workspace_bytes)} on rank {rank}",
+        f"bytes exchanged by rank {rank}: {size_text(sum(message.size for message in sends))} sent in "
+        f"{counted(len(sends), 'message')}, {size_text(reached)} read or written in other ranks' memory",
+        f"workspace per rank: {size_text(workspace_bytes)} on rank {rank}",
         f"callbacks: {callbacks}",
     ]
     return "\n".join(lines)
@@ -102,8 +102,8 @@ def bricks_text(boxes: Partition, topology: Topology) -> str:
     cuts = f", cut along axis {' and '.join(map(str, boxes.cut_axes))}" if boxes.cut_axes else ""
     idle = f"only {boxes.busy_ranks} of " if boxes.busy_ranks < topology.workers else ""
     largest = boxes.box(int(boxes.volumes.argmax())).shape
-    owners = _count(topology.workers, "device" if topology.further else "rank")
-    return f"{_count(len(boxes.owner), 'brick')} of up to {largest}{cuts}, on {idle}{owners}"
+    owners = counted(topology.workers, "device" if topology.further else "rank")
+    return f"{counted(len(boxes.owner), 'brick')} of up to {largest}{cuts}, on {idle}{owners}"
 
 
 def _bytes_in_neighbours(step: Pass) -> Iterator[int]:
@@ -113,11 +113,11 @@ def _bytes_in_neighbours(step: Pass) -> Iterator[int]:
                 yield segment.box.volume * port.stored.itemsize
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _size(size: int) -> str:
+def size_text(size: int) -> str:
     power = min(max(size.bit_length() - 1, 0) // 10, 5)
     return f"{size / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{size} B"
 
