@@ -31,9 +31,11 @@ MAY_IMPORT = {
         "scipy",
     },
     "gpu": {"errors", "geometry", "planner", "callbacks", "codegen", "transport", "runtime", "hip", "cuda"},
+    "fusion": {"errors", "geometry", "planner", "callbacks", "runtime"},
     "frameworks": {PUBLIC, "api", "cupy", "jax", "torch"},
     "api": {
         "frameworks",
+        "fusion",
         "errors",
         "geometry",
         "planner",

@@ -1,0 +1,186 @@
+"""A fused function. A call traces it or replays its trace, finds its program, checks with the other ranks, and runs."""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import update_wrapper
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from distfft.api.fused_calls import KEPT, BoundTrace, FusedCall
+from distfft.api.tracer import Tracer, adopted, is_number
+from distfft.callbacks.tables import is_array
+from distfft.codegen.cache import recalled
+from distfft.errors import DistFFTError
+from distfft.fusion.active import TRACER
+from distfft.fusion.arrays import Traced
+from distfft.fusion.captures import weakly_held
+from distfft.fusion.graph import kind_of
+from distfft.fusion.program import Binding
+from distfft.fusion.report import report
+from distfft.fusion.trees import Tree, flatten
+from distfft.geometry.box import Shape
+from distfft.runtime.executor import Prepared
+from distfft.transport.mpi import mpi, wait
+
+if TYPE_CHECKING:
+    from distfft.api.plan import Plan
+
+_MADE_INSIDE = "it computes an array with NumPy from one that is neither an argument nor a variable that it captures"
+
+
+class Fused:
+    """What `Plan.fuse` returns. Calling it is collective, with the function's arguments and `out`.
+
+    `out` is nested as the results are, with None for any to be allocated. It may be or overlap the arguments.
+    """
+
+    def __init__(self, plan: "Plan", function: Callable[..., Any], static: bool) -> None:
+        if not callable(function):
+            raise DistFFTError(f"fuse takes a function, not {type(function).__name__}")
+        update_wrapper(self, function, updated=())
+        self._plan, self._function, self._static = plan, function, static
+        self._context, self._fusion, self._space = plan._context, plan._fusion, plan._space
+        self._name = (
+            f"the fused function {getattr(function, '__name__', type(function).__name__)} on {self._context.name}"
+        )
+        self._traces: dict[Hashable, BoundTrace] = {}
+        self._told: list[Shape] = []
+        self._why_traced = "" if static else "static=True was not given"
+
+    def __repr__(self) -> str:
+        return f"<{self._name}>"
+
+    def __call__(self, *args: Any, out: Any = None, **options: Any) -> Any:
+        if tracer := TRACER.get():
+            return tracer.inline(self._function, args, options, out)
+        plan, context = self._plan, self._context
+        with context.call(self._name), plan._lock:
+            call, run = self._prepared(args, options, out)
+            plan._latest, plan._had_callbacks = self._fusion.executor, True  # type: ignore[assignment]
+            run()
+            if call.pending:
+                call.reduce(None)
+        results, traced = call.results(), call.traced
+        if traced.is_new and self._static:
+            del call, run
+            self._keep(traced)
+        return results
+
+    def explain(self, *args: Any, **options: Any) -> str:
+        """Lists this rank's passes and messages for such arguments, and runs none of them. Collective.
+
+        Args:
+            *args: As for a call.
+            **options: As for a call.
+        """
+        with self._context.call(self._name), self._plan._lock:
+            traced = self._prepared(args, options, options.pop("out", None))[0].traced
+            assert traced.binding and self._fusion.executor
+            text = report(traced.binding.program, traced.trace.graph, self._fusion.executor.spec)
+        if traced.is_new and self._static:
+            self._keep(traced)
+        return f"{text}\ntraced " + (f"at every call, since {self._why_traced}" if self._why_traced else "once")
+
+    def _prepared(self, args: Sequence[Any], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared]:
+        context, name, communicator = self._context, self._name, self._context.communicator
+        if communicator.size == 1 and communicator.is_open:
+            try:
+                call, run = self._begun(args, options, out)
+            except BaseException:
+                with context.check_collectively(name):
+                    raise
+            if run:
+                return call, run
+        else:
+            if any(side.has_idle_ranks for side in self._fusion.sides.values()):
+                self._tell_idle_ranks(args, options)
+            with context.check_collectively(name):
+                call, run = self._begun(args, options, out)
+            if self._is_same_on_all_ranks(call) and run:
+                return call, run
+        program = self._fusion.program(call.traced.trace.graph, name, call.edges)
+        with context.check_collectively(name):
+            call.traced.binding = Binding(program, call.traced.trace.graph)
+            return call, call.prepare(out)
+
+    def _tell_idle_ranks(self, args: Sequence[Any], options: dict[str, Any]) -> None:
+        """A rank without bricks learns each transform's leading shape from trial traces of the others. Collective."""
+        while True:
+            tracer = Tracer(self._space, self._fusion.sides["spectrum"], self._told, self._static)
+            # The trace that counts will raise any error that remains.
+            with self._context.check_collectively(self._name), suppress(Exception):
+                tracer.trace(self._function, *self._arguments(args, options)[:2])
+            columns = itertools.zip_longest(*self._context.communicator.comm.allgather(tracer.leadings))
+            told = [next((each for each in column if each is not None), ()) for column in columns]
+            if told == self._told:
+                return
+            self._told, self._traces = told, {}
+
+    def _is_same_on_all_ranks(self, call: FusedCall) -> bool:
+        """Whether all have a program, with the same collectives in the same order."""
+        own = call.traced.binding.program.digest ^ call.edges if call.traced.binding else -1
+        extremes = np.array([own, -own])
+        wait([self._context.communicator.comm.Iallreduce(mpi().IN_PLACE, extremes, mpi().MAX)])
+        return bool(extremes[0] == -extremes[1] >= 0)
+
+    def _begun(self, args: Sequence[Any], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:
+        """Traces, and prepares the call if this rank has a program for it. Local."""
+        self._plan._check_call()
+        tree, leaves, key = self._arguments(args, options)
+        traced = self._traces.get(key)
+        values = traced.trace.graph.replayed(leaves) if traced else None
+        if traced is None or values is None:
+            traced = self._traced(tree, leaves, key)
+            values = traced.trace.graph.values.copy()
+        if traced.binding and traced.binding.program.is_released:
+            traced.binding = None
+        call = FusedCall(self._fusion, self._context, traced, values)
+        return call, call.prepare(out) if traced.binding else None
+
+    def _arguments(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Tree, list[Any], Hashable]:
+        """Returns their nesting, their leaves, and the key of a static trace for them."""
+        leaves: list[Any] = []
+        tree = flatten((args, options), leaves)
+        kinds = [self._adopt(leaves, place) for place in range(len(leaves))]
+        return tree, leaves, (tree, *kinds) if self._static and None not in kinds else None
+
+    def _adopt(self, leaves: list[Any], place: int) -> Any:
+        """Makes an argument readable. Returns all that a static trace may depend on, or None if that cannot be said."""
+        leaf = leaves[place]
+        if type(leaf) is float or is_number(leaf):
+            return type(leaf)
+        if type(leaf) is np.ndarray or is_array(leaf):
+            if isinstance(leaf, Traced):
+                leaf.recorder.check_live()
+            leaves[place] = leaf = adopted(self._space, leaf)
+            return kind_of(leaf)
+        with suppress(TypeError):
+            return type(leaf), hash(leaf), leaf
+        return None
+
+    def _traced(self, tree: Tree, leaves: list[Any], key: Hashable) -> BoundTrace:
+        if self._context.spec.borrows:
+            raise DistFFTError("a fused function needs a plan with its own workspace")
+        tracer = Tracer(self._space, self._fusion.sides["spectrum"], self._told, self._static)
+        traced = BoundTrace(tracer.trace(self._function, tree, leaves), key)
+        graph, programs = traced.trace.graph, self._fusion.programs
+        if program := programs.pop(structure := graph.structure(), None):
+            programs[structure], traced.binding = program, Binding(program, graph)
+        return traced
+
+    def _keep(self, traced: BoundTrace) -> None:
+        """Keeps a static trace for later calls, unless it has seen contents that they should read afresh."""
+        key, graph, traced.is_new = traced.key, traced.trace.graph, False
+        self._traces.pop(key, None)
+        finders = weakly_held(traced.trace.strangers)
+        graph.forget([*range(traced.trace.arguments), *finders])
+        traced.trace.strangers.clear()
+        found = {slot: find() for slot, find in finders.items()}
+        is_lost = any(array is None for array in found.values())
+        self._why_traced = "an argument cannot be hashed" if key is None else graph.single_use or _MADE_INSIDE * is_lost
+        if not self._why_traced:
+            for slot, array in found.items():
+                graph.values[slot] = adopted(self._space, array)
+            recalled(self._traces, key, lambda: traced, KEPT)

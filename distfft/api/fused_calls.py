@@ -1,0 +1,228 @@
+"""The programs and the memory of a plan's fused functions, and one call of such a function."""
+
+import weakref
+import zlib
+from collections.abc import Hashable, Sequence
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from distfft.api.arrays import as_output, check_device, check_disjoint, check_output
+from distfft.api.bricks import Context, LocalSide
+from distfft.api.reductions import brick_result, checked_bounds, over_ranks, shell_sum
+from distfft.api.tracer import Trace
+from distfft.callbacks.tables import is_array
+from distfft.codegen.cache import recalled
+from distfft.errors import DistFFTError
+from distfft.fusion.graph import SHELL_SUM, TRANSFORM, Graph, Site
+from distfft.fusion.passes import GroupSpec, Lowering
+from distfft.fusion.program import Binding, Program
+from distfft.fusion.timeline import Outline, Placement, Timeline
+from distfft.fusion.trees import flatten_like, unflatten
+from distfft.geometry.box import Box
+from distfft.geometry.dtypes import DType, part_of
+from distfft.runtime.executor import Executor, Prepared
+from distfft.runtime.memory import layout_of
+
+# Programs for each plan, and traces for each static function. The least recently used goes first.
+KEPT = 32
+
+
+class Fusion:
+    """What a plan's fused functions share: one executor, the temporaries, and a program for each structure."""
+
+    def __init__(self, context: Context, space: LocalSide, spectrum: LocalSide) -> None:
+        self._context, self.sides = context, {"space": space, "spectrum": spectrum}
+        self._sites = {side.name: _sites(side) for side in (space, spectrum)}
+        self.executor: Executor | None = None
+        self.programs: dict[Hashable, Program] = {}
+        self._in_use: weakref.WeakSet[Program] = weakref.WeakSet()  # traces keep some beyond those
+        self._temporaries: dict[Hashable, Any] = {}
+
+    def program(self, graph: Graph, call: str, edges: int) -> Program:
+        """Agrees with the other ranks on the order of the graph's collectives, and lowers it. Collective."""
+        context, structure = self._context, graph.structure()
+        with context.check_collectively(call):
+            own = Outline.of(graph)
+        outlines, all_edges = zip(*context.communicator.comm.allgather((own, edges)), strict=True)
+        with context.check_collectively(call):
+            timeline = Timeline.of(Outline.common(outlines), graph)
+            if len(set(all_edges)) > 1:
+                raise DistFFTError("ranks disagree on the edges of a shell sum")
+        executor = self._executor_for(frozenset(map(len, timeline.groups.values())))
+        with context.check_collectively(call):
+            if structure in self.programs and self.programs[structure].timeline != timeline:
+                del self.programs[structure]
+            return recalled(self.programs, structure, partial(self._lowered, executor, graph, timeline), KEPT)
+
+    def release(self) -> None:
+        if self.executor:
+            self.executor.release()
+        for program in self._in_use:
+            program.release()
+        self.executor, self.programs, self._temporaries = None, {}, {}
+
+    def _executor_for(self, sizes: frozenset[int]) -> Executor:
+        """A group of a new size needs new messages and perhaps more memory, so the executor is replaced."""
+        earlier = self.executor.spec.sizes if self.executor else frozenset()  # type: ignore[attr-defined]
+        if not self.executor or not sizes <= earlier:
+            self.release()
+            spec = self._context.spec
+            same = {each.name: getattr(spec, each.name) for each in fields(spec)}
+            executor = self._context.executor(GroupSpec(**same, sizes=sizes | earlier))
+            executor.make_ready("forward")
+            self.executor = executor
+        return self.executor
+
+    def _lowered(self, executor: Executor, graph: Graph, timeline: Timeline) -> Program:
+        spec, order = executor.spec, tuple(range(len(self.sides["space"].shape)))
+        assert isinstance(spec, GroupSpec)
+        anywhere = Site(None, Box.whole(spec.problem.shape), spec.rank, self._context.capabilities.devices[0], order)
+        placement = Placement(graph, timeline, self._sites, anywhere, part_of(spec.problem.dtype))
+        lowering = Lowering(graph, timeline, placement, spec)
+        self._in_use.add(program := Program(executor, graph, timeline, placement, lowering, self._temporary))
+        return program
+
+    def _temporary(self, site: Site, dtype: DType, number: int) -> Any:
+        key = site.box.shape, dtype, site.order, site.device
+        if (key, number) not in self._temporaries:
+            self._temporaries[key, number] = self._context.spec.backend.empty(*key)
+        return self._temporaries[key, number]
+
+
+class BoundTrace:
+    """A trace with what has been found for it."""
+
+    __slots__ = ("binding", "checked", "is_new", "key", "reductions", "trace")
+
+    def __init__(self, trace: Trace, key: Hashable) -> None:
+        self.trace, self.key, self.is_new = trace, key, True
+        self.checked: set[Hashable] = set()  # the signatures of outputs
+        self.binding: Binding | None = None
+        self.reductions = [number for number, each in enumerate(trace.graph.collectives) if each.kind != TRANSFORM]
+
+
+class FusedCall:
+    """One call's values and arrays."""
+
+    __slots__ = ("_context", "_fusion", "_known", "_outs", "_values", "edges", "pending", "traced")
+
+    def __init__(self, fusion: Fusion, context: Context, traced: BoundTrace, values: list[Any]) -> None:
+        self._fusion, self._context, self.traced, self._values = fusion, context, traced, values
+        self.pending, self._known, self.edges = traced.reductions, 0, 0
+        for number in self.pending:
+            if (each := traced.trace.graph.collectives[number]).kind == SHELL_SUM:
+                self.edges = zlib.crc32(checked_bounds(values[each.edges]).tobytes(), self.edges)
+
+    def prepare(self, out: Any) -> Prepared:
+        """Checks or allocates the results, and binds the program to them."""
+        trace, binding, backend = self.traced.trace, self.traced.binding, self._context.spec.backend
+        assert binding
+        results, sites = trace.graph.results, binding.program.result_sites
+        self._outs: list[Any] = []
+        flatten_like(trace.tree, out, self._outs)
+        outputs: list[Any] = [None] * len(results)
+        for place, (slot, given) in enumerate(zip(trace.returned, self._outs, strict=True)):
+            if given is None:
+                if slot < 0:
+                    result, site = results[~slot], sites[~slot]
+                    order = _order(site, len(result.shape))
+                    self._outs[place] = outputs[~slot] = backend.empty(result.shape, result.dtype, order, site.device)
+            elif slot < 0:
+                outputs[~slot] = given if type(given) is np.ndarray else as_output("out", backend.adopt(given))
+            else:
+                self._check_host_output(self._values[slot], given)
+        for number, result in enumerate(results):
+            if result.argument >= 0:
+                outputs[number] = self._changed_argument(result.argument)
+        if out is not None or (results and results[-1].argument >= 0):
+            self._check(outputs, sites)
+        return binding.prepare(self._values, outputs, self._pause)
+
+    def reduce(self, time: int | None) -> None:
+        """Completes the reductions of the visits up to that one, or of all. Collective."""
+        graph, binding, values = self.traced.trace.graph, self.traced.binding, self._values
+        assert binding
+        due = [each for each in self.pending if time is None or binding.program.timeline.times[each] <= time]
+        self.pending = [each for each in self.pending if each not in due]
+        for number in due:
+            each, arrays = graph.collectives[number], binding.unreduced(number)
+            if each.kind == SHELL_SUM:
+                side, by_brick = self._fusion.sides[each.side], dict(arrays)
+                local = side.nested([by_brick.get(brick, 0.0) for brick in range(len(side.bricks))])
+                values[each.slot] = shell_sum(side, local, values[each.edges])
+            else:
+                kind: Any = each.kind
+                with np.errstate(all="ignore"):
+                    partials = binding.totals(number) + [brick_result(array, kind) for _, array in arrays]
+                values[each.slot] = over_ranks(self._context.communicator, kind, partials).item()
+
+    def results(self) -> Any:
+        trace, values, outs = self.traced.trace, self._values, self._outs
+        if trace.graph.late:
+            self._compute_late(-1)
+        for place, slot in enumerate(trace.returned):
+            if slot >= 0 and outs[place] is None:
+                outs[place] = values[slot]
+            elif slot >= 0:
+                outs[place][...] = values[slot]
+        return outs[0] if trace.tree is None else unflatten(trace.tree, iter(outs))
+
+    def _pause(self, time: int) -> None:
+        graph, binding = self.traced.trace.graph, self.traced.binding
+        assert binding
+        self.reduce(time)
+        known = sum(1 << each for each in range(len(graph.collectives)) if each not in self.pending)
+        with self._context.check_collectively("the arithmetic on a reduction's result"):
+            self._compute_late(known)
+            binding.update(self._values, known)
+
+    def _compute_late(self, known: int) -> None:
+        """Computes the values that wait for these collectives alone, and that are still missing."""
+        values = self._values
+        for slot, function, args, _, needs in self.traced.trace.graph.late:
+            if needs & known == needs != needs & self._known:
+                values[slot] = function(*[values[arg] for arg in args])
+        self._known = known
+
+    def _check(self, outputs: list[Any], sites: Sequence[Site]) -> None:
+        signatures = tuple(map(self._context.spec.backend.signature, outputs))
+        if signatures not in self.traced.checked:
+            for array, result, site in zip(outputs, self.traced.trace.graph.results, sites, strict=True):
+                name = "out" if result.argument < 0 else "an argument that the function changes"
+                check_device(name, array, site.device)
+                check_output(name, array, result.shape, result.dtype)
+            if len(self.traced.checked) >= KEPT:
+                self.traced.checked.clear()
+            self.traced.checked.add(signatures)
+        if len(outputs) > 1:
+            check_disjoint("out", outputs)
+
+    def _changed_argument(self, slot: int) -> Any:
+        graph, array = self.traced.trace.graph, self._values[slot]
+        derived = {slot}.union(each.slot for each in graph.early)
+        others = (each for place, each in enumerate(self._values) if place not in derived and is_array(each))
+        if any(np.shares_memory(layout_of(array), layout_of(other)) for other in others):
+            raise DistFFTError("an argument that the function changes overlaps another of its arrays; pass a copy")
+        return array
+
+    def _check_host_output(self, sample: Any, given: Any) -> None:
+        if not isinstance(sample, np.ndarray):
+            raise DistFFTError("out must have None in the place of a result that is not an array")
+        check_output("out", as_output("out", given), sample.shape, sample.dtype)
+
+
+def _sites(side: LocalSide) -> list[Site]:
+    workers = [worker for layout in side.layouts for worker in layout.workers]
+    return [
+        Site(side.name, brick.box, worker, brick.device, brick.order, brick.operand)
+        for brick, worker in zip(side.bricks, workers, strict=True)
+    ]
+
+
+def _order(site: Site, axes: int) -> tuple[int, ...]:
+    """Each field lies as the site's arrays do."""
+    leading = axes - len(site.order)
+    return (*range(leading), *(axis + leading for axis in site.order if axis + leading >= 0))

@@ -1,0 +1,308 @@
+"""The stand-ins that a fused function computes with: one for arrays on the grid, and one for values on the host."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.callbacks.symbols import Symbol
+from distfft.errors import CallbackError
+from distfft.geometry.box import Shape
+from distfft.geometry.dtypes import DType, name_of
+
+if TYPE_CHECKING:
+    from distfft.fusion.recorder import Recorder
+
+# A symbol for each field. Without a leading axis, it has no axes.
+Cells = NDArray[Any]
+_NO_SLICES = (
+    "only a leading axis of fields can be indexed, since a pass sees one element of the grid at a time; "
+    "to pick or set some elements, write np.where(condition, a, b) with side.indices() or side.wavenumbers()"
+)
+_NO_NUMBER = (
+    "an array has no values while the function is traced, so it cannot decide an if or become a Python number; "
+    "write np.where(condition, a, b), np.maximum(a, b), or np.exp for math.exp"
+)
+_ARITHMETIC = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+    "matmul": np.matmul,
+}
+_COMPARISONS = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+_UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+# An array's methods that do what NumPy's function of that name does.
+_METHODS = frozenset({"sum", "prod", "mean", "max", "min", "any", "all", "clip", "round", "conj", "conjugate"})
+
+
+class Unfusable(CallbackError):
+    """What no pass can do. The host can, if it knows the operands."""
+
+
+class Traced:
+    """What the two stand-ins share: Python's operators and NumPy's protocols, which all go to the recorder."""
+
+    __slots__ = ("recorder",)
+    is_traced = True
+    recorder: "Recorder"
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if Symbol in map(type, inputs):
+            return NotImplemented
+        return self.recorder.call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, options)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, options: Any) -> Any:
+        return NotImplemented if Symbol in types else self.recorder.call(function, args, options)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.recorder.revealed(self), dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __complex__(self) -> complex:
+        return complex(self._number())
+
+    def __index__(self) -> int:
+        return operator.index(self._number())
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[number] for number in range(len(self)))  # type: ignore[arg-type, index]
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return np.floor_divide(self, other), np.remainder(self, other)
+
+    def _number(self) -> Any:
+        return self.recorder.revealed(self)
+
+    def _operate(self, python: Callable[..., Any], ufunc: np.ufunc, *operands: Any) -> Any:
+        return self.recorder.call(ufunc, operands, {})
+
+
+class HostValue(Traced):
+    """A number among the arguments, a reduction's result, or anything that the host computes from those."""
+
+    __slots__ = ("slot",)
+
+    def __init__(self, recorder: "Recorder", slot: int) -> None:
+        self.recorder, self.slot = recorder, slot
+
+    @property
+    def sample(self) -> Any:
+        """Its value in this call, or one of the same type if that is not known yet."""
+        return self.recorder.graph.values[self.slot]
+
+    def __repr__(self) -> str:
+        return f"<{type(self.sample).__name__} of a fused function>"
+
+    def __hash__(self) -> int:
+        return hash(self._number())
+
+    def __len__(self) -> int:
+        return len(self.sample)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.recorder.on_host(operator.getitem, self, key)
+
+    def __round__(self, *digits: int) -> Any:
+        return self.recorder.on_host(round, self, *digits)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.sample, name):
+            raise AttributeError(f"{self!r} has no attribute {name!r}")
+        if name in ("shape", "ndim", "size", "dtype"):
+            return getattr(self.sample, name)
+        if callable(getattr(self.sample, name)):
+            return partial(self.recorder.on_host, _method, self, name)
+        return self.recorder.on_host(getattr, self, name)
+
+    def _operate(self, python: Callable[..., Any], ufunc: np.ufunc, *operands: Any) -> Any:
+        """Between numbers Python's operator applies, so that the result adopts an array's precision as they do."""
+        if all(isinstance(each, HostValue | int | float | complex | np.generic) for each in operands):
+            return self.recorder.on_host(python, *operands)
+        return self.recorder.call(ufunc, operands, {})
+
+
+class TracedArray(Traced):
+    """An array whose last axes lie on the grid, and whose leading axes hold fields.
+
+    Indexing gives a view of `cells`, so a change in place reaches all that it would in NumPy.
+    """
+
+    __slots__ = ("cells", "dtype", "grid")
+
+    def __init__(self, recorder: "Recorder", cells: Cells, grid: Shape, dtype: DType | None = None) -> None:
+        self.recorder, self.cells, self.grid = recorder, cells, grid
+        self.dtype: DType = cells.item(0).dtype if dtype is None else dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.cells.shape + self.grid
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nodes(self) -> tuple[int, ...]:
+        return tuple([cell.node for cell in self.cells.flat])
+
+    @property
+    def real(self) -> "TracedArray":
+        return self._part("real") if self.cells.item(0).dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> "TracedArray":
+        return self._part("imag")
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> "TracedArray":
+        if not copy and dtype == self.dtype:
+            return self
+        return self.recorder.mapped(lambda cell: cell.astype(dtype), self)
+
+    def copy(self, order: str = "C") -> "TracedArray":
+        return TracedArray(self.recorder, self.cells.copy(), self.grid, self.dtype)
+
+    def fill(self, value: Any) -> None:
+        self.assign(value)
+
+    def assign(self, value: Any) -> None:
+        """Does `self[...] = value`."""
+        self._check_writable()
+        new = self.recorder.mapped(lambda old, cell: self.recorder.converted(cell, old.dtype), self, value)
+        if new.shape != self.shape:
+            raise CallbackError(f"values of shape {np.shape(value)} cannot be put in an array of shape {self.shape}")
+        self.cells[...] = new.cells
+
+    def __repr__(self) -> str:
+        return f"<{name_of(self.dtype)} array {self.shape} of a fused function>"
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        if Symbol in map(type, key if type(key) is tuple else (key,)):
+            return self.recorder.element(self, key)
+        if (fields := self._of_fields(key)) is None:
+            return self.recorder.instead(_NO_SLICES, operator.getitem, self, key)
+        return TracedArray(self.recorder, self.cells[*fields, ...], self.grid, self.dtype)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._check_writable()
+        if getattr(key, "dtype", None) == np.bool_ and key.shape == self.shape and not np.ndim(value):
+            self.assign(np.where(key, value, self))
+        elif (fields := self._of_fields(key)) is None:
+            self.assign(self.recorder.instead(_NO_SLICES, _with_items, self, key, value))
+        else:
+            (part := self[key]).assign(value)
+            self.cells[*fields, ...] = part.cells  # a list of fields gives a copy
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return partial(getattr(np, name), self)
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"{self!r} has no attribute {name!r}")
+        refusal = f".{name} is not elementwise; apply it to the result, outside the function"
+        if callable(getattr(np.ndarray, name)):
+            return partial(self.recorder.instead, refusal, _method, self, name)
+        return self.recorder.instead(refusal, getattr, self, name)
+
+    def _number(self) -> Any:
+        return self.recorder.revealed(self, _NO_NUMBER)
+
+    def _part(self, name: str) -> "TracedArray":
+        """NumPy gives a view, through which a write would change the complex array."""
+        part = self.recorder.mapped(operator.attrgetter(name), self)
+        part.cells.flags.writeable = False
+        return part
+
+    def _of_fields(self, key: Any) -> tuple[Any, ...] | None:
+        """Returns the part of a key that is for the leading axes, or None unless it takes the whole grid."""
+        key = key if type(key) is tuple else (key,)
+        if any(isinstance(each, TracedArray) or np.ndim(each) > 1 for each in key if type(each) is not int):
+            return None
+        spare = self.ndim - sum(each is not None and each is not ... for each in key)
+        place = next((place for place, each in enumerate(key) if each is ...), len(key))
+        key = (*key[:place], *[slice(None)] * spare, *key[place + 1 :])
+        fields, grid = key[: -len(self.grid)], key[-len(self.grid) :]
+        if (fields and len(self.grid) < self.recorder.axes) or any(type(each) is not slice for each in grid):
+            return None
+        return fields if grid == (slice(None),) * len(grid) else None
+
+    def _check_writable(self) -> None:
+        if not self.cells.flags.writeable:
+            refuse_write()
+
+
+def refuse_write() -> NoReturn:
+    raise CallbackError(
+        "only the function's arguments and the arrays that it computes can be changed in place, and not through .real "
+        "or .imag; write a = a + b, begin with np.zeros_like(a), or pass the array as an argument"
+    )
+
+
+def _method(owner: Any, name: str, *args: Any, **options: Any) -> Any:
+    if name in ("sort", "partition", "put", "resize", "fill"):
+        refuse_write()
+    return getattr(owner if hasattr(owner, name) else np.asarray(owner), name)(*args, **options)
+
+
+def _with_items(array: Any, key: Any, value: Any) -> NDArray[Any]:
+    changed = np.array(array)
+    changed[key] = value
+    return changed
+
+
+def _add_operators() -> None:
+    def plain(python: Any, ufunc: np.ufunc, self: Traced, *other: Any) -> Any:
+        return NotImplemented if other and type(other[0]) is Symbol else self._operate(python, ufunc, self, *other)
+
+    def reflected(python: Any, ufunc: np.ufunc, self: Traced, other: Any) -> Any:
+        return self._operate(python, ufunc, other, self)
+
+    def in_place(python: Any, ufunc: np.ufunc, self: Traced, other: Any) -> Any:
+        return self.recorder.call(ufunc, (self, other), {"out": self})
+
+    def define(owner: type, prefix: str, form: Callable[..., Any], ufuncs: dict[str, Any]) -> None:
+        def method(python: Any, ufunc: np.ufunc) -> Callable[..., Any]:
+            return lambda *operands: form(python, ufunc, *operands)
+
+        for name, ufunc in ufuncs.items():
+            setattr(owner, f"__{prefix}{name}__", method(getattr(operator, f"__{name}__"), ufunc))
+
+    define(Traced, "", plain, _ARITHMETIC | _COMPARISONS | _UNARY)
+    define(Traced, "r", reflected, _ARITHMETIC)
+    define(TracedArray, "i", in_place, _ARITHMETIC)
+
+
+_add_operators()

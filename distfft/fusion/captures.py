@@ -1,0 +1,213 @@
+"""Lets a function see stand-ins for the arrays that it captures, and lets `np.array` stack stand-ins.
+
+Otherwise NumPy would compute `kx**2 + ky**2` in full before the tracer saw any of it.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy as shallow_copy
+from dis import get_instructions
+from functools import lru_cache, partial, wraps
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distfft.callbacks.tables import in_device_memory
+from distfft.errors import CallbackError
+from distfft.fusion.arrays import Traced, TracedArray
+from distfft.fusion.recorder import Recorder
+from distfft.fusion.trees import flatten, unflatten
+from distfft.runtime.memory import address_of, laid_over, span_of
+
+# A longer container is not searched for arrays at each trace.
+MOST_ENTRIES = 64
+_GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
+_numpy_lock, _numpy_users = threading.Lock(), [0]
+
+
+class _Names(NamedTuple):
+    """The outer variables that some code, or any nested in it, uses."""
+
+    globals: frozenset[str]
+    writes_globals: bool
+    written_cells: frozenset[str]
+
+
+@lru_cache(maxsize=1024)
+def _names(code: CodeType) -> _Names:
+    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    instructions = list(get_instructions(code))
+
+    def used(*operations: str) -> frozenset[str]:
+        return frozenset(each.argval for each in instructions if each.opname in operations)
+
+    return _Names(
+        used("LOAD_GLOBAL").union(*(each.globals for each in inner)),
+        bool(used(*_GLOBAL_WRITES)) or any(each.writes_globals for each in inner),
+        used("STORE_DEREF", "DELETE_DEREF").union(*(each.written_cells for each in inner)),
+    )
+
+
+class Captures:
+    """Makes copies of a function, and of the functions of its module that it calls, with other outer variables."""
+
+    def __init__(self, recorder: Recorder, *, of_objects: bool) -> None:
+        """With `of_objects`, objects that hold arrays are copied too, such as a method's `self`."""
+        self._recorder, self._of_objects = recorder, of_objects
+        self._module: dict[str, Any] | None = None
+        self._objects: dict[
+            int, tuple[Any, Any, dict[str, Any]]
+        ] = {}  # each with its copy, and that's first attributes
+        self._copies: dict[Any, Any] = {}
+        self._containers: list[tuple[Any, list[Any]]] = []
+
+    def rebound(self, value: Any) -> Any:
+        """Returns a value with stand-ins for its arrays, or the value itself if it has none."""
+        kind = type(value)
+        if _is_grid_array(value):
+            return self._recorder.captured(value)
+        if kind is FunctionType:
+            return self._function(value)
+        if kind is MethodType:
+            return MethodType(self.rebound(value.__func__), self.rebound(value.__self__))
+        if kind is partial:
+            return partial(self.rebound(value.func), *self.rebound(value.args), **self.rebound(value.keywords))
+        if isinstance(value, tuple | list | dict):
+            return self._container(value) if len(value) <= MOST_ENTRIES else value
+        return self._object(value) if self._of_objects and _is_plain_object(value) else value
+
+    def finish(self) -> None:
+        """Carries what the function has assigned to an object's copy over to the object."""
+        for original, copy, before in self._objects.values():
+            changed = {
+                name: each for name, each in vars(copy).items() if name not in before or before[name] is not each
+            }
+            if any(isinstance(each, Traced) for each in changed.values()):
+                raise CallbackError("it assigns one of its values to an attribute; return the value instead")
+            vars(original).update(changed)
+        for container, entries in self._containers:
+            flatten(container, after := list[Any]())
+            if list(map(id, entries)) != list(map(id, after)):
+                raise CallbackError("it changes a list or a dict of arrays that it captures; return the new value")
+
+    def _container(self, value: Any) -> Any:
+        tree = flatten(value, leaves := list[Any]())
+        if tree is None or not any(map(_is_grid_array, leaves)):
+            return value
+        # Any other entry of a list or a dict may be a counter or a log, which the function must be able to change.
+        if not isinstance(value, tuple) and not all(map(_is_grid_array, leaves)):
+            return value
+        leaves = list(map(self.rebound, leaves))
+        self._containers.append((copy := unflatten(tree, iter(leaves)), leaves))
+        return copy
+
+    def _object(self, value: Any) -> Any:
+        if id(value) not in self._objects:
+            if all(each is self._arrays_of(each) for each in vars(value).values()):
+                return value
+            copy = shallow_copy(value)
+            vars(copy).update({name: self._arrays_of(each) for name, each in vars(value).items()})
+            self._objects[id(value)] = value, copy, dict(vars(copy))
+        return self._objects[id(value)][1]
+
+    def _arrays_of(self, attribute: Any) -> Any:
+        return (
+            self.rebound(attribute) if _is_grid_array(attribute) or isinstance(attribute, tuple | list) else attribute
+        )
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        self._module = self._module or function.__globals__
+        if function.__globals__ is not self._module or function in self._copies:
+            return self._copies.get(function, function)
+        code, names = function.__code__, _names(function.__code__)
+        variables = function.__globals__ if names.writes_globals else dict(function.__globals__)
+        originals = function.__closure__ or ()
+        cells = [
+            cell if name in names.written_cells else CellType()
+            for name, cell in zip(code.co_freevars, originals, strict=True)
+        ]
+        # It is known before its variables are, since they may lead back to it.
+        copy = self._copies[function] = FunctionType(code, variables, function.__name__, None, tuple(cells))
+        copy.__defaults__, copy.__kwdefaults__ = map(self.rebound, (function.__defaults__, function.__kwdefaults__))
+        copy.__dict__ = function.__dict__
+        if not names.writes_globals:
+            variables.update({name: self.rebound(variables[name]) for name in names.globals if name in variables})
+        for cell, original in zip(cells, originals, strict=True):
+            if cell is not original and original != CellType():
+                cell.cell_contents = self.rebound(original.cell_contents)
+        return copy
+
+
+def _is_grid_array(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biufc" and value.dtype.char not in "gG"
+    return in_device_memory(value) is True or hasattr(type(value), "__cuda_array_interface__")
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether it is no more than its attributes, so that a copy can stand for it."""
+    kind = type(value)
+    has_hooks = any(hasattr(kind, hook) for hook in ("__del__", "__copy__", "__setstate__", "__getattr__"))
+    is_default = all(getattr(kind, name) is getattr(object, name) for name in ("__new__", "__reduce__"))
+    return kind is SimpleNamespace or (is_default and hasattr(value, "__dict__") and not has_hooks)
+
+
+def _stacking(original: Callable[..., Any], copies: bool) -> Callable[..., Any]:
+    @wraps(original)
+    def array(*args: Any, **options: Any) -> Any:
+        flatten(args[0] if args else None, leaves := list[Any]())
+        traced = next((each for each in leaves if isinstance(each, Traced)), None)
+        if traced is None or traced.recorder.in_callback:
+            return original(*args, **options)
+        if not any(type(each) is TracedArray for each in leaves):
+            return traced.recorder.on_host(original, *args, **options)
+        result = traced.recorder.operand(args[0])
+        dtype = args[1] if len(args) > 1 else options.get("dtype")
+        return result.astype(result.dtype if dtype is None else dtype, copy=options.get("copy") or copies)
+
+    return array
+
+
+_ORIGINALS: dict[str, Callable[..., Any]] = {"array": np.array, "asarray": np.asarray}
+_STACKING = {name: _stacking(original, name == "array") for name, original in _ORIGINALS.items()}
+
+
+@contextmanager
+def numpy_stacks() -> Iterator[None]:
+    """NumPy has no protocol by which `np.array([a, b])` could reach the stand-ins, so it is wrapped during a trace."""
+
+    def count(change: int) -> None:
+        with _numpy_lock:
+            _numpy_users[0] += change
+            vars(np).update(_STACKING if _numpy_users[0] else _ORIGINALS)
+
+    count(1)
+    try:
+        yield
+    finally:
+        count(-1)
+
+
+def weakly_held(strangers: Mapping[int, Any]) -> dict[int, Callable[[], Any]]:
+    """Returns what finds each array again, or None once nothing else keeps its memory.
+
+    An array that does not outlive the call was computed in it, from contents that may have changed by the next.
+    """
+
+    def finder(given: Any) -> Callable[[], Any]:
+        owner = given
+        while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        try:
+            reference = weakref.ref(owner)
+        except TypeError:
+            return lambda: None
+        if owner is given:
+            return reference
+        place = given.shape, given.dtype, given.strides, address_of(given) - address_of(span_of(owner))
+        return lambda: None if (found := reference()) is None else laid_over(span_of(found), *place)
+
+    return {slot: finder(given) for slot, given in strangers.items()}

@@ -1,0 +1,59 @@
+"""The part of a fused function that the host computes, at each call: numbers, views, and what no pass can do."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from distfft.callbacks.expression import Expression
+from distfft.callbacks.ranges import evaluate
+from distfft.fusion.graph import Computation, Graph, kind_of
+from distfft.geometry.box import Shape
+
+_MAY_RAISE = (operator.truediv, operator.floordiv, operator.mod, operator.pow, round)
+
+
+def computed(graph: Graph, function: Callable[..., Any], args: tuple[int, ...], *, checked: bool = True) -> int:
+    """Runs a function of values and records it. Returns the slot of its result.
+
+    `checked` is for a result whose shape or type could depend on the contents of the arguments.
+    """
+    needs = 0
+    values = [graph.values[arg] for arg in args]
+    for arg in args:
+        needs |= graph.needs.get(arg, 0)
+    with np.errstate(**({"all": "ignore"} if needs else {})):  # type: ignore[arg-type]
+        result = function(*values)
+    if needs and type(result) is complex and not any(map(np.iscomplexobj, values)):
+        result = abs(result)  # a root of a negative sample
+    if needs and function in _MAY_RAISE and (args[-1] in graph.needs or function is operator.pow):
+        graph.risky |= needs
+    slot = graph.add_value(result, needs)
+    computation = Computation(slot, function, args, kind_of(result) if checked else None, needs)
+    (graph.late if needs else graph.early).append(computation)
+    return slot
+
+
+def plane(name: str, array: Any) -> Any:
+    """Views one part of a complex array in half precision."""
+    return array[name] if isinstance(array, np.ndarray) else getattr(array, name)
+
+
+def evaluated(
+    expression: Expression,
+    needed: Sequence[int],
+    inputs: Sequence[int],
+    roots: Sequence[int],
+    leading: Shape,
+    grid: Shape,
+    *values: Any,
+) -> Any:
+    """Computes an array with NumPy: a root for each field, from the `values` of the nodes `inputs`."""
+    known = dict(zip(inputs, values, strict=True))
+    for number in needed:
+        node = expression.nodes[number]
+        if number not in known:
+            known[number] = evaluate(expression, node, [known[arg] for arg in node.args], {})
+        known[number] = np.asarray(known[number]).astype(node.dtype, copy=False)
+    return np.stack([np.broadcast_to(known[root], grid) for root in roots]).reshape(leading + grid).copy()

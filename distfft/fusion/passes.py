@@ -1,0 +1,273 @@
+"""Turns the work at each visit into passes, and joins them with the steps of the groups of transforms.
+
+Where the back end can, a brick's whole work at a visit is one pass: the last pass of the transforms that arrive, one
+map, and the first pass of those that depart. It writes to plan memory where it read, as a filter's does. Otherwise each
+value takes a pass of its own, which reads the others as tables.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import or_
+
+import numpy as np
+
+from distfft.fusion.formulas import Formula, Root, Source, formula, reach
+from distfft.fusion.graph import Graph, Site
+from distfft.fusion.timeline import Placement, Timeline, Visit, Work, working_dtype
+from distfft.geometry.box import Box
+from distfft.geometry.dtypes import DType, part_of
+from distfft.planner.route import Route, Stage
+from distfft.planner.schedule import Schedule, build_schedule
+from distfft.planner.steps import Allreduce, Arena, Barrier, Body, Map, Operand, Pass, Port, Reduction, Step
+from distfft.runtime.specification import PlanSpec
+
+DOUBLE = np.dtype(np.float64)
+# A brick's passes in a group, by the box of their chunk and then by their transform's place in the group.
+Ends = dict[Box, list[Pass]]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupSpec(PlanSpec):
+    """A plan's transforms in groups of several sizes, which all work in the same arenas."""
+
+    sizes: frozenset[int] = frozenset({1})
+
+    @cached_property
+    def stages(self) -> list[Route]:
+        routes = [self.backend.stages(route) for route in self.routes]
+        return routes if self.backend.dense else list(map(_with_two_ends, routes))
+
+    @cached_property
+    def groups(self) -> dict[int, Schedule]:
+        options = {"dense": self.backend.dense, "delivery": self.delivery}
+        return {
+            size: build_schedule(self.stages * size, self.topology, self.rank, **options)  # type: ignore[arg-type]
+            for size in sorted(self.sizes)
+        }
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """All groups one after another, from which a back end learns the messages and the memory."""
+        groups = self.groups.values()
+        arenas: Counter[Arena] = reduce(or_, (Counter(each.arenas) for each in groups), Counter())
+        return Schedule(
+            sum((each.forward for each in groups), ()), sum((each.inverse for each in groups), ()), dict(arenas)
+        )
+
+
+def _with_two_ends(route: Route) -> Route:
+    """Splits a route of one stage, so that each of the two visits has a pass to merge with."""
+    if len(route) > 1:
+        return route
+    operations = route[0].operations
+    head = replace(route[0], operations=operations[: max(1, len(operations) - 1)])
+    return head, Stage(head.after, head.dtype_out, operations[len(head.operations) :])
+
+
+class Lowering:
+    """One rank's steps for a graph, and the formula of each of their maps."""
+
+    def __init__(self, graph: Graph, timeline: Timeline, placement: Placement, spec: GroupSpec) -> None:
+        self._graph, self._nodes, self._placement, self._spec = graph, graph.expression.nodes, placement, spec
+        self._precision = part_of(spec.problem.dtype)
+        self.formulas: dict[Operand, Formula] = {}
+        # For each entry of a map's array: its collective, and 1 or 1j.
+        self.totals: dict[Operand, list[tuple[int, complex]]] = {}
+        self._landed: dict[int, Operand] = {}  # the arrivals that lie in memory at their own visit
+        self._groups: dict[int, Sequence[Step]] = {}
+        for time, members in timeline.groups.items():
+            schedule = spec.groups[len(members)]
+            self._groups[time] = schedule.forward if graph.collectives[members[0]].side == "space" else schedule.inverse
+        # What becomes of the groups' passes that touch a brick. None drops one.
+        self._changed: dict[tuple[int, Pass], Pass | None] = {}
+        own_passes = [self._visit(time) for time in range(placement.last + 1)]
+        self.steps: list[Step] = []
+        for time, passes in enumerate(own_passes):
+            if time in self._groups and time - 1 not in self._groups and spec.shares and min(self._groups) < time:
+                self.steps.append(Barrier(0))  # a neighbour may still be reading the last group's results
+            self.steps += passes + [Allreduce(time)] * (time in timeline.pauses)
+            group = self._groups.get(time, ())
+            self.steps += filter(None, (self._changed.get((time, step), step) for step in group))  # type: ignore[arg-type]
+        self.steps = list(_numbered(self.steps))
+
+    def _visit(self, time: int) -> list[Pass]:
+        """Returns the passes that stand between the two groups."""
+        works = [(visit, work) for visit, work in self._placement.work.items() if visit[0] == time]
+        passes: list[Pass] = []
+        is_shared = any(node in self._placement.shared for _, work in works for node in work.arrivals)
+        merged = {visit: None if is_shared else self._merged(visit, work) for visit, work in works}
+        for visit, work in works:
+            if merged[visit] is None:
+                self._land(visit, work)
+        for visit, work in works:
+            own = merged[visit]
+            passes += self._apart(visit, work) if own is None else own
+        return passes
+
+    def _ends(self, visit: Visit, *, arriving: bool) -> Ends:
+        """Returns the passes of the group before a visit that end in a brick, or of the next that begin there."""
+        (time, site), fields = visit, len(self._spec.routes)
+        ends: Ends = defaultdict(list)
+        for step in self._groups.get(time - arriving, ()):
+            if isinstance(step, Pass):
+                port = step.outputs[0] if arriving else step.inputs[0]
+                if (
+                    isinstance(memory := port.memory, Operand)
+                    and replace(memory, field=memory.field % fields) == site.operand
+                ):
+                    ends[port.box].append(step)
+        for passes in ends.values():
+            passes.sort(key=lambda step: (step.outputs if arriving else step.inputs)[0].memory.field)  # type: ignore[union-attr]
+        return ends
+
+    def _merged(self, visit: Visit, work: Work) -> list[Pass] | None:
+        """Makes all of the work one pass for each chunk, or returns None if the back end cannot run that."""
+        (time, site), arrays = visit, self._placement.arrays
+        arriving = self._ends(visit, arriving=True) if work.arrivals else {}
+        departing = self._ends(visit, arriving=False) if work.departures else {}
+        widths = [part_of(working_dtype(arrays[operand][1])) for _, operand in work.stores]
+        precision = np.result_type(self._precision, *widths)
+        if (arriving or departing) and (precision != self._precision or min(map(len, self._spec.stages)) < 2):
+            return None
+        loads = self._loadable(visit, work.roots, np.promote_types(precision, np.complex64), work.arrivals)
+        dtypes = {node: np.promote_types(self._nodes[node].dtype, precision) for node in loads}
+        stored = [Root(node, np.promote_types(self._kind_of(operand), precision)) for node, operand in work.stores]
+        totals = [
+            (Root(node, DOUBLE, part), number)
+            for node, number in work.reductions
+            for part in (("real", "imag") if self._nodes[node].dtype.kind == "c" else ("",))
+        ]
+        kinds: tuple[Reduction, ...] = tuple(self._graph.collectives[number].kind for _, number in totals)  # type: ignore[misc]
+        step = Map(self._next_map(site), (), len(loads), len(stored), kinds)
+        passes: dict[Box, Pass] = {}
+        for box in arriving or departing or [site.box]:
+            last, first = arriving.get(box, []), departing.get(box, [])
+            inputs = [each.inputs[0] for each in last] + [_port(site, box, dtypes[n], loads[n]) for n in loads]
+            outputs = [each.outputs[0] for each in first]
+            outputs += [_port(site, box, root.dtype, to) for root, (_, to) in zip(stored, work.stores, strict=True)]
+            body: Body = (*(last[0].operations if last else ()), step, *(first[0].operations if first else ()))
+            chunks = max((each.chunks for each in last + first), default=1)
+            passes[box] = Pass(0, site.worker, tuple(inputs), body, tuple(outputs), chunks)
+        if work.roots:
+            if not all(map(self._spec.backend.fuses, passes.values())):
+                return None
+            values = {node: self._nodes[node].dtype for node in work.arrivals} | dtypes
+            departures = [Root(node, self._nodes[node].dtype) for node in work.departures]
+            self._add_formula(visit, departures + stored + [root for root, _ in totals], values)
+            self.totals[step.operand] = [(number, 1j if root.part == "imag" else 1) for root, number in totals]
+        for group, ends in (time - 1, arriving), (time, departing):
+            self._changed |= {(group, each): None for chunk in ends.values() for each in chunk}
+        if work.roots:
+            # There, it overlaps the messages of later chunks.
+            self._changed |= {(time - 1, chunk[-1]): passes[box] for box, chunk in arriving.items()}
+        return list(passes.values()) if work.roots and not arriving else []
+
+    def _land(self, visit: Visit, work: Work) -> None:
+        """Stores the arrivals one by one. One that only a single store needs takes that along."""
+        (time, site), placement = visit, self._placement
+        needed = [set(reach(self._nodes, [root], lambda node: self._source(visit, node))) for root in work.roots]
+        roots, stores, arrivals = work.roots, dict(enumerate(work.stores, len(work.departures))), set(work.arrivals)
+        for place, node in enumerate(work.arrivals):
+            users, dtype = [each for each, nodes in enumerate(needed) if node in nodes], self._nodes[node].dtype
+            target, maps = None, list[Map]()
+            if node in placement.kept:
+                target = self._landed[node] = placement.kept[node][1]
+                work.stores.remove((node, target))
+            elif (
+                len(users) == 1
+                and users[0] in stores
+                and needed[users[0]] & (arrivals | placement.shared) == {node} - placement.shared
+                and working_dtype(placement.arrays[stores[users[0]][1]][1]) == dtype
+            ):
+                work.stores.remove(stores[users[0]])
+                target, maps = (
+                    stores[users[0]][1],
+                    [self._add_formula(visit, [Root(roots[users[0]], dtype)], {node: dtype})],
+                )
+            elif users or node in placement.shared:
+                target = self._landed[node] = placement.temporary(site, dtype)
+            for box, chunk in self._ends(visit, arriving=True).items():
+                step = self._changed.get((time - 1, chunk[place]), chunk[place])
+                assert step
+                self._changed[time - 1, chunk[place]] = (
+                    replace(step, body=(*step.body[:-1], *maps), outputs=(_port(site, box, dtype, target),))
+                    if target
+                    else None
+                )
+
+    def _apart(self, visit: Visit, work: Work) -> list[Pass]:
+        """Returns the passes for the stores and reductions, and lets each departure compute its values as it loads."""
+        (time, site), placement = visit, self._placement
+        passes = self._merged(visit, Work(stores=work.stores, reductions=work.reductions))
+        if passes is None:
+            passes = []
+            for node, operand in work.stores + [placement.to_reduce(*each, site) for each in work.reductions]:
+                dtype = working_dtype(placement.arrays[operand][1])
+                source, step = self._alone(visit, node, dtype)
+                ports = (_port(site, site.box, dtype, each) for each in (source, operand))
+                passes.append(Pass(0, site.worker, (next(ports),), tuple(step), (next(ports),)))
+        for place, node in enumerate(work.departures):
+            dtype = self._nodes[node].dtype
+            source, maps = self._alone(visit, node, dtype)
+            for box, chunk in self._ends(visit, arriving=False).items():
+                inputs, body = (_port(site, box, dtype, source),), (*maps, *chunk[place].body[1:])
+                self._changed[time, chunk[place]] = replace(chunk[place], inputs=inputs, body=body)
+        return passes
+
+    def _alone(self, visit: Visit, node: int, dtype: DType) -> tuple[Operand, list[Map]]:
+        """Returns the one array that a pass loads for this node, and the map that gives the node from that."""
+        loads = self._loadable(visit, [node], dtype, ())
+        if node in loads:
+            return loads[node], []
+        # An argument in flight can be overwritten in place, whereas a table would be copied first.
+        main = min(loads, key=lambda each: loads[each].role != "value", default=None)
+        source = self._placement.temporary(visit[1], dtype) if main is None else loads[main]
+        return source, [self._add_formula(visit, [Root(node, dtype)], {} if main is None else {main: dtype})]
+
+    def _loadable(self, visit: Visit, roots: list[int], widest: DType, given: Sequence[int]) -> dict[int, Operand]:
+        """Returns the arrays under the roots that can be ports of a type up to `widest`."""
+        needed = reach(self._nodes, roots, lambda node: self._source(visit, node))
+        return {
+            node: source.operand
+            for node in needed
+            if node not in given
+            and (source := self._source(visit, node))
+            and source.shape == visit[1].box.shape
+            and (dtype := self._nodes[node].dtype).kind in "fc"
+            and np.can_cast(dtype, widest)
+        }
+
+    def _source(self, visit: Visit, node: int) -> Source | None:
+        if self._nodes[node].op == "array":
+            slot = self._nodes[node].slot
+            return Source(Operand("value", visit[1].worker, 0, slot), self._graph.arrays[slot][0])
+        time, operand = self._placement.kept.get(node, (visit[0], None))
+        found = operand if time < visit[0] else self._landed.get(node)
+        return Source(found, self._placement.arrays[found][0].box.shape) if found else None
+
+    def _kind_of(self, operand: Operand) -> DType:
+        return working_dtype(self._placement.arrays[operand][1])
+
+    def _next_map(self, site: Site) -> Operand:
+        return Operand("map", site.worker, 0, len(self.formulas))
+
+    def _add_formula(self, visit: Visit, roots: list[Root], values: dict[int, DType]) -> Map:
+        operand = self._next_map(visit[1])
+        self.formulas[operand] = formula(self._nodes, visit[1], roots, values, lambda node: self._source(visit, node))
+        return Map(operand)
+
+
+def _port(site: Site, box: Box, dtype: DType, operand: Operand) -> Port:
+    return Port(box, dtype, operand, site.box.lower)
+
+
+def _numbered(steps: Sequence[Step]) -> Iterator[Step]:
+    """Numbers the stages anew: passes that follow each other with the same operations are one."""
+    stage, previous = -1, None
+    for step in steps:
+        if isinstance(step, Pass):
+            stage, previous = stage + (step.operations != previous), step.operations
+            step = replace(step, stage=stage)
+        yield step

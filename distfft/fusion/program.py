@@ -1,0 +1,243 @@
+"""A graph's steps as a task of the executor: finds the memory for its operands, and binds a call to them."""
+
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from distfft.callbacks.expression import Expression, Node
+from distfft.callbacks.tables import in_device_memory
+from distfft.errors import DistFFTError
+from distfft.fusion.graph import HALF, Graph, Result, Site
+from distfft.fusion.passes import Lowering
+from distfft.fusion.timeline import Placement, Timeline
+from distfft.geometry.dtypes import DType
+from distfft.planner.steps import Allreduce, Operand, Pass
+from distfft.runtime import aliasing
+from distfft.runtime.aliasing import Hazard, Pairs, TableHazard
+from distfft.runtime.backend import Call
+from distfft.runtime.executor import Executor, Prepared, Task
+from distfft.runtime.memory import address_of, laid_over, span_of
+
+IDENTITIES = {"sum": 0.0, "max": -np.inf, "min": np.inf}
+# Returns the plan's nth temporary of a site's shape and a type.
+Pool = Callable[[Site, DType, int], Any]
+
+
+class _Uses:
+    """The steps in which each array is read and written."""
+
+    def __init__(self, lowering: Lowering, placement: Placement, timeline: Timeline) -> None:
+        self.loads, self.lookups, self.writes = (defaultdict[Operand, list[int]](list) for _ in range(3))
+        steps = lowering.steps
+        for place, step in enumerate(steps):
+            if isinstance(step, Pass):
+                for uses, ports in (self.loads, step.inputs), (self.writes, step.outputs):
+                    for port in ports:
+                        if isinstance(port.memory, Operand):
+                            uses[port.memory].append(place)
+                for operand in step.operands:
+                    for table in lowering.formulas[operand].tables if operand in lowering.formulas else ():
+                        self.lookups[table].append(place)
+        pauses = [(step.stage, place) for place, step in enumerate(steps) if isinstance(step, Allreduce)]
+        for operand, (collective, _) in placement.reduced.items():
+            later = (place for time, place in pauses if time >= timeline.times[collective])
+            self.lookups[operand].append(next(later, len(steps)))
+
+    def first(self, array: Operand) -> int:
+        return min(self.writes[array] + self.loads[array])
+
+    def is_late(self, reads: Iterable[int], target: Operand) -> bool:
+        """Whether any of these steps would see what is written to the target."""
+        return max(reads, default=-1) >= self.first(target)
+
+    def is_in_place(self, source: Operand, target: Operand) -> bool:
+        """Whether the only late loads of the source are in the passes that write the target."""
+        return all(place < self.first(target) or place in self.writes[target] for place in self.loads[source])
+
+
+class Program(Task):
+    """Runs any graph of one structure. Arrays come and go with each call, and temporaries are the plan's."""
+
+    def __init__(
+        self, executor: Executor, graph: Graph, timeline: Timeline, placement: Placement, lowering: Lowering, pool: Pool
+    ) -> None:
+        self.timeline, self.steps, self.result_sites = timeline, lowering.steps, placement.result_sites
+        self.is_released = False
+        # Equal on ranks that make the same collectives in the same order.
+        agreed = repr(
+            ([each.name for each in graph.collectives], timeline.times, sorted(timeline.pauses), timeline.safe)
+        )
+        self.digest = int.from_bytes(hashlib.blake2b(agreed.encode(), digest_size=7).digest())
+        uses = _Uses(lowering, placement, timeline)
+        ports = list(dict.fromkeys([*uses.loads, *uses.writes]))
+        super().__init__(executor, lowering.steps, [*ports, *lowering.formulas], {})
+        numbers = self._numbers
+        self._temporaries, self._reused = _allocate(uses, placement, pool, numbers)
+        self._arrays = [self._temporaries.get(operand) for operand in self._operands]  # type: ignore[arg-type]
+        self._inputs = [(numbers[each], each.number) for each in ports if each.role == "value"]
+        self._results = [
+            (
+                numbers[each],
+                each.number,
+                _picker(graph.results[each.number], each.field, len(placement.arrays[each][0].order)),
+            )
+            for each in ports
+            if each.role == "result"
+        ]
+        self._formulas = [(numbers[operand], formula) for operand, formula in lowering.formulas.items()]
+        self._totals = [(numbers[operand], entries) for operand, entries in lowering.totals.items() if entries]
+        self._identities = [
+            (number, np.array([IDENTITIES[graph.collectives[collective].kind] for collective, _ in entries]))
+            for number, entries in self._totals
+        ]
+        self._reduced = [(*place, self._temporaries[operand]) for operand, place in placement.reduced.items()]
+        self._devices = {site.worker: site.device for _, site in placement.work}
+        results = [each for each in ports if each.role == "result"]
+        self._hazards = [
+            Hazard(numbers[source], [numbers[each] for each in late], [numbers[each] for each in own])
+            for source in ports
+            if source.role == "value"
+            if (late := [each for each in results if uses.is_late(uses.loads[source], each)])
+            for own in [[each for each in late if uses.is_in_place(source, each)]]
+        ]
+        self._table_hazards = [
+            TableHazard(number, place, targets)
+            for number, formula in self._formulas
+            for place, table in enumerate(formula.tables)
+            if table.role == "value"
+            if (targets := [numbers[each] for each in results if uses.is_late(uses.lookups[table], each)])
+        ]
+
+    @property
+    def temporary_bytes(self) -> int:
+        return sum({id(array): array.nbytes for array in self._temporaries.values()}.values())
+
+    def release(self) -> None:
+        """Lets go of the plan's memory."""
+        self.is_released, self._temporaries, self._arrays, self._reduced = True, {}, [], []
+        self._programs.clear()
+
+    def _protect(self, call: Call) -> Pairs:
+        if self._table_hazards:
+            aliasing.protect_listed_tables(call, self._table_hazards)
+        return aliasing.protect_inputs(call, self._hazards) + self._reused
+
+    def _structure(self, call: Call) -> Hashable:
+        return None
+
+    def _build(self, call: Call, in_place: Pairs) -> Any:
+        for operand, array in zip(self._operands, call.arrays, strict=True):
+            if operand and in_device_memory(array) and array.device != (device := self._devices[operand.worker]):
+                raise DistFFTError(f"an array is on device {array.device}, but its brick is on device {device}")
+        return super()._build(call, in_place)
+
+
+class Binding:
+    """A program with the constants of one trace."""
+
+    def __init__(self, program: Program, graph: Graph) -> None:
+        self.program, self._maps = program, list[tuple[int, list[Node], list[Any], list[Any]]]()
+        # Where each number goes, and in what type, by the collectives that it waits for.
+        self._numbers: defaultdict[int, list[tuple[list[Any], int, int, Any]]] = defaultdict(list)
+        for number, (nodes, sources, operands) in program._formulas:
+            constants = [_constant(graph, source) for source in sources]
+            for place, source in enumerate(sources):
+                if source.op == "number":
+                    self._numbers[graph.needs.get(source.slot, 0)].append(
+                        (constants, place, source.slot, source.dtype.type)
+                    )
+            tables = [operand.number if operand.role == "value" else operand for operand in operands]
+            self._maps.append((number, nodes, constants, tables))
+        self._totals = [(number, start, start.copy()) for number, start in program._identities]
+
+    def prepare(self, values: Sequence[Any], results: Sequence[Any], pause: Callable[[int], object]) -> Prepared:
+        """Does all that can fail, and changes none of the caller's data. `pause` is called at each `Allreduce`."""
+        program = self.program
+        arrays, signatures = program._arrays.copy(), []
+        signature = program._resources.spec.backend.signature
+        for number, slot in program._inputs:
+            arrays[number] = array = values[slot]
+            signatures.append(signature(array))
+        for number, result, pick in program._results:
+            arrays[number] = array = pick(results[result]) if pick else results[result]
+            signatures.append(signature(array))
+        for number, start, totals in self._totals:
+            totals[:] = start
+            arrays[number] = totals
+        expressions: list[Expression | None] = [None] * len(arrays)
+        for number, nodes, constants, sources in self._maps:
+            tables = [values[each] if type(each) is int else program._temporaries[each] for each in sources]
+            expressions[number] = Expression(nodes, constants, tables)
+        for constants, place, slot, convert in self._numbers[0]:
+            constants[place] = convert(values[slot])
+        return program.prepare(arrays, tuple(signatures), expressions, pause)
+
+    def update(self, values: Sequence[Any], known: int) -> None:
+        """Gives the later passes the numbers that have become known. `known` has a bit for each collective."""
+        for needs, numbers in self._numbers.items():
+            for constants, place, slot, convert in numbers if needs and needs & known == needs else ():
+                constants[place] = convert(values[slot])
+
+    def totals(self, collective: int) -> list[Any]:
+        """Returns this rank's partial results of a reduction, as far as passes have computed them."""
+        return [
+            complex(0, total) if unit == 1j else total
+            for (_, entries), (_, _, totals) in zip(self.program._totals, self._totals, strict=True)
+            for (number, unit), total in zip(entries, totals.tolist(), strict=True)
+            if number == collective
+        ]
+
+    def unreduced(self, collective: int) -> list[tuple[int, Any]]:
+        """Returns the arrays that passes have left for a reduction, each with the number of its brick."""
+        return [(brick, array) for number, brick, array in self.program._reduced if number == collective]
+
+
+def _allocate(
+    uses: _Uses, placement: Placement, pool: Pool, numbers: dict[Operand, int]
+) -> tuple[dict[Operand, Any], Pairs]:
+    """Gives a temporary the memory of one that is dead, or that dies in the pass which writes it.
+
+    Returns the arrays, and the pairs of the second kind.
+    """
+    arrays: dict[Operand, Any] = {}
+    in_place: Pairs = ()
+    occupants: defaultdict[Hashable, list[Operand]] = defaultdict(list)
+    for new in sorted((each for each in numbers if each.role == "temporary"), key=uses.first):
+        site, dtype = placement.arrays[new]
+        earlier = occupants[site.box.shape, site.order, site.device, dtype]
+        free = (
+            place
+            for place, old in enumerate(earlier)
+            if not uses.is_late(uses.lookups[old] + uses.writes[old], new) and uses.is_in_place(old, new)
+        )
+        place = next(free, len(earlier))
+        if place < len(earlier) and uses.is_late(uses.loads[earlier[place]], new):
+            in_place += ((numbers[earlier[place]], numbers[new]),)
+        earlier[place : place + 1] = [new]
+        arrays[new] = pool(site, dtype, place)
+    return arrays, in_place
+
+
+def _picker(result: Result, place: int, axes: int) -> Callable[[Any], Any] | None:
+    """Returns what views the part of a result that one node fills, with all of the grid's axes; None for the whole."""
+    field, half = divmod(place, 1 + result.in_halves)
+    index = next(itertools.islice(np.ndindex(result.leading), field, None)) + (None,) * (axes - len(result.grid))
+
+    def half_of(whole: Any) -> Any:
+        array = whole[index]
+        span = span_of(array)
+        offset = address_of(array) - address_of(span) + HALF.itemsize * half
+        return laid_over(span, array.shape, HALF, array.strides, offset)
+
+    return half_of if result.in_halves else itemgetter(index) if index else None
+
+
+def _constant(graph: Graph, source: Node) -> Any:
+    if source.op == "constant":
+        return graph.expression.constants[source.slot]
+    return source.dtype.type(source.slot if source.op == "literal" else 0)
