@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from distfft.api.arrays import Planar, as_input, as_output, check_device, check_input, check_output, planes_of
 from distfft.callbacks.expression import Place
 from distfft.callbacks.tables import in_device_memory
-from distfft.errors import DistFFTError
+from distfft.errors import CallbackError, DistFFTError
+from distfft.fusion.active import TRACER
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import computed_as, part_of
 from distfft.geometry.partition import Partition
@@ -36,6 +37,8 @@ class Context(NamedTuple):
     timeout: float
 
     def call(self, name: str) -> AbstractContextManager[None]:
+        if TRACER.get():
+            raise CallbackError(f"{name} cannot be fused; make that call outside the function")
         return self.communicator.call(name, self.timeout)
 
     def check_collectively(self, name: str) -> AbstractContextManager[None]:

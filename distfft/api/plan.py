@@ -4,6 +4,7 @@ import math
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -15,6 +16,8 @@ from distfft.api.arguments import scale_from
 from distfft.api.arrays import check_device, in_buffer
 from distfft.api.bricks import Context, Layout, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback
+from distfft.api.fused import Fused
+from distfft.api.fused_calls import Fusion
 from distfft.api.packs import Pack
 from distfft.api.plan_calls import PlanCall
 from distfft.api.side import Side
@@ -23,6 +26,7 @@ from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.frameworks import framework_of
+from distfft.fusion.active import TRACER
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import name_of
 from distfft.planner.route import with_free_end
@@ -56,6 +60,7 @@ class Plan:
         self._transforms: dict[Direction, Transform] = {}
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
         self._filter: Filter | None = None
+        self._fusion = Fusion(context, self._space, self._spectrum)
         self._filtering = self._latest = self._executor
         self._closed = self._had_callbacks = False
         # Calls share the plan's memory, and run without the interpreter's lock.
@@ -140,6 +145,24 @@ class Plan:
         """
         call = PlanCall.adjoint_of(self, of)
         return apply(call, y, out) if (apply := framework_of(y)) else call(y, out)
+
+    def fuse(self, function: Callable[..., Any] | None = None, *, static: bool = False) -> Any:
+        """Returns a function that gives what `function` does, from a few passes. It also serves as a decorator.
+
+        Args:
+            function: NumPy's elementwise operations round this plan's `forward`, `inverse` and `filter`, and the
+                reductions of its sides. Its arguments and results are arrays and numbers, in tuples, lists or dicts.
+            static: Promises that the control flow and the captured numbers do not change. The function is then traced
+                once for each set of argument types, and not at every call.
+
+        Returns:
+            A collective function with the same arguments and `out`, and with a method `explain` that takes them too.
+
+        Example:
+            >>> square = fft.fuse(lambda y: fft.forward(fft.inverse(y) ** 2))
+            >>> y = square(y, out=y)
+        """
+        return partial(self.fuse, static=static) if function is None else Fused(self, function, bool(static))
 
     def execute(
         self,
@@ -239,7 +262,8 @@ class Plan:
 
     def synchronize(self) -> None:
         """Waits until this rank's GPUs have finished the plan's work. Only timing needs this."""
-        self._executor.synchronize()
+        for executor in {self._executor, self._latest}:
+            executor.synchronize()
 
     def close(self) -> None:
         """Frees the plan's memory, without communicating. Results stay valid."""
@@ -247,6 +271,7 @@ class Plan:
             self._closed, self._filter, self._transforms, self._shortened = True, None, {}, {}
             for executor in {self._executor, self._filtering}:
                 executor.release()
+            self._fusion.release()
             self._backend.release()
 
     def __enter__(self) -> Self:
@@ -256,6 +281,8 @@ class Plan:
         self.close()
 
     def _transform(self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any) -> Any:
+        if tracer := TRACER.get():
+            return tracer.transform(self._sides(direction)[0], x, out, scale, load, store)
         context, factor = self._context, scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
         if self._communicator.size == 1 and self._communicator.is_open:
             # With nobody to check with, a small transform would spend much of its time on the names below.
@@ -290,6 +317,8 @@ class Plan:
         return out
 
     def _run_filter(self, x: Any, callback: Any, out: Any) -> Any:
+        if tracer := TRACER.get():
+            return tracer.filter(self._space, x, callback, out)
         name = f"filter on {self._context.name}"
         with self._context.call(name), self._lock:
             if self._executor.spec.four_step:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from distfft.api.arrays import Array, check_device, planes_of
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.errors import DistFFTError
+from distfft.fusion.active import TRACER
 from distfft.geometry.dtypes import computed_as, name_of, parts_in
 from distfft.geometry.portions import CACHED_PORTION, portions
 from distfft.planner.steps import Reduction
@@ -27,6 +28,8 @@ _UFUNCS: dict[Reduction, tuple[np.ufunc, float]] = {
 
 def reduced(side: LocalSide, reduction: Reduction, given: Any) -> Any:
     """Returns the sum or an extreme over all ranks, as a Python number. Collective."""
+    if tracer := TRACER.get():
+        return tracer.reduce(side, reduction, given)
     context, call = side.context, f"{reduction} on {side.title}"
     with context.call(call):
         with context.check_collectively(call), np.errstate(all="ignore"):
@@ -36,13 +39,14 @@ def reduced(side: LocalSide, reduction: Reduction, given: Any) -> Any:
 
 def shell_sum(side: LocalSide, given: Any, edges: Any) -> NDArray[Any]:
     """Returns the weighted sums over shells of wave numbers, over all ranks. Collective."""
+    if tracer := TRACER.get():
+        return tracer.reduce(side, "shell_sum", given, edges)
     context, bounds = side.context, shell_bounds(edges)
     digest = hashlib.sha256(b"" if bounds is None else bounds.tobytes()).hexdigest()[:8]
     call = f"shell_sum on {side.title}, with edges of checksum {digest}"
     with context.call(call):
         with context.check_collectively(call), np.errstate(all="ignore"):
-            if bounds is None:
-                raise DistFFTError(f"edges must be a sequence of at least two numbers that ascend, not {edges!r}")
+            bounds = checked_bounds(edges) if bounds is None else bounds
             partials = [np.zeros(len(bounds) - 1)]
             for brick, array in zip(side.bricks, _broadcast_arrays(side, given), strict=True):
                 partials.append(_joined([_shell_sums(side, brick, part, bounds) for part in _parts(array)]))
@@ -56,6 +60,12 @@ def shell_bounds(edges: Any) -> Doubles | None:
         if bounds.ndim == 1 and len(bounds) > 1 and (bounds[:-1] <= bounds[1:]).all():
             return np.append(bounds[:-1], np.nextafter(bounds[-1], np.inf))
     return None
+
+
+def checked_bounds(edges: Any) -> Doubles:
+    if (bounds := shell_bounds(edges)) is None:
+        raise DistFFTError(f"edges must be a sequence of at least two numbers that ascend, not {edges!r}")
+    return bounds
 
 
 def over_ranks(communicator: Communicator, reduction: Reduction, partials: Sequence[Any]) -> Any:

@@ -1,6 +1,6 @@
 """`fft.space` and `fft.spectrum`: who holds what, and arrays to match."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from distfft.api.arrays import as_input, by_planes, check_input, in_buffer
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.api.reductions import reduced, shell_sum
 from distfft.errors import DistFFTError
+from distfft.fusion.active import TRACER
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.bricks import Brick
 from distfft.geometry.dtypes import DType, computed_as, converted, converts_safely, name_of, parts_in
@@ -80,7 +81,7 @@ class Side:
             dtype: Any type of number; the side's by default.
             fields: The length of a leading axis, such as 3 for a vector; none by default.
         """
-        return self._local.nested(self._new_arrays(dtype, fields))
+        return self.zeros(dtype, fields=fields) if TRACER.get() else self._local.nested(self._new_arrays(dtype, fields))
 
     def zeros(self, dtype: Any = None, *, fields: int | None = None) -> Any:
         """Returns a new array of zeros for this rank's part.
@@ -89,6 +90,8 @@ class Side:
             dtype: As for `empty`.
             fields: As for `empty`.
         """
+        if tracer := TRACER.get():
+            return tracer.zeros(self._local, dtype, fields)
         arrays = self._new_arrays(dtype, fields)
         for array in arrays:
             array[...] = np.zeros((), array.dtype)
@@ -133,29 +136,29 @@ class Side:
 
     def indices(self) -> Any:
         """Returns the global indices of this rank's part: an array for each axis, shaped to broadcast."""
-        return self._local.each(LocalBrick.indices)
+        return self._fixed(LocalBrick.indices)
 
     def frequencies(self) -> Any:
         """Returns the signed integer wave numbers, shaped like `indices()`. Other axes give the index."""
-        return self._local.each(LocalBrick.frequencies)
+        return self._fixed(LocalBrick.frequencies)
 
     def coordinates(self) -> Any:
         """Returns the positions in the plan's `box`, shaped like `indices()`, in the precision of the plan.
 
         A cosine or sine axis has the grid that its kind implies, and a batch axis gives the index.
         """
-        return self._local.each(LocalBrick.coordinates)
+        return self._fixed(LocalBrick.coordinates)
 
     def wavenumbers(self) -> Any:
         """Returns the angular wave numbers in the plan's `box`, shaped like `indices()`, in the precision of the plan.
 
         A cosine or sine axis has those of its basis functions, and a batch axis has zeros.
         """
-        return self._local.each(LocalBrick.wavenumbers)
+        return self._fixed(LocalBrick.wavenumbers)
 
     def weights(self) -> Any:
         """Returns 2 where a stored mode also stands for its omitted partner and 1 elsewhere, shaped to broadcast."""
-        return self._local.each(self._local.weights)
+        return self._fixed(self._local.weights)
 
     def sum(self, a: Any) -> Any:
         """Returns the sum over all ranks, accumulated in double, as the same Python number on each. Collective.
@@ -243,6 +246,11 @@ class Side:
                 whole = np.empty(self.shape, dtype) if comm.rank == 0 else None
             exchange(comm, _regions_of(hosts), self._regions_in(whole))
         return whole
+
+    def _fixed(self, make: Callable[[LocalBrick], Any]) -> Any:
+        """Returns arrays that are the same at every call, which a fused function may therefore keep."""
+        arrays = self._local.each(make)
+        return tracer.constants(arrays) if (tracer := TRACER.get()) else arrays
 
     def _new_arrays(self, dtype: Any, fields: Any) -> list[Any]:
         local, dtype = self._local, None if dtype is None else dtype_from(dtype, NUMBER_DTYPES)
