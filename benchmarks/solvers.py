@@ -1,8 +1,9 @@
-"""Times what solvers use: filters, truncation, one long line, and the Taylor-Green example. Checks every result.
+"""Times what solvers use: filters, truncation, one long line, and fused steps. Checks every result.
 
-    mpiexec -n 2 python benchmarks/solvers.py [filter modes line vortex] [--backend cuda --size 512]
+    mpiexec -n 2 python benchmarks/solvers.py [filter modes line vortex planes] [--backend cuda --size 512]
 
-`line` needs FFTW-MPI, and `vortex` mpi4py-fft. Times and ratios are taken as in compare.py.
+`line` needs FFTW-MPI, and `vortex` mpi4py-fft. Each rank runs `planes` alone.
+Times and ratios are taken as in compare.py.
 """
 
 import argparse
@@ -12,8 +13,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import scipy.fft
 from clock import COMM, say, seconds
 from contestants import fftw_function
+from mpi4py import MPI
 
 import distfft
 
@@ -23,7 +26,7 @@ import taylor_green
 
 def race(title: str, contestants: dict, rounds: int = 9) -> None:
     times = np.array([[seconds(run) for run in contestants.values()] for _ in range(1 + rounds)])[1:]
-    columns = (f"{name} {1e3 * median:.2f} ms" for name, median in zip(contestants, np.median(times, 0), strict=True))
+    columns = (f"{name} {1e3 * median:.3g} ms" for name, median in zip(contestants, np.median(times, 0), strict=True))
     say(f"{title}: {', '.join(columns)}; second over first {np.median(times[:, 1] / times[:, 0]):.2f}")
 
 
@@ -35,7 +38,12 @@ def check(got, expected) -> None:
 
 
 def repeated(fft, run, calls: int):
-    return lambda: ([run() for _ in range(calls)], fft.synchronize())
+    def runs() -> None:
+        for _ in range(calls):
+            run()
+        fft.synchronize()
+
+    return runs
 
 
 def smooth(value, at, data):
@@ -100,15 +108,26 @@ def line(options) -> None:
         check(y, result[: len(y)])
 
 
-class PeerFlow:
-    """The example's equations and time steps on mpi4py-fft in its fastest mode, with NumPy working in place."""
+# Classical Runge-Kutta. Each state is a sum of the earlier ones, plus this share of a step along the latest's slope.
+STAGES = [((1,), 1 / 2), ((1,), 1 / 2), ((1,), 1), ((-1 / 3, 1 / 3, 2 / 3, 1 / 3), 1 / 6)]
+OTHERS = [(1, 2), (2, 0), (0, 1)]
 
-    def __init__(self, shape) -> None:
+
+class PeerFlow:
+    """The example's equations and time steps on mpi4py-fft, with NumPy working in place.
+
+    It keeps the modes of the 2/3 rule: `truncated` by mpi4py-fft's padding, and otherwise by a mask.
+    """
+
+    def __init__(self, length: int, truncated: bool) -> None:
         from mpi4py_fft import PFFT
 
-        self.fft = fft = PFFT(COMM, shape, dtype=float, grid=(-1,), collapse=True, planner_effort="FFTW_MEASURE")
-        numbers = [np.fft.fftfreq(n, 1 / n) for n in shape[:2]] + [np.arange(shape[2] // 2 + 1.0)]
-        self.k = np.ix_(*(each[part] for each, part in zip(numbers, fft.local_slice(True), strict=True)))
+        shape, modes = (length,) * 3, 2 * ((length - 1) // 3) + 1 if truncated else length
+        how = {"padding": [(length + 0.5) / modes] * 3} if truncated else {"collapse": True}
+        self.fft = fft = PFFT(COMM, (modes,) * 3, dtype=float, grid=(-1,), planner_effort="FFTW_MEASURE", **how)
+        numbers = [np.fft.fftfreq(modes, 1 / modes)] * 2 + [np.arange(modes // 2 + 1.0)]
+        self.k = kx, ky, kz = np.ix_(*(each[part] for each, part in zip(numbers, fft.local_slice(True), strict=True)))
+        self.mask = None if truncated else 3 * np.maximum(np.maximum(abs(kx), abs(ky)), kz) < length
         square = sum(each * each for each in self.k)
         self.damping, self.over_square = taylor_green.VISCOSITY * square, 1 / np.maximum(square, 1)
         self.u, self.w = np.zeros((2, 3, *fft.shape(False)))
@@ -124,16 +143,18 @@ class PeerFlow:
 
     def step(self) -> None:
         fft, k, u, w, force, spare = self.fft, self.k, self.u, self.w, self.force, self.spare
-        for now, following, (weights, share) in zip(self.states, self.states[1:], taylor_green.STAGES, strict=False):
-            for c, (a, b) in enumerate(map(taylor_green.others, range(3))):
+        for now, following, (weights, share) in zip(self.states, self.states[1:], STAGES, strict=False):
+            for c, (a, b) in enumerate(OTHERS):
                 fft.backward(now[c], u[c])
                 curl = np.multiply(1j * k[a], now[b], out=fft.backward.input_array)
                 curl -= np.multiply(1j * k[b], now[a], out=spare)
                 fft.backward(None, w[c])
-            for c, (a, b) in enumerate(map(taylor_green.others, range(3))):
+            for c, (a, b) in enumerate(OTHERS):
                 cross = np.multiply(u[a], w[b], out=fft.forward.input_array)
                 cross -= np.multiply(u[b], w[a], out=self.spare_real)
                 fft.forward(None, force[c])
+            if self.mask is not None:
+                force *= self.mask
             pressure = np.multiply(k[0], force[0], out=fft.backward.input_array)
             for c in 1, 2:
                 pressure += np.multiply(k[c], force[c], out=spare)
@@ -148,17 +169,57 @@ class PeerFlow:
 
 
 def vortex(options) -> None:
-    for engine in "generated", "auto":
-        peer, flow = PeerFlow((128,) * 3), taylor_green.Flow((128,) * 3, engine=engine)
-        race(f"a step of the vortex at 128^3, engine {engine}", {"distfft": flow.step, "mpi4py-fft": peer.step})
+    for truncated in True, False:
+        peer, flow = PeerFlow(128, truncated), taylor_green.Flow((128,) * 3, dealias=True)
+        title = f"a step of the vortex at 128^3, with mpi4py-fft {'truncated' if truncated else 'masked'}"
+        race(title, {"distfft": flow.step, "mpi4py-fft": peer.step})
         theirs = COMM.allreduce(sum(np.square(peer.fft.backward(each)).sum() for each in peer.states[0])) / 2 / 128**3
         if not all(abs(energy - taylor_green.ENERGY) <= 1e-11 for energy in (theirs, flow.energy_and_enstrophy()[0])):
             raise SystemExit("an energy is not the published one")
 
 
+def plane_steps(forward, inverse, kx, ky, mask) -> dict:
+    """Steps in two dimensions, for either library. What is constant is computed beforehand."""
+    square, dt = kx**2 + ky**2, 1e-3
+    driving, damping = mask * dt * square, 1 / (1 + dt * square**2)
+    ikx, iky, stream, decay = 1j * kx, 1j * ky, 1 / np.maximum(square, 1e-9), np.exp(-dt * square)
+
+    def cahn_hilliard(c_hat):
+        c = inverse(c_hat)
+        return (c_hat - driving * forward(c * c * c - c)) * damping
+
+    def vorticity(w_hat):
+        psi_hat = stream * w_hat
+        advection = inverse(iky * psi_hat) * inverse(ikx * w_hat) - inverse(ikx * psi_hat) * inverse(iky * w_hat)
+        return decay * (w_hat - dt * mask * forward(advection))
+
+    return {"Cahn-Hilliard": cahn_hilliard, "vorticity": vorticity}
+
+
+def planes(options) -> None:
+    for length in 64, 128, 256, 512, 1024, 2048:
+        plane(length)
+
+
+def plane(length: int) -> None:
+    shape, calls, numbers = (length, length), max(1, 2**20 // length**2), np.fft.fftfreq(length, 1 / length)
+    kx, ky = np.ix_(numbers, abs(numbers[: length // 2 + 1]))
+    mask = 3 * np.maximum(abs(kx), ky) < length
+    theirs = plane_steps(scipy.fft.rfft2, partial(scipy.fft.irfft2, s=shape), kx, ky, mask * 1.0)
+    with distfft.plan(shape, float, comm=MPI.COMM_SELF, modes="2/3", spectrum="any", threads=1) as fft:
+        kept, whole = fft.spectrum.frequencies(), mask * scipy.fft.rfft2(0.1 * fft.space.random(0))
+        for name, function in plane_steps(fft.forward, fft.inverse, *fft.spectrum.wavenumbers(), 1).items():
+            step, state, result = fft.fuse(function, static=True), whole[kept], fft.spectrum.empty()
+            runs = {"distfft": partial(step, state, out=result), "SciPy": partial(theirs[name], whole)}
+            race(
+                f"{name} at {length}^2, {calls} steps", {key: repeated(fft, run, calls) for key, run in runs.items()}, 5
+            )
+            check(result, theirs[name](whole)[kept])
+
+
 def main() -> None:
     # The peers go first: MKL has functions with FFTW's names, which they would otherwise be linked to.
-    trials = {each.__name__: each for each in (vortex, line, filter, modes)}
+    trials = {each.__name__: each for each in (vortex, line, filter, modes, planes)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trials", nargs="*", default=list(trials))
     parser.add_argument("--backend", default="cpu")

@@ -5,7 +5,7 @@
     mpiexec -n 4 python examples/taylor_green.py --steps 4 --checkpoint flow.h5
     mpiexec -n 3 python examples/taylor_green.py --restart flow.h5
 
-All arithmetic is in callbacks, so the same program runs on a CPU or a GPU. After the default ten steps it exits
+A whole Runge-Kutta step is one fused function, on a CPU or a GPU alike. After the default ten steps it exits
 non-zero unless the energy and the enstrophy match those published with spectralDNS. A picture needs Matplotlib.
 A checkpoint needs h5py. Its file also keeps the velocity at each saved step, which ParaView opens as flow.xdmf.
 """
@@ -18,113 +18,93 @@ import time
 import numpy as np
 
 import distfft
-from distfft import Callback, files
+from distfft import files
 
 VISCOSITY, STEP = 0.000625, 0.01
 ENERGY, ENSTROPHY = 0.124953117517, 0.375249930801
-# Classical Runge-Kutta. Each state is a sum of the earlier ones, plus this share of a step along the latest's slope.
-STAGES = [((1,), 1 / 2), ((1,), 1 / 2), ((1,), 1), ((-1 / 3, 1 / 3, 2 / 3, 1 / 3), 1 / 6)]
-
-
-def others(component):
-    return (component + 1) % 3, (component + 2) % 3
-
-
-def curl(value, at, data):
-    a, b = others(data["component"])
-    return 1j * (at.freq[a] * data["u"][b][at.local] - at.freq[b] * value)
-
-
-def cross(value, at, data):
-    (a, b), u, w = others(data["component"]), data["u"], data["w"]
-    return value * w[b][at.local] - u[b][at.local] * w[a][at.local]
-
-
-def advance(value, at, data):
-    k = [table[index] for table, index in zip(data["k"], at.local, strict=True)]
-    force, own = [each[at.local] for each in data["force"]], data["component"]
-    square = k[0] * k[0] + k[1] * k[1] + k[2] * k[2]
-    pressure = (k[0] * force[0] + k[1] * force[1] + k[2] * force[2]) * (k[own] / np.where(square > 0, square, 1))
-    slope = force[own] - pressure - VISCOSITY * square * value
-    return data["share"] * STEP * slope + sum(weight * state[at.local] for weight, state in data["earlier"])
 
 
 class Flow:
     def __init__(self, shape, backend="cpu", dealias=False, engine="generated"):
-        modes = [2 * length // 3 for length in shape] if dealias else None
-        options = {"spectrum": "any", "modes": modes, "backend": backend, "engine": engine}
-        self.fft = fft = distfft.plan(shape, np.float64, **options)
-        # A move between equal layouts is one pass over the spectrum, with its callback.
-        self.pointwise = distfft.redistribution(
-            fft.spectrum.shape, complex, fft.spectrum, fft.spectrum, backend=backend
-        )
-        self.k = tuple(each.ravel().astype(float) for each in fft.spectrum.frequencies())
-        self.u, self.w = vectors(fft.space, 2)
-        self.force, *self.states = vectors(fft.spectrum, 2 + len(STAGES))
-        x, y, z = (index * 2 * np.pi / length for index, length in zip(fft.space.indices(), shape, strict=True))
-        start = np.sin(x) * np.cos(y) * np.cos(z), -np.cos(x) * np.sin(y) * np.cos(z), 0
-        for u, values, spectrum in zip(self.u, start, self.states[0], strict=True):
-            u[...] = values
-            fft.forward(u, spectrum)
+        options = {"spectrum": "any", "modes": "2/3" if dealias else None, "backend": backend, "engine": engine}
+        self.fft = fft = distfft.plan(shape, np.float64, norm="forward", **options)
+        self.shells = np.arange(1, min(shape) // (3 if dealias else 2))
 
-    def to_space(self, state):
-        """Sets the velocity and the vorticity."""
-        for c in range(3):
-            self.fft.inverse(state[c], self.u[c])
-            self.fft.inverse(state[others(c)[0]], self.w[c], load=Callback(curl, {"component": c, "u": state}))
+        def wave_vector():
+            return np.stack(np.broadcast_arrays(*fft.spectrum.wavenumbers()))
+
+        def start():
+            x, y, z = np.broadcast_arrays(*fft.space.coordinates())
+            u, v = np.sin(x) * np.cos(y) * np.cos(z), -np.cos(x) * np.sin(y) * np.cos(z)
+            return fft.forward(np.stack([u, v, np.zeros_like(u)]))
+
+        def velocity_and_vorticity(u_hat):
+            return fft.inverse(u_hat), fft.inverse(1j * np.cross(wave_vector(), u_hat, axis=0))
+
+        def slope(u_hat):
+            k = wave_vector()
+            square = np.sum(k * k, axis=0)
+            force = fft.forward(np.cross(*velocity_and_vorticity(u_hat), axis=0))
+            pressure = np.sum(k * force, axis=0) / np.where(square > 0, square, 1)
+            return force - k * pressure - VISCOSITY * square * u_hat
+
+        def runge_kutta(u_hat, dt):
+            k1 = slope(u_hat)
+            k2 = slope(u_hat + dt / 2 * k1)
+            k3 = slope(u_hat + dt / 2 * k2)
+            k4 = slope(u_hat + dt * k3)
+            return u_hat + dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+
+        def measures(u_hat, edges):
+            u, w = velocity_and_vorticity(u_hat)
+            cells_crossed = sum(abs(each) * STEP * length / (2 * np.pi) for each, length in zip(u, shape, strict=True))
+            return {
+                "energy": fft.space.sum(u * u) / 2 / math.prod(shape),
+                "enstrophy": fft.space.sum(w * w) / 2 / math.prod(shape),
+                "CFL number": fft.space.max(cells_crossed),
+                "spectrum": fft.spectrum.shell_sum(abs(u_hat) ** 2 / 2, edges),
+            }
+
+        self._step, self._measures = fft.fuse(runge_kutta, static=True), fft.fuse(measures)
+        self._in_space = fft.fuse(velocity_and_vorticity)
+        self.u_hat = fft.fuse(start)()
 
     def step(self):
-        for now, following, (weights, share) in zip(self.states, self.states[1:], STAGES, strict=False):
-            self.to_space(now)
-            for c in range(3):
-                data = {"component": c, "u": self.u, "w": self.w}
-                self.fft.forward(self.u[others(c)[0]], self.force[c], load=Callback(cross, data))
-            for c in range(3):
-                earlier = tuple((weight, state[c]) for weight, state in zip(weights, self.states, strict=False))
-                data = {"component": c, "k": self.k, "force": self.force, "share": share, "earlier": earlier}
-                self.pointwise.forward(now[c], following[c], load=Callback(advance, data))
-        self.states.insert(0, self.states.pop())
+        self._step(self.u_hat, STEP, out=self.u_hat)
+
+    def measures(self):
+        """The spectrum is the energy in each of `shells`."""
+        return self._measures(self.u_hat, np.append(self.shells, self.shells[-1] + 1) - 0.5)
 
     def energy_and_enstrophy(self):
-        self.to_space(self.states[0])
-        sums = (sum(np.square(np.asarray(each)).sum() for each in field) for field in (self.u, self.w))
-        return [distfft.world().allreduce(total) / 2 / math.prod(self.fft.space.shape) for total in sums]
+        measures = self.measures()
+        return measures["energy"], measures["enstrophy"]
 
     def save(self, file, step):
         """Adds the velocity to a time series, and replaces the checkpoint."""
-        self.to_space(self.states[0])
-        shape, about = self.fft.space.shape, {"t": step * STEP, "step": step, "grid": self.fft.space.shape}
-        files.write(self.fft.space, dict(zip("uvw", self.u, strict=True)), f"{file}:/{step}", attrs=about, dtype="f4")
-        files.write(
-            self.fft.spectrum, dict(zip("uvw", self.states[0], strict=True)), f"{file}:/checkpoint", attrs=about
-        )
-        files.xdmf(file, spacing=[2 * np.pi / length for length in shape])
+        fft, about = self.fft, {"t": step * STEP, "step": step, "grid": self.fft.space.shape}
+        velocity, spectra = (dict(zip("uvw", each, strict=True)) for each in (fft.inverse(self.u_hat), self.u_hat))
+        files.write(fft.space, velocity, f"{file}:/{step}", attrs=about, dtype="f4")
+        files.write(fft.spectrum, spectra, f"{file}:/checkpoint", attrs=about)
+        files.xdmf(file, spacing=[2 * np.pi / length for length in fft.space.shape])
 
     def restore(self, file):
         """Returns the checkpoint's step."""
         about = files.attrs(f"{file}:/checkpoint")
         if tuple(about["grid"]) != self.fft.space.shape:
             sys.exit(f"the checkpoint is for the grid {about['grid'].tolist()}")
-        self.states[0] = tuple(files.read(self.fft.spectrum, f"{file}:/checkpoint/{name}") for name in "uvw")
+        for component, name in enumerate("uvw"):
+            self.u_hat[component] = files.read(self.fft.spectrum, f"{file}:/checkpoint/{name}")
         return int(about["step"])
 
     def draw(self, file, title):
-        self.to_space(self.states[0])
-        size = self.fft.space.gather(np.sqrt(sum(np.square(np.asarray(each)) for each in self.w)))
+        size = self.fft.space.gather(np.linalg.norm(self._in_space(self.u_hat)[1], axis=0))
+        spectrum = self.measures()["spectrum"]
         if size is not None:
-            from matplotlib.figure import Figure
+            from picture import draw
 
-            axes = (figure := Figure(figsize=(5, 4), layout="constrained")).subplots()
-            image = axes.imshow(
-                size[0].T, origin="lower", extent=[0, 2 * np.pi] * 2, cmap="magma", interpolation="bicubic"
-            )
-            axes.set(title=title, xlabel="y", ylabel="z")
-            figure.colorbar(image, label="|vorticity| at x = 0")
-            figure.savefig(file)
-
-
-def vectors(side, count):
-    return [tuple(side.empty() for _ in range(3)) for _ in range(count)]
+            curve = self.shells[1:], spectrum[1:], "wave number", "energy"
+            draw(file, size[0], [0, 2 * np.pi] * 2, title, "|vorticity| at x = 0", "yz", curve=curve)
 
 
 def main():
@@ -150,12 +130,17 @@ def main():
         flow.step()
         if options.checkpoint and (step % options.every == 0 or step == options.steps):
             flow.save(options.checkpoint, step)
-    (energy, enstrophy), seconds = flow.energy_and_enstrophy(), time.perf_counter() - began
+    measures, seconds = flow.measures(), time.perf_counter() - began
+    energy, enstrophy = measures["energy"], measures["enstrophy"]
     matches = abs(energy - ENERGY) <= 1e-11 and abs(enstrophy - ENSTROPHY) <= 1e-9
     verdict = "" if options.steps != 10 else ": verified" if matches else ": WRONG"
     if distfft.world().rank == 0:
         taken = options.steps - first
         print(f"{taken} steps in {seconds:.2f} s; energy {energy:.12f}, enstrophy {enstrophy:.12f}{verdict}")
+        print(
+            f"CFL number {measures['CFL number']:.4f}; energy by shell:",
+            *(f"{e:.3e}" for e in measures["spectrum"][:6]),
+        )
     if options.picture:
         flow.draw(options.picture, f"Taylor-Green vortex, t = {options.steps * STEP:g}")
     return options.steps == 10 and not matches

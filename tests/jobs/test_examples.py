@@ -42,6 +42,22 @@ def test_poisson_in_a_channel(ranks):
     assert "verified" in succeed([PYTHON, "examples/poisson_channel.py"], ranks=ranks)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "program"),
+    [
+        (2, "cahn_hilliard"),
+        (1, "gross_pitaevskii"),
+        (2, "free_space_poisson"),
+        slow(1, "cahn_hilliard"),
+        slow(3, "gross_pitaevskii"),
+        slow(3, "free_space_poisson"),
+    ],
+)
+def test_the_fused_solvers(ranks, program, tmp_path):
+    assert "verified" in succeed([PYTHON, f"examples/{program}.py", "--picture", tmp_path / "a.png"], ranks=ranks)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_power_spectrum(tmp_path):
     x, y, z = np.ix_(*(np.arange(n) * 2 * np.pi / n for n in (12, 15, 10)))
     np.save(tmp_path / "field.npy", 3 + 2 * np.cos(3 * x + 4 * y) + np.sin(2 * z) + 0.5 * np.cos(5 * z))

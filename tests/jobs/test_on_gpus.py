@@ -12,6 +12,9 @@ AS_SEPARATE_HOSTS = ["sh", "-c", 'NCCL_HOSTID="rank$OMPI_COMM_WORLD_RANK$PMI_RAN
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 # Every kernel is compiled by g++ on the stand-in, so fewer seeds run there.
 FEW_SEEDS = ["--seeds", 6] * ACTIVE
+SOLVERS = [["taylor_green.py", 16], ["poisson_channel.py"]]
+# These take thousands of passes, or millions of points.
+SOLVERS += [["cahn_hilliard.py"], ["gross_pitaevskii.py"], ["free_space_poisson.py"]] * (not ACTIVE)
 
 
 @cache
@@ -132,7 +135,7 @@ def test_nas_ft(backend, ranks):
     assert f"class {size} on {ranks} ranks: verified" in output
 
 
-@pytest.mark.parametrize("example", [["taylor_green.py", 16], ["poisson_channel.py"]], ids=str)
+@pytest.mark.parametrize("example", SOLVERS, ids=str)
 @pytest.mark.parametrize("backend", ["cuda", "rocm"], indirect=True)
 def test_solvers(backend, example):
     assert "verified" in succeed([PYTHON, *example, "--backend", backend], ranks=2, cwd=ROOT / "examples")
