@@ -39,7 +39,7 @@ def fluidsim(shape, options):
     def step(method):
         params = Simul.create_default_params()
         params.oper.nz, params.oper.ny, params.oper.nx = shape
-        params.oper.type_fft, params.nu_2, params.init_fields.type = method, 0.01, "noise"
+        params.oper.type_fft, params.nu_2 = method, 0.01
         params.output.HAS_TO_SAVE, params.time_stepping.USE_CFL, params.time_stepping.deltat0 = False, False, 1e-4
         with contextlib.redirect_stdout(io.StringIO()):
             return Simul(params).time_stepping.one_time_step_computation

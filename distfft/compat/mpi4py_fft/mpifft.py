@@ -13,6 +13,7 @@ from distfft import DistFFTError, LayoutError
 from distfft.compat.mpi4py_fft import fftw
 from distfft.compat.mpi4py_fft.pencil import Pencil, Shape, Subcomm, axis_number, whole_of
 from distfft.compat.mpi4py_fft.stages import Chain, Group, call_function
+from distfft.compat.mpi4py_fft.transform import End, Transform
 
 # The distfft back end for each name.
 BACKENDS = {
@@ -22,7 +23,6 @@ BACKENDS = {
 }
 # With these, `transforms` holds functions of arrays. With the others it holds planners.
 _CALLING_BACKENDS = ("numpy", "scipy", "mkl_fft", "cupy", "cupyx-scipy")
-_DLPACK_CPU = 1
 _SWAPPED_TYPES = str.maketrans("23", "32")
 
 
@@ -97,12 +97,10 @@ class PFFT:
         self.pencil = [space, self.xfftn[-1].after]
         self.transfer = [a.after.transfer(b.before, b.dtypes[0]) for a, b in itertools.pairwise(self.xfftn)]
         self._chain = Chain(space, self.xfftn, self.arrays, {"backend": BACKENDS[backend], "threads": threads})
-        self._ends = (
-            _End(space, np.dtype(dtype), self.arrays),
-            _End(self.pencil[1], self.xfftn[-1].dtypes[1], self.arrays),
-        )
+        dtypes = np.dtype(dtype), self.xfftn[-1].dtypes[1]
+        self._ends = [End(*end, self.arrays, self._chain.is_one_plan) for end in zip(self.pencil, dtypes, strict=True)]
         points = math.prod(group.points for group in self.xfftn)
-        self.forward = Transform(self._chain, *self._ends, points, inverse=False)
+        self.forward = Transform(self._chain, self._ends[0], self._ends[1], points, inverse=False)
         self.backward = Transform(self._chain, self._ends[1], self._ends[0], points, inverse=True)
 
     @property
@@ -157,93 +155,6 @@ class PFFT:
             pencil = Pencil(before.subcomm, shape, last)
             yield Group(axes, backend, kind, functions, before, pencil, (dtype, result), padded)
             dtype = result
-
-
-class _End:
-    """One side of a `PFFT`, with the array that calls use when they are given none. It is made on first use."""
-
-    def __init__(self, pencil: Pencil, dtype: np.dtype[Any], arrays: Any) -> None:
-        self.pencil, self.dtype, self._arrays = pencil, dtype, arrays
-        self.own: Any = None
-        self.latest: Any = 0  # the program's array that took the last result instead
-
-    @property
-    def array(self) -> Any:
-        if self.own is None:
-            self.own = (fftw.aligned if self._arrays is np else self._arrays.empty)(
-                self.pencil.subshape, dtype=self.dtype
-            )
-            self.own[...], self.latest = self.latest, 0
-        return self.own
-
-    def fits(self, given: Any, *, any_library: bool) -> bool:
-        """Whether a stage can use the program's array where it lies."""
-        if isinstance(given, self._arrays.ndarray):
-            return given.shape == self.pencil.subshape and given.dtype == self.dtype
-        return any_library and _is_on_gpu(given)
-
-
-class Transform:
-    """One direction of a `PFFT`.
-
-    Attributes:
-        input_pencil: The layout that it reads.
-        output_pencil: The layout that it writes.
-    """
-
-    def __init__(self, chain: Chain, source: _End, target: _End, points: int, *, inverse: bool) -> None:
-        self._chain, self._source, self._target, self._points, self._inverse = chain, source, target, points, inverse
-        self.input_pencil, self.output_pencil, self._comm = source.pencil, target.pencil, source.pencil.comm
-
-    @property
-    def input_array(self) -> Any:
-        """What a call reads by default, which is what the other direction writes."""
-        return self._source.array
-
-    @property
-    def output_array(self) -> Any:
-        """What a call writes by default."""
-        return self._target.array
-
-    def __call__(self, input_array: Any = None, output_array: Any = None, normalize: Any = None, **ignored: Any) -> Any:
-        """Transforms, and returns the output. Collective.
-
-        Args:
-            input_array: What to read in place of `self.input_array`. It is cast and broadcast as in an assignment.
-            output_array: What to write in place of `self.output_array`.
-            normalize: Whether to divide by the number of points; by default, only going forward.
-            **ignored: Options for FFTW.
-        """
-        source, target, any_library = self._source, self._target, self._chain.is_one_plan
-        with distfft.together(self._comm):
-            x, out = input_array, output_array
-            if not source.fits(x, any_library=any_library):
-                x = source.array
-                if input_array is not None:
-                    x[...] = input_array
-            # Once the program has seen the transform's own array, it may look there for any result.
-            if not target.fits(out, any_library=any_library) or (target.own is not None and not _is_on_gpu(out)):
-                out = target.array
-            if isinstance(output_array, np.ndarray):
-                _check_output(output_array, out.shape)
-        normalizes = not self._inverse if normalize is None else normalize
-        self._chain.run(x, out, 1 / self._points if normalizes else 1.0, inverse=self._inverse)
-        if output_array is None:
-            return out
-        if output_array is not out:
-            output_array[...] = out
-        elif target.own is None:
-            target.latest = out
-        return output_array
-
-
-def _is_on_gpu(given: Any) -> bool:
-    return hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] != _DLPACK_CPU
-
-
-def _check_output(array: Any, shape: Shape) -> None:
-    if not array.flags.writeable or array.shape[-len(shape) :] != shape:
-        raise DistFFTError(f"output_array must be writable and of shape {shape}, but has shape {array.shape}")
 
 
 def _grouped(axes: Any, dimensions: int) -> tuple[Shape, ...]:
