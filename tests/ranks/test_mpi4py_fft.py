@@ -154,6 +154,22 @@ def test_a_vector_field_is_realigned_and_sampled(comm, dtype):
         np.testing.assert_array_equal(moved.get(key), None if comm.rank else whole[key])
 
 
+@pytest.mark.slow
+@pytest.mark.backends("cpu")
+def test_snapshots_in_hdf5(comm, tmp_path):
+    h5py, file = pytest.importorskip("h5py"), comm.bcast(str(tmp_path / "run.h5"))
+    whole = noise((2, 7, 9), complex)
+    u, v = (DistArray(whole.shape, dtype=complex, alignment=axis, rank=1) for axis in (0, 1))
+    u[:] = whole[u.local_slice()]
+    u.write(file, "u", 3)
+    v.read(file, "u", 3)
+    np.testing.assert_array_equal(v, whole[v.local_slice()])
+    with h5py.File(file) as stored:
+        np.testing.assert_array_equal(stored["u/2D/3"], whole)
+    with pytest.raises(DistFFTError, match="HDF5"):
+        u.write(file + ".nc")
+
+
 @pytest.mark.backends("cpu")
 def test_bad_input_is_refused_on_all_ranks(comm):
     for options, message in [

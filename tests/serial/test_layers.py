@@ -48,7 +48,7 @@ MAY_IMPORT = {
     },
     "files": {PUBLIC, "geometry", "h5py"},
     "cases": {PUBLIC, "geometry", "testing", "files", "yaml", "mpi4py", "scipy"},
-    "compat": {PUBLIC, "mpi4py"},
+    "compat": {PUBLIC, "files", "mpi4py"},
     "service": {PUBLIC, "cases"},
     "cli": {PUBLIC, "transport", "testing", "files", "cases", "service", "mpi4py"},
 }

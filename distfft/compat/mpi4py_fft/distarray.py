@@ -1,6 +1,7 @@
 """A NumPy array that knows which part of a global array it is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 import distfft
-from distfft import DistFFTError, LayoutError
+from distfft import DistFFTError, LayoutError, files
 from distfft.compat.mpi4py_fft.mpifft import PFFT
 from distfft.compat.mpi4py_fft.pencil import Pencil, Shape, Subcomm, Transfer, axis_number
 
@@ -167,6 +168,31 @@ class DistArray(np.ndarray[Any, Any]):
             transfer.forward(self.v[component], out.v[component])
         transfer.destroy()
         return out
+
+    def write(self, filename: str, name: str = "darray", step: int = 0) -> None:
+        """Adds the whole array to an HDF5 file, as the dataset that mpi4py-fft would read. Collective.
+
+        Args:
+            filename: The file, which ends in ".h5".
+            name: The field's name.
+            step: The snapshot's number.
+        """
+        with self._stored_as(filename, name, step) as (side, dataset):
+            files.write(side, self.v, dataset)
+
+    def read(self, filename: str, name: str = "darray", step: int = 0) -> None:
+        """Fills the array from an HDF5 file. Collective. `filename`, `name` and `step` are as for `write`."""
+        with self._stored_as(filename, name, step) as (side, dataset):
+            self.v[...] = files.read(side, dataset)
+
+    @contextmanager
+    def _stored_as(self, filename: str, name: str, step: int) -> Iterator[tuple[distfft.Side, str]]:
+        comm, own = self._pencil.comm, self.local_slice()
+        with distfft.together(comm):
+            if not str(filename).endswith(".h5"):
+                raise DistFFTError(f"a DistArray is stored in an HDF5 file whose name ends in .h5, not in {filename}")
+        with distfft.redistribution(self.global_shape, self.dtype, own, own, comm=comm, backend="cpu") as layout:
+            yield layout.space, f"{filename}:/{name}/{self.dimensions}D/{step}"
 
 
 def newDistArray(pfft: PFFT, forward_output: bool = True, val: Any = 0, rank: int = 0, view: bool = False) -> Any:
