@@ -21,13 +21,14 @@ if TYPE_CHECKING:
     from distfft.geometry.bricks import Brick, Grid
     from distfft.geometry.dtypes import complex32, from_half, to_half
     from distfft.gpu.arrays import DeviceArray
+    from distfft.transport.alone import NO_MPI
 
 __version__ = "0.1.0.dev0"
 __all__ = [
-    "Brick", "Callback", "CallbackConflictError", "CallbackError", "CallbackModule", "CaseError", "DeviceArray",
-    "DistFFTError", "Fields", "Grid", "Halo", "LayoutError", "Override", "Plan", "Planar", "PointerCallback",
-    "Position", "Side", "SourceCallback", "complex32", "explain", "from_half", "plan", "redistribute",
-    "redistribution", "to_half", "together", "world",
+    "NO_MPI", "Brick", "Callback", "CallbackConflictError", "CallbackError", "CallbackModule", "CaseError",
+    "DeviceArray", "DistFFTError", "Fields", "Grid", "Halo", "LayoutError", "Override", "Plan", "Planar",
+    "PointerCallback", "Position", "Side", "SourceCallback", "complex32", "explain", "from_half", "plan",
+    "redistribute", "redistribution", "to_half", "together", "world",
 ]  # fmt: skip
 
 # Names are imported on first use, so that a command which only launches a job, or a job on the CPU, starts sooner.
@@ -46,8 +47,9 @@ _NAMES_BY_MODULE = {
     "geometry.bricks": ("Brick", "Grid"),
     "geometry.dtypes": ("complex32", "from_half", "to_half"),
     "gpu.arrays": ("DeviceArray",),
+    "transport.alone": ("NO_MPI",),
 }
-_SUBMODULES = ("files", "service", "testing")
+_SUBMODULES = ("fft", "files", "service", "testing")
 
 
 def __getattr__(name: str) -> Any:

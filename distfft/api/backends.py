@@ -12,7 +12,6 @@ from distfft.planner.problem import Topology
 from distfft.runtime.backend import Backend
 from distfft.runtime.specification import Capabilities, Links
 from distfft.transport.communicator import Communicator
-from distfft.transport.mpi import mpi
 
 _ROCM_ENGINES, _ROCM_TRANSPORTS = ("auto", "rocfft", "generated"), ("auto", "ipc", "mpi", "host")
 ENGINES = {
@@ -41,7 +40,7 @@ _LOCAL_RANKS = (
 
 def number_in_node(communicator: Communicator) -> int:
     """The rank's place in the job's node, so that ranks which plan apart do not all take the first GPU."""
-    if communicator.size < mpi().COMM_WORLD.size:
+    if not communicator.is_whole_job:
         for name in _LOCAL_RANKS:
             if os.environ.get(name, "").isdecimal():
                 return int(os.environ[name])

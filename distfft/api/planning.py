@@ -72,7 +72,7 @@ def plan(
     Args:
         shape: The global shape of the space side.
         dtype: Its type. A complex one means `fftn`, and a real one `rfftn`.
-        comm: An mpi4py communicator; `COMM_WORLD` by default.
+        comm: An mpi4py communicator; `COMM_WORLD` by default. With `NO_MPI`, this process works alone, without MPI.
         axes: The axes to transform; all by default. The others are the batch.
         norm: "backward", "ortho" or "forward", as in NumPy, or "none".
         kinds: For each of `axes`, "fft" (the default), "dct1" to "dct4", or "dst1" to "dst4".
@@ -209,7 +209,7 @@ def _threads(wanted: int | None, communicator: Communicator) -> int:
     """Collective. Ranks outside the communicator cannot be asked, and may be on the same cores."""
     mine = environment.bound_cpus()
     node = communicator.node.allgather(mine)
-    return wanted or (environment.own_cores(mine, node) if communicator.size == mpi().COMM_WORLD.size else 1)
+    return wanted or (environment.own_cores(mine, node) if communicator.is_whole_job else 1)
 
 
 def _requests(

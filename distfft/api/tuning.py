@@ -76,7 +76,7 @@ def _round_trip_seconds(plan: Plan, communicator: Communicator) -> float:
         for inverse in False, True:
             plan.execute(pack, workspace=workspace, inverse=inverse)
         plan.synchronize()
-        times.append(communicator.comm.allreduce(time.perf_counter() - began, mpi().MAX))
+        times.append(communicator.comm.allreduce(time.perf_counter() - began, max))
     return min(times[1:])
 
 
@@ -90,7 +90,7 @@ def _zeros(side: Side) -> Iterator[tuple[int, Any]]:
 def _record_for(problem: object, communicator: Communicator) -> Path:
     """A cluster's nodes differ in their numbers alone, and each job gets other ones."""
     hosts = sorted(set(communicator.comm.allgather((re.sub(r"\d+", "", platform.node()), _processor()))))
-    key = problem, hosts, communicator.node_of.tolist(), mpi().Get_library_version()
+    key = problem, hosts, communicator.node_of.tolist(), communicator.size > 1 and mpi().Get_library_version()
     return communicator.comm.bcast(
         cache_folder() / "tuning" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
     )

@@ -27,6 +27,7 @@ from distfft.planner.steps import Pass
 from distfft.runtime.executor import Executor
 from distfft.runtime.report import Network, report_with_forecast
 from distfft.runtime.specification import Capabilities, Links, PlanSpec
+from distfft.transport.alone import NO_MPI
 from distfft.transport.communicator import Communicator
 
 # Bytes per second along one axis.
@@ -52,7 +53,7 @@ class GpuBackend:
         return Policy(self._generates, self.vendor.keeps_input, min(limits, default=self.vendor.usual_shared_bytes))
 
     def capabilities(self, devices: tuple[int, ...], transport: str, communicator: Communicator) -> Capabilities:
-        aware = mpi_takes_device_pointers(self.vendor)
+        aware = communicator.comm is not NO_MPI and mpi_takes_device_pointers(self.vendor)
         # NCCL's library is large, so it is loaded only where it might be used.
         useful = transport in ("auto", "ipc") and self.name == "cuda" and communicator.node_of.any() and not aware
         nccl = (transport == "nccl" or useful) and has_nccl(required=transport == "nccl")

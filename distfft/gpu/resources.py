@@ -25,7 +25,6 @@ from distfft.runtime.backend import BoundPass, Call, Runner
 from distfft.runtime.memory import address_of, end_to_end, span_of, twin
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT, PlanSpec
 from distfft.transport.communicator import Communicator
-from distfft.transport.mpi import mpi
 
 if TYPE_CHECKING:
     from distfft.gpu.backend import GpuBackend
@@ -63,7 +62,7 @@ class GpuResources:
         communicator, backend, transport = self._communicator, self._backend, None
         free_closed_exports(communicator)
         arenas = None if self.spec.borrows else self._new_arenas()
-        if arenas and self.spec.shares and not communicator.comm.allreduce(arenas.share(communicator), mpi().LAND):
+        if arenas and self.spec.shares and not communicator.comm.allreduce(arenas.share(communicator), min):
             if self.spec.links.must_share:
                 raise DistFFTError(f"transport ipc was asked for, but {NO_ACCESS}")
             del arenas

@@ -24,6 +24,7 @@ import numpy as np
 from distfft import errors
 from distfft.errors import DistFFTError
 from distfft.transport import aborting, environment
+from distfft.transport.alone import NO_MPI
 from distfft.transport.mpi import Watchdog, end_job, forked, mpi, thread_safe, wait, wait_until, watchers, world
 from distfft.transport.shared_memory import DIGEST_BITS, NodeFlags
 
@@ -80,6 +81,8 @@ class Communicator:
     @staticmethod
     def of(comm: Any, timeout: float = math.inf) -> "Communicator":
         """The view of `comm`, or of COMM_WORLD for None. Collective the first time."""
+        if comm is NO_MPI:
+            return _without_mpi()
         comm = world() if comm is None else comm
         if not isinstance(comm, mpi().Intracomm) or not comm:
             raise DistFFTError(f"comm must be an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
@@ -97,6 +100,11 @@ class Communicator:
         if not communicator._connected:
             communicator._connect_once(timeout)
         return communicator
+
+    @property
+    def is_whole_job(self) -> bool:
+        """Whether the job has no ranks beside these."""
+        return self.size == (environment.launched_size() if self.comm is NO_MPI else mpi().COMM_WORLD.size)
 
     def call(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
         """Spans one whole collective call of the public interface. A thread may nest it.
@@ -441,6 +449,14 @@ def open_communicators() -> list[Communicator]:
     """Those of several ranks that no rank is known to have left."""
     with _registry_lock:
         return [each for each in _by_handle.values() if each.size > 1 and each.is_open and each._departed is None]
+
+
+@cache
+def _without_mpi() -> Communicator:
+    communicator = Communicator(NO_MPI)
+    communicator.comm = communicator.node = NO_MPI
+    communicator.is_open = True
+    return communicator
 
 
 def _digest(name: str) -> int:

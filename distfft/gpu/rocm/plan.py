@@ -188,7 +188,8 @@ class DistributedPlan:
             ]
             for part, place in parts:
                 plane[place] = part.download()
-            communicator.comm.Allreduce(mpi().IN_PLACE, plane)
+            if communicator.size > 1:
+                communicator.comm.Allreduce(mpi().IN_PLACE, plane)
             plane = (plane + np.roll(np.flip(plane, others), 1, others).conj()) / 2 if others else plane.real
             for part, place in parts:
                 part.upload(plane[place])
