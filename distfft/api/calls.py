@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from numpy.typing import NDArray
+
 from distfft.api.arrays import Planar, check_disjoint, is_addressable
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
@@ -17,6 +19,7 @@ from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import computed_as
 from distfft.planner.steps import Direction, Operand
 from distfft.runtime.executor import Executor, Prepared
+from distfft.runtime.memory import allocator
 
 CallbackMap = Mapping[int, DeviceCallbacks]
 KEPT_SIGNATURES = 64
@@ -44,6 +47,8 @@ class Transform:
         self._task = executor.task(direction, [*(brick.operand for brick in source.bricks), *outputs, *further], upper)
         self._checked: set[Hashable] = set()
         self._plain: tuple[float, list[Expression | None]] | None = None
+        # By the scale, and the input's shape, strides and type.
+        self.replays: dict[Hashable, Callable[[Any], Any] | None] = {}
 
     def prepare(
         self, x: Any, out: Any, scale: float, load: Any, store: Any, further: Sequence[Expression | None] = ()
@@ -75,6 +80,17 @@ class Transform:
             arrays, expressions = arrays + [None] * len(further), [*expressions, *further]
         run = self._task.prepare(arrays, signatures, expressions)
         return partial(_run_all, [run, *splits]) if splits else run
+
+    def keep_for_replay(self, prepared: Prepared, x: NDArray[Any], scale: float) -> None:
+        """Keeps a call without callbacks or `out` that has run. A small one takes far less time than its checks."""
+        target, key = self.target, (scale, x.shape, x.strides, x.dtype)
+        is_simple = target.is_single and self._backend.name == "cpu" and x.dtype.isbuiltin == 1 and scale != 0
+        if is_simple and key not in self.replays:
+            if len(self.replays) >= KEPT_SIGNATURES:
+                self.replays.clear()
+            self.replays[key] = self._task.replay(
+                prepared, allocator(target.shape, target.dtype, target.bricks[0].order)
+            )
 
     def callback_map(self, load: Any, store: Any) -> dict[int, DeviceCallbacks]:
         rank = self.source.context.spec.rank

@@ -288,6 +288,10 @@ class Plan:
             # With nobody to check with, a small transform would spend much of its time on the names below.
             with self._lock:
                 if (transform := self._transforms.get(direction)) and factor is not None:
+                    is_plain = out is None and load is None and store is None and type(x) is np.ndarray
+                    if is_plain and (replay := transform.replays.get((factor, x.shape, x.strides, x.dtype))):
+                        self._latest, self._had_callbacks = self._executor, False
+                        return replay(x)
                     try:
                         result = transform.target.each(transform.target.new_array) if out is None else out
                         run = transform.prepare(x, result, factor, load, store)
@@ -298,6 +302,8 @@ class Plan:
                     else:
                         self._latest, self._had_callbacks = self._executor, load is not None or store is not None
                         run()
+                        if is_plain:
+                            transform.keep_for_replay(run, x, factor)
                         return result
         name = f"{direction} with scale {factor} on {context.name}"
         with context.call(name), self._lock:

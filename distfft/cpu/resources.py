@@ -123,6 +123,18 @@ class HostResources:
             self.memory,
         )
 
+    def rebinder(self, call: Call) -> Callable[[Any, Any], tuple[bytes, Any]] | None:
+        if len(call.arrays) != 2 or any(array.nbytes >= ALIGNMENT_MATTERS_FROM for array in call.arrays):
+            return None
+        block, (_, _, parameters, _) = self.bind(call)
+        pack, constants = _packer(2), block[8 * (FIRST_OPERAND + 2) :]
+
+        def bind(x: Any, out: Any) -> tuple[bytes, Any]:
+            arguments = self._first_arguments + pack(host_address(x), host_address(out)) + constants
+            return arguments, ((x, out), self._scratch, parameters, self.memory)
+
+        return bind
+
     def start(self, step: Start) -> None:
         sends, receives = map(self._region, step.sends), map(self._region, step.receives)
         if self._overlaps:

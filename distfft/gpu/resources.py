@@ -216,6 +216,9 @@ class GpuResources:
             self.synchronize()  # the next call's check can then vouch that nobody still reads a peer's arena
         self._last = self._measured
 
+    def rebinder(self, call: Call) -> None:
+        return None
+
     def start(self, step: Start) -> None:
         self._after_passes("messages", partial(self._exchanges[step].start, self._builders[self.spec.rank].bases))
 

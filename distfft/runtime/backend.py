@@ -139,6 +139,12 @@ class Resources(Protocol):
     def bind(self, call: Call) -> Any:
         """Packs a call's addresses and numbers for the runners. Nothing after it may fail before data moves."""
 
+    def rebinder(self, call: Call) -> Callable[[Any, Any], Any] | None:
+        """Returns a quicker `bind` for an input and an output with the shapes, strides and types of this call's.
+
+        It returns None if anything else about the arrays could matter.
+        """
+
     def start(self, step: Start) -> None:
         """Posts a round of messages."""
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from distfft.callbacks.expression import Expression
 from distfft.errors import DistFFTError
@@ -158,6 +158,20 @@ class Task:
             if len(self._programs) > KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
         return partial(self._executor.run, self._phases, program, resources.bind(call), call, pause)
+
+    def replay(self, prepared: Prepared, new_result: Callable[[], Any]) -> Callable[[Any], Any] | None:
+        """Returns what repeats a call that has run, on another input of its signature and into a new result."""
+        phases, program, _, call, *rest = cast("partial[None]", prepared).args
+        if not (bind := self._resources.rebinder(call)):
+            return None
+        run, call.arrays = self._executor.run, []
+
+        def again(x: Any) -> Any:
+            result = new_result()
+            run(phases, program, bind(x, result), call, *rest)
+            return result
+
+        return again
 
     def _protect(self, call: Call) -> Pairs:
         if any(call.expressions):

@@ -3,8 +3,9 @@
 import ctypes
 import itertools
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -31,11 +32,20 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
 
 
 def aligned_empty(shape: Shape, dtype: DType, order: Order) -> NDArray[Any]:
+    return allocator(shape, dtype, order)()
+
+
+@lru_cache(maxsize=256)
+def allocator(shape: Shape, dtype: DType, order: Order) -> Callable[[], NDArray[Any]]:
+    """Returns what makes such arrays. Working out the strides takes longer than a small transform."""
     strides, size = lay_out(shape, order, dtype.itemsize, pad=False)
-    if size < ALIGNED_FROM:
-        return np.ndarray(shape, dtype, None, 0, strides if size else None)
-    memory = np.empty(size + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -host_address(memory) % CACHE_LINE, strides)
+
+    def aligned() -> NDArray[Any]:
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+        return np.ndarray(shape, dtype, memory, -host_address(memory) % CACHE_LINE, strides)
+
+    new: Callable[..., NDArray[Any]] = np.ndarray
+    return aligned if size >= ALIGNED_FROM else partial(new, shape, dtype, None, 0, strides if size else None)
 
 
 def workspace_memory(size: int) -> NDArray[np.uint8]:

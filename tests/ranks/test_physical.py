@@ -195,6 +195,22 @@ def test_planar_fields_and_a_list_of_them():
         assert_close(np.asarray(out.real) + 1j * np.asarray(out.imag), expected[:, *fft.spectrum.slices], expected)
 
 
+@pytest.mark.backends("cpu")
+def test_repeated_small_calls_without_mpi_follow_their_arguments(engine):
+    rng = np.random.default_rng(0)
+    with distfft.plan((6, 10), float, comm=distfft.NO_MPI, norm="ortho") as fft:
+        results = []
+        for _ in range(3):
+            whole = draw_values(rng, (6, 10), float)
+            for x in whole, np.asfortranarray(whole), whole[::-1], whole.astype("f4"), whole.astype(">f8"):
+                results += [(fft.forward(x, scale=scale), scale * numpy_forward(x, norm="ortho")) for scale in (1, -2)]
+        for result, expected in results:
+            assert_close(result, expected)
+        assert fft.timings
+    with pytest.raises(DistFFTError, match="closed"):
+        fft.forward(whole)
+
+
 MISTAKES = {
     "have no max": lambda fft, bad: fft.space.max(fft.space.zeros(complex if bad else float)),
     "does not broadcast": lambda fft, bad: fft.space.sum(np.ones(7 if bad else 8)),
