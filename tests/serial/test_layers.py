@@ -46,6 +46,7 @@ MAY_IMPORT = {
         "cpu",
         "gpu",
     },
+    "fft": {PUBLIC, "scipy", "mpi4py"},
     "files": {PUBLIC, "geometry", "h5py"},
     "cases": {PUBLIC, "geometry", "testing", "files", "yaml", "mpi4py", "scipy"},
     "compat": {PUBLIC, "files", "mpi4py"},

@@ -1,0 +1,107 @@
+"""The little that these functions do to an array themselves: for NumPy, CuPy, PyTorch, JAX and `DeviceArray`."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+import distfft
+from distfft.fft.arguments import Shape
+
+Slices = tuple[slice, ...]
+_LIBRARIES = {"torch": "torch", "cupy": "cupy", "jax": "jax.numpy", "jaxlib": "jax.numpy", "distfft": "distfft"}
+# By DLPack's numbers for kinds of memory.
+_BACKENDS = {2: "cuda", 10: "rocm", 13: "cuda"}
+
+
+@cache
+def _library_of_type(kind: Any) -> str | None:
+    names = (each.__module__.partition(".")[0] for each in kind.__mro__)
+    return next((_LIBRARIES[name] for name in names if name in _LIBRARIES), None)
+
+
+def library_of(x: Any) -> str | None:
+    """Returns the name of the module that has the functions for this array; None for NumPy's and the rest."""
+    kind: Any = type(x)
+    return _library_of_type(kind)
+
+
+def as_array(x: Any) -> Any:
+    """Returns the array of a known library, or on a GPU, as it is, and anything else as a NumPy array of numbers."""
+    if type(x) is np.ndarray or library_of(x) or location_of(x)[0] != "cpu":
+        return x
+    if isinstance(x, np.ndarray) and np.ma.is_masked(x):
+        raise ValueError("the array has masked elements; choose their values first, as with .filled(0)")
+    return np.asarray(x)
+
+
+def as_numbers(x: Any) -> Any:
+    """The same, with objects and strings converted to numbers."""
+    array = as_array(x)
+    return array.astype(np.float64) if isinstance(array, np.ndarray) and array.dtype.kind in "OSUT" else array
+
+
+def dtype_name(x: Any) -> str:
+    if isinstance(x.dtype, np.dtype):
+        return "complex32" if x.dtype == distfft.complex32 else x.dtype.name
+    return str(x.dtype).removeprefix("torch.")
+
+
+def location_of(x: Any) -> tuple[str, int | None]:
+    """Returns the back end that computes where the array lies, and the number of its GPU."""
+    if type(x) is np.ndarray:
+        return "cpu", None
+    if library_of(x) == "jax.numpy" and isinstance(x, sys.modules["jax"].core.Tracer):
+        with sys.modules["jax"].ensure_compile_time_eval():
+            x = sys.modules["jax.numpy"].zeros(())  # a traced array will be on the default device
+    memory, device = x.__dlpack_device__() if hasattr(type(x), "__dlpack_device__") else (None, None)
+    if memory is None and hasattr(type(x), "__cuda_array_interface__"):
+        return "cuda", None
+    return (_BACKENDS[memory], device) if memory in _BACKENDS else ("cpu", None)
+
+
+def zeros_like(x: Any, shape: Shape, dtype: np.dtype[Any] | None = None) -> Any:
+    """Returns an array of the same library, on the same device."""
+    library = library_of(x)
+    if library == "torch":
+        return x.new_zeros(shape, dtype=None if dtype is None else getattr(sys.modules["torch"], dtype.name))
+    if library == "distfft":
+        order = tuple(range(len(shape)))
+        zeros = x.empty(x.storage.device, x.storage.pool, shape, x.dtype if dtype is None else dtype, order)
+        zeros[...] = np.zeros((), zeros.dtype)
+        return zeros
+    if library == "cupy":
+        with x.device:
+            return sys.modules["cupy"].zeros(shape, x.dtype if dtype is None else dtype)
+    return sys.modules[library or "numpy"].zeros(shape, x.dtype if dtype is None else dtype)
+
+
+def beside(x: Any, values: Any) -> Any:
+    """Returns the values as an array that can be multiplied with those made from `x`."""
+    library = library_of(x)
+    if library in (library_of(values), "distfft"):
+        return values
+    options = {"device": x.device} if library == "torch" else {}
+    return sys.modules[library or "numpy"].asarray(values, **options)
+
+
+def assembled(x: Any, shape: Shape, moves: Iterable[tuple[Slices, Slices]]) -> Any:
+    """Returns a new array that has parts of `x` in new places, given as pairs, and zeros elsewhere."""
+    result = zeros_like(x, shape)
+    for old, new in moves:
+        if hasattr(result, "at"):
+            result = result.at[new].set(x[old])
+        else:
+            result[new] = x[old]
+    return result
+
+
+def fitting(old: Shape, new: Shape) -> Callable[[Any], Any]:
+    """Returns what crops each axis of an array to the new shape, or pads it with zeros at its end."""
+    common = tuple(map(slice, map(min, old, new)))
+    if all(map(operator.ge, old, new)):
+        return operator.itemgetter(common)
+    return partial(assembled, shape=new, moves=[(common, common)])
