@@ -10,7 +10,7 @@ import numpy as np
 
 from distfft.callbacks.expression import Node, index_axes, result_nodes
 from distfft.cpu.jit import Processor
-from distfft.cpu.tiles import STEP_COST, best_method
+from distfft.cpu.tiles import best_method
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.partition import Integers
@@ -22,8 +22,8 @@ from distfft.planner.steps import Folding, Reduction
 MOST_TILE_ELEMENTS, PART_LENGTH = 2048, 64
 # With fewer elements, a tile takes several vectors of lines, to spread the cost of calling its kernels.
 LEAST_TILE_ELEMENTS = 64
-# In vector operations, like `STEP_COST`.
-CALL_COST, TRANSPOSE_COST = 60.0, 8.0
+# In vector operations: a kernel's call, and for each element a map and a transposing copy.
+CALL_COST, MAP_COST, TRANSPOSE_COST = 60.0, 6.0, 14.0
 L1_BYTES = 48 * 1024
 
 
@@ -279,10 +279,10 @@ def _access_cost(view: View, lane_stride: int, run: int, lanes: int) -> float:
     reals = min(run * parts_in(view.stored), lanes)
     # Where neither lanes nor elements are neighbours, most of each cache line goes unused.
     scattered = run * view.stored.itemsize < 32 < abs(lane_stride)
-    return STEP_COST + TRANSPOSE_COST + 3 * lanes / reals * (1 + scattered)
+    return TRANSPOSE_COST + 3 * lanes / reals * (1 + scattered)
 
 
 def _cost_of(item: Item, processor: Processor) -> float:
     if not isinstance(item, Operation):
-        return STEP_COST * isinstance(item, Mapping)
+        return MAP_COST * isinstance(item, Mapping)
     return best_method(item.length, processor.registers).cost / (2 if item.is_real else 1)

@@ -22,7 +22,7 @@ from distfft.planner.problem import Operation
 ZERO_SLOTS = 2
 LARGEST_RADIX, LARGEST_PRIME_RADIX = 16, 31
 # In vector operations for each element: a step's loads and stores, and a complex product.
-STEP_COST, PRODUCT_COST = 6.0, 4.0
+STEP_COST, PRODUCT_COST = 12.0, 4.0
 
 
 class Step(NamedTuple):
