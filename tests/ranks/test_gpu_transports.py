@@ -13,7 +13,7 @@ import distfft
 from distfft import Brick, DistFFTError, Grid
 from distfft.gpu import ipc, transports
 from distfft.gpu.cuda import CUDA
-from distfft.transport.communicator import Communicator
+from distfft.transport import communicator
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
 WORDS = {"ipc": "IPC", "nccl": "NCCL", "host": "pinned host memory"}
@@ -54,11 +54,14 @@ def test_each_call_works_in_the_workspace_that_it_brings(generated):
 
 
 @pytest.mark.mpi(min_size=3)
-def test_ipc_within_nodes_and_messages_between_them(comm):
-    own = comm.Dup()
-    communicator = Communicator.of(own)
-    communicator.node.Free()
-    communicator.node, communicator.node_of = own.Split(own.rank % 2), np.arange(own.size) % 2
+def test_ipc_within_nodes_and_messages_between_them(comm, monkeypatch):
+    own, thread_safe = comm.Dup(), communicator.thread_safe
+
+    class OnTwoNodes(type(thread_safe(own))):
+        def Split_type(self, *arguments, key):
+            return self.Split(self.rank % 2, key)
+
+    monkeypatch.setattr(communicator, "thread_safe", lambda given: OnTwoNodes(thread_safe(given)))
     check_layouts("IPC within each of 2 nodes", transport="ipc", comm=own)
     own.Barrier()
     own.Free()

@@ -15,6 +15,7 @@ from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.backend import GpuBackend
+from distfft.gpu.memory import StreamOrder
 from distfft.gpu.rocm.bricks import RocfftPlanSpec, refusal
 from distfft.gpu.rocm.callbacks import (
     Offer,
@@ -180,6 +181,9 @@ class RocfftExecutor:
             kept = (f"distfft would apply the {end} callback, since {reason}" for end, reason in refusals.items())
             raise _departure(" and ".join(kept))
         with self.communicator.check_collectively("preparing rocFFT's plan"):
+            # Each move knows only its own side, but a stream that any array names must see the result.
+            given = [*arrays, *(table for each in expressions if each for table in each.tables)]
+            order = StreamOrder(each.storage for each in given if isinstance(each, DeviceArray))
             load, store = (
                 move.prepare(arrays, expressions, bool(each)) for move, each in zip(moves, handed, strict=True)
             )
@@ -192,6 +196,7 @@ class RocfftExecutor:
         transform()
         self._seconds = perf_counter() - began
         store()
+        order.end()
         self.transformed_by, self._refusals = "rocFFT", refusals
         self.callbacks_by = "rocFFT" + " and distfft" * bool(refusals) if any(handed) else None
 
