@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distfft.api.fused_calls import KEPT, BoundTrace, FusedCall
+from distfft.api.fused_calls import KEPT, BoundTrace, FusedCall, Fusion
 from distfft.api.tracer import Tracer, adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.codegen.cache import recalled
@@ -36,12 +36,12 @@ class Fused:
     `out` is nested as the results are, with None for any to be allocated. It may be or overlap the arguments.
     """
 
-    def __init__(self, plan: "Plan", function: Callable[..., Any], static: bool) -> None:
+    def __init__(self, plan: "Plan", fusion: Fusion, function: Callable[..., Any], static: bool) -> None:
         if not callable(function):
             raise DistFFTError(f"fuse takes a function, not {type(function).__name__}")
         update_wrapper(self, function, updated=())
         self._plan, self._function, self._static = plan, function, static
-        self._context, self._fusion, self._space = plan._context, plan._fusion, plan._space
+        self._context, self._fusion, self._space = plan._context, fusion, plan._space
         self._name = (
             f"the fused function {getattr(function, '__name__', type(function).__name__)} on {self._context.name}"
         )

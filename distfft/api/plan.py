@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from distfft.api.arguments import scale_from
 from distfft.api.arrays import check_device, in_buffer
 from distfft.api.bricks import Context, Layout, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback
-from distfft.api.fused import Fused
-from distfft.api.fused_calls import Fusion
 from distfft.api.packs import Pack
 from distfft.api.plan_calls import PlanCall
 from distfft.api.side import Side
@@ -35,6 +33,9 @@ from distfft.runtime.executor import Executor
 from distfft.runtime.memory import address_of, layout_of
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT
 from distfft.transport.mpi import mpi, wait
+
+if TYPE_CHECKING:
+    from distfft.api.fused_calls import Fusion
 
 _plans: "weakref.WeakSet[Plan]" = weakref.WeakSet()
 
@@ -60,7 +61,7 @@ class Plan:
         self._transforms: dict[Direction, Transform] = {}
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
         self._filter: Filter | None = None
-        self._fusion = Fusion(context, self._space, self._spectrum)
+        self._fusion: Fusion | None = None
         self._filtering = self._latest = self._executor
         self._closed = self._had_callbacks = False
         # Calls share the plan's memory, and run without the interpreter's lock.
@@ -162,7 +163,14 @@ class Plan:
             >>> square = fft.fuse(lambda y: fft.forward(fft.inverse(y) ** 2))
             >>> y = square(y, out=y)
         """
-        return partial(self.fuse, static=static) if function is None else Fused(self, function, bool(static))
+        # Late, so that other programs start sooner.
+        from distfft.api.fused import Fused
+        from distfft.api.fused_calls import Fusion
+
+        if function is None:
+            return partial(self.fuse, static=static)
+        self._fusion = self._fusion or Fusion(self._context, self._space, self._spectrum)
+        return Fused(self, self._fusion, function, bool(static))
 
     def execute(
         self,
@@ -271,7 +279,8 @@ class Plan:
             self._closed, self._filter, self._transforms, self._shortened = True, None, {}, {}
             for executor in {self._executor, self._filtering}:
                 executor.release()
-            self._fusion.release()
+            if self._fusion:
+                self._fusion.release()
             self._backend.release()
 
     def __enter__(self) -> Self:

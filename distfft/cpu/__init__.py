@@ -1,1 +1,1 @@
-"""The CPU back end: a compiled loop moves tiles through the cache, and MKL or SciPy transforms their lines."""
+"""The CPU back end: generated kernels take tiles of lines through the cache, a line in each lane of a vector."""

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import distfft
-from distfft import DeviceArray, DistFFTError, Planar, Side
+from distfft import DistFFTError, Planar, Side
 from distfft.files.names import DEFAULT_DATASET, ArrayName
 from distfft.files.reading import PORTION, convert, converts, runs
 from distfft.files.storage import Draft, only_writer, write_at
@@ -170,7 +170,7 @@ class _PlanePair:
 
 
 def _unmasked(array: Any) -> Any:
-    if isinstance(array, DeviceArray) or type(array) is np.ndarray:
+    if type(array) is np.ndarray or isinstance(array, distfft.DeviceArray):
         return array
     if np.ma.is_masked(array := np.ma.asanyarray(array)):
         raise DistFFTError("the array has masked elements, whose hidden values would be written; use its .filled(...)")

@@ -17,19 +17,8 @@ MAY_IMPORT = {
     "callbacks": {"errors", "geometry"},
     "codegen": {"errors", "geometry", "planner", "callbacks"},
     "transport": {"errors", "mpi4py"},
-    "runtime": {"errors", "geometry", "planner", "callbacks", "codegen", "transport", "gpu"},
-    "cpu": {
-        "errors",
-        "geometry",
-        "planner",
-        "callbacks",
-        "codegen",
-        "transport",
-        "runtime",
-        "numba",
-        "llvmlite",
-        "scipy",
-    },
+    "runtime": {"errors", "geometry", "planner", "callbacks", "codegen", "transport"},
+    "cpu": {"errors", "geometry", "planner", "callbacks", "codegen", "transport", "runtime", "llvmlite", "scipy"},
     "gpu": {"errors", "geometry", "planner", "callbacks", "codegen", "transport", "runtime", "hip", "cuda"},
     "fusion": {"errors", "geometry", "planner", "callbacks", "runtime"},
     "frameworks": {PUBLIC, "api", "cupy", "jax", "torch"},
@@ -79,8 +68,8 @@ def test_imports(layer):
     assert used - sys.stdlib_module_names - {"numpy", layer} <= MAY_IMPORT[layer]
 
 
-def test_importing_and_explaining_start_neither_mpi_nor_numba():
+def test_importing_and_explaining_start_neither_mpi_nor_llvm():
     program = (
-        "import sys, distfft; distfft.explain((8, 8), float, ranks=4); print({'mpi4py', 'numba'} & set(sys.modules))"
+        "import sys, distfft; distfft.explain((8, 8), float, ranks=4); print({'mpi4py', 'llvmlite'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
