@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import distfft
 from distfft import Callback
 
 SHAPE = (6, 4)
@@ -41,3 +42,25 @@ def calls(fft, xp):
 
 
 CALLS = ["forward", "inverse", "callbacks", "filter"]
+
+
+def like_scipy(xp, comm):
+    """Pairs of a function of `distfft.fft` on slabs, and the framework's own on the whole array."""
+    kernel, full = xp.asarray(np.arange(6.0).reshape(3, 2)), (SHAPE[0] + 2, SHAPE[1] + 1)
+    functions = distfft.fft
+    return [
+        (lambda x: functions.rfftn(x, (9, 6), norm="ortho", comm=comm), lambda x: xp.fft.rfftn(x, (9, 6), norm="ortho")),
+        (lambda x: functions.ifft(x, 5, 0, comm=comm), lambda x: xp.fft.ifft(x, 5, 0)),
+        (lambda x: functions.irfft2(x * (1 + 2j), comm=comm), lambda x: xp.fft.irfft2(x * (1 + 2j))),
+        (lambda x: functions.fftshift(x, comm=comm), xp.fft.fftshift),
+        (lambda x: functions.idstn(functions.dstn(x, 3, comm=comm), 3, comm=comm), lambda x: x),
+        (
+            lambda x: functions.fftconvolve(x, kernel, comm=comm),
+            lambda x: xp.fft.irfft2(xp.fft.rfft2(x, full) * xp.fft.rfft2(kernel, full), full),
+        ),
+    ]
+
+
+def slab(whole, comm):
+    """This rank's rows, or without a communicator all of them."""
+    return whole if comm is None else whole[np.array_split(np.arange(len(whole)), comm.size)[comm.rank]]

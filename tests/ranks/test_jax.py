@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from differentiable import CALLS, SHAPE, calls
+from differentiable import CALLS, SHAPE, calls, like_scipy, slab
 from drawing import draw_values
 
 import distfft
@@ -106,3 +106,15 @@ def test_what_cannot_be_done_is_refused_while_tracing(jax):
             jax.jit(function)(x)
     with jax.enable_x64(False), pytest.raises(DistFFTError, match="jax_enable_x64"):
         fft.forward(jax.numpy.ones(x.shape))
+
+
+@pytest.mark.parametrize("is_spread", [True, False])
+def test_functions_like_scipys(jax, comm, is_spread):
+    comm, whole = comm if is_spread else None, jax.numpy.asarray(draw_values(np.random.default_rng(0), SHAPE, float))
+
+    def gradient(function):
+        return jax.jit(jax.grad(lambda x: (abs(function(x) + 1) ** 4).sum()))
+
+    for ours, theirs in like_scipy(jax.numpy, comm):
+        expected = gradient(theirs)(whole)
+        np.testing.assert_allclose(gradient(ours)(slab(whole, comm)), slab(expected, comm), atol=1e-12 * abs(expected).max())

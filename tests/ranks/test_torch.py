@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from differentiable import CALLS, SHAPE, calls, twisted
+from differentiable import CALLS, SHAPE, calls, like_scipy, slab, twisted
 from drawing import draw_values
 
 import distfft
@@ -165,3 +165,14 @@ def test_a_graph_keeps_its_plan_and_no_longer(torch):
     del y
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("is_spread", [True, False])
+def test_functions_like_scipys(torch, comm, is_spread):
+    comm, whole = comm if is_spread else None, torch.asarray(draw_values(np.random.default_rng(0), SHAPE, float))
+    for ours, theirs in like_scipy(torch, comm):
+        x, all_x = slab(whole, comm).clone().requires_grad_(), whole.clone().requires_grad_()
+        y, all_y = ours(x), theirs(all_x)
+        distfft.fft.clear_cache()
+        (loss(y, 1) + loss(all_y, 1)).backward()
+        torch.testing.assert_close((y, x.grad), (slab(all_y, comm), slab(all_x.grad, comm)))
