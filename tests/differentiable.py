@@ -49,7 +49,10 @@ def like_scipy(xp, comm):
     kernel, full = xp.asarray(np.arange(6.0).reshape(3, 2)), (SHAPE[0] + 2, SHAPE[1] + 1)
     functions = distfft.fft
     return [
-        (lambda x: functions.rfftn(x, (9, 6), norm="ortho", comm=comm), lambda x: xp.fft.rfftn(x, (9, 6), norm="ortho")),
+        (
+            lambda x: functions.rfftn(x, (9, 6), norm="ortho", comm=comm),
+            lambda x: xp.fft.rfftn(x, (9, 6), norm="ortho"),
+        ),
         (lambda x: functions.ifft(x, 5, 0, comm=comm), lambda x: xp.fft.ifft(x, 5, 0)),
         (lambda x: functions.irfft2(x * (1 + 2j), comm=comm), lambda x: xp.fft.irfft2(x * (1 + 2j))),
         (lambda x: functions.fftshift(x, comm=comm), xp.fft.fftshift),

@@ -1,6 +1,7 @@
 """A callback's data as its function sees it: read-only, with arrays that a position can index."""
 
 import ctypes
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from distfft.callbacks.expression import INT64, Expression, Place
 from distfft.callbacks.symbols import Symbol, as_scalar, compiled_dtype, lift, record, unmasked
-from distfft.errors import CallbackError
+from distfft.errors import CallbackError, DistFFTError
 
 NUMBERS = frozenset({bool, int, float, complex})
 READ_ONLY = (
@@ -27,6 +28,14 @@ def host_address(array: NDArray[Any]) -> int:
 
 def in_device_memory(value: Any) -> bool:
     return getattr(value, "in_device_memory", False)
+
+
+def without_tangent(value: Any) -> Any:
+    """Returns its argument, unless that is a tensor whose forward derivative PyTorch would drop without a word."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+        raise DistFFTError("the tensor has a tangent, which this call would cut; pass tensor.detach()")
+    return value
 
 
 def is_array(value: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.callbacks.tables import host_address, in_device_memory
+from distfft.callbacks.tables import host_address, in_device_memory, without_tangent
 from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, block_extents, long_operations
 from distfft.cpu.long_lines import is_long
 from distfft.cpu.resources import ALIGNMENT_MATTERS_FROM, HostResources
@@ -105,7 +105,7 @@ class CpuBackend:
     def adopt(self, given: Any) -> Any:
         if in_device_memory(given):
             raise DistFFTError("the array is on a GPU, but the plan's back end is cpu; copy it with np.asarray")
-        return given
+        return without_tangent(given)
 
     def signature(self, array: Any) -> Hashable:
         misalignment = array.nbytes >= ALIGNMENT_MATTERS_FROM and host_address(array) % CACHE_LINE

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.callbacks.expression import Node
+from distfft.callbacks.tables import without_tangent
 from distfft.errors import DistFFTError
 from distfft.geometry.dtypes import DType, complex32
 from distfft.gpu.arrays import Description, DeviceArray
@@ -64,7 +65,7 @@ def adopt(given: Any, runtime: Runtime, pool: Pool) -> Any:
         storage = Storage(device_numbered(runtime, max(data.device_id, 0)), pool, given)
         return DeviceArray(storage, (data.ptr, given.shape, given.dtype, given.strides))
     if library == "torch":
-        if not given.is_cuda:
+        if not without_tangent(given).is_cuda:
             return given
         _check_tensor(given)
         dtype = _tensor_dtype(given.dtype)

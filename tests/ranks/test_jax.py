@@ -117,4 +117,6 @@ def test_functions_like_scipys(jax, comm, is_spread):
 
     for ours, theirs in like_scipy(jax.numpy, comm):
         expected = gradient(theirs)(whole)
-        np.testing.assert_allclose(gradient(ours)(slab(whole, comm)), slab(expected, comm), atol=1e-12 * abs(expected).max())
+        np.testing.assert_allclose(
+            gradient(ours)(slab(whole, comm)), slab(expected, comm), atol=1e-12 * abs(expected).max()
+        )

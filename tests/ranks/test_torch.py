@@ -150,6 +150,8 @@ def test_what_would_cut_a_gradient_is_refused_on_all_ranks(torch, comm):
         )
     with pytest.raises(DistFFTError, match="grad"):
         fft.space.gather(x)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(DistFFTError, match="tangent"):
+        fft.space.gather(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
     if comm.size > 1:
         with pytest.raises(DistFFTError, match="with a gradient"):
             fft.forward(x.detach() if comm.rank else x)
