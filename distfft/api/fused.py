@@ -19,7 +19,7 @@ from distfft.fusion.captures import weakly_held
 from distfft.fusion.graph import kind_of
 from distfft.fusion.program import Binding
 from distfft.fusion.report import report
-from distfft.fusion.trees import Tree, flatten
+from distfft.fusion.trees import Tree, flatten, positional
 from distfft.geometry.box import Shape
 from distfft.runtime.executor import Prepared
 from distfft.transport.mpi import mpi, wait
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from distfft.api.plan import Plan
 
 _MADE_INSIDE = "it computes an array with NumPy from one that is neither an argument nor a variable that it captures"
+_PLAIN = frozenset({np.ndarray, float, int})
 
 
 class Fused:
@@ -141,17 +142,22 @@ class Fused:
 
     def _arguments(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Tree, list[Any], Hashable]:
         """Returns their nesting, their leaves, and the key of a static trace for them."""
-        leaves: list[Any] = []
-        tree = flatten((args, options), leaves)
+        tree: Tree
+        if not options and _PLAIN.issuperset(map(type, args)):
+            leaves, tree = list(args), positional(len(args))
+        else:
+            tree = flatten((args, options), leaves := [])
         kinds = [self._adopt(leaves, place) for place in range(len(leaves))]
         return tree, leaves, (tree, *kinds) if self._static and None not in kinds else None
 
     def _adopt(self, leaves: list[Any], place: int) -> Any:
         """Makes an argument readable. Returns all that a static trace may depend on, or None if that cannot be said."""
         leaf = leaves[place]
+        if type(leaf) is np.ndarray and leaf.dtype.isbuiltin == 1:
+            return leaf.shape, leaf.dtype
         if type(leaf) is float or is_number(leaf):
             return type(leaf)
-        if type(leaf) is np.ndarray or is_array(leaf):
+        if is_array(leaf):
             if isinstance(leaf, Traced):
                 leaf.recorder.check_live()
             leaves[place] = leaf = adopted(self._space, leaf)
@@ -182,5 +188,5 @@ class Fused:
         self._why_traced = "an argument cannot be hashed" if key is None else graph.single_use or _MADE_INSIDE * is_lost
         if not self._why_traced:
             for slot, array in found.items():
-                graph.values[slot] = adopted(self._space, array)
+                graph.values[slot] = array
             recalled(self._traces, key, lambda: traced, KEPT)

@@ -154,10 +154,7 @@ class FusedCall:
                 local = side.nested([by_brick.get(brick, 0.0) for brick in range(len(side.bricks))])
                 values[each.slot] = shell_sum(side, local, values[each.edges])
             else:
-                kind: Any = each.kind
-                with np.errstate(all="ignore"):
-                    partials = binding.totals(number) + [brick_result(array, kind) for _, array in arrays]
-                values[each.slot] = over_ranks(self._context.communicator, kind, partials).item()
+                values[each.slot] = self._combined(each.kind, binding.totals(number), arrays)
 
     def results(self) -> Any:
         trace, values, outs = self.traced.trace, self._values, self._outs
@@ -169,6 +166,13 @@ class FusedCall:
             elif slot >= 0:
                 outs[place][...] = values[slot]
         return outs[0] if trace.tree is None else unflatten(trace.tree, iter(outs))
+
+    def _combined(self, kind: Any, totals: list[Any], arrays: Sequence[tuple[int, Any]]) -> Any:
+        communicator = self._context.communicator
+        if communicator.size == len(totals) == 1 and not arrays:
+            return totals[0]
+        with np.errstate(all="ignore"):
+            return over_ranks(communicator, kind, totals + [brick_result(array, kind) for _, array in arrays]).item()
 
     def _pause(self, time: int) -> None:
         graph, binding = self.traced.trace.graph, self.traced.binding

@@ -126,8 +126,8 @@ class Graph:
         return values
 
     def forget(self, slots: Sequence[int]) -> None:
-        """Lets go of these values, and of all that are computed."""
-        for slot in *slots, *(each.slot for each in self.early + self.late):
+        """Lets go of these values, and of those that the host computes from the arguments."""
+        for slot in *slots, *(each.slot for each in self.early):
             self.values[slot] = None
 
 

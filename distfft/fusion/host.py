@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ def computed(graph: Graph, function: Callable[..., Any], args: tuple[int, ...], 
     values = [graph.values[arg] for arg in args]
     for arg in args:
         needs |= graph.needs.get(arg, 0)
-    with np.errstate(**({"all": "ignore"} if needs else {})):  # type: ignore[arg-type]
+    with np.errstate(all="ignore") if needs else nullcontext():
         result = function(*values)
     if needs and type(result) is complex and not any(map(np.iscomplexobj, values)):
         result = abs(result)  # a root of a negative sample

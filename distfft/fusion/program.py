@@ -67,7 +67,7 @@ class Program(Task):
         self, executor: Executor, graph: Graph, timeline: Timeline, placement: Placement, lowering: Lowering, pool: Pool
     ) -> None:
         self.timeline, self.steps, self.result_sites = timeline, lowering.steps, placement.result_sites
-        self.is_released = False
+        self.is_released, self.signature = False, executor.spec.backend.signature
         # Equal on ranks that make the same collectives in the same order.
         agreed = repr(
             ([each.name for each in graph.collectives], timeline.times, sorted(timeline.pauses), timeline.safe)
@@ -77,10 +77,10 @@ class Program(Task):
         ports = list(dict.fromkeys([*uses.loads, *uses.writes]))
         super().__init__(executor, lowering.steps, [*ports, *lowering.formulas], {})
         numbers = self._numbers
-        self._temporaries, self._reused = _allocate(uses, placement, pool, numbers)
-        self._arrays = [self._temporaries.get(operand) for operand in self._operands]  # type: ignore[arg-type]
-        self._inputs = [(numbers[each], each.number) for each in ports if each.role == "value"]
-        self._results = [
+        self.temporaries, self._reused = _allocate(uses, placement, pool, numbers)
+        self.arrays = [self.temporaries.get(operand) for operand in self._operands]  # type: ignore[arg-type]
+        self.inputs = [(numbers[each], each.number) for each in ports if each.role == "value"]
+        self.results = [
             (
                 numbers[each],
                 each.number,
@@ -89,13 +89,13 @@ class Program(Task):
             for each in ports
             if each.role == "result"
         ]
-        self._formulas = [(numbers[operand], formula) for operand, formula in lowering.formulas.items()]
-        self._totals = [(numbers[operand], entries) for operand, entries in lowering.totals.items() if entries]
-        self._identities = [
+        self.formulas = [(numbers[operand], formula) for operand, formula in lowering.formulas.items()]
+        self.totals = [(numbers[operand], entries) for operand, entries in lowering.totals.items() if entries]
+        self.identities = [
             (number, np.array([IDENTITIES[graph.collectives[collective].kind] for collective, _ in entries]))
-            for number, entries in self._totals
+            for number, entries in self.totals
         ]
-        self._reduced = [(*place, self._temporaries[operand]) for operand, place in placement.reduced.items()]
+        self.reduced = [(*place, self.temporaries[operand]) for operand, place in placement.reduced.items()]
         self._devices = {site.worker: site.device for _, site in placement.work}
         results = [each for each in ports if each.role == "result"]
         self._hazards = [
@@ -107,7 +107,7 @@ class Program(Task):
         ]
         self._table_hazards = [
             TableHazard(number, place, targets)
-            for number, formula in self._formulas
+            for number, formula in self.formulas
             for place, table in enumerate(formula.tables)
             if table.role == "value"
             if (targets := [numbers[each] for each in results if uses.is_late(uses.lookups[table], each)])
@@ -115,11 +115,11 @@ class Program(Task):
 
     @property
     def temporary_bytes(self) -> int:
-        return sum({id(array): array.nbytes for array in self._temporaries.values()}.values())
+        return sum({id(array): array.nbytes for array in self.temporaries.values()}.values())
 
     def release(self) -> None:
         """Lets go of the plan's memory."""
-        self.is_released, self._temporaries, self._arrays, self._reduced = True, {}, [], []
+        self.is_released, self.temporaries, self.arrays, self.reduced = True, {}, [], []
         self._programs.clear()
 
     def _protect(self, call: Call) -> Pairs:
@@ -144,7 +144,7 @@ class Binding:
         self.program, self._maps = program, list[tuple[int, list[Node], list[Any], list[Any]]]()
         # Where each number goes, and in what type, by the collectives that it waits for.
         self._numbers: defaultdict[int, list[tuple[list[Any], int, int, Any]]] = defaultdict(list)
-        for number, (nodes, sources, operands) in program._formulas:
+        for number, (nodes, sources, operands) in program.formulas:
             constants = [_constant(graph, source) for source in sources]
             for place, source in enumerate(sources):
                 if source.op == "number":
@@ -153,17 +153,17 @@ class Binding:
                     )
             tables = [operand.number if operand.role == "value" else operand for operand in operands]
             self._maps.append((number, nodes, constants, tables))
-        self._totals = [(number, start, start.copy()) for number, start in program._identities]
+        self._totals = [(number, start, start.copy()) for number, start in program.identities]
 
     def prepare(self, values: Sequence[Any], results: Sequence[Any], pause: Callable[[int], object]) -> Prepared:
         """Does all that can fail, and changes none of the caller's data. `pause` is called at each `Allreduce`."""
         program = self.program
-        arrays, signatures = program._arrays.copy(), []
-        signature = program._resources.spec.backend.signature
-        for number, slot in program._inputs:
+        arrays, signatures = program.arrays.copy(), []
+        signature = program.signature
+        for number, slot in program.inputs:
             arrays[number] = array = values[slot]
             signatures.append(signature(array))
-        for number, result, pick in program._results:
+        for number, result, pick in program.results:
             arrays[number] = array = pick(results[result]) if pick else results[result]
             signatures.append(signature(array))
         for number, start, totals in self._totals:
@@ -171,7 +171,7 @@ class Binding:
             arrays[number] = totals
         expressions: list[Expression | None] = [None] * len(arrays)
         for number, nodes, constants, sources in self._maps:
-            tables = [values[each] if type(each) is int else program._temporaries[each] for each in sources]
+            tables = [values[each] if type(each) is int else program.temporaries[each] for each in sources]
             expressions[number] = Expression(nodes, constants, tables)
         for constants, place, slot, convert in self._numbers[0]:
             constants[place] = convert(values[slot])
@@ -187,14 +187,14 @@ class Binding:
         """Returns this rank's partial results of a reduction, as far as passes have computed them."""
         return [
             complex(0, total) if unit == 1j else total
-            for (_, entries), (_, _, totals) in zip(self.program._totals, self._totals, strict=True)
+            for (_, entries), (_, _, totals) in zip(self.program.totals, self._totals, strict=True)
             for (number, unit), total in zip(entries, totals.tolist(), strict=True)
             if number == collective
         ]
 
     def unreduced(self, collective: int) -> list[tuple[int, Any]]:
         """Returns the arrays that passes have left for a reduction, each with the number of its brick."""
-        return [(brick, array) for number, brick, array in self.program._reduced if number == collective]
+        return [(brick, array) for number, brick, array in self.program.reduced if number == collective]
 
 
 def _allocate(

@@ -4,6 +4,7 @@ Elementwise work on arrays becomes nodes. Any other work is done by the host if 
 numbers and captured arrays, and is recorded so that it can be done again at the next call.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from operator import itemgetter
@@ -19,7 +20,7 @@ from distfft.fusion.arrays import Cells, HostValue, Traced, TracedArray, Unfusab
 from distfft.fusion.functions import FUNCTIONS, QUESTIONS, stack
 from distfft.fusion.graph import Graph
 from distfft.fusion.host import computed, evaluated, plane
-from distfft.fusion.trees import flatten, unflatten
+from distfft.fusion.trees import flatten, positional, unflatten
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType, complex32, computed_as, part_of
 
@@ -87,15 +88,15 @@ class Recorder:
     def captured(self, given: Any, *, is_stranger: bool = False) -> Any:
         """Returns the stand-in for an array that is not an argument."""
         if id(given) not in self._captured:
-            slot = self.stranger(given) if is_stranger else self.graph.add_value(self._adopt(given))
+            slot = self.stranger(given) if is_stranger else self._readable(self.graph.add_value(given))
             self._captured[id(given)] = given, self._stand_in(slot, writable=False)
         return self._captured[id(given)][1]
 
     def stranger(self, given: Any) -> int:
         """Returns the slot of an array that the function has handed over itself."""
-        self.strangers[slot := self.graph.add_value(self._adopt(given))] = given
+        self.strangers[slot := self.graph.add_value(given)] = given
         self._lock(given)
-        return slot
+        return self._readable(slot)
 
     def operand(self, given: Any) -> Any:
         """Returns a stand-in or a plain number."""
@@ -128,6 +129,11 @@ class Recorder:
         cells: Cells = np.fromiter(fields, object, len(fields)).reshape(shape[: -self.axes])
         return TracedArray(self, cells, shape[-self.axes :], dtype)
 
+    def _readable(self, slot: int) -> int:
+        """Another library's array is adopted at every call, since that may copy it or wait for its stream."""
+        array = self.graph.values[slot]
+        return slot if self._adopt(array) is array else computed(self.graph, self._adopt, (slot,))
+
     def _lock(self, given: Any) -> None:
         """Passes read it after the function has returned, so a change before then must not go unnoticed."""
         while isinstance(given, np.ndarray):
@@ -152,7 +158,7 @@ class Recorder:
 
     def _array(self, slot: int) -> TracedArray:
         shape, dtype = self.graph.values[slot].shape, self.graph.values[slot].dtype
-        indices = np.ndindex(shape[: -self.axes])
+        indices = itertools.product(*map(range, shape[: -self.axes]))
         slots = [
             computed(self.graph, itemgetter(index), (slot,), checked=False) if index else slot for index in indices
         ]
@@ -267,8 +273,7 @@ class Recorder:
             args, options = unflatten(tree, iter(values))
             return function(*args, **options)
 
-        is_flat = tree == (tuple, (), ((tuple, (), (None,) * len(leaves)), (dict, (), ())))
-        slot = computed(self.graph, function if is_flat else nested, slots)
+        slot = computed(self.graph, function if tree == positional(len(leaves)) else nested, slots)
         # A write to a view would have to reach the array under it.
         return self._stand_in(slot, writable=getattr(self.graph.values[slot], "base", True) is None)
 

@@ -1,6 +1,7 @@
 """Takes nested tuples, lists and dicts apart into their leaves, and puts them together again."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from distfft.errors import DistFFTError
@@ -20,12 +21,20 @@ def flatten(given: Any, leaves: list[Any]) -> Tree:
     return None
 
 
+@cache
+def positional(count: int) -> Tree:
+    """Returns the tree of `(args, options)` for that many leaves as `args`, and no options."""
+    return flatten(((None,) * count, {}), [])
+
+
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree is None:
         return next(leaves)
     kind, keys, trees = tree
     entries = [next(leaves) if each is None else unflatten(each, leaves) for each in trees]
-    return dict(zip(keys, entries, strict=True)) if kind is dict else getattr(kind, "_make", kind)(entries)
+    if kind is dict:
+        return dict(zip(keys, entries, strict=True))
+    return kind(entries) if kind is tuple or kind is list else kind(*entries)
 
 
 def flatten_like(tree: Tree, out: Any, leaves: list[Any]) -> None:
