@@ -13,6 +13,7 @@ from distfft.api.tracer import Tracer, adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
+from distfft.frameworks import framework_of
 from distfft.fusion.active import TRACER
 from distfft.fusion.arrays import Traced
 from distfft.fusion.captures import weakly_held
@@ -129,7 +130,7 @@ class Fused:
     def _begun(self, args: Sequence[Any], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:
         """Traces, and prepares the call if this rank has a program for it. Local."""
         self._plan._check_call()
-        tree, leaves, key = self._arguments(args, options)
+        tree, leaves, key, model = self._arguments(args, options)
         traced = self._traces.get(key)
         values = traced.trace.graph.replayed(leaves) if traced else None
         if traced is None or values is None:
@@ -137,18 +138,20 @@ class Fused:
             values = traced.trace.graph.values.copy()
         if traced.binding and traced.binding.program.is_released:
             traced.binding = None
-        call = FusedCall(self._fusion, self._context, traced, values)
+        call = FusedCall(self._fusion, self._context, traced, values, model)
         return call, call.prepare(out) if traced.binding else None
 
-    def _arguments(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Tree, list[Any], Hashable]:
-        """Returns their nesting, their leaves, and the key of a static trace for them."""
+    def _arguments(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Tree, list[Any], Hashable, Any]:
+        """Returns their nesting, their leaves, the key of a static trace for them, and the first of a framework."""
         tree: Tree
+        model = None
         if not options and _PLAIN.issuperset(map(type, args)):
             leaves, tree = list(args), positional(len(args))
         else:
             tree = flatten((args, options), leaves := [])
+            model = next(filter(framework_of, leaves), None)
         kinds = [self._adopt(leaves, place) for place in range(len(leaves))]
-        return tree, leaves, (tree, *kinds) if self._static and None not in kinds else None
+        return tree, leaves, (tree, *kinds) if self._static and None not in kinds else None, model
 
     def _adopt(self, leaves: list[Any], place: int) -> Any:
         """Makes an argument readable. Returns all that a static trace may depend on, or None if that cannot be said."""

@@ -12,10 +12,12 @@ import numpy as np
 from distfft.api.arrays import as_output, check_device, check_disjoint, check_output
 from distfft.api.bricks import Context, LocalSide
 from distfft.api.reductions import brick_result, checked_bounds, over_ranks, shell_sum
-from distfft.api.tracer import Trace
+from distfft.api.tracer import Trace, adopted
 from distfft.callbacks.tables import is_array
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
+from distfft.frameworks import framework_of
+from distfft.frameworks.results import like, without_gradient
 from distfft.fusion.graph import SHELL_SUM, TRANSFORM, Graph, Site
 from distfft.fusion.passes import GroupSpec, Lowering
 from distfft.fusion.program import Binding, Program
@@ -107,9 +109,11 @@ class BoundTrace:
 class FusedCall:
     """One call's values and arrays."""
 
-    __slots__ = ("_context", "_fusion", "_known", "_outs", "_values", "edges", "pending", "traced")
+    __slots__ = ("_context", "_fusion", "_known", "_model", "_new", "_outs", "_values", "edges", "pending", "traced")
 
-    def __init__(self, fusion: Fusion, context: Context, traced: BoundTrace, values: list[Any]) -> None:
+    def __init__(self, fusion: Fusion, context: Context, traced: BoundTrace, values: list[Any], model: Any) -> None:
+        """`model` is an argument in whose framework the results are wanted, or None."""
+        self._model = model
         self._fusion, self._context, self.traced, self._values = fusion, context, traced, values
         self.pending, self._known, self.edges = traced.reductions, 0, 0
         for number in self.pending:
@@ -123,15 +127,17 @@ class FusedCall:
         results, sites = trace.graph.results, binding.program.result_sites
         self._outs: list[Any] = []
         flatten_like(trace.tree, out, self._outs)
+        self._new: list[int] = []
         outputs: list[Any] = [None] * len(results)
         for place, (slot, given) in enumerate(zip(trace.returned, self._outs, strict=True)):
             if given is None:
                 if slot < 0:
+                    self._new.append(place)
                     result, site = results[~slot], sites[~slot]
                     order = _order(site, len(result.shape))
                     self._outs[place] = outputs[~slot] = backend.empty(result.shape, result.dtype, order, site.device)
             elif slot < 0:
-                outputs[~slot] = given if type(given) is np.ndarray else as_output("out", backend.adopt(given))
+                outputs[~slot] = given if type(given) is np.ndarray else self._writable(given)
             else:
                 self._check_host_output(self._values[slot], given)
         for number, result in enumerate(results):
@@ -165,6 +171,8 @@ class FusedCall:
                 outs[place] = values[slot]
             elif slot >= 0:
                 outs[place][...] = values[slot]
+        for place in () if self._model is None else self._new:
+            outs[place] = like(self._model, outs[place])
         return outs[0] if trace.tree is None else unflatten(trace.tree, iter(outs))
 
     def _combined(self, kind: Any, totals: list[Any], arrays: Sequence[tuple[int, Any]]) -> Any:
@@ -190,6 +198,11 @@ class FusedCall:
             if needs & known == needs != needs & self._known:
                 values[slot] = function(*[values[arg] for arg in args])
         self._known = known
+
+    def _writable(self, given: Any) -> Any:
+        if is_array(given) and framework_of(given):
+            given = adopted(self._fusion.sides["space"], without_gradient(given, is_written=True))
+        return as_output("out", self._context.spec.backend.adopt(given))
 
     def _check(self, outputs: list[Any], sites: Sequence[Site]) -> None:
         signatures = tuple(map(self._context.spec.backend.signature, outputs))

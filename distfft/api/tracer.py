@@ -17,6 +17,7 @@ from distfft.callbacks.device_map import callback_map
 from distfft.callbacks.symbols import Symbol, record
 from distfft.callbacks.tables import NUMBERS, is_array
 from distfft.errors import CallbackError, DistFFTError
+from distfft.frameworks.results import without_gradient
 from distfft.fusion.active import TRACER
 from distfft.fusion.arrays import HostValue, Traced, TracedArray, refuse_write
 from distfft.fusion.callbacks import inlined
@@ -44,11 +45,9 @@ class Trace:
 
 def adopted(side: LocalSide, given: Any) -> Any:
     """Returns any library's array as one that kernels can read."""
-    return (
-        given
-        if type(given) is np.ndarray and given.dtype.isbuiltin == 1
-        else as_input("an array", side.backend.adopt(given))
-    )
+    if type(given) is np.ndarray and given.dtype.isbuiltin == 1:
+        return given
+    return as_input("an array", side.backend.adopt(without_gradient(given)))
 
 
 class Tracer:

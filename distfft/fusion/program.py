@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from distfft.callbacks.expression import Expression, Node
 from distfft.callbacks.tables import in_device_memory
 from distfft.errors import DistFFTError
+from distfft.fusion.formulas import Formula
 from distfft.fusion.graph import HALF, Graph, Result, Site
 from distfft.fusion.passes import Lowering
 from distfft.fusion.timeline import Placement, Timeline
@@ -26,6 +27,7 @@ from distfft.runtime.memory import address_of, laid_over, span_of
 IDENTITIES = {"sum": 0.0, "max": -np.inf, "min": np.inf}
 # Returns the plan's nth temporary of a site's shape and a type.
 Pool = Callable[[Site, DType, int], Any]
+Numbers = dict[Operand, int]
 
 
 class _Uses:
@@ -59,6 +61,21 @@ class _Uses:
         """Whether the only late loads of the source are in the passes that write the target."""
         return all(place < self.first(target) or place in self.writes[target] for place in self.loads[source])
 
+    def hazards(self, inputs: Sequence[Operand], results: Sequence[Operand], numbers: Numbers) -> Iterator[Hazard]:
+        for source in inputs:
+            if late := [each for each in results if self.is_late(self.loads[source], each)]:
+                own = [numbers[each] for each in late if self.is_in_place(source, each)]
+                yield Hazard(numbers[source], [numbers[each] for each in late], own)
+
+    def table_hazards(
+        self, formulas: Sequence[tuple[int, Formula]], results: Sequence[Operand], numbers: Numbers
+    ) -> Iterator[TableHazard]:
+        for number, formula in formulas:
+            for place, table in enumerate(formula.tables):
+                late = [numbers[each] for each in results if self.is_late(self.lookups[table], each)]
+                if late and table.role == "value":
+                    yield TableHazard(number, place, late)
+
 
 class Program(Task):
     """Runs any graph of one structure. Arrays come and go with each call, and temporaries are the plan's."""
@@ -68,11 +85,7 @@ class Program(Task):
     ) -> None:
         self.timeline, self.steps, self.result_sites = timeline, lowering.steps, placement.result_sites
         self.is_released, self.signature = False, executor.spec.backend.signature
-        # Equal on ranks that make the same collectives in the same order.
-        agreed = repr(
-            ([each.name for each in graph.collectives], timeline.times, sorted(timeline.pauses), timeline.safe)
-        )
-        self.digest = int.from_bytes(hashlib.blake2b(agreed.encode(), digest_size=7).digest())
+        self.digest = _digest(graph, timeline)
         uses = _Uses(lowering, placement, timeline)
         ports = list(dict.fromkeys([*uses.loads, *uses.writes]))
         super().__init__(executor, lowering.steps, [*ports, *lowering.formulas], {})
@@ -80,14 +93,9 @@ class Program(Task):
         self.temporaries, self._reused = _allocate(uses, placement, pool, numbers)
         self.arrays = [self.temporaries.get(operand) for operand in self._operands]  # type: ignore[arg-type]
         self.inputs = [(numbers[each], each.number) for each in ports if each.role == "value"]
+        results, axes = [each for each in ports if each.role == "result"], len(executor.spec.problem.shape)
         self.results = [
-            (
-                numbers[each],
-                each.number,
-                _picker(graph.results[each.number], each.field, len(placement.arrays[each][0].order)),
-            )
-            for each in ports
-            if each.role == "result"
+            (numbers[each], each.number, _picker(graph.results[each.number], each.field, axes)) for each in results
         ]
         self.formulas = [(numbers[operand], formula) for operand, formula in lowering.formulas.items()]
         self.totals = [(numbers[operand], entries) for operand, entries in lowering.totals.items() if entries]
@@ -97,21 +105,8 @@ class Program(Task):
         ]
         self.reduced = [(*place, self.temporaries[operand]) for operand, place in placement.reduced.items()]
         self._devices = {site.worker: site.device for _, site in placement.work}
-        results = [each for each in ports if each.role == "result"]
-        self._hazards = [
-            Hazard(numbers[source], [numbers[each] for each in late], [numbers[each] for each in own])
-            for source in ports
-            if source.role == "value"
-            if (late := [each for each in results if uses.is_late(uses.loads[source], each)])
-            for own in [[each for each in late if uses.is_in_place(source, each)]]
-        ]
-        self._table_hazards = [
-            TableHazard(number, place, targets)
-            for number, formula in self.formulas
-            for place, table in enumerate(formula.tables)
-            if table.role == "value"
-            if (targets := [numbers[each] for each in results if uses.is_late(uses.lookups[table], each)])
-        ]
+        self._hazards = list(uses.hazards([each for each in ports if each.role == "value"], results, numbers))
+        self._table_hazards = list(uses.table_hazards(self.formulas, results, numbers))
 
     @property
     def temporary_bytes(self) -> int:
@@ -142,6 +137,7 @@ class Binding:
 
     def __init__(self, program: Program, graph: Graph) -> None:
         self.program, self._maps = program, list[tuple[int, list[Node], list[Any], list[Any]]]()
+        self._expressions: list[Expression | None] = [None] * len(program.arrays)  # those that read no tables
         # Where each number goes, and in what type, by the collectives that it waits for.
         self._numbers: defaultdict[int, list[tuple[list[Any], int, int, Any]]] = defaultdict(list)
         for number, (nodes, sources, operands) in program.formulas:
@@ -152,7 +148,10 @@ class Binding:
                         (constants, place, source.slot, source.dtype.type)
                     )
             tables = [operand.number if operand.role == "value" else operand for operand in operands]
-            self._maps.append((number, nodes, constants, tables))
+            if tables:
+                self._maps.append((number, nodes, constants, tables))
+            else:
+                self._expressions[number] = Expression(nodes, constants, [])
         self._totals = [(number, start, start.copy()) for number, start in program.identities]
 
     def prepare(self, values: Sequence[Any], results: Sequence[Any], pause: Callable[[int], object]) -> Prepared:
@@ -169,7 +168,7 @@ class Binding:
         for number, start, totals in self._totals:
             totals[:] = start
             arrays[number] = totals
-        expressions: list[Expression | None] = [None] * len(arrays)
+        expressions = self._expressions.copy()
         for number, nodes, constants, sources in self._maps:
             tables = [values[each] if type(each) is int else program.temporaries[each] for each in sources]
             expressions[number] = Expression(nodes, constants, tables)
@@ -197,9 +196,13 @@ class Binding:
         return [(brick, array) for number, brick, array in self.program.reduced if number == collective]
 
 
-def _allocate(
-    uses: _Uses, placement: Placement, pool: Pool, numbers: dict[Operand, int]
-) -> tuple[dict[Operand, Any], Pairs]:
+def _digest(graph: Graph, timeline: Timeline) -> int:
+    """Equal on ranks that make the same collectives in the same order."""
+    agreed = [each.name for each in graph.collectives], timeline.times, sorted(timeline.pauses), timeline.safe
+    return int.from_bytes(hashlib.blake2b(repr(agreed).encode(), digest_size=7).digest())
+
+
+def _allocate(uses: _Uses, placement: Placement, pool: Pool, numbers: Numbers) -> tuple[dict[Operand, Any], Pairs]:
     """Gives a temporary the memory of one that is dead, or that dies in the pass which writes it.
 
     Returns the arrays, and the pairs of the second kind.

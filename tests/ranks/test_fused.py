@@ -272,6 +272,24 @@ def test_out_may_overlap_anything(fft):
         assert_alike(fused(memory[:2], memory[0, :1], out=out), expected)
 
 
+@slow
+@pytest.mark.parametrize("name", ["torch", "jax.numpy", "cupy"])
+def test_results_have_the_type_of_the_arguments(backend, name):
+    module = pytest.importorskip(name)
+    if backend != ("cuda" if name == "cupy" else "cpu"):
+        pytest.skip("this back end does not take its arrays")
+    with distfft.plan(SHAPE, np.float32) as fft:
+        fused, host = fft.fuse(lambda x: 2 * fft.inverse(fft.forward(x)), static=True), random(fft.space)
+        x = module.asarray(host.copy())
+        results = [fused(x)] if name == "jax.numpy" else [fused(x), fused(x, out=x)]
+        for result in results:
+            assert type(result) is type(x)
+            np.testing.assert_allclose(np.reshape(result.tolist(), host.shape), 2 * host, rtol=0, atol=3e-6)
+        if name == "torch":
+            with pytest.raises(DistFFTError, match="no gradient flows"):
+                fused(x.requires_grad_())
+
+
 def test_an_argument_can_be_changed_in_place(fft):
     @fft.fuse
     def function(u, spectrum):

@@ -1,0 +1,37 @@
+"""A fused function's arrays in the type of its arguments. No gradient flows through it."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+import distfft
+
+_NAMESPACES = {"cupy": "cupy", "torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
+_DLPACK_HOST = 1
+
+
+def like(model: Any, array: Any) -> Any:
+    """Returns a new array as one of the model's framework, on the model's kind of device."""
+    if array.dtype == distfft.complex32:
+        return array
+    names = (_NAMESPACES.get(base.__module__.partition(".")[0]) for base in type(model).__mro__)
+    on_host = model.__dlpack_device__()[0] == _DLPACK_HOST
+    return import_module(next(filter(None, names))).from_dlpack(np.asarray(array) if on_host else array)
+
+
+def without_gradient(given: Any, *, is_written: bool = False) -> Any:
+    """Returns a framework's array, unless a gradient would be cut there. JAX's tracers refuse by themselves."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(given, torch.Tensor):
+        return given
+    if (given.requires_grad and torch.is_grad_enabled()) or torch.autograd.forward_ad.unpack_dual(
+        given
+    ).tangent is not None:
+        raise distfft.DistFFTError(
+            "no gradient flows through a fused function; pass x.detach(), or call the function without fusing it"
+        )
+    if is_written:
+        torch.autograd.graph.increment_version(given)
+    return given.detach()
