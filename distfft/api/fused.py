@@ -13,13 +13,14 @@ from distfft.api.tracer import Tracer, adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
+from distfft.frameworks import framework_of
 from distfft.fusion.active import TRACER
 from distfft.fusion.arrays import Traced
 from distfft.fusion.captures import weakly_held
 from distfft.fusion.graph import kind_of
 from distfft.fusion.program import Binding
 from distfft.fusion.report import report
-from distfft.fusion.trees import Tree, flatten
+from distfft.fusion.trees import Tree, flatten, positional
 from distfft.geometry.box import Shape
 from distfft.runtime.executor import Prepared
 from distfft.transport.mpi import mpi, wait
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from distfft.api.plan import Plan
 
 _MADE_INSIDE = "it computes an array with NumPy from one that is neither an argument nor a variable that it captures"
+_PLAIN = frozenset({np.ndarray, float, int})
 
 
 class Fused:
@@ -128,7 +130,7 @@ class Fused:
     def _begun(self, args: Sequence[Any], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:
         """Traces, and prepares the call if this rank has a program for it. Local."""
         self._plan._check_call()
-        tree, leaves, key = self._arguments(args, options)
+        tree, leaves, key, model = self._arguments(args, options)
         traced = self._traces.get(key)
         values = traced.trace.graph.replayed(leaves) if traced else None
         if traced is None or values is None:
@@ -136,22 +138,29 @@ class Fused:
             values = traced.trace.graph.values.copy()
         if traced.binding and traced.binding.program.is_released:
             traced.binding = None
-        call = FusedCall(self._fusion, self._context, traced, values)
+        call = FusedCall(self._fusion, self._context, traced, values, model)
         return call, call.prepare(out) if traced.binding else None
 
-    def _arguments(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Tree, list[Any], Hashable]:
-        """Returns their nesting, their leaves, and the key of a static trace for them."""
-        leaves: list[Any] = []
-        tree = flatten((args, options), leaves)
+    def _arguments(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Tree, list[Any], Hashable, Any]:
+        """Returns their nesting, their leaves, the key of a static trace for them, and the first of a framework."""
+        tree: Tree
+        model = None
+        if not options and _PLAIN.issuperset(map(type, args)):
+            leaves, tree = list(args), positional(len(args))
+        else:
+            tree = flatten((args, options), leaves := [])
+            model = next(filter(framework_of, leaves), None)
         kinds = [self._adopt(leaves, place) for place in range(len(leaves))]
-        return tree, leaves, (tree, *kinds) if self._static and None not in kinds else None
+        return tree, leaves, (tree, *kinds) if self._static and None not in kinds else None, model
 
     def _adopt(self, leaves: list[Any], place: int) -> Any:
         """Makes an argument readable. Returns all that a static trace may depend on, or None if that cannot be said."""
         leaf = leaves[place]
+        if type(leaf) is np.ndarray and leaf.dtype.isbuiltin == 1:
+            return leaf.shape, leaf.dtype
         if type(leaf) is float or is_number(leaf):
             return type(leaf)
-        if type(leaf) is np.ndarray or is_array(leaf):
+        if is_array(leaf):
             if isinstance(leaf, Traced):
                 leaf.recorder.check_live()
             leaves[place] = leaf = adopted(self._space, leaf)
@@ -182,5 +191,5 @@ class Fused:
         self._why_traced = "an argument cannot be hashed" if key is None else graph.single_use or _MADE_INSIDE * is_lost
         if not self._why_traced:
             for slot, array in found.items():
-                graph.values[slot] = adopted(self._space, array)
+                graph.values[slot] = array
             recalled(self._traces, key, lambda: traced, KEPT)

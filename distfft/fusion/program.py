@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from distfft.callbacks.expression import Expression, Node
 from distfft.callbacks.tables import in_device_memory
 from distfft.errors import DistFFTError
+from distfft.fusion.formulas import Formula
 from distfft.fusion.graph import HALF, Graph, Result, Site
 from distfft.fusion.passes import Lowering
 from distfft.fusion.timeline import Placement, Timeline
@@ -26,6 +27,7 @@ from distfft.runtime.memory import address_of, laid_over, span_of
 IDENTITIES = {"sum": 0.0, "max": -np.inf, "min": np.inf}
 # Returns the plan's nth temporary of a site's shape and a type.
 Pool = Callable[[Site, DType, int], Any]
+Numbers = dict[Operand, int]
 
 
 class _Uses:
@@ -59,6 +61,21 @@ class _Uses:
         """Whether the only late loads of the source are in the passes that write the target."""
         return all(place < self.first(target) or place in self.writes[target] for place in self.loads[source])
 
+    def hazards(self, inputs: Sequence[Operand], results: Sequence[Operand], numbers: Numbers) -> Iterator[Hazard]:
+        for source in inputs:
+            if late := [each for each in results if self.is_late(self.loads[source], each)]:
+                own = [numbers[each] for each in late if self.is_in_place(source, each)]
+                yield Hazard(numbers[source], [numbers[each] for each in late], own)
+
+    def table_hazards(
+        self, formulas: Sequence[tuple[int, Formula]], results: Sequence[Operand], numbers: Numbers
+    ) -> Iterator[TableHazard]:
+        for number, formula in formulas:
+            for place, table in enumerate(formula.tables):
+                late = [numbers[each] for each in results if self.is_late(self.lookups[table], each)]
+                if late and table.role == "value":
+                    yield TableHazard(number, place, late)
+
 
 class Program(Task):
     """Runs any graph of one structure. Arrays come and go with each call, and temporaries are the plan's."""
@@ -67,59 +84,37 @@ class Program(Task):
         self, executor: Executor, graph: Graph, timeline: Timeline, placement: Placement, lowering: Lowering, pool: Pool
     ) -> None:
         self.timeline, self.steps, self.result_sites = timeline, lowering.steps, placement.result_sites
-        self.is_released = False
-        # Equal on ranks that make the same collectives in the same order.
-        agreed = repr(
-            ([each.name for each in graph.collectives], timeline.times, sorted(timeline.pauses), timeline.safe)
-        )
-        self.digest = int.from_bytes(hashlib.blake2b(agreed.encode(), digest_size=7).digest())
+        self.is_released, self.signature = False, executor.spec.backend.signature
+        self.digest = _digest(graph, timeline)
         uses = _Uses(lowering, placement, timeline)
         ports = list(dict.fromkeys([*uses.loads, *uses.writes]))
         super().__init__(executor, lowering.steps, [*ports, *lowering.formulas], {})
         numbers = self._numbers
-        self._temporaries, self._reused = _allocate(uses, placement, pool, numbers)
-        self._arrays = [self._temporaries.get(operand) for operand in self._operands]  # type: ignore[arg-type]
-        self._inputs = [(numbers[each], each.number) for each in ports if each.role == "value"]
-        self._results = [
-            (
-                numbers[each],
-                each.number,
-                _picker(graph.results[each.number], each.field, len(placement.arrays[each][0].order)),
-            )
-            for each in ports
-            if each.role == "result"
+        self.temporaries, self._reused = _allocate(uses, placement, pool, numbers)
+        self.arrays = [self.temporaries.get(operand) for operand in self._operands]  # type: ignore[arg-type]
+        self.inputs = [(numbers[each], each.number) for each in ports if each.role == "value"]
+        results, axes = [each for each in ports if each.role == "result"], len(executor.spec.problem.shape)
+        self.results = [
+            (numbers[each], each.number, _picker(graph.results[each.number], each.field, axes)) for each in results
         ]
-        self._formulas = [(numbers[operand], formula) for operand, formula in lowering.formulas.items()]
-        self._totals = [(numbers[operand], entries) for operand, entries in lowering.totals.items() if entries]
-        self._identities = [
+        self.formulas = [(numbers[operand], formula) for operand, formula in lowering.formulas.items()]
+        self.totals = [(numbers[operand], entries) for operand, entries in lowering.totals.items() if entries]
+        self.identities = [
             (number, np.array([IDENTITIES[graph.collectives[collective].kind] for collective, _ in entries]))
-            for number, entries in self._totals
+            for number, entries in self.totals
         ]
-        self._reduced = [(*place, self._temporaries[operand]) for operand, place in placement.reduced.items()]
+        self.reduced = [(*place, self.temporaries[operand]) for operand, place in placement.reduced.items()]
         self._devices = {site.worker: site.device for _, site in placement.work}
-        results = [each for each in ports if each.role == "result"]
-        self._hazards = [
-            Hazard(numbers[source], [numbers[each] for each in late], [numbers[each] for each in own])
-            for source in ports
-            if source.role == "value"
-            if (late := [each for each in results if uses.is_late(uses.loads[source], each)])
-            for own in [[each for each in late if uses.is_in_place(source, each)]]
-        ]
-        self._table_hazards = [
-            TableHazard(number, place, targets)
-            for number, formula in self._formulas
-            for place, table in enumerate(formula.tables)
-            if table.role == "value"
-            if (targets := [numbers[each] for each in results if uses.is_late(uses.lookups[table], each)])
-        ]
+        self._hazards = list(uses.hazards([each for each in ports if each.role == "value"], results, numbers))
+        self._table_hazards = list(uses.table_hazards(self.formulas, results, numbers))
 
     @property
     def temporary_bytes(self) -> int:
-        return sum({id(array): array.nbytes for array in self._temporaries.values()}.values())
+        return sum({id(array): array.nbytes for array in self.temporaries.values()}.values())
 
     def release(self) -> None:
         """Lets go of the plan's memory."""
-        self.is_released, self._temporaries, self._arrays, self._reduced = True, {}, [], []
+        self.is_released, self.temporaries, self.arrays, self.reduced = True, {}, [], []
         self._programs.clear()
 
     def _protect(self, call: Call) -> Pairs:
@@ -142,9 +137,10 @@ class Binding:
 
     def __init__(self, program: Program, graph: Graph) -> None:
         self.program, self._maps = program, list[tuple[int, list[Node], list[Any], list[Any]]]()
+        self._expressions: list[Expression | None] = [None] * len(program.arrays)  # those that read no tables
         # Where each number goes, and in what type, by the collectives that it waits for.
         self._numbers: defaultdict[int, list[tuple[list[Any], int, int, Any]]] = defaultdict(list)
-        for number, (nodes, sources, operands) in program._formulas:
+        for number, (nodes, sources, operands) in program.formulas:
             constants = [_constant(graph, source) for source in sources]
             for place, source in enumerate(sources):
                 if source.op == "number":
@@ -152,26 +148,29 @@ class Binding:
                         (constants, place, source.slot, source.dtype.type)
                     )
             tables = [operand.number if operand.role == "value" else operand for operand in operands]
-            self._maps.append((number, nodes, constants, tables))
-        self._totals = [(number, start, start.copy()) for number, start in program._identities]
+            if tables:
+                self._maps.append((number, nodes, constants, tables))
+            else:
+                self._expressions[number] = Expression(nodes, constants, [])
+        self._totals = [(number, start, start.copy()) for number, start in program.identities]
 
     def prepare(self, values: Sequence[Any], results: Sequence[Any], pause: Callable[[int], object]) -> Prepared:
         """Does all that can fail, and changes none of the caller's data. `pause` is called at each `Allreduce`."""
         program = self.program
-        arrays, signatures = program._arrays.copy(), []
-        signature = program._resources.spec.backend.signature
-        for number, slot in program._inputs:
+        arrays, signatures = program.arrays.copy(), []
+        signature = program.signature
+        for number, slot in program.inputs:
             arrays[number] = array = values[slot]
             signatures.append(signature(array))
-        for number, result, pick in program._results:
+        for number, result, pick in program.results:
             arrays[number] = array = pick(results[result]) if pick else results[result]
             signatures.append(signature(array))
         for number, start, totals in self._totals:
             totals[:] = start
             arrays[number] = totals
-        expressions: list[Expression | None] = [None] * len(arrays)
+        expressions = self._expressions.copy()
         for number, nodes, constants, sources in self._maps:
-            tables = [values[each] if type(each) is int else program._temporaries[each] for each in sources]
+            tables = [values[each] if type(each) is int else program.temporaries[each] for each in sources]
             expressions[number] = Expression(nodes, constants, tables)
         for constants, place, slot, convert in self._numbers[0]:
             constants[place] = convert(values[slot])
@@ -187,19 +186,23 @@ class Binding:
         """Returns this rank's partial results of a reduction, as far as passes have computed them."""
         return [
             complex(0, total) if unit == 1j else total
-            for (_, entries), (_, _, totals) in zip(self.program._totals, self._totals, strict=True)
+            for (_, entries), (_, _, totals) in zip(self.program.totals, self._totals, strict=True)
             for (number, unit), total in zip(entries, totals.tolist(), strict=True)
             if number == collective
         ]
 
     def unreduced(self, collective: int) -> list[tuple[int, Any]]:
         """Returns the arrays that passes have left for a reduction, each with the number of its brick."""
-        return [(brick, array) for number, brick, array in self.program._reduced if number == collective]
+        return [(brick, array) for number, brick, array in self.program.reduced if number == collective]
 
 
-def _allocate(
-    uses: _Uses, placement: Placement, pool: Pool, numbers: dict[Operand, int]
-) -> tuple[dict[Operand, Any], Pairs]:
+def _digest(graph: Graph, timeline: Timeline) -> int:
+    """Equal on ranks that make the same collectives in the same order."""
+    agreed = [each.name for each in graph.collectives], timeline.times, sorted(timeline.pauses), timeline.safe
+    return int.from_bytes(hashlib.blake2b(repr(agreed).encode(), digest_size=7).digest())
+
+
+def _allocate(uses: _Uses, placement: Placement, pool: Pool, numbers: Numbers) -> tuple[dict[Operand, Any], Pairs]:
     """Gives a temporary the memory of one that is dead, or that dies in the pass which writes it.
 
     Returns the arrays, and the pairs of the second kind.
