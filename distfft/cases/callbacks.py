@@ -49,7 +49,8 @@ class CaseCallbacks:
         if callback is None:
             return None
         if isinstance(callback, ArithmeticCallback):
-            op, form = OPPOSITE[callback.op] if undo else callback.op, callback.form if side else "python"
+            op = OPPOSITE[callback.op] if undo else callback.op
+            form = callback.form if side else "python"
             return op_callback(op, callback.scalar, form, direction=direction, side=side, backend=self._backend)
         if isinstance(callback, CppCallback):
             return SourceCallback(callback.source, callback.symbol, callback.data, elementwise=callback.elementwise)

@@ -172,7 +172,8 @@ class Case:
 
     @property
     def transformed(self) -> list[Axis]:
-        kinds, points = list(self.kinds or ["fft"] * len(self.axes)), [self.shape[axis] for axis in self.axes]
+        kinds = list(self.kinds or ["fft"] * len(self.axes))
+        points = [self.shape[axis] for axis in self.axes]
         if self.real and "fft" in kinds:
             kinds[-1 - kinds[::-1].index("fft")] = "rfft"
         return list(map(Axis, self.axes, kinds, self.s or points, self.modes or self.s or points, points))

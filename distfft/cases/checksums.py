@@ -76,7 +76,8 @@ class ChecksumCheck:
             for brick in prepared.input.bricks
             for part in _portions(brick)
         )
-        before, after = self._sums(generated, inward, "load"), self._sums(_contents(prepared.output), outward)
+        before = self._sums(generated, inward, "load")
+        after = self._sums(_contents(prepared.output), outward)
         slack = truncation_slack(case, before.norm, after.norm)
         verdict = _compare(case, before, after, slack)
         if verdict.status != "passed":

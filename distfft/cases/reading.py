@@ -299,13 +299,15 @@ def _callback(entry: Entry) -> CaseCallback:
     if not any(keys.keys() <= kind for kind in kinds):
         raise entry.error("a callback has either op and scalar, or python and data, or source, symbol and data")
     if keys.keys() <= kinds[0]:
-        op, scalar = _required(entry, keys, "op").choice(list(OPS)), _required(entry, keys, "scalar").number()
+        op = _required(entry, keys, "op").choice(list(OPS))
+        scalar = _required(entry, keys, "scalar").number()
         if op == "divide" and scalar == 0:
             raise keys["scalar"].error("cannot divide by 0")
         return ArithmeticCallback(op, scalar, keys["form"].choice(FORMS) if "form" in keys else "python")
     if not keys.keys() <= kinds[1]:
         source = _Source(_required(entry, keys, "source"))
-        symbol, data = _required(entry, keys, "symbol").text(), _doubles(keys["data"]) if "data" in keys else None
+        symbol = _required(entry, keys, "symbol").text()
+        data = _doubles(keys["data"]) if "data" in keys else None
         elementwise = "elementwise" in keys and keys["elementwise"].flag()
         return CppCallback(source.text, symbol, data, tuple(source.files), elementwise)
     python = _required(entry, keys, "python")
@@ -338,7 +340,8 @@ class _Source:
             name, line = found["header"].replace("\\", "/"), source.count("\n", 0, found.start()) + 1
             return f'#line 1 "{name}"\n{self._expanded(header, name, (*including, real))}\n#line {line} "{title}"\n'
 
-        text, guard = _DIRECTIVES.sub(expand, source), f"DISTFFT_INCLUDED_{zlib.crc32(source.encode())}"
+        text = _DIRECTIVES.sub(expand, source)
+        guard = f"DISTFFT_INCLUDED_{zlib.crc32(source.encode())}"
         return f'#ifndef {guard}\n#define {guard}\n#line 1 "{title}"\n{text}\n#endif' if once and including else text
 
     def _read(self, file: Path) -> str:

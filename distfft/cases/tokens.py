@@ -15,7 +15,8 @@ from distfft.cases.yaml_nodes import Entry
 
 LONGEST_NAME = 200
 SCALE = 0.1239
-LOAD, STORE = {"op": "multiply", "scalar": 0.457813941}, {"op": "add", "scalar": 0.391504938}
+LOAD = {"op": "multiply", "scalar": 0.457813941}
+STORE = {"op": "add", "scalar": 0.391504938}
 MOST_LENGTHS = 3
 _CONTEXT_PARTS = 4
 
@@ -103,7 +104,8 @@ def token_keys(token: str) -> dict[str, Any]:
     parts = _Parts(token)
     transform = f"{parts.word('complex', 'real')}_{parts.word('forward', 'inverse')}"
     parts.word("len")
-    lengths, precision = parts.numbers(1, MOST_LENGTHS, least=1), parts.word("half", "single", "double")
+    lengths = parts.numbers(1, MOST_LENGTHS, least=1)
+    precision = parts.word("half", "single", "double")
     placement = "in_place" if parts.word("ip", "op") == "ip" else "out_of_place"
     parts.word("batch")
     shape = [*parts.numbers(1, least=1), *lengths]

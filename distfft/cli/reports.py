@@ -153,7 +153,9 @@ class Progress:
                 ticker.join()
 
     def _tick(self, count: str, name: str, ended: threading.Event) -> None:
-        began, pause, drawn = time.monotonic(), TERMINAL_PAUSE if self._terminal else LOG_PAUSE, False
+        began = time.monotonic()
+        pause = TERMINAL_PAUSE if self._terminal else LOG_PAUSE
+        drawn = False
         while not ended.wait(pause):
             line = f"{count} {time.monotonic() - began:.0f} s, {self._phase}: {name}"
             if self._terminal:

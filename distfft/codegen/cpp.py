@@ -19,10 +19,8 @@ _VENDOR_HEADER = re.compile(
 
 def declaration(code: CppCode) -> str:
     """Declares `::distfft_load` or `::distfft_store`, which take and give the computed type."""
-    value, common = (
-        computed_as(code.element).name,
-        "int64 distfft_buffer, int64 distfft_offset, int64 distfft_data, int64 distfft_function",
-    )
+    value = computed_as(code.element).name
+    common = "int64 distfft_buffer, int64 distfft_offset, int64 distfft_data, int64 distfft_function"
     if code.direction == "load":
         return f"__device__ inline {value} distfft_load({common})"
     return f"__device__ inline Nothing distfft_store({common}, {value} distfft_value)"

@@ -140,7 +140,9 @@ def _real_inverse(length: int) -> list[Step]:
 
 
 def _trigonometric(operation: Operation) -> list[Step]:
-    length, sine, number = operation.length, operation.kind.startswith("dst"), int(operation.kind[-1])
+    length = operation.length
+    sine = operation.kind.startswith("dst")
+    number = int(operation.kind[-1])
     root = math.sqrt(2) if operation.orthogonal else 1.0
     if number == 1:
         return _first_sine(length) if sine else _first_cosine(length, root)
@@ -200,7 +202,8 @@ def _fourth(length: int, sine: bool) -> list[Step]:
         after = products(2 * roots_of_unity(2 * points + 1, 8 * length) * (1 - 2 * (points % 2) * sine))
         return [_pairs(source[order], ZERO), before, Dft(length), after, Pick(2 * points)]
     pairs = np.arange(length // 2)
-    before, after = products(roots_of_unity(4 * pairs + 1, 8 * length)), products(2 * roots_of_unity(pairs, 2 * length))
+    before = products(roots_of_unity(4 * pairs + 1, 8 * length))
+    after = products(2 * roots_of_unity(pairs, 2 * length))
     after.matrices[:, 1] *= 1 if sine else -1
     places = np.where(points % 2, length - points, points)
     return [_pairs(source[::2], source[::-2]), before, Dft(length // 2), after, Pick(places)]

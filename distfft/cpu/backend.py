@@ -16,6 +16,7 @@ from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_LINE, Order, lay_out
 from distfft.planner.blocking import fit_to_cache
+from distfft.planner.problem import Operation
 from distfft.planner.route import Route
 from distfft.planner.steps import Pass
 from distfft.runtime.executor import Executor
@@ -67,27 +68,33 @@ class CpuBackend:
         return bool(ports) and not is_folded and not (self._library and step.operations)
 
     def scratch_bytes(self, step: Pass) -> int:
-        """An estimate from above for the widest vectors, since building the pass would take its tables too."""
+        """An estimate for the widest vectors, since building the pass would take its tables too."""
         operations, ports = step.operations, step.inputs + step.outputs
         dtype = max((port.dtype for port in ports), key=lambda dtype: dtype.itemsize)
-        lanes, lengths = CACHE_LINE // np.finfo(dtype).dtype.itemsize, {each.axis: each.length for each in operations}
+        lanes = CACHE_LINE // np.finfo(dtype).dtype.itemsize
+        lengths = {each.axis: each.length for each in operations}
         box = Box.whole(tuple(lengths.get(axis, extent) for axis, extent in enumerate(ports[0].box.shape)))
         long = set() if self._library else long_operations(box, operations, lanes)
         points = [math.isqrt(8 * each.length) if each in long else each.length for each in operations]
         tile = 2 * CACHE_LINE * 2 * max([*points, 64])
-        buffers = (
-            2 * bool(self._library and operations)
-            or 3 * bool(long)
-            or min(max(len(operations) - 1, 0), 2 - (len(lengths) < 3))
-        )
+
         least = LIBRARY_BLOCK_BYTES * self.threads if self._library else LEAST_BLOCK_BYTES
         order = tuple(range(len(box.shape)))
         extents = block_extents(box, operations, long, order, dtype.itemsize, lanes, least)
-        lengths = {each.axis: each.untruncated.spectrum_length for each in operations}
-        shape = tuple((extents | lengths)[axis] for axis in order)
-        block = lay_out(shape, order, dtype.itemsize, pad=True)[1] * buffers * (len(lengths) > 1 or buffers > 1)
-        copies = 1 if self._library else min(self.threads, box.volume // math.prod(shape) or 1)
-        return copies * block + self.threads * tile
+        extents |= {each.axis: each.untruncated.spectrum_length for each in operations}
+        shape = tuple(extents[axis] for axis in order)
+        block = lay_out(shape, order, dtype.itemsize, pad=True)[1]
+        blocks = 1 if self._library else min(self.threads, box.volume // math.prod(shape) or 1)
+        return blocks * block * self._buffers_for(operations, long) + self.threads * tile
+
+    def _buffers_for(self, operations: Sequence[Operation], long: set[Operation]) -> int:
+        """How many copies of a block lie between its sweeps."""
+        if self._library:
+            return 2 * bool(operations)
+        if long:
+            return 1 if len(operations) == 1 and operations[0].kind == "fft" else 3
+        axes = len({each.axis for each in operations})
+        return 0 if axes < 2 else 1 if axes == 2 else 2
 
     def usual_seconds(self, step: Pass) -> float:
         size = step.inputs[0].box.volume * step.inputs[0].dtype.itemsize

@@ -70,14 +70,13 @@ class Chain:
         if self.fold or not self._joins(operation):
             self.materialize(self.order, overwrites=True)
         self.body.append(operation)
-        self.box, self.dtypes = (
-            resized(self.box, operation.axis, operation.length_out),
-            [operation.dtype_out] * len(self.dtypes),
-        )
+        self.box = resized(self.box, operation.axis, operation.length_out)
+        self.dtypes = [operation.dtype_out] * len(self.dtypes)
 
     def call_library(self, operation: Operation) -> None:
         order = (*(axis for axis in self.order if axis != operation.axis), operation.axis)
-        source, box = self.materialize(order, padded=False), resized(self.box, operation.axis, operation.length_out)
+        source = self.materialize(order, padded=False)
+        box = resized(self.box, operation.axis, operation.length_out)
         target = self.buffer(box, operation.dtype_out, order, padded=False)
         self.links.append(LibraryCall(operation, source, target))
         self.start([target], box)
@@ -125,10 +124,9 @@ class Chain:
         return Sweep(tuple(self.sources), tuple(body), (*targets, *self._stores), self._folding)
 
     def _may_overwrite(self, source: View, dtype: DType) -> bool:
-        alike = (source.box, source.computed, len(source.pieces)) == (self.box, dtype, 1) and min(
-            source.main.strides
-        ) > 0
-        return alike and source.main.base <= FIRST_BUFFER and not self.fold and source not in self.held
+        alike = (source.box, source.computed, len(source.pieces)) == (self.box, dtype, 1)
+        is_buffer = source.main.base <= FIRST_BUFFER and min(source.main.strides) > 0
+        return alike and is_buffer and not self.fold and source not in self.held
 
     def _joins(self, operation: Operation) -> bool:
         """Whether one tile should also take this axis, rather than leave it to another sweep."""

@@ -78,7 +78,8 @@ def _scratch(job: Value, arguments: Value, thread: Value) -> Value:
 
 
 def _run_item(function: Function, job: Value, scratch: Value, item: Value) -> None:
-    starts, vector = _field(job, JOB, "starts", POINTER) + item * 8, _field(job, JOB, "vector_lanes")
+    starts = _field(job, JOB, "starts", POINTER) + item * 8
+    vector = _field(job, JOB, "vector_lanes")
     (scratch + TOTALS_PLACE).store(_field(job, JOB, "totals") + item * _field(job, JOB, "totals_stride"))
     tasks = Variable(starts.load(POINTER))
     with function.repeat() as loop:
@@ -89,10 +90,8 @@ def _run_item(function: Function, job: Value, scratch: Value, item: Value) -> No
             function.count(0, _field(task, TASK, "rows")) as row,
             function.count(0, lanes, _field(task, TASK, "tile_lanes")) as lane,
         ):
-            valid, steps = (
-                function.intrinsic("smin", lanes - lane, vector),
-                Variable(_field(task, TASK, "steps", POINTER)),
-            )
+            valid = function.intrinsic("smin", lanes - lane, vector)
+            steps = Variable(_field(task, TASK, "steps", POINTER))
             kernel = (valid < vector).select(valid.like(STEP["partial"]), STEP["full"])
             with function.repeat() as chain:
                 step = steps.get()
@@ -134,7 +133,8 @@ def _share(function: Function, job: Value, arguments: Value) -> Value:
 
 def _work(function: Function, pool: Value, thread: Value) -> None:
     job = (pool + _JOB).load(POINTER)
-    scratch, threads = _scratch(job, (pool + _ARGUMENTS).load(POINTER), thread), _field(job, JOB, "threads")
+    scratch = _scratch(job, (pool + _ARGUMENTS).load(POINTER), thread)
+    threads = _field(job, JOB, "threads")
     with function.count(thread, thread + threads) as owner:
         mailbox = pool + owner.apply("urem", threads) * _MAILBOX_BYTES
         last = (mailbox + _LAST_ITEM).load(I64)

@@ -219,7 +219,9 @@ class _Table:
 
     def __init__(self, header: Value, dtype: DType, axes: int) -> None:
         words = [(header + 8 * word).load(I64, constant=True) for word in range(1, 1 + 2 * axes)]
-        self._address, self._shape, self._strides = header.load(POINTER, constant=True), words[:axes], words[axes:]
+        self._address = header.load(POINTER, constant=True)
+        self._shape = words[:axes]
+        self._strides = words[axes:]
         self._function, self._dtype = header.function, dtype
 
     def read(self, indices: Sequence[Value], ramps: Sequence[_Ramp | None], lanes: int, valid: Value) -> Element:
@@ -272,7 +274,8 @@ class _Table:
 
     def _load_run(self, start: Value, lanes: int, valid: Value, *, backwards: bool) -> Element:
         count = 1 + _is_complex(self._dtype)
-        type, order = scalar_type(self._dtype).times(lanes * count), range(lanes)[:: -1 if backwards else 1]
+        type = scalar_type(self._dtype).times(lanes * count)
+        order = range(lanes)[:: -1 if backwards else 1]
         owners = self._function.constant(type.of("i32"), [lane for lane in order for _ in range(count)])
         lowest = start + (1 - lanes) * self._dtype.itemsize if backwards else start
         run = self._masked(f"llvm.masked.load.{type.suffix}.p0", type, lowest, owners < valid.convert("trunc", I32))

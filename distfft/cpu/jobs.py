@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -63,19 +64,13 @@ class Pass:
         self._processor, self._by_library, views = processor, by_library, work.views
         self._operations = [item for item in work.body if isinstance(item, Operation)]
         self._itemsize = max(view.computed.itemsize for view in views) * max(len(work.sources), len(work.targets))
-        self.lanes, box = (
-            processor.vector_bytes // work.real.itemsize,
-            max((view.box for view in views), key=lambda box: box.volume),
-        )
+        self.lanes = processor.vector_bytes // work.real.itemsize
+        box = max((view.box for view in views), key=lambda box: box.volume)
         self.threads = max(1, min(threads, box.volume * self._itemsize // LEAST_THREAD_BYTES))
         self.reductions = [name for item in work.body if isinstance(item, Mapping) for name in item.reductions]
-        folds = (
-            not by_library
-            and (len(work.sources), len(work.targets)) == (1, 1)
-            and not any(
-                isinstance(item, Mapping) and (item.loads or item.stores or item.reductions) for item in work.body
-            )
-        )
+        maps = [item for item in work.body if isinstance(item, Mapping)]
+        one_value = len(work.sources) == len(work.targets) == 1 and not any(each.loads or each.stores for each in maps)
+        folds = one_value and not self.reductions and not by_library
         self._long = long_operations(box, self._operations, self.lanes) if folds else set()
         self._owned: list[Any] = []
         self._tile_bytes = self._own_buffer_bytes = self._shared_bytes = self._items = 0
@@ -167,11 +162,8 @@ class Pass:
             self._shared_bytes = max(self._shared_bytes, starts[-1])
         else:
             self._own_buffer_bytes = max(self._own_buffer_bytes, starts[-1])
-        place = (
-            partial(_placed, starts, SCRATCH, 0)
-            if shared
-            else partial(_placed, starts, OWN_SCRATCH, -HEADER_BYTES - starts[-1])
-        )
+        base, offset = (SCRATCH, 0) if shared else (OWN_SCRATCH, -HEADER_BYTES - starts[-1])
+        place = partial(_placed, starts, base, offset)
         links = [
             link._replace(source=place(link.source), target=place(link.target))
             if isinstance(link, LibraryCall)
@@ -195,16 +187,14 @@ class Pass:
         sizes = np.repeat([each.shape[1] for each in items], [len(each) for each in items])
         self._owned.append(words)
         self._items += len(sizes)
-        return Job(
-            host_address(words) + 8 * np.append(0, np.cumsum(sizes)),
-            elements * self._itemsize,
-            self._items - len(sizes),
-        )
+        starts = host_address(words) + 8 * np.append(0, np.cumsum(sizes))
+        return Job(starts, elements * self._itemsize, self._items - len(sizes))
 
     def _tasks(self, sweep: Sweep, block_steps: Shape, shared: bool) -> list[_Tasks]:
         """With `shared`, the tasks are small enough to be items."""
         size = sweep.box.volume * self._itemsize
         item_bytes = min(MOST_ITEM_BYTES, size // (ITEMS_PER_THREAD * self.threads) if self.threads > 1 else size)
+        item_bytes = max(item_bytes, LEAST_THREAD_BYTES // 4) if shared else sys.maxsize
         found: list[_Tasks] = []
         for cell in cells(sweep.box, sweep.views, sweep.axes):
             whole = sweep.within(cell)
@@ -212,9 +202,7 @@ class Pass:
             for part, extents in evenly_divided(cell, tiling.extents):
                 within = whole.within(part)
                 own = tiling if part == cell else best_tiling(within, self._processor, extents)
-                found += self._tiled(
-                    within, own, block_steps, max(item_bytes, LEAST_THREAD_BYTES // 4) if shared else 2**62
-                )
+                found += self._tiled(within, own, block_steps, item_bytes)
         return found
 
     def _tiled(self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int) -> Iterator[_Tasks]:
@@ -237,7 +225,8 @@ class Pass:
             self._owned.append(routine := Routine(sweep, columns, geometry, self._processor))
             self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
             lines = max(1, item_bytes // (elements * self._itemsize))
-            lanes_each, rows_each = min(round_up(lines, tile_lanes), count), min(max(1, lines // count), rows.extent)
+            lanes_each = min(round_up(lines, tile_lanes), count)
+            rows_each = min(max(1, lines // count), rows.extent)
             counts = [*(each.extent for each in reversed(outer)), -(-rows.extent // rows_each), -(-count // lanes_each)]
             steps = np.zeros((len(counts), 2 + len(along.strides)), np.int64)
             steps[:, 2:] = [*(each.strides for each in reversed(outer)), rows.strides, along.strides]
@@ -288,10 +277,8 @@ def block_extents(
     longest = max((lengths[each.axis] for each in operations if each not in long), default=1)
     for axis in reversed(order):
         if axis not in lengths:
-            extent, wanted = (
-                box.shape[axis],
-                max(-(-least // (elements * itemsize)), -(-2 * lanes * longest // elements)),
-            )
+            extent = box.shape[axis]
+            wanted = max(-(-least // (elements * itemsize)), -(-2 * lanes * longest // elements))
             if axis == order[-1] or extent * elements < 4 * lanes * longest:
                 wanted = round_up(wanted, lanes)
             extents[axis] = extent if extent < 1.5 * wanted else wanted

@@ -139,10 +139,8 @@ class Elementwise(NamedTuple):
         }
         parameters = frame.parameters("parameters")
         results = render(frame.function, self.nodes, turn.lanes, values, indices, parameters, frame.valid)
-        dtypes, kept = (
-            [self.nodes[number].dtype for number in result_nodes(self.nodes)],
-            len(results) - len(self.reductions),
-        )
+        dtypes = [self.nodes[number].dtype for number in result_nodes(self.nodes)]
+        kept = len(results) - len(self.reductions)
         for name, total, result, dtype in zip(self.reductions, turn.totals, results[kept:], dtypes[kept:], strict=True):
             total.set(_combined(name, total.get(), *convert(result, dtype, np.dtype(np.float64))))
         wanted = [
@@ -176,7 +174,8 @@ class Kernel(NamedTuple):
 def compiled_kernel(kernel: Kernel, body_name: str, processor: jit.Processor) -> jit.MachineCode:
     """The body's name is only part of the key, in which bodies with equal fields would otherwise be equal."""
     function = Function(records.KERNEL_PARAMETERS, fuses=True)
-    frame, vector = records.Frame(function, *function.parameters), scalar_type(kernel.real).times(kernel.lanes)
+    frame = records.Frame(function, *function.parameters)
+    vector = scalar_type(kernel.real).times(kernel.lanes)
     reader = Transfer(kernel.reader, frame, "reader", kernel.real, kernel.lanes)
     writer = Transfer(kernel.writer, frame, "writer", kernel.real, kernel.lanes) if kernel.writer else reader
     constants, size = field(frame.step, STEP, "constants", POINTER), kernel.real.itemsize
@@ -218,7 +217,8 @@ def _reduce_into(address: Value, name: Reduction, total: Value, valid: Value) ->
 def _prefetcher(frame: records.Frame, name: str) -> Callable[[Value], None]:
     """Each turn requests a few cache lines of a later tile, so that memory is busy while the arithmetic runs."""
     function, address = frame.function, frame.address(name)
-    table, each = field(frame.step, STEP, f"{name}_table", POINTER), field(frame.step, STEP, f"{name}_count") * 8
+    table = field(frame.step, STEP, f"{name}_table", POINTER)
+    each = field(frame.step, STEP, f"{name}_count") * 8
 
     def prefetch(number: Value) -> None:
         first = table + number * each

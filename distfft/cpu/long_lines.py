@@ -167,7 +167,8 @@ class _Line:
                 assert not isinstance(item, Operation)
                 chain.apply(item)
         first, second = (axis + 1, axis) if spectral else (axis, axis + 1)
-        box, order = chain.sources[0].box, [each for each in chain.sources[0].order if each != first]
+        box = chain.sources[0].box
+        order = [each for each in chain.sources[0].order if each != first]
         # The axis that has been transformed is where the second sweep's lanes run, unless a batch axis is faster.
         order.insert(order.index(second) + 1, first)
         expression = twiddles(factors, inverse, Box(with_length(box.lower, axis + 1, 0), box.upper), self._complex)

@@ -116,12 +116,8 @@ class HostResources:
         if any(call.expressions):
             parameters = [each and pack_parameters(each) for each in call.expressions]
             addresses += [id(each) + _BYTES_OFFSET for each in parameters]
-        return self._first_arguments + _packer(len(addresses))(*addresses), (
-            call.arrays,
-            self._scratch,
-            parameters,
-            self.memory,
-        )
+        block = self._first_arguments + _packer(len(addresses))(*addresses)
+        return block, (call.arrays, self._scratch, parameters, self.memory)
 
     def rebinder(self, call: Call) -> Callable[[Any, Any], tuple[bytes, Any]] | None:
         if len(call.arrays) != 2 or any(array.nbytes >= ALIGNMENT_MATTERS_FROM for array in call.arrays):
@@ -171,7 +167,8 @@ class HostResources:
 
     def _view(self, bound: BoundPass, port: Port, body: list[Operation | Mapping], storing: bool) -> View:
         """Takes a C++ callback out of the body, since that is how the view is read or written."""
-        size, threads = port.box.volume * port.stored.itemsize * bound.step.chunks, self.spec.backend.threads
+        size = port.box.volume * port.stored.itemsize * bound.step.chunks
+        threads = self.spec.backend.threads
         own, shared = _cache_sizes()
         overwrites = storing and bound.in_place
         cold = not overwrites and (size > own * threads // 2 or self.spec.shares)
@@ -192,16 +189,8 @@ class HostResources:
             del body[-1 if storing else 0]
         piece = Piece(port.box, FIRST_OPERAND + number, *port.locate(array.strides))
         known = array.nbytes >= ALIGNMENT_MATTERS_FROM
-        return View(
-            port.box,
-            (piece,),
-            array.dtype,
-            port.dtype,
-            cpp,
-            cold,
-            streams and known,
-            known * host_address(array) % CACHE_LINE,
-        )
+        misalignment = known * host_address(array) % CACHE_LINE
+        return View(port.box, (piece,), array.dtype, port.dtype, cpp, cold, streams and known, misalignment)
 
     def _runners(self, work: jobs.Pass) -> list[Runner]:
         """Jobs that follow each other are one native call, unless MPI must be called in between."""

@@ -91,18 +91,13 @@ class Routine:
     def _plan(self) -> list[_Loop]:
         sweep, body = self._sweep, list(self._sweep.body)
         last, scale = body[-1] if body else None, None
-        if (
-            isinstance(last, Mapping)
-            and len(sweep.targets) == 1
-            and last.nodes == _scale_nodes(sweep.targets[0].computed)
-        ):
+        only_scales = len(sweep.targets) == 1 and _scale_nodes(sweep.targets[0].computed)
+        if isinstance(last, Mapping) and last.nodes == only_scales:
             scale, body = last, body[:-1]
         given = [self._tile.allocate((*self._shape(view.box.shape), parts_in(view.computed))) for view in sweep.sources]
         loops, results = self._body_loops(body, given)
-        sources, targets = (
-            list(map(self._groups, sweep.sources, given)),
-            list(map(self._groups, sweep.targets, results)),
-        )
+        sources = list(map(self._groups, sweep.sources, given))
+        targets = list(map(self._groups, sweep.targets, results))
         for groups, value in zip(sources, given, strict=True):
             place = next((place for place, loop in enumerate(loops) if _touches(loop.reader, value)), 0)
             if not (len(groups) == 1 and loops and self._fuse_load(groups[0], loops[place:], results)):
@@ -158,10 +153,8 @@ class Routine:
                 self._lanes * self._geometry.lanes.strides[column]
             )
             for axis in self._axes:
-                first, count = (
-                    piece.box.lower[axis] - view.box.lower[axis],
-                    self._geometry.extents.get(axis, piece.box.shape[axis]),
-                )
+                first = piece.box.lower[axis] - view.box.lower[axis]
+                count = self._geometry.extents.get(axis, piece.box.shape[axis])
                 offsets = offsets[..., None] + np.arange(count) * piece.strides[axis]
                 spans.append(slice(first, first + count))
             found[piece.base, column].append((offsets.ravel(), value[tuple(spans)].reshape(offsets.size, -1)))
@@ -174,14 +167,7 @@ class Routine:
             place = next((place for place, value in enumerate(spare) if value.shape[-1] == parts), None)
             results.append(self._tile.allocate((*shape, parts)) if place is None else spare.pop(place))
         grid, lower = np.indices(shape).reshape(len(shape), -1), self._sweep.box.lower
-        reads, writes = (
-            _slots(
-                np.concatenate([np.empty((*shape, 0), np.int64), *each], -1).reshape(
-                    grid.shape[1], sum(value.shape[-1] for value in each)
-                )
-            )
-            for each in (values, results)
-        )
+        reads, writes = (_slots(_side_by_side(each, grid.shape[1])) for each in (values, results))
         steps = {
             axis: self._geometry.lanes.strides[self._columns.of_index(axis)]
             for axis in sorted(index_axes(mapping.nodes))
@@ -296,7 +282,8 @@ class Routine:
 
     def _add_prefetches(self, loops: Sequence[_Loop], name: str, groups: Sequence[_Group]) -> None:
         """Spreads the next tile's cache lines over the turns of the butterflies."""
-        butterflies, geometry = [loop for loop in loops if isinstance(loop.body, Butterfly)], self._geometry
+        butterflies = [loop for loop in loops if isinstance(loop.body, Butterfly)]
+        geometry = self._geometry
         cold = sorted((group for group in groups if group.view.cold), key=lambda group: -len(group.offsets))
         for place, group in enumerate(cold[: len(butterflies)]):
             stride, tile_lanes = geometry.lanes.strides[group.column], self._lanes * geometry.width
@@ -381,6 +368,11 @@ class Routine:
 
 def _slots(table: Integers) -> _End:
     return _End(slots_access(table), table)
+
+
+def _side_by_side(values: Sequence[Integers], elements: int) -> Integers:
+    """A row for each element, with the slots of all these values."""
+    return np.hstack([np.empty((elements, 0), np.int64), *(value.reshape(elements, -1) for value in values)])
 
 
 def _touches(end: _End, value: Integers) -> bool:

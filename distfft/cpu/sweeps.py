@@ -81,10 +81,8 @@ class View(NamedTuple):
         """The part in that box, except that some axes stay whole."""
         lower, upper = box.lower, box.upper
         for axis in whole_axes:
-            lower, upper = (
-                with_length(lower, axis, self.box.lower[axis]),
-                with_length(upper, axis, self.box.upper[axis]),
-            )
+            lower = with_length(lower, axis, self.box.lower[axis])
+            upper = with_length(upper, axis, self.box.upper[axis])
         return self if (lower, upper) == (self.box.lower, self.box.upper) else self.part(Box(lower, upper))
 
     @property
@@ -212,7 +210,9 @@ def evenly_divided(box: Box, extents: dict[int, int]) -> Iterator[tuple[Box, dic
 
 def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | None = None) -> Tiling:
     """Chooses the axes that a tile takes, unless they are given, and those along which its lanes run."""
-    columns, shape, lanes = Columns(sweep), sweep.box.shape, processor.vector_bytes // sweep.real.itemsize
+    columns = Columns(sweep)
+    shape = sweep.box.shape
+    lanes = processor.vector_bytes // sweep.real.itemsize
     line = math.prod(max(view.box.shape[axis] for view in sweep.views) for axis in sweep.axes)
     work = sum(_cost_of(item, processor) for item in sweep.body)
     tilings = []

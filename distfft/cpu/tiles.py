@@ -126,7 +126,8 @@ class Tile:
             first, columns = self._dft(lines[:, points].reshape(-1, size, 2)), modes % rest
         else:
             grouped = lines.reshape(count, size, rest, 2).swapaxes(1, 2).reshape(-1, size, 2)
-            twiddles, columns = roots_of_unity(np.outer(np.arange(rest), np.arange(size)), length), modes // size
+            twiddles = roots_of_unity(np.outer(np.arange(rest), np.arange(size)), length)
+            columns = modes // size
             if best_method(size, self._registers).name == "butterfly":
                 constants = np.tile(twiddles[:, 1:], (count, 1)).view(float)
                 first = self.add(Butterfly(size, twiddled=True), grouped, constants)
@@ -154,7 +155,8 @@ class Tile:
 
     def _bluestein(self, lines: Integers, padded: int) -> Integers:
         count, length, _ = lines.shape
-        chirp, zeros = lowering.chirp(length, inverse=False), np.tile([0, 1], (count, padded - length, 1))
+        chirp = lowering.chirp(length, inverse=False)
+        zeros = np.tile([0, 1], (count, padded - length, 1))
         spectrum = self._dft(np.append(self._multiply(lines, chirp), zeros, axis=1))
         product = self._multiply(spectrum, lowering.chirp_spectrum(length, padded, inverse=False))
         return self._multiply(_reversed(self._dft(product))[:, :length], chirp)

@@ -123,7 +123,8 @@ def _small_expm1(r: Value) -> Value:
 def _exponential(x: Value, doubling: float, reduce: Callable[[Value], tuple[Value, Value]]) -> Value:
     """Returns 2^k e^r, where `reduce` gives k and r. Each `doubling` of x doubles the result."""
     format = _FORMATS[x.type.scalar]
-    most, vanishes = (format.bias + 2) * doubling, x < -(format.bias + format.fraction_bits + 1) * doubling
+    most = (format.bias + 2) * doubling
+    vanishes = x < -(format.bias + format.fraction_bits + 1) * doubling
     # Products that underflow are slow on many processors, so lanes that come to zero compute exp(0).
     count, r = reduce(vanishes.select(0, (x > most).select(most, x)))
     # Two factors, since the result may be subnormal. The count is made positive for a shift that all processors have.
@@ -231,7 +232,8 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     square, orders = r * r, range(1, terms + 1)
     sine = _fma(r * square, _series(square, [(-1) ** n / math.factorial(2 * n + 1) for n in orders]), r)
     cosine = _series(square, [(-1) ** n / math.factorial(2 * n) for n in range(terms + 1 + (x.type.bits == 32))])
-    quadrant, sign = count.convert("trunc", _bits(x).type) + quarter_turns, -(2 ** (x.type.bits - 1))
+    quadrant = count.convert("trunc", _bits(x).type) + quarter_turns
+    sign = -(2 ** (x.type.bits - 1))
     flips = quadrant << x.type.bits - 2
     flips = flips if quarter_turns else flips ^ _bits(x)
     usual = _float(_bits((quadrant & 1).equals(0).select(sine, cosine)) ^ flips & sign)
@@ -249,7 +251,8 @@ def _atan2(y: Value, x: Value) -> Value:
     square, orders = ratio * ratio, range(1, _FORMATS[x.type.scalar].atan_terms + 1)
     angle = _fma(ratio * square, _series(square, [(-1) ** n / (2 * n + 1) for n in orders]), ratio)
     for is_mirrored, mirror in (is_steep, 2), (_bits(x) < 0, 4):
-        angle, eighths = is_mirrored.select(-angle, angle), is_mirrored.select(mirror - eighths, eighths)
+        angle = is_mirrored.select(-angle, angle)
+        eighths = is_mirrored.select(mirror - eighths, eighths)
     high, low = _pieces(_HALF_PI / 2, _FORMATS[x.type.scalar].fraction_bits - 2, 2)
     usual = call("copysign", _fma(eighths, high, _fma(eighths, low, angle)), y)
     return _except_where(~(across + up < math.inf), usual, "atan2", y, x)
@@ -272,7 +275,8 @@ def _pow(x: Value, y: Value) -> Value:
     else:
         power, is_accurate = _positive_power(size, y)
         is_usual &= is_accurate
-    power, is_odd = x.equals(0).select(0, power), is_whole & ~call("rint", y * 0.5).equals(y * 0.5)
+    power = x.equals(0).select(0, power)
+    is_odd = is_whole & ~call("rint", y * 0.5).equals(y * 0.5)
     return _except_where(~is_usual, is_odd.select(call("copysign", power, x), power), "pow", x, y)
 
 

@@ -81,7 +81,8 @@ def address_of(item: Any) -> int:
 
 def sources_of(dataset: Any, index: int | None = None, *, above: tuple[Source, ...] = ()) -> list[Source]:
     """All that a dataset, or one entry of it, is read from. Raises where HDF5 would fill in for what is missing."""
-    own, title = (Path(dataset.file.filename), address_of(dataset)), f"{dataset.file.filename}:{dataset.name}"
+    own = (Path(dataset.file.filename), address_of(dataset))
+    title = f"{dataset.file.filename}:{dataset.name}"
     if (identity := (own[0].resolve(), own[1])) in above:
         raise DistFFTError(f"the virtual dataset {title} is made from itself")
     found: list[Source] = [own, *((file, None) for file in _external_files(dataset, title))]

@@ -84,7 +84,8 @@ def _attribute(grid: Element, field: str, dataset: Any, file_name: str, path: st
         if _UNSAYABLE.search(text):
             raise DistFFTError(f"XDMF cannot refer to {text!r}, with its colon, outer blank or control character")
     attribute = SubElement(grid, "Attribute", Name=field, AttributeType="Scalar", Center="Node")
-    dimensions, size = _words([*[1] * (3 - dataset.ndim), *dataset.shape]), str(dataset.dtype.itemsize)
+    dimensions = _words([*[1] * (3 - dataset.ndim), *dataset.shape])
+    size = str(dataset.dtype.itemsize)
     item = SubElement(attribute, "DataItem", Dimensions=dimensions, NumberType="Float", Precision=size, Format="HDF")
     item.text = f"{file_name}:{path}"
 

@@ -66,7 +66,8 @@ def _wait_for_holder(lock: Path, file: Path) -> None:
         with lock.open("rb") as stream:
             if (sign := os.fstat(stream.fileno()).st_mtime_ns) != last_sign:
                 last_sign, since = sign, time.monotonic()
-            on_this_host, free = stream.read() == os.uname().nodename.encode(), try_lock(stream, fcntl.LOCK_EX)
+            on_this_host = stream.read() == os.uname().nodename.encode()
+            free = try_lock(stream, fcntl.LOCK_EX)
             dead = (on_this_host and free) or (free is not False and time.monotonic() - since > DEAD_SECONDS)
             if dead and _is_at(stream, lock):
                 for leftover in *file.parent.glob(_beside(file, "*.draft").name), lock:
@@ -97,7 +98,8 @@ class Draft:
     """A hidden file that takes the place of `destination` once it is whole."""
 
     def __init__(self, destination: Path) -> None:
-        self._destination, self.path = destination, _beside(destination, f"{os.urandom(8).hex()}.draft")
+        self._destination = destination
+        self.path = _beside(destination, f"{os.urandom(8).hex()}.draft")
         self.stream = self.path.open("x+b", buffering=0)
 
     def publish(self) -> None:

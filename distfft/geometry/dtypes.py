@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 DType = np.dtype[Any]
-float16, complex32 = np.dtype(np.float16), np.dtype([("real", np.float16), ("imag", np.float16)])
+float16 = np.dtype(np.float16)
+complex32 = np.dtype([("real", np.float16), ("imag", np.float16)])
 
 
 def computed_as(stored: DType) -> DType:

@@ -46,7 +46,8 @@ class Partition:
     def overlaps(self, box: Box) -> Iterator[tuple[int, Box]]:
         """Each row that meets `box`, with the part they have in common."""
         rows = self.rows_meeting(box)
-        lower, upper = np.maximum(self.lower[rows], box.lower), np.minimum(self.upper[rows], box.upper)
+        lower = np.maximum(self.lower[rows], box.lower)
+        upper = np.minimum(self.upper[rows], box.upper)
         for row, low, high in zip(rows.tolist(), lower.tolist(), upper.tolist(), strict=True):
             yield row, Box(tuple(low), tuple(high))
 
@@ -117,7 +118,9 @@ class Partition:
     def in_chunks(self, axis: int, count: int) -> "Partition":
         """Row r becomes rows r * count and up."""
         lower, upper, owner = (np.repeat(column, count, axis=0) for column in (self.lower, self.upper, self.owner))
-        start, extent, chunk = lower[:, axis].copy(), upper[:, axis] - lower[:, axis], np.arange(len(owner)) % count
+        start = lower[:, axis].copy()
+        extent = upper[:, axis] - lower[:, axis]
+        chunk = np.arange(len(owner)) % count
         lower[:, axis], upper[:, axis] = start + extent * chunk // count, start + extent * (chunk + 1) // count
         return Partition(self.shape, lower, upper, owner)
 

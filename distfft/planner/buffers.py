@@ -90,7 +90,8 @@ def find_buffers(route: Route, topology: Topology, field: int, dense: bool, narr
         if earlier and reachable and not stage.reshapes:
             buffers[position] = earlier
         else:
-            order, arena = _order(stage, route[position - 1]), 1 - earlier.arena_number if earlier else 0
+            order = _order(stage, route[position - 1])
+            arena = 1 - earlier.arena_number if earlier else 0
             buffers[position] = StageBuffer(stage, order, field, arena, not dense, narrow, stage is route[-1])
     return buffers
 

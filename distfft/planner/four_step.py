@@ -46,7 +46,9 @@ class Factors(NamedTuple):
 
     def pieces(self, box: Box, spectral: bool) -> Iterator[Box]:
         """Folds a range of the line into up to three boxes: the end of a run, whole runs, and the start of one."""
-        low, high, run = box.lower[self.axis], box.upper[self.axis], self.rows if spectral else self.columns
+        low = box.lower[self.axis]
+        high = box.upper[self.axis]
+        run = self.rows if spectral else self.columns
         first = min(-(-low // run) * run, high)
         last = max(high // run * run, first)
         for start, stop in (low, first), (first, last), (last, high):
@@ -116,7 +118,8 @@ class FourStep:
     def schedule(self, build: Callable[[int], Schedule]) -> Schedule:
         """Joins the routes' steps. `build` gives the schedule of one route, by its number."""
         parts = [build(number) for number in range(len(self.routes))]
-        inner, arenas = parts[0], {arena: size for part in parts for arena, size in part.arenas.items()}
+        inner = parts[0]
+        arenas = {arena: size for part in parts for arena, size in part.arenas.items()}
         if not self.is_embedded:
             return Schedule(self._unfolded(inner.forward), self._unfolded(inner.inverse), arenas)
 

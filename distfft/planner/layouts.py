@@ -64,7 +64,8 @@ def pass_cost(partition: Partition, axes: int) -> int:
 def reshape_cost(source: Partition, target: Partition, topology: Topology) -> int:
     if topology.groups == 1:
         return SYNCHRONISATION
-    (low_a, high_a, held_a), (low_b, high_b, held_b) = _group_bounds(source, topology), _group_bounds(target, topology)
+    (low_a, high_a, held_a) = _group_bounds(source, topology)
+    (low_b, high_b, held_b) = _group_bounds(target, topology)
     # Bounding boxes stand in for the exact overlaps, whose number grows with the square of the job.
     common = np.maximum(np.minimum(high_a, high_b) - np.maximum(low_a, low_b), 0).prod(axis=1)
     staying = np.minimum(common, np.minimum(held_a, held_b))

@@ -165,7 +165,8 @@ class Problem:
         operations = []
         for place, axis in enumerate(self.axes):
             kind, length = self.kinds[place] if self.kinds else "fft", self.padded_shape[axis]
-            modes, orthogonal = self.modes[place] if self.modes else length, kind != "fft" and self.norm == "ortho"
+            modes = self.modes[place] if self.modes else length
+            orthogonal = kind != "fft" and self.norm == "ortho"
             kind, dtype = ("rfft", self.dtype) if axis == self.halved_axis else (kind, self.spectrum_dtype)
             if length > 1 or kind != "fft":
                 padding = length - self.shape[axis]
@@ -184,7 +185,8 @@ class Problem:
         real = np.finfo(self.dtype).dtype.type
         x, k = ([Ruler(0, real(step))] * len(self.shape) for step in (1, 0))
         for place, axis in enumerate(self.axes):
-            kind, size = self.kinds[place] if self.kinds else "fft", self.box[place] if self.box else math.tau
+            kind = self.kinds[place] if self.kinds else "fft"
+            size = self.box[place] if self.box else math.tau
             point_shift, mode_shift = _SHIFTS.get(kind, (0, 0))
             cells, padded_cells = _cells(kind, self.shape[axis]), _cells(kind, self.padded_shape[axis])
             x[axis] = Ruler(point_shift, real(size / cells))

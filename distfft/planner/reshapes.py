@@ -71,7 +71,8 @@ class Reshape:
                     continue
                 if my_buffer:
                     whole = my_buffer.segment(mine, row, self.dtype)
-                    segment, as_span = whole.part(piece), not their_buffer and my_buffer.is_one_span(whole.box, piece)
+                    segment = whole.part(piece)
+                    as_span = not their_buffer and my_buffer.is_one_span(whole.box, piece)
                 else:
                     segment, as_span = self._pack(traffic, worker, piece, theirs, their_row)
                 segments.append(segment)
@@ -139,7 +140,8 @@ class CombinedReshape(Reshape):
         bounds = np.flatnonzero(np.diff(abroad, prepend=-1, append=-1)).tolist()
         for first, last in itertools.pairwise(bounds):
             gateway = self._gateway(group[worker], abroad[first])
-            arena, start = Arena(gateway, self.buffer.field, OUTBOX if producing else INBOX), ends.get(gateway, 0)
+            arena = Arena(gateway, self.buffer.field, OUTBOX if producing else INBOX)
+            start = ends.get(gateway, 0)
             offsets = start + np.cumsum(sizes[first:last]) - sizes[first:last]
             ends[gateway] = start + int(sizes[first:last].sum())
             own = mine.owner[pairs[first:last, 0]] == worker

@@ -242,7 +242,8 @@ def there_and_back(forward: Sequence[Step], inverse: Sequence[Step]) -> tuple[St
     steps: list[Step] = []
     for step in forward:
         if isinstance(step, Pass) and isinstance(step.outputs[0].memory, Operand):
-            there, back = step.with_role("spectrum", "filter"), step.reversed().with_role("space", "result")
+            there = step.with_role("spectrum", "filter")
+            back = step.reversed().with_role("space", "result")
             step = replace(there, body=there.body + back.body[1:], outputs=back.outputs)
         steps.append(step)
     for step in inverse:

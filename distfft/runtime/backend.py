@@ -92,7 +92,7 @@ class Backend(Protocol):
         """Regroups a route into the passes that suit the hardware."""
 
     def fuses(self, step: Pass) -> bool:
-        """Whether it can run this pass, which has other than one value in flight, or maps that load, store or reduce."""
+        """Whether it can run a pass with other than one value in flight, or with maps that load, store or reduce."""
 
     def scratch_bytes(self, step: Pass) -> int:
         """The memory that a pass needs beside the arenas. Allocates nothing."""

@@ -22,7 +22,9 @@ Supplied = dict[Operand, tuple[Any, Expression | None]]
 
 
 def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device: int) -> Supplied:
-    factors, (line,), dtype = four_step.factors, four_step.problem.operations, four_step.problem.spectrum_dtype
+    factors = four_step.factors
+    (line,) = four_step.problem.operations
+    dtype = four_step.problem.spectrum_dtype
     columns, rows = (stage.before.boxes_of(rank) for stage in four_step.routes[0][1:3])
     arrays: dict[str, Any] = {}
     expressions: dict[str, Expression | None] = {}

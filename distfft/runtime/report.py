@@ -139,10 +139,8 @@ def forecast(spec: PlanSpec, network: Network) -> str:
     latency = network.latency
     if spec.delivery.combined:
         # The bytes are the same, but one gateway's share of them does not stand for its node's.
-        spec, latency = (
-            replace(spec, choices=spec.choices._replace(combined=False)),
-            latency / neighbours**2,
-        )
+        spec = replace(spec, choices=spec.choices._replace(combined=False))
+        latency = latency / neighbours**2
     now = computing = carrying = link_free = 0.0
     departures: dict[int, list[float]] = {}  # by stage, when each round has crossed
     awaited: dict[int, int] = {}
