@@ -90,13 +90,13 @@ def find_buffers(route: Route, topology: Topology, field: int, dense: bool, narr
         if earlier and reachable and not stage.reshapes:
             buffers[position] = earlier
         else:
-            order = _order(stage, route[position - 1])
+            order = _order(stage, route[position - 1], dense)
             arena = 1 - earlier.arena_number if earlier else 0
             buffers[position] = StageBuffer(stage, order, field, arena, not dense, narrow, stage is route[-1])
     return buffers
 
 
-def _order(stage: Stage, previous: Stage) -> Order:
+def _order(stage: Stage, previous: Stage, dense: bool) -> Order:
     extents = stage.after.least_extents
     axes = range(len(extents))
     if stage.real:
@@ -105,5 +105,8 @@ def _order(stage: Stage, previous: Stage) -> Order:
         fastest = max(reversed(axes), key=lambda axis: min(extents[axis] * stage.dtype_out.itemsize, GOOD_RUN_BYTES))
     # Axes that are gathered here go slowest: each peer's part is then one span.
     gathered = [axis for axis in previous.after.cut_axes if axis not in stage.before.cut_axes]
-    slower = sorted((axis for axis in axes if axis != fastest), key=lambda axis: axis not in gathered)
-    return (*slower, fastest)
+    # Short axes that follow it and stay whole, such as a vector's components, only lengthen its runs.
+    cut = {*previous.after.cut_axes, *stage.before.cut_axes}
+    inner = (fastest,) if dense or stage.real or not cut.isdisjoint(axes[fastest + 1 :]) else axes[fastest:]
+    slower = sorted((axis for axis in axes if axis not in inner), key=lambda axis: axis not in gathered)
+    return (*slower, *inner)
