@@ -249,8 +249,7 @@ class Side:
 
     def _fixed(self, make: Callable[[LocalBrick], Any]) -> Any:
         """Returns arrays that are the same at every call, which a fused function may therefore keep."""
-        arrays = self._local.each(make)
-        return tracer.constants(arrays) if (tracer := TRACER.get()) else arrays
+        return tracer.constants(self._local, make) if (tracer := TRACER.get()) else self._local.each(make)
 
     def _new_arrays(self, dtype: Any, fields: Any) -> list[Any]:
         local, dtype = self._local, None if dtype is None else dtype_from(dtype, NUMBER_DTYPES)

@@ -56,6 +56,7 @@ class Tracer:
     def __init__(self, space: LocalSide, spectrum: LocalSide, told: Sequence[Shape], static: bool) -> None:
         """`told` has each transform's leading shape, for a rank that has no brick to see it in."""
         self._space, self._spectrum, self._told, self._static = space, spectrum, told, static
+        self._constants: dict[Any, tuple[Tree, list[TracedArray]]] = {}
         self.leadings: list[Shape | None] = []
         shapes = {brick.box.shape for side in (space, spectrum) for brick in side.bricks}
         self._recorder = Recorder(len(space.shape), shapes, partial(adopted, space))
@@ -145,10 +146,15 @@ class Tracer:
         leading = () if fields is None else (natural_from("fields", fields, 32),)
         return side.each(lambda brick: self._recorder.zeros(leading + brick.box.shape, dtype))
 
-    def constants(self, arrays: Any) -> Any:
-        """Returns stand-ins for nested arrays that are the same at every call."""
-        tree = flatten(arrays, leaves := list[Any]())
-        return unflatten(tree, map(self._recorder.captured, leaves))
+    def constants(self, side: LocalSide, make: Callable[[LocalBrick], Any]) -> Any:
+        """Returns stand-ins for a side's arrays that are the same at every call, such as its wave numbers."""
+        if (side, make) not in self._constants:
+            tree, values = flatten(side.each(make), leaves := list[Any]()), self._recorder.graph.values
+            first = len(values)
+            self._constants[side, make] = tree, list(map(self._recorder.captured, leaves))
+            self._recorder.graph.immutable.update(range(first, len(values)))
+        tree, arrays = self._constants[side, make]
+        return unflatten(tree, (array.copy() for array in arrays))
 
     def _own(self, side: LocalSide) -> LocalSide:
         if side is not self._space and side is not self._spectrum:

@@ -171,13 +171,23 @@ def _stacking(original: Callable[..., Any], copies: bool) -> Callable[..., Any]:
     return array
 
 
-_ORIGINALS: dict[str, Callable[..., Any]] = {"array": np.array, "asarray": np.asarray}
-_STACKING = {name: _stacking(original, name == "array") for name, original in _ORIGINALS.items()}
+def _of_list(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def reduce(a: Any, *args: Any, **options: Any) -> Any:
+        is_traced = isinstance(a, list | tuple) and any(isinstance(each, Traced) for each in a)
+        return original(np.array(a) if is_traced else a, *args, **options)
+
+    return reduce
+
+
+_STACKING = {"array": _stacking(np.array, copies=True), "asarray": _stacking(np.asarray, copies=False)}
+_STACKING |= {name: _of_list(getattr(np, name)) for name in ("sum", "max", "min")}
+_ORIGINALS = {name: getattr(np, name) for name in _STACKING}
 
 
 @contextmanager
 def numpy_stacks() -> Iterator[None]:
-    """NumPy has no protocol by which `np.array([a, b])` could reach the stand-ins, so it is wrapped during a trace."""
+    """NumPy has no protocol by which `np.array([a, b])` could reach stand-ins, so a trace wraps such functions."""
 
     def count(change: int) -> None:
         with _numpy_lock:

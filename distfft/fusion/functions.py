@@ -1,5 +1,6 @@
 """NumPy's functions on traced arrays, other than ufuncs. Those that take an axis work along the leading ones."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -68,6 +69,10 @@ def _fold(name: str, ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = Non
     return _rearranged(np.expand_dims, result, axes) if keepdims else result
 
 
+def _reduce(name: str, ufunc: np.ufunc, array: Any, axis: Any = 0, **options: Any) -> Any:
+    return _fold(name, ufunc, array, axis, **options)
+
+
 def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     total = _fold("mean", np.add, a, axis, keepdims=keepdims)
     return total / (_traced(a)[0].cells.size // total.cells.size)
@@ -97,6 +102,31 @@ def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, ax
 def _moveaxis(a: TracedArray, source: Any, destination: Any) -> TracedArray:
     refusal = "only leading axes of fields can change places; for another layout of the grid, plan with that layout"
     return _rearranged(np.moveaxis, a, _leading(a, source, refusal), _leading(a, destination, refusal))
+
+
+def _reordered(function: Callable[..., Any], a: TracedArray, axis: Any, *args: Any) -> TracedArray:
+    refusal = (
+        f"np.{function.__name__} can be fused only along a leading axis of fields; on the grid, use a Halo outside"
+    )
+    return _rearranged(function, a, *args, _leading(a, axis, refusal))
+
+
+def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
+    refusal = 'np.einsum can be fused only over leading axes of fields; write it as in "i...,i...->..."'
+    if (
+        not isinstance(subscripts, str)
+        or not re.fullmatch(r"(\w*\.\.\.(,|->))+\w*\.\.\.", subscripts)
+        or "->" not in subscripts
+    ):
+        raise Unfusable(refusal)
+    arrays = _traced(*operands)
+    if any(
+        term.index(".") > array.cells.ndim for term, array in zip(re.split(",|->", subscripts), arrays, strict=False)
+    ):
+        raise Unfusable(refusal)
+    result = np.einsum(subscripts, *(array.cells for array in arrays))
+    cells = result.copy() if isinstance(result, np.ndarray) else np.fromiter([result], object).reshape(())
+    return TracedArray(arrays[0].recorder, cells, np.broadcast_shapes(*(array.grid for array in arrays)))
 
 
 def _broadcast_to(array: TracedArray, shape: Any) -> TracedArray:
@@ -142,7 +172,11 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.copyto: _copyto,
     np.where: _where,
     np.divmod: lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)),
+    **{ufunc.reduce: partial(_reduce, name, ufunc) for name, ufunc in _REDUCTIONS.items()},
     np.mean: _mean,
+    np.einsum: _einsum,
+    np.roll: lambda a, shift, axis=None: _reordered(np.roll, a, axis, shift),
+    np.flip: lambda m, axis=None: _reordered(np.flip, m, axis),
     np.linalg.norm: _norm,
     np.cross: _cross,
     np.stack: stack,

@@ -96,6 +96,7 @@ class Graph:
     collectives: list[Collective] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     fixed: list[tuple[int, Any]] = field(default_factory=list)  # the values that Python's control flow has seen
+    immutable: set[int] = field(default_factory=set)  # the arrays that nobody else can reach
     risky: int = 0  # a bit for each reduction whose result could make the host's arithmetic raise
     # Why it holds for this call alone, if it does.
     single_use: str = ""

@@ -112,6 +112,15 @@ class Program(Task):
     def temporary_bytes(self) -> int:
         return sum({id(array): array.nbytes for array in self.temporaries.values()}.values())
 
+    def placed(self, table: Any, worker: int) -> Any:
+        """Returns a host table where a worker computes, or a GPU would upload it at each call."""
+        backend = self._resources.spec.backend
+        if backend.device_count() is None:
+            return table
+        copy = backend.empty(table.shape, table.dtype, tuple(range(table.ndim)), self._devices[worker])
+        copy[...] = table
+        return copy
+
     def release(self) -> None:
         """Lets go of the plan's memory."""
         self.is_released, self.temporaries, self.arrays, self.reduced = True, {}, [], []
@@ -136,10 +145,11 @@ class Binding:
     """A program with the constants of one trace."""
 
     def __init__(self, program: Program, graph: Graph) -> None:
-        self.program, self._maps = program, list[tuple[int, list[Node], list[Any], list[Any]]]()
-        self._expressions: list[Expression | None] = [None] * len(program.arrays)  # those that read no tables
+        self.program, self._maps = program, list[tuple[int, list[Node], list[Any], list[Any], list[Any]]]()
+        self._expressions: list[Expression | None] = [None] * len(program.arrays)  # those that all calls share
         # Where each number goes, and in what type, by the collectives that it waits for.
         self._numbers: defaultdict[int, list[tuple[list[Any], int, int, Any]]] = defaultdict(list)
+        own: dict[Operand, Any] = {}
         for number, (nodes, sources, operands) in program.formulas:
             constants = [_constant(graph, source) for source in sources]
             for place, source in enumerate(sources):
@@ -147,11 +157,14 @@ class Binding:
                     self._numbers[graph.needs.get(source.slot, 0)].append(
                         (constants, place, source.slot, source.dtype.type)
                     )
-            tables = [operand.number if operand.role == "value" else operand for operand in operands]
-            if tables:
-                self._maps.append((number, nodes, constants, tables))
+            for operand in operands:
+                if operand.role == "value" and operand.number in graph.immutable and operand not in own:
+                    own[operand] = program.placed(graph.values[operand.number], operand.worker)
+            tables = [own.get(operand) for operand in operands]
+            if others := [(place, each) for place, each in enumerate(operands) if each not in own]:
+                self._maps.append((number, nodes, constants, tables, others))
             else:
-                self._expressions[number] = Expression(nodes, constants, [])
+                self._expressions[number] = Expression(nodes, constants, tables)
         self._totals = [(number, start, start.copy()) for number, start in program.identities]
 
     def prepare(self, values: Sequence[Any], results: Sequence[Any], pause: Callable[[int], object]) -> Prepared:
@@ -169,8 +182,10 @@ class Binding:
             totals[:] = start
             arrays[number] = totals
         expressions = self._expressions.copy()
-        for number, nodes, constants, sources in self._maps:
-            tables = [values[each] if type(each) is int else program.temporaries[each] for each in sources]
+        for number, nodes, constants, tables, others in self._maps:
+            tables = tables.copy()
+            for place, operand in others:
+                tables[place] = values[operand.number] if operand.role == "value" else program.temporaries[operand]
             expressions[number] = Expression(nodes, constants, tables)
         for constants, place, slot, convert in self._numbers[0]:
             constants[place] = convert(values[slot])

@@ -112,7 +112,14 @@ def fields(fft, u, v):
     x, y = fft.space.coordinates()
     a, b, c = w = np.cross(u, fft.inverse(fft.forward(v)), axis=0)
     mixed = np.array([a * x, b + y, c]) * np.arange(3.0)[:, None, None]
-    return Pair(mixed[::-1][:2].sum(0), {"outer": u[:, None] * w[None, [2, 0]], "size": np.linalg.norm(w, axis=0)})
+    dot = (
+        np.einsum("i...,i...->...", np.roll(u, 1, 0), np.flip(v, 0) + 0j).real
+        + np.sum([a, b], axis=0)
+        + np.add.reduce(w)
+    )
+    return Pair(
+        mixed[::-1][:2].sum(0) + dot, {"outer": u[:, None] * w[None, [2, 0]], "size": np.linalg.norm(w, axis=0)}
+    )
 
 
 def normalised(fft, u, v):
@@ -205,6 +212,26 @@ def test_fields_with_their_own_layouts(comm):
 
     with distfft.plan(SHAPE, np.float64, space=space) as fft:
         check(fft, function, [np.array(each) for each in fft.space.random(0)])
+
+
+@slow
+def test_messages_in_single_precision():
+    with distfft.plan(SHAPE, np.float64, wire="single", transport="mpi") as fft:
+        check(fft, cahn_hilliard, random(fft.spectrum), 0.1, tolerance=1e-6)
+
+
+@slow
+def test_a_rank_without_bricks_learns_the_number_of_fields(comm):
+    def function(fft, bricks):
+        spectra = fft.forward(bricks)
+        return fft.inverse(spectra * spectra[0])
+
+    space = [(slice(None),) * 2] * (comm.rank == 0)
+    with distfft.plan(SHAPE, np.float64, space=space, spectrum=distfft.Grid(-1, 1)) as fft:
+        fused = fft.fuse(partial(function, fft), static=True)
+        for count in 2, 3:
+            bricks = [np.array(each) for each in fft.space.random(0, fields=count)]
+            assert_alike(fused(bricks), function(OnHost(fft), bricks))
 
 
 @slow
@@ -346,7 +373,7 @@ REFUSED = [
     (lambda fft, u: u.__setitem__((0, 0), 1), "only a leading axis"),
     (lambda fft, u: np.sum(u), r"fft\.space\.sum"),
     (lambda fft, u: (2 * u).max(axis=0), r"fft\.space\.sum"),
-    (lambda fft, u: np.roll(u, 1, 0), "roll is not elementwise"),
+    (lambda fft, u: np.roll(u, 1, 0), "only along a leading axis"),
     (lambda fft, u: np.fft.fft(u), "fft is not elementwise"),
     (lambda fft, u: u.T, "not elementwise"),
     (lambda fft, u: u @ u, "not elementwise"),
