@@ -3,12 +3,20 @@
 from functools import partial
 
 import numpy as np
+import pytest
 import scipy.fft
 
 from distfft.geometry.box import Box, with_length
 from distfft.planner.problem import KINDS
 
 DTYPES = [np.dtype(name) for name in ("float32", "float64", "complex64", "complex128")]
+
+
+def seeds(count, quick):
+    """Each seed compiles several plans, so only the first few are quick."""
+    return pytest.mark.parametrize(
+        "seed", [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, count))]
+    )
 
 
 def draw(rng, options):

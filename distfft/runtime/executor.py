@@ -161,14 +161,14 @@ class Task:
 
     def replay(self, prepared: Prepared, new_result: Callable[[], Any]) -> Callable[[Any], Any] | None:
         """Returns what repeats a call that has run, on another input of its signature and into a new result."""
-        phases, program, _, call, *rest = cast("partial[None]", prepared).args
+        phases, program, _, call, pause = cast("partial[None]", prepared).args
         if not (bind := self._resources.rebinder(call)):
             return None
         run, call.arrays = self._executor.run, []
 
         def again(x: Any) -> Any:
             result = new_result()
-            run(phases, program, bind(x, result), call, *rest)
+            run(phases, program, bind(x, result), call, pause)
             return result
 
         return again

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.fft
 import scipy.signal
-from drawing import assert_close, draw, draw_axes, draw_shape, draw_values
+from drawing import assert_close, draw, draw_axes, draw_shape, draw_values, seeds
 
 import distfft
 from distfft.fft import plans
@@ -52,7 +52,7 @@ def check(function, whole, expected, rng, comm, placed, size=None):
         np.testing.assert_array_equal(x, given)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@seeds(100, quick=2)
 def test_random_transforms(seed, comm, placed):
     rng = np.random.default_rng([seed, comm.size])
     family, inverse, shape = FAMILIES[seed % 5], seed % 2, draw_shape(rng, 2000)
@@ -73,7 +73,7 @@ def test_random_transforms(seed, comm, placed):
     check(lambda x, **more: getattr(distfft.fft, name)(x, **options, **more), whole, expected, rng, comm, placed)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@seeds(60, quick=1)
 def test_random_convolutions(seed, comm, placed):
     rng = np.random.default_rng([seed, comm.size])
     ndim, mode = draw(rng, [1, 2, 2, 3]), ["full", "same", "valid"][seed % 3]
@@ -93,7 +93,7 @@ def test_random_convolutions(seed, comm, placed):
     check(convolve, first, expected, rng, comm, placed, terms)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@seeds(12, quick=1)
 def test_random_shifts(seed, comm, placed, backend):
     rng = np.random.default_rng([seed, comm.size])
     shape, name = draw_shape(rng, 500)[:3], ["fftshift", "ifftshift"][seed % 2]
@@ -122,6 +122,7 @@ def test_ranks_whose_caches_differ_plan_together(comm, placed):
         assert np.asarray(distfft.fft.fft(x, comm=comm))[0] == pytest.approx(3 * comm.size * (comm.rank == 0))
 
 
+@pytest.mark.slow
 def test_a_new_communicator_with_an_old_handle(comm, placed):
     for _ in range(3):
         duplicate = comm.Dup()

@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from drawing import DTYPES, assert_close, draw, draw_axes, draw_shape, draw_spectral_options, draw_values, numpy_forward
+from drawing import (
+    DTYPES,
+    assert_close,
+    draw,
+    draw_axes,
+    draw_shape,
+    draw_spectral_options,
+    draw_values,
+    numpy_forward,
+    seeds,
+)
 from holding import as_list, assert_holds, parts
 
 import distfft
@@ -41,7 +51,7 @@ def draw_plan(seed, comm, devices):
     return rng, distfft.plan(shape, dtype, axes=axes, space=layout, spectrum=draw(rng, [None, "any"]), **options)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@seeds(40, quick=2)
 def test_random_reductions(seed, comm, devices):
     rng, fft = draw_plan(seed, comm, devices)
     for side in fft.space, fft.spectrum:
@@ -61,7 +71,7 @@ def test_random_reductions(seed, comm, devices):
         np.testing.assert_allclose(side.shell_sum(stack, edges), expected, rtol=0, atol=limit)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@seeds(12, quick=1)
 def test_callbacks_see_the_same_box(seed, comm, devices):
     _, fft = draw_plan(seed, comm, devices)
     y = fft.forward(fft.space.zeros(), store=lambda value, at, data: sum(at.k))
@@ -70,6 +80,7 @@ def test_callbacks_see_the_same_box(seed, comm, devices):
         np.testing.assert_array_equal(whole_of(side, got), whole_of(side, each(sum, expected)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_a_basis_function_on_its_grid_has_one_mode(kind):
     with distfft.plan((9,), float, kinds=[kind], box=[3.0]) as fft:
@@ -81,6 +92,7 @@ def test_a_basis_function_on_its_grid_has_one_mode(kind):
     assert tuple(ends) == pytest.approx(first_and_last.get(kind, (1 / 6, 17 / 6)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(6, 8), (5, 7), (4, 1)])
 def test_derivatives_and_parsevals_theorem(shape):
     with distfft.plan(shape, float, box=(3, 5), norm="ortho") as fft:
@@ -101,6 +113,7 @@ def test_defaults_and_batch_axes():
     assert np.array_equal(side.coordinates()[0], side.indices()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", range(1, 14))
 def test_the_two_thirds_rule(length):
     side = distfft.plan((length, 9, length), float, kinds=("fft", "dct2", "fft"), modes="2/3").spectrum
@@ -139,6 +152,7 @@ def test_half_precision_and_fields():
         assert fft.space.local_shape == [array.shape for array in noise]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_values_are_normal_and_the_same_on_any_layout(dtype, devices):
     shape = (50, 40, 40)

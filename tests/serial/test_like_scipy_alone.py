@@ -31,7 +31,7 @@ def test_neither_mpi_nor_scipy_is_loaded():
 
 
 @pytest.mark.parametrize("dtype", "?bqefdgFDGO")
-@pytest.mark.parametrize("name", ["fft", "irfft", "dst"])
+@pytest.mark.parametrize("name", ["fft", *(pytest.param(name, marks=pytest.mark.slow) for name in ("irfft", "dst"))])
 def test_types(name, dtype):
     x = np.arange(6).astype(dtype)
     result, expected = getattr(distfft.fft, name)(x), getattr(scipy.fft, name)(x)
