@@ -39,17 +39,18 @@ def runner(job: int, threads: int, owner: object) -> Callable[[tuple[bytes, Any]
     function = _run_function(threads > 1)
     if threads > 1:
         _worker_function()
+    record, pool = ctypes.c_void_p(job), ctypes.c_void_p(_POOL_ADDRESS)  # or ctypes converts them at every call
 
     def run(arguments: tuple[bytes, Any], _: object = owner) -> None:
         if threads > _started:
             _start_workers(threads)
-        function(job, arguments[0], _POOL_ADDRESS)
+        function(record, arguments[0], pool)
 
     return run
 
 
 @cache
-def _run_function(threaded: bool) -> Callable[[int, bytes, int], None]:
+def _run_function(threaded: bool) -> Callable[..., None]:
     function = Function([POINTER] * 3)
     job, arguments = Variable(function.parameters[0]), function.parameters[1]
     with function.repeat() as jobs:
@@ -62,7 +63,7 @@ def _run_function(threaded: bool) -> Callable[[int, bytes, int], None]:
                 _run_item(function, current, scratch, item)
             _drain_stores(function)
         job.set(_field(current, JOB, "next", POINTER))
-    run: Callable[[int, bytes, int], None] = jit.load(function).callable(
+    run: Callable[..., None] = jit.load(function).callable(
         ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
     )
     return run
