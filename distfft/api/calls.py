@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
 from distfft.api.arrays import Planar, check_disjoint, is_addressable
@@ -18,7 +19,7 @@ from distfft.errors import CallbackError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import computed_as
 from distfft.planner.steps import Direction, Operand
-from distfft.runtime.executor import Executor, Prepared
+from distfft.runtime.executor import Executor, Prepared, Replay
 from distfft.runtime.memory import allocator
 
 CallbackMap = Mapping[int, DeviceCallbacks]
@@ -47,8 +48,8 @@ class Transform:
         self._task = executor.task(direction, [*(brick.operand for brick in source.bricks), *outputs, *further], upper)
         self._checked: set[Hashable] = set()
         self._plain: tuple[float, list[Expression | None]] | None = None
-        # By the scale, and the input's shape, strides and type.
-        self.replays: dict[Hashable, Callable[[Any], Any] | None] = {}
+        # A small call takes far less time than its checks, so one without callbacks is kept, by its `replay_key`.
+        self.replays: dict[Hashable, Replay | None] = {}
 
     def prepare(
         self, x: Any, out: Any, scale: float, load: Any, store: Any, further: Sequence[Expression | None] = ()
@@ -81,16 +82,13 @@ class Transform:
         run = self._task.prepare(arrays, signatures, expressions)
         return partial(_run_all, [run, *splits]) if splits else run
 
-    def keep_for_replay(self, prepared: Prepared, x: NDArray[Any], scale: float) -> None:
-        """Keeps a call without callbacks or `out` that has run. A small one takes far less time than its checks."""
-        target, key = self.target, (scale, x.shape, x.strides, x.dtype)
-        is_simple = target.is_single and self._backend.name == "cpu" and x.dtype.isbuiltin == 1 and scale != 0
-        if is_simple and key not in self.replays:
+    def keep_for_replay(self, key: Hashable, prepared: Prepared, x: NDArray[Any]) -> None:
+        target = self.target
+        if key not in self.replays and target.is_single and self._backend.name == "cpu" and x.dtype.isbuiltin == 1:
             if len(self.replays) >= KEPT_SIGNATURES:
                 self.replays.clear()
-            self.replays[key] = self._task.replay(
-                prepared, allocator(target.shape, target.dtype, target.bricks[0].order)
-            )
+            (brick,) = target.bricks
+            self.replays[key] = self._task.replay(prepared, allocator(brick.box.shape, target.dtype, brick.order))
 
     def callback_map(self, load: Any, store: Any) -> dict[int, DeviceCallbacks]:
         rank = self.source.context.spec.rank
@@ -147,6 +145,17 @@ class Filter:
             trace(function, data, place, stored=dtype, computed=dtype, scale=scale) for place in self._places.values()
         ]
         return self._transform.prepare(x, out, 1.0, None, None, traced)
+
+
+def replay_key(x: Any, out: Any, scale: float | None, load: Any, store: Any) -> Hashable:
+    """All that a call's checks and its program depend on, or None if it cannot be replayed."""
+    if type(x) is not np.ndarray or not scale or load is not None or store is not None:
+        return None
+    if out is None:
+        return scale, x.shape, x.strides, x.dtype
+    if type(out) is not np.ndarray or not out.flags.writeable or np.may_share_memory(x, out):
+        return None
+    return scale, x.shape, x.strides, x.dtype, out.shape, out.strides, out.dtype
 
 
 def filter_callback(callback: Any, side: LocalSide) -> tuple[Function, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from distfft.api.arguments import scale_from
 from distfft.api.arrays import check_device, in_buffer
 from distfft.api.bricks import Context, Layout, LocalSide
-from distfft.api.calls import Filter, Transform, filter_callback
+from distfft.api.calls import Filter, Transform, filter_callback, replay_key
 from distfft.api.packs import Pack
 from distfft.api.plan_calls import PlanCall
 from distfft.api.side import Side
@@ -29,7 +29,7 @@ from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import name_of
 from distfft.planner.route import with_free_end
 from distfft.planner.steps import Direction
-from distfft.runtime.executor import Executor
+from distfft.runtime.executor import Executor, Prepared
 from distfft.runtime.memory import address_of, layout_of
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT
 from distfft.transport.mpi import mpi, wait
@@ -297,10 +297,9 @@ class Plan:
             # With nobody to check with, a small transform would spend much of its time on the names below.
             with self._lock:
                 if (transform := self._transforms.get(direction)) and factor is not None:
-                    is_plain = out is None and load is None and store is None and type(x) is np.ndarray
-                    if is_plain and (replay := transform.replays.get((factor, x.shape, x.strides, x.dtype))):
+                    if replay := transform.replays.get(key := replay_key(x, out, factor, load, store)):
                         self._latest, self._had_callbacks = self._executor, False
-                        return replay(x)
+                        return replay(x, out)
                     try:
                         result = transform.target.each(transform.target.new_array) if out is None else out
                         run = transform.prepare(x, result, factor, load, store)
@@ -311,8 +310,8 @@ class Plan:
                     else:
                         self._latest, self._had_callbacks = self._executor, load is not None or store is not None
                         run()
-                        if is_plain:
-                            transform.keep_for_replay(run, x, factor)
+                        if key:
+                            transform.keep_for_replay(key, run, x)
                         return result
         name = f"{direction} with scale {factor} on {context.name}"
         with context.call(name), self._lock:
@@ -326,7 +325,12 @@ class Plan:
         with self._context.check_collectively(name):
             self._check_call(factor, scale)
             out = transform.target.each(transform.target.new_array) if out is None else out
-            run = transform.prepare(x, out, factor or 0.0, load, store)
+            if replay := transform.replays.get(key := replay_key(x, out, factor, load, store)):
+                run: Prepared = partial(replay, x, out)
+            else:
+                run = transform.prepare(x, out, factor or 0.0, load, store)
+                if key:
+                    transform.keep_for_replay(key, run, x)
         self._latest, self._had_callbacks = self._executor, load is not None or store is not None
         run()
         return out

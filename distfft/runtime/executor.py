@@ -29,6 +29,8 @@ KEPT_PROGRAMS = 32
 
 # A call that is ready to run, and can no longer fail for a reason of its own.
 Prepared = Callable[[], None]
+# Takes an input, and an output or None, and returns the result.
+Replay = Callable[[Any, Any], Any]
 # Does an `Allreduce` of that stage, and changes the constants of the call's expressions.
 Pause = Callable[[int], object]
 Program = list[Runner | Allreduce]
@@ -159,17 +161,17 @@ class Task:
                 del self._programs[next(iter(self._programs))]
         return partial(self._executor.run, self._phases, program, resources.bind(call), call, pause)
 
-    def replay(self, prepared: Prepared, new_result: Callable[[], Any]) -> Callable[[Any], Any] | None:
-        """Returns what repeats a call that has run, on another input of its signature and into a new result."""
-        phases, program, _, call, pause = cast("partial[None]", prepared).args
+    def replay(self, prepared: Prepared, new_result: Callable[[], Any]) -> Replay | None:
+        """Returns what repeats a call from one array to another, on others of their signatures that do not overlap."""
+        phases, program, _, call, _ = cast("partial[None]", prepared).args
         if not (bind := self._resources.rebinder(call)):
             return None
-        run, call.arrays = self._executor.run, []
+        run, without_arrays = self._executor.run, Call(call.operands, call.outputs, [], None, call.expressions)
 
-        def again(x: Any) -> Any:
-            result = new_result()
-            run(phases, program, bind(x, result), call, pause)
-            return result
+        def again(x: Any, out: Any) -> Any:
+            out = new_result() if out is None else out
+            run(phases, program, bind(x, out), without_arrays, None)
+            return out
 
         return again
 

@@ -168,3 +168,19 @@ def test_a_filter_and_the_transforms_keep_their_own_workspaces():
         for _ in range(2):
             assert_holds(fft.spectrum, fft.forward(x), np.fft.fftn(whole))
             assert_holds(fft.space, fft.filter(x, lambda value, at, data: -value), -whole)
+
+
+def test_a_repeated_small_call_still_notices_what_has_changed():
+    whole = np.random.default_rng(0).standard_normal((6, 10)) + 0j
+    with distfft.plan(whole.shape, complex) as fft:
+        x, expected = whole[fft.space.slices].copy(), np.fft.fftn(whole)[fft.spectrum.slices]
+        for scale in 1.0, 1.0, 2.0, 1.0:
+            for out in None, np.empty_like(x), np.empty_like(x, order="F"):
+                np.testing.assert_allclose(fft.forward(x, out, scale=scale), scale * expected, atol=1e-13)
+        memory = np.append(x, [0] * 5)
+        source, shifted = memory[:-5].reshape(x.shape), memory[5:].reshape(x.shape)
+        np.testing.assert_allclose(fft.forward(source, shifted), expected, atol=1e-13)
+        shifted = np.empty_like(x)
+        shifted.flags.writeable = False
+        with pytest.raises(distfft.DistFFTError, match="read-only"):
+            fft.forward(x, shifted)
