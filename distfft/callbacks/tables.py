@@ -122,7 +122,7 @@ class _Entries:
     def __getitem__(self: Any, key: Any) -> Any:
         if not _traced_in(key):
             return super().__getitem__(key)  # type: ignore[misc]
-        if not all(isinstance(item, Table | DeviceTable) for item in self):
+        if not all(_is_table(item) for item in self):
             return np.asarray(self).view(Table)[key]
         if len(self) != self.place.bricks:
             raise CallbackError(
@@ -138,6 +138,10 @@ class _Tuple(_Entries, tuple[Any, ...]):
 class _List(_Entries, list[Any]):
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_write
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse_write
+
+
+def _is_table(item: Any) -> bool:
+    return isinstance(item, Table | DeviceTable) or (hasattr(item, "is_traced") and np.ndim(item) > 0)
 
 
 def _wrapped(name: Any, value: Any, place: Place) -> Any:

@@ -109,31 +109,29 @@ class Lowering:
     def _ends(self, visit: Visit, *, arriving: bool) -> Ends:
         """Returns the passes of the group before a visit that end in a brick, or of the next that begin there."""
         (time, site), fields = visit, len(self._spec.routes)
-        ends: Ends = defaultdict(list)
+        found: defaultdict[Box, dict[int, Pass]] = defaultdict(dict)
         for step in self._groups.get(time - arriving, ()):
             if isinstance(step, Pass):
                 port = step.outputs[0] if arriving else step.inputs[0]
                 if (
-                    isinstance(memory := port.memory, Operand)
-                    and replace(memory, field=memory.field % fields) == site.operand
+                    isinstance(brick := port.memory, Operand)
+                    and replace(brick, field=brick.field % fields) == site.operand
                 ):
-                    ends[port.box].append(step)
-        for passes in ends.values():
-            passes.sort(key=lambda step: (step.outputs if arriving else step.inputs)[0].memory.field)  # type: ignore[union-attr]
-        return ends
+                    found[port.box][brick.field] = step
+        return {box: [passes[field] for field in sorted(passes)] for box, passes in found.items()}
 
     def _merged(self, visit: Visit, work: Work) -> list[Pass] | None:
         """Makes all of the work one pass for each chunk, or returns None if the back end cannot run that."""
-        (time, site), arrays = visit, self._placement.arrays
+        time, site = visit
         arriving = self._ends(visit, arriving=True) if work.arrivals else {}
         departing = self._ends(visit, arriving=False) if work.departures else {}
-        widths = [part_of(working_dtype(arrays[operand][1])) for _, operand in work.stores]
+        widths = [part_of(self._port_dtype(operand)) for _, operand in work.stores]
         precision = np.result_type(self._precision, *widths)
         if (arriving or departing) and (precision != self._precision or min(map(len, self._spec.stages)) < 2):
             return None
         loads = self._loadable(visit, work.roots, np.promote_types(precision, np.complex64), work.arrivals)
         dtypes = {node: np.promote_types(self._nodes[node].dtype, precision) for node in loads}
-        stored = [Root(node, np.promote_types(self._kind_of(operand), precision)) for node, operand in work.stores]
+        stored = [Root(node, np.promote_types(self._port_dtype(operand), precision)) for node, operand in work.stores]
         totals = [
             (Root(node, DOUBLE, part), number)
             for node, number in work.reductions
@@ -168,7 +166,8 @@ class Lowering:
         """Stores the arrivals one by one. One that only a single store needs takes that along."""
         (time, site), placement = visit, self._placement
         needed = [set(reach(self._nodes, [root], lambda node: self._source(visit, node))) for root in work.roots]
-        roots, stores, arrivals = work.roots, dict(enumerate(work.stores, len(work.departures))), set(work.arrivals)
+        stores, arrivals = dict(enumerate(work.stores, len(work.departures))), set(work.arrivals)
+        ends = self._ends(visit, arriving=True)
         for place, node in enumerate(work.arrivals):
             users, dtype = [each for each, nodes in enumerate(needed) if node in nodes], self._nodes[node].dtype
             target, maps = None, list[Map]()
@@ -179,16 +178,14 @@ class Lowering:
                 len(users) == 1
                 and users[0] in stores
                 and needed[users[0]] & (arrivals | placement.shared) == {node} - placement.shared
-                and working_dtype(placement.arrays[stores[users[0]][1]][1]) == dtype
+                and self._port_dtype(stores[users[0]][1]) == dtype
             ):
-                work.stores.remove(stores[users[0]])
-                target, maps = (
-                    stores[users[0]][1],
-                    [self._add_formula(visit, [Root(roots[users[0]], dtype)], {node: dtype})],
-                )
+                root, target = stores[users[0]]
+                work.stores.remove((root, target))
+                maps = [self._add_formula(visit, [Root(root, dtype)], {node: dtype})]
             elif users or node in placement.shared:
                 target = self._landed[node] = placement.temporary(site, dtype)
-            for box, chunk in self._ends(visit, arriving=True).items():
+            for box, chunk in ends.items():
                 step = self._changed.get((time - 1, chunk[place]), chunk[place])
                 assert step
                 self._changed[time - 1, chunk[place]] = (
@@ -204,14 +201,15 @@ class Lowering:
         if passes is None:
             passes = []
             for node, operand in work.stores + [placement.to_reduce(*each, site) for each in work.reductions]:
-                dtype = working_dtype(placement.arrays[operand][1])
-                source, step = self._alone(visit, node, dtype)
-                ports = (_port(site, site.box, dtype, each) for each in (source, operand))
-                passes.append(Pass(0, site.worker, (next(ports),), tuple(step), (next(ports),)))
+                dtype = self._port_dtype(operand)
+                source, maps = self._alone(visit, node, dtype)
+                inputs, outputs = ((_port(site, site.box, dtype, each),) for each in (source, operand))
+                passes.append(Pass(0, site.worker, inputs, tuple(maps), outputs))
+        ends = self._ends(visit, arriving=False)
         for place, node in enumerate(work.departures):
             dtype = self._nodes[node].dtype
             source, maps = self._alone(visit, node, dtype)
-            for box, chunk in self._ends(visit, arriving=False).items():
+            for box, chunk in ends.items():
                 inputs, body = (_port(site, box, dtype, source),), (*maps, *chunk[place].body[1:])
                 self._changed[time, chunk[place]] = replace(chunk[place], inputs=inputs, body=body)
         return passes
@@ -247,7 +245,7 @@ class Lowering:
         found = operand if time < visit[0] else self._landed.get(node)
         return Source(found, self._placement.arrays[found][0].box.shape) if found else None
 
-    def _kind_of(self, operand: Operand) -> DType:
+    def _port_dtype(self, operand: Operand) -> DType:
         return working_dtype(self._placement.arrays[operand][1])
 
     def _next_map(self, site: Site) -> Operand:

@@ -14,6 +14,7 @@ import scipy.special
 
 import distfft
 from distfft import Callback, DistFFTError
+from distfft.cpu.backend import CpuBackend
 from distfft.fusion.trees import flatten
 
 pytestmark = pytest.mark.mpi
@@ -108,6 +109,18 @@ def test_temporaries_are_reused(fft):
     assert len({re.search(r"memory: .*", text)[0] for text in texts}) == 1
 
 
+@slow
+def test_values_that_several_passes_share_without_merging(fft, monkeypatch):
+    def function(fft, u):
+        for _ in range(2):
+            v = fft.forward(fft.inverse(u) ** 2) / 200
+            u = u + np.cross(u, v, axis=0) * np.sum(u * v, axis=0) / 50
+        return u, fft.spectrum.sum(u)
+
+    monkeypatch.setattr(CpuBackend, "fuses", lambda self, step: False)
+    check(fft, function, random(fft.spectrum, fields=3))
+
+
 def fields(fft, u, v):
     x, y = fft.space.coordinates()
     a, b, c = w = np.cross(u, fft.inverse(fft.forward(v)), axis=0)
@@ -148,7 +161,8 @@ def assignments(fft, u, v):
 def callbacks(fft, u, v):
     largest, window = fft.space.max(v), np.linspace(1, 2, SHAPE[1])
     load = Callback(
-        lambda value, at, data: value * data["v"][1][at.local] * data["w"][at.index[1]], {"v": 2 * v, "w": window}
+        lambda value, at, data: value * data["v"][1][at.local] * data["w"][at.index[1]] + data["by brick"][at.local],
+        {"v": 2 * v, "w": window, "by brick": [u[2]]},
     )
     spectrum = fft.forward(u[0], load=load, store=lambda value, at, data: value * at.k[0] / largest)
     return spectrum, fft.filter(u[1:], lambda value, at, data: value / (1 + at.freq[0] ** 2 + at.index[1]))

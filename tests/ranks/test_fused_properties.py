@@ -11,6 +11,7 @@ from shrinking import shrink_thresholds
 from test_properties import draw_layout
 
 import distfft
+from distfft.cpu.backend import CpuBackend
 from distfft.planner.delivery import Delivery
 from distfft.planner.steps import Allreduce
 from distfft.runtime.executor import Executor
@@ -82,6 +83,8 @@ def test_random_functions(comm, devices, engine, jitter, monkeypatch, backend, s
     if backend == "cpu" and rng.random() < 0.3:
         delivery = draw(rng, [Delivery(chunks=3), Delivery(combined=True)])
         monkeypatch.setattr(PlanSpec, "delivery", property(lambda s: delivery if s.topology.groups > 1 else Delivery()))
+    if seed % 3 == 2:
+        monkeypatch.setattr(CpuBackend, "fuses", lambda self, step: False)  # as on a GPU
     shape, dtype = draw_shape(rng, 5000), draw(rng, DTYPES)
     axes = draw_axes(rng, len(shape))
     options = draw_spectral_options(rng, shape, axes)
