@@ -63,9 +63,7 @@ def _run_function(threaded: bool) -> Callable[..., None]:
                 _run_item(function, current, scratch, item)
             _drain_stores(function)
         job.set(_field(current, JOB, "next", POINTER))
-    run: Callable[..., None] = jit.load(function).callable(
-        ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
-    )
+    run: Callable[..., None] = jit.load(function).callable(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     return run
 
 
