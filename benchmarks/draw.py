@@ -39,7 +39,8 @@ class Work:
 
     def __str__(self) -> str:
         axes = f" axes {self.axes}" * (len(self.axes) < len(self.shape))
-        return f"{self.arrangement}: {'x'.join(map(str, self.shape))} {self.dtype}{axes}{f' {self.kind}' * (self.kind != 'fft')}"
+        kind = f" {self.kind}" * (self.kind != "fft")
+        return f"{self.arrangement}: {'x'.join(map(str, self.shape))} {self.dtype}{axes}{kind}"
 
     @property
     def is_halved(self) -> bool:

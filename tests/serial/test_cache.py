@@ -22,7 +22,8 @@ import sys, numpy as np, distfft
 source = sys.argv[1] + "\\n__device__ Tdata load(Tdata* buffer, size_t at, void*, void*) { return GAIN; }"
 with distfft.plan((1,), float) as fft:
     pointer = distfft.PointerCallback(distfft.CallbackModule(source, float).address("load"))
-    print({fft.forward(np.ones(1), load=each)[0].real.item() for each in (distfft.SourceCallback(source, "load"), pointer)})
+    forms = distfft.SourceCallback(source, "load"), pointer
+    print({fft.forward(np.ones(1), load=each)[0].real.item() for each in forms})
 """
 
 
