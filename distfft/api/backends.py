@@ -13,7 +13,8 @@ from distfft.runtime.backend import Backend
 from distfft.runtime.specification import Capabilities, Links
 from distfft.transport.communicator import Communicator
 
-_ROCM_ENGINES, _ROCM_TRANSPORTS = ("auto", "rocfft", "generated"), ("auto", "ipc", "mpi", "host")
+_ROCM_ENGINES = ("auto", "rocfft", "generated")
+_ROCM_TRANSPORTS = ("auto", "ipc", "mpi", "host")
 ENGINES = {
     "cpu": ("auto", "generated", "mkl", "scipy"),
     "cuda": ("auto", "cufft", "generated"),

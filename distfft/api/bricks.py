@@ -111,7 +111,8 @@ class LocalSide:
         cls, name: SideName, context: Context, layouts: Sequence[Layout], has_fields: bool, first_uid: int
     ) -> "LocalSide":
         shape, total = layouts[0].partition.shape, sum(len(layout.devices) for layout in layouts)
-        negative_from, bricks = context.spec.problem.negative_from(name == "spectrum"), list[LocalBrick]()
+        negative_from = context.spec.problem.negative_from(name == "spectrum")
+        bricks = list[LocalBrick]()
         for field, layout in enumerate(layouts):
             counts: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
             boxes = layout.partition.boxes_of(context.spec.rank)

@@ -139,7 +139,8 @@ class Filter:
         )
 
     def prepare(self, x: Any, callback: Any, out: Any) -> Prepared:
-        problem, (function, data) = self._spec.problem, filter_callback(callback, self._transform.source)
+        problem = self._spec.problem
+        (function, data) = filter_callback(callback, self._transform.source)
         dtype, scale = problem.spectrum_dtype, problem.norm_factor(inverse=False)
         traced = [
             trace(function, data, place, stored=dtype, computed=dtype, scale=scale) for place in self._places.values()

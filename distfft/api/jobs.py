@@ -92,10 +92,8 @@ def explain(
         )
     problem = problem_from(shape, dtype, axes, norm, kinds, modes, box, s)
     name = candidates(backend, engine, transport)[0]
-    chosen, transport = (
-        select_backend(name, engine, threads_from(threads) or 1, offline=True),
-        select_transport(name, transport),
-    )
+    chosen = select_backend(name, engine, threads_from(threads) or 1, offline=True)
+    transport = select_transport(name, transport)
     network = Network(positive("bandwidth", bandwidth), 0.0 if latency == 0 else positive("latency", latency))
     spaces = _requests("space", space, problem.shape, ranks)
     spectra = _requests("spectrum", spectrum, problem.spectrum_shape, ranks)

@@ -66,10 +66,8 @@ def layout_request(name: str, given: Any, shape: Shape, ranks: int, device: int 
     for brick in bricks:
         if brick.device is not None and not (isinstance(brick.device, Integral) and brick.device >= 0):
             raise LayoutError(f"a brick's device must be a number from 0, not {brick.device!r}")
-    boxes, devices = (
-        tuple(brick.box(shape) for brick in bricks),
-        tuple(int(device if brick.device is None else brick.device) for brick in bricks),
-    )
+    boxes = tuple(brick.box(shape) for brick in bricks)
+    devices = tuple(int(device if brick.device is None else brick.device) for brick in bricks)
     return LayoutRequest(BRICKS, boxes=boxes, devices=devices, listed=listed)
 
 

@@ -53,7 +53,9 @@ class Plan:
     """
 
     def __init__(self, context: Context, spaces: list[Layout], spectra: list[Layout], has_fields: bool) -> None:
-        self._context, self._communicator, self._problem = context, context.communicator, context.spec.problem
+        self._context = context
+        self._communicator = context.communicator
+        self._problem = context.spec.problem
         self._backend = backend = context.spec.backend
         self._executor = backend.executor(context.spec, context.communicator, context.capabilities)
         self._space = LocalSide.of("space", context, spaces, has_fields, 0)
@@ -68,7 +70,9 @@ class Plan:
         self._lock = threading.RLock()
         _plans.add(self)
         self.space, self.spectrum, self.comm = Side(self._space), Side(self._spectrum), self._communicator.callers_comm
-        self.backend, self.engine, self.gpu_count = backend.name, backend.engine_name, backend.device_count()
+        self.backend = backend.name
+        self.engine = backend.engine_name
+        self.gpu_count = backend.device_count()
 
     def __repr__(self) -> str:
         ranks = f"{self._communicator.size} rank{'s' * (self._communicator.size > 1)}"
@@ -225,10 +229,8 @@ class Plan:
             store: As for `forward`.
             inverse: Whether that transform is the inverse.
         """
-        (source, target), name = (
-            self._sides("inverse" if inverse else "forward"),
-            f"callback_map on {self._context.name}",
-        )
+        (source, target) = self._sides("inverse" if inverse else "forward")
+        name = f"callback_map on {self._context.name}"
         with self._context.call(name), self._context.check_collectively(name):
             return callback_map(load, store, source.placed, target.placed, self._communicator.rank, self._backend.adopt)
 
@@ -263,7 +265,8 @@ class Plan:
             size: How many.
             device: On which GPU; this rank's first by default.
         """
-        device, count = self._context.capabilities.devices[0] if device is None else device, self.gpu_count or math.inf
+        device = self._context.capabilities.devices[0] if device is None else device
+        count = self.gpu_count or math.inf
         if not (isinstance(size, Integral) and size >= 0 and isinstance(device, Integral) and 0 <= device < count):
             raise DistFFTError(f"cannot allocate {size!r} bytes on device {device!r}")
         return self._backend.empty((int(size),), np.dtype(np.uint8), (0,), int(device))
@@ -292,7 +295,8 @@ class Plan:
     def _transform(self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any) -> Any:
         if tracer := TRACER.get():
             return tracer.transform(self._sides(direction)[0], x, out, scale, load, store)
-        context, factor = self._context, scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
+        context = self._context
+        factor = scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
         if self._communicator.size == 1 and self._communicator.is_open:
             # With nobody to check with, a small transform would spend much of its time on the names below.
             with self._lock:

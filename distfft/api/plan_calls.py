@@ -136,7 +136,9 @@ class PlanCall:
         if spectrum.context.spec.four_step or all(layout.free for layout in spectrum.layouts):
             return _recorded_on(spectrum, self.store)
         # The filter meets the spectrum in bricks of its own, so one trace for each field serves them all.
-        fields, dtype, expressions = spectrum.fields(), computed_as(spectrum.dtype), dict[PlaceKey, Expression]()
+        fields = spectrum.fields()
+        dtype = computed_as(spectrum.dtype)
+        expressions = dict[PlaceKey, Expression]()
         for number, field in enumerate(fields):
             whole = Box.whole(spectrum.shape), number, len(fields), spectrum.shape
             place = Place(*whole, self.plan._problem.negative_from(True), self.plan._problem.rulers, is_callers=False)

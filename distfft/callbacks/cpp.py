@@ -110,7 +110,8 @@ def cpp_expression(
         source, symbol, function = callback.source, callback.symbol, 0
     else:
         source, symbol, function = None, "", address_on(callback, device)
-    code, content = (direction, source, symbol, element, itemsize, bool(callback.elementwise)), packed(data)
+    code = (direction, source, symbol, element, itemsize, bool(callback.elementwise))
+    content = packed(data)
     # Zeros are equal whatever their signs, so a scale of zero is not remembered.
     remembers = scale and len(content) <= _REMEMBERED_BYTES
     return (_remembered if remembers else _expression)(code, function, content, scale)

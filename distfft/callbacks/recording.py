@@ -93,7 +93,8 @@ def _replayed(source: Expression, values: Sequence[Any]) -> list[Symbol]:
 def _is_linear(expression: Expression) -> bool:
     varying, linear = _varying(expression), {_VALUE}  # zero is linear too
     for number, node in enumerate(expression.nodes[_VALUE + 1 :], _VALUE + 1):
-        are_linear, are_fixed = ([arg in linear for arg in node.args], [arg not in varying for arg in node.args])
+        are_linear = [arg in linear for arg in node.args]
+        are_fixed = [arg not in varying for arg in node.args]
         match node.op:
             case "constant":
                 holds = bool(expression.constants[node.slot] == 0)

@@ -73,7 +73,9 @@ class Symbol:
     __rshift__, __rrshift__ = _binary(np.right_shift)
     __lt__, __gt__ = _binary(np.less)
     __le__, __ge__ = _binary(np.less_equal)
-    __eq__, __ne__, __rpow__ = _binary(np.equal)[0], _binary(np.not_equal)[0], _binary(np.power)[1]
+    __eq__ = _binary(np.equal)[0]
+    __ne__ = _binary(np.not_equal)[0]
+    __rpow__ = _binary(np.power)[1]
     __neg__, __pos__, __abs__, __invert__ = map(_unary, (np.negative, np.positive, np.absolute, np.invert))
     conj = conjugate = _unary(np.conjugate)
 

@@ -61,7 +61,8 @@ def conversion(given: DType, wanted: DType) -> tuple[Node, ...]:
 def _start(stored: DType, computed: DType, scales: bool) -> tuple[list[Node], Any]:
     """Returns the nodes that come before a function's, and the type of the scale if they have one."""
     expression = Expression()
-    value, real = expression.cast(expression.add(Node("value", stored)), computed), part_of(computed).type
+    value = expression.cast(expression.add(Node("value", stored)), computed)
+    real = part_of(computed).type
     if scales:
         expression.add(Node("scale", computed, (value, expression.constant(real(1)))))
     return expression.nodes, real if scales else None

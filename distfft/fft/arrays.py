@@ -3,30 +3,24 @@
 import operator
 import sys
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import distfft
+from distfft.array_libraries import namespace_of
 from distfft.fft.arguments import Shape
 
 Slices = tuple[slice, ...]
-_LIBRARIES = {"torch": "torch", "cupy": "cupy", "jax": "jax.numpy", "jaxlib": "jax.numpy", "distfft": "distfft"}
 # By DLPack's numbers for kinds of memory.
 _BACKENDS = {2: "cuda", 10: "rocm", 13: "cuda"}
 
 
-@cache
-def _library_of_type(kind: Any) -> str | None:
-    names = (each.__module__.partition(".")[0] for each in kind.__mro__)
-    return next((_LIBRARIES[name] for name in names if name in _LIBRARIES), None)
-
-
 def library_of(x: Any) -> str | None:
     """Returns the name of the module that has the functions for this array; None for NumPy's and the rest."""
-    kind: Any = type(x)
-    return _library_of_type(kind)
+    namespace = "distfft" if getattr(x, "in_device_memory", False) else namespace_of(x)
+    return None if namespace == "numpy" else namespace
 
 
 def as_array(x: Any) -> Any:

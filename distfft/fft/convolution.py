@@ -95,7 +95,8 @@ def _planned(
     else:  # every rank needs all of its spectrum
         second_plan = plan(second, space=(second_rows := slice(None)), spectrum=second_rows, comm=distfft.NO_MPI)
     # Rank 0 also computes the rows before the window, and drops them.
-    rows, dropped = slabs.balanced_rows(kept.stop - kept.start), kept.start * (slabs.comm.rank == 0)
+    rows = slabs.balanced_rows(kept.stop - kept.start)
+    dropped = kept.start * (slabs.comm.rank == 0)
     computed = slice(kept.start + rows.start - dropped, kept.start + rows.stop)
     inverse = plan_with_rows(tuple(each.stop for each in window), space=computed).inverse
     is_cut = any(each.start for each in window)

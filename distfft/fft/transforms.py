@@ -195,7 +195,8 @@ def _cosine_or_sine(
     kind = f"{name[-3:]}{ {2: 3, 3: 2}.get(number, number) if name.startswith('i') else number }"
     if kind == "dct1" and 1 in lengths:
         raise ValueError("a DCT of type 1 needs at least 2 points")
-    kinds, weighs = (kind,) * len(lengths), norm == "ortho" if orthogonalize is None else bool(orthogonalize)
+    kinds = (kind,) * len(lengths)
+    weighs = norm == "ortho" if orthogonalize is None else bool(orthogonalize)
     if weighs == (norm == "ortho"):
         return kinds, norm, 1.0
     root = math.prod(2 * (length + {"dct1": -1, "dst1": 1}.get(kind, 0)) for length in lengths) ** 0.5

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import distfft
+from distfft.array_libraries import namespace_of
 
-_NAMESPACES = {"cupy": "cupy", "torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
 _DLPACK_HOST = 1
 
 
@@ -16,9 +16,8 @@ def like(model: Any, array: Any) -> Any:
     """Returns a new array as one of the model's framework, on the model's kind of device."""
     if array.dtype == distfft.complex32:
         return array
-    names = (_NAMESPACES.get(base.__module__.partition(".")[0]) for base in type(model).__mro__)
     on_host = model.__dlpack_device__()[0] == _DLPACK_HOST
-    return import_module(next(filter(None, names))).from_dlpack(np.asarray(array) if on_host else array)
+    return import_module(str(namespace_of(model))).from_dlpack(np.asarray(array) if on_host else array)
 
 
 def without_gradient(given: Any, *, is_written: bool = False) -> Any:

@@ -169,7 +169,8 @@ class Lowering:
         stores, arrivals = dict(enumerate(work.stores, len(work.departures))), set(work.arrivals)
         ends = self._ends(visit, arriving=True)
         for place, node in enumerate(work.arrivals):
-            users, dtype = [each for each, nodes in enumerate(needed) if node in nodes], self._nodes[node].dtype
+            users = [each for each, nodes in enumerate(needed) if node in nodes]
+            dtype = self._nodes[node].dtype
             target, maps = None, list[Map]()
             if node in placement.kept:
                 target = self._landed[node] = placement.kept[node][1]

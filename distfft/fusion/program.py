@@ -83,7 +83,9 @@ class Program(Task):
     def __init__(
         self, executor: Executor, graph: Graph, timeline: Timeline, placement: Placement, lowering: Lowering, pool: Pool
     ) -> None:
-        self.timeline, self.steps, self.result_sites = timeline, lowering.steps, placement.result_sites
+        self.timeline = timeline
+        self.steps = lowering.steps
+        self.result_sites = placement.result_sites
         self.is_released, self.signature = False, executor.spec.backend.signature
         self.digest = _digest(graph, timeline)
         uses = _Uses(lowering, placement, timeline)
@@ -93,7 +95,8 @@ class Program(Task):
         self.temporaries, self._reused = _allocate(uses, placement, pool, numbers)
         self.arrays = [self.temporaries.get(operand) for operand in self._operands]  # type: ignore[arg-type]
         self.inputs = [(numbers[each], each.number) for each in ports if each.role == "value"]
-        results, axes = [each for each in ports if each.role == "result"], len(executor.spec.problem.shape)
+        results = [each for each in ports if each.role == "result"]
+        axes = len(executor.spec.problem.shape)
         self.results = [
             (numbers[each], each.number, _picker(graph.results[each.number], each.field, axes)) for each in results
         ]
@@ -145,7 +148,8 @@ class Binding:
     """A program with the constants of one trace."""
 
     def __init__(self, program: Program, graph: Graph) -> None:
-        self.program, self._maps = program, list[tuple[int, list[Node], list[Any], list[Any], list[Any]]]()
+        self.program = program
+        self._maps = list[tuple[int, list[Node], list[Any], list[Any], list[Any]]]()
         self._expressions: list[Expression | None] = [None] * len(program.arrays)  # those that all calls share
         # Where each number goes, and in what type, by the collectives that it waits for.
         self._numbers: defaultdict[int, list[tuple[list[Any], int, int, Any]]] = defaultdict(list)

@@ -105,7 +105,8 @@ class GpuBackend:
         if load and store:
             return f"compiled and fused, load into stage 1 and store into stage {stages}"
         apart = f"in a copying kernel next to {self.vendor.library}"
-        loading, storing = "fused into stage 1" if load else apart, f"fused into stage {stages}" if store else apart
+        loading = "fused into stage 1" if load else apart
+        storing = f"fused into stage {stages}" if store else apart
         return f"compiled; load {loading}, store {storing}"
 
     def device_count(self) -> int:

@@ -289,7 +289,9 @@ class CufftPlan:
     """One batch of transforms, in the default stream."""
 
     def __init__(self, library: Cufft, transform: Transform) -> None:
-        self._call, self._plan, self._direction = library.call, c_int(), 1 if transform.inverse else -1
+        self._call = library.call
+        self._plan = c_int()
+        self._direction = 1 if transform.inverse else -1
         kind = ((_C2R if transform.inverse else _R2C) if transform.real else _C2C) | _DOUBLE * transform.double
         layouts = [
             argument

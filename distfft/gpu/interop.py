@@ -1,12 +1,14 @@
 """Shares device arrays with other libraries, through DLPack and the CUDA array interface, without copying them."""
 
 import ctypes
+import sys
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from distfft.array_libraries import namespace_of
 from distfft.callbacks.expression import Node
 from distfft.callbacks.tables import without_tangent
 from distfft.errors import DistFFTError
@@ -56,11 +58,10 @@ def adopt(given: Any, runtime: Runtime, pool: Pool) -> Any:
 
     NumPy has no bfloat16, so such an array becomes a read-only copy in float32.
     """
-    kind: Any = type(given)
-    library, is_plain = _library_of(kind)
+    library = namespace_of(given)
     if library == "numpy" or isinstance(given, DeviceArray):
         return given
-    if is_plain and library == "cupy":
+    if library == "cupy" and type(given) is sys.modules["cupy"].ndarray:
         data = given.data
         storage = Storage(device_numbered(runtime, max(data.device_id, 0)), pool, given)
         return DeviceArray(storage, (data.ptr, given.shape, given.dtype, given.strides))
@@ -75,14 +76,6 @@ def adopt(given: Any, runtime: Runtime, pool: Pool) -> Any:
     elif (array := _by_protocol(given, library, runtime, pool)) is None:  # type: ignore[assignment]
         return given
     return _widened(array) if array.dtype == _BFLOAT16 else array
-
-
-@cache
-def _library_of(kind: type) -> tuple[str | None, bool]:
-    """Returns the library that a type derives from, if it is a known one, and whether the type is that one's own."""
-    names = [each.__module__.partition(".")[0] for each in kind.__mro__]
-    library = next((name for name in names if name in ("numpy", "cupy", "torch", "jax", "jaxlib")), None)
-    return library, names[0] == library and kind.__name__ == "ndarray"
 
 
 def _check_tensor(tensor: Any) -> None:
@@ -113,10 +106,8 @@ def _by_protocol(given: Any, library: str | None, runtime: Runtime, pool: Pool) 
     # DLPack would drop a mask.
     if any(mask is not None and not callable(mask) for mask in (interface.get("mask"), getattr(given, "mask", None))):
         raise DistFFTError(_MASKED)
-    read_only, stream = (
-        library in ("jax", "jaxlib") or bool(interface and interface["data"][1]),
-        interface.get("stream"),
-    )
+    read_only = library == "jax.numpy" or bool(interface and interface["data"][1])
+    stream = interface.get("stream")
     # An interface that names no stream may describe memory that is still being computed, as JAX's does.
     if has_dlpack and not stream:
         if (kind == DLPACK_ROCM) != (runtime.dlpack_type == DLPACK_ROCM):
@@ -124,7 +115,9 @@ def _by_protocol(given: Any, library: str | None, runtime: Runtime, pool: Pool) 
         capsule = given.__dlpack__(stream=0 if kind == DLPACK_ROCM else 1)  # each vendor's name for the default stream
         storage = Storage(device_numbered(runtime, number), pool, capsule, followed=library == "cupy")
         return DeviceArray(storage, _describe(capsule)._replace(read_only=read_only))
-    address, dtype, strides = interface["data"][0], np.dtype(interface["typestr"]), interface.get("strides")
+    address = interface["data"][0]
+    dtype = np.dtype(interface["typestr"])
+    strides = interface.get("strides")
     if not dtype.isnative:
         raise DistFFTError(f"a device array must be in the machine's byte order, not {dtype.str}")
     device = device_numbered(runtime, runtime.device_of(address) if address else 0)

@@ -59,11 +59,9 @@ class DeviceArenas:
         if communicator.node.size == 1:
             return all(self._enable_peer(*pair) for pair in itertools.permutations(self._devices.values(), 2))
         ledger = _ledgers.setdefault(communicator, _Ledger())
-        number, device, block = (
-            next(ledger.numbers),
-            self._devices[communicator.rank],
-            self.blocks.get(communicator.rank),
-        )
+        number = next(ledger.numbers)
+        device = self._devices[communicator.rank]
+        block = self.blocks.get(communicator.rank)
         opened: list[int] = []
         device.when_dropped(self, _close, device, opened, ledger.closed, number)
         offer: tuple[bytes | None, dict[Arena, int]] = None, {}

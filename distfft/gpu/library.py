@@ -34,7 +34,8 @@ class LibraryCall(NamedTuple):
 
 def library_call(operations: Sequence[Operation], source: End, target: End, *, in_place: bool) -> LibraryCall | None:
     """Returns None if the library cannot go straight from the one array to the other."""
-    ends, real = (source, target), next((operation for operation in operations if operation.is_real), None)
+    ends = (source, target)
+    real = next((operation for operation in operations if operation.is_real), None)
     if not all(end.is_dense or (in_place and end.dtype.kind == "f") for end in ends):
         return None
     lengths = {operation.axis: operation.length for operation in operations}
@@ -57,7 +58,8 @@ def library_call(operations: Sequence[Operation], source: End, target: End, *, i
     outer, inner = batch(order[: places[0]]), batch(order[places[-1] + 1 :])
     # Neighbouring transforms of the inner batch share cache lines, so it goes to the library unless it is tiny.
     (count, *distances), loop = (inner, outer) if inner[0] > 1 and 16 * inner[0] ** 2 >= outer[0] else (outer, inner)
-    axes, pair_bytes = [order[place] for place in places], max(end.dtype.itemsize for end in ends)
+    axes = [order[place] for place in places]
+    pair_bytes = max(end.dtype.itemsize for end in ends)
     if any(end.main.offset % pair_bytes for end in ends):
         return None
     source_strides, target_strides = (
@@ -116,7 +118,8 @@ def _fourier(operation: Operation) -> tuple[Picks, Picks]:
 def _mirrored(operation: Operation) -> tuple[Picks, Picks]:
     period, sine = operation.period, operation.kind.startswith("dst")
     point_shift, mode_shift = _SHIFTS[operation.kind][:: -1 if operation.inverse else 1]
-    points, modes = 2 * np.arange(operation.length_in) + point_shift, 2 * np.arange(operation.length_out) + mode_shift
+    points = 2 * np.arange(operation.length_in) + point_shift
+    modes = 2 * np.arange(operation.length_out) + mode_shift
 
     def ends_weighed(places: NDArray[np.int64], factor: float) -> NDArray[np.float64]:
         return np.where(operation.orthogonal & (places % period == 0), factor, 1)

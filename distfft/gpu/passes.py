@@ -204,7 +204,8 @@ class PassBuilder:
         """Returns what starts the pass, within the device. `arenas` are offsets from `Base.ARENAS`."""
         step, ports = bound.step, (bound.step.inputs[0], bound.step.outputs[0])
         source, target = (bound.numbers[port.memory] if isinstance(port.memory, Operand) else None for port in ports)
-        operations, maps = [item for item in bound.body if isinstance(item, Operation)], [_Maps(), _Maps(), _Maps()]
+        operations = [item for item in bound.body if isinstance(item, Operation)]
+        maps = [_Maps(), _Maps(), _Maps()]
         done = 0
         for item in bound.body:
             if isinstance(item, Operation):
@@ -226,7 +227,8 @@ class PassBuilder:
         launchers = [(self._launcher(sweep), part.load, part.store) for part in plan.parts for sweep in part.sweeps]
         for base, size in plan.sizes.items():
             self._reserve(base, size)
-        bases, packers = self.bases, [(place, each.pack) for place, each in enumerate(maps) if each.nodes]
+        bases = self.bases
+        packers = [(place, each.pack) for place, each in enumerate(maps) if each.nodes]
         arrays = [(int(base), number) for base, number in ((Base.SOURCE, source), (Base.TARGET, target))]
         arrays = [(base, number) for base, number in arrays if number is not None]
 
@@ -274,7 +276,8 @@ def _end(
     if isinstance(port.memory, Operand):
         array = bound.arrays[bound.numbers[port.memory]]
         offset, strides = port.locate(array.strides)
-        pieces, stored = (Piece(port.box, base, array.address % BASE_ALIGNMENT + offset, strides),), array.dtype
+        pieces = (Piece(port.box, base, array.address % BASE_ALIGNMENT + offset, strides),)
+        stored = array.dtype
     else:
         pieces, stored = _pieces(bound.step, port, arenas), port.stored  # type: ignore[assignment]
     if maps and (maps[-1] if storing else maps[0])[-1].code:

@@ -138,7 +138,9 @@ class GpuResources:
 
     def _usable(self, call: Call, number: int, device: Device) -> DeviceArray:
         """Returns what kernels take in the place of an array that is on the host, or not aligned."""
-        array, expression, is_output = call.arrays[number], call.expressions[number], number in call.outputs
+        array = call.arrays[number]
+        expression = call.expressions[number]
+        is_output = number in call.outputs
         if expression and expression.cpp:
             return array if type(array) is DeviceArray else self._twin(array, device, call, is_output)
         return self._stand_in(array, device, call) if is_output else self._brought(array, device)
@@ -180,7 +182,9 @@ class GpuResources:
 
     def compile(self, bound: BoundPass) -> Runner:
         step, builder = bound.step, self._builders[bound.step.worker]
-        start, runtime, number = builder.build(bound, self._offsets), builder.device.runtime, builder.device.number
+        start = builder.build(bound, self._offsets)
+        runtime = builder.device.runtime
+        number = builder.device.number
 
         def run(call: Call) -> None:
             runtime.enter(number)

@@ -26,7 +26,9 @@ from distfft.transport.communicator import Communicator
 from distfft.transport.messages import Region
 from distfft.transport.mpi import each_completed, mpi, wait
 
-GPU_AWARE_MPI, NCCL, HOST_STAGING = "GPU-aware MPI", "NCCL", "MPI through pinned host memory"
+GPU_AWARE_MPI = "GPU-aware MPI"
+NCCL = "NCCL"
+HOST_STAGING = "MPI through pinned host memory"
 # Staged messages travel in pieces of this size, so that copies and sends overlap.
 STAGING_CHUNK_BYTES = 4 * 2**20
 
@@ -134,7 +136,8 @@ class Exchange:
         for message in messages:
             worker, offset = message.arena.owner, self._arenas[message.arena] + message.offset
             if not message.is_span:
-                box, dtype = Box.whole(message.shape), np.dtype({4: "f4", 8: "f8", 16: "c16"}[message.itemsize])
+                box = Box.whole(message.shape)
+                dtype = np.dtype({4: "f4", 8: "f8", 16: "c16"}[message.itemsize])
                 dense = lay_out(message.shape, tuple(range(len(message.shape))), message.itemsize, pad=False)[0]
                 strided = End.of(Piece(box, Base.ARENAS, offset, message.strides), dtype)
                 offset = self._free[worker]
@@ -211,7 +214,8 @@ class _HostStaging:
         arriving = list(zip(incoming, places[len(outgoing) :], strict=False))
 
         def start(base: int, _: object = pinned) -> Callable[[], None]:
-            requests, sent = messages.start(comm, [], [chunk.at(place) for chunk, place in arriving]), []
+            requests = messages.start(comm, [], [chunk.at(place) for chunk, place in arriving])
+            sent = []
             for chunk, place, copied in leaving:
                 with chunk.device as runtime:
                     runtime.copy(place, base + chunk.offset, chunk.size, "to host", DEFAULT_STREAM)
@@ -239,7 +243,8 @@ class _Nccl:
 
     @classmethod
     def of(cls, communicator: Communicator, device: Device) -> "_Nccl":
-        joined, devices = cls._joined.setdefault(communicator, {}), tuple(communicator.comm.allgather(device.number))
+        joined = cls._joined.setdefault(communicator, {})
+        devices = tuple(communicator.comm.allgather(device.number))
         if devices not in joined:
             joined[devices] = cls(communicator, device)
         return joined[devices]

@@ -137,13 +137,15 @@ class PFFT:
     ) -> Iterator[Group]:
         for axes in reversed(self.axes):
             last, pair = axes[-1], transforms.get(axes)
-            before, functions = pencil.pencil(last), pair if pair and backend in _CALLING_BACKENDS else ()
+            before = pencil.pencil(last)
+            functions = pair if pair and backend in _CALLING_BACKENDS else ()
             kind = _kind_of(pair, backend, dtype) if pair and not functions else "fft"
             result = np.promote_types(dtype, np.complex64) if kind == "fft" else dtype
             if functions:
                 if any(before.subcomm[axis].size > 1 for axis in axes):
                     raise LayoutError(f"the functions for axes {axes} need all of those axes on one rank")
-                lengths, sample = tuple(before.shape[axis] for axis in axes), self.arrays.zeros(before.subshape, dtype)
+                lengths = tuple(before.shape[axis] for axis in axes)
+                sample = self.arrays.zeros(before.subshape, dtype)
                 result = (
                     result if np.iscomplexobj(call_function(backend, functions[0], sample, lengths, axes)) else dtype
                 )

@@ -63,7 +63,9 @@ class Transform:
 
     def __init__(self, chain: Chain, source: End, target: End, points: int, *, inverse: bool) -> None:
         self._chain, self._source, self._target, self._points, self._inverse = chain, source, target, points, inverse
-        self.input_pencil, self.output_pencil, self._comm = source.pencil, target.pencil, source.pencil.comm
+        self.input_pencil = source.pencil
+        self.output_pencil = target.pencil
+        self._comm = source.pencil.comm
 
     @property
     def input_array(self) -> Any:

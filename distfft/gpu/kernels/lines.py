@@ -216,10 +216,8 @@ def line_shape(
 
     width = 2 if stride >= FAR_STRIDE else 1
     usual = max(2 ** (USUAL_THREADS // threads).bit_length() // 2, width * WIDE_RUN // itemsize if stride else 1)
-    shape, room = (
-        with_lines(max(1, block // threads) if block else usual),
-        min(width * USUAL_SHARED_BYTES, shared_limit),
-    )
+    shape = with_lines(max(1, block // threads) if block else usual)
+    room = min(width * USUAL_SHARED_BYTES, shared_limit)
     while shape.lines > 1 and (shape.lines * threads > MOST_THREADS or shape.shared_bytes(itemsize) > room):
         shape = with_lines(shape.lines // 2)
     return shape if shape.shared_bytes(itemsize) <= shared_limit and threads <= MOST_THREADS else None
@@ -268,7 +266,9 @@ class Pair(NamedTuple):
 
 def paired(first: Lines, second: Lines, source: End, work: End, target: End, shared_limit: int) -> Pair | None:
     """Returns None unless both sweeps can go through the same planes in the same order, with blocks of one size."""
-    axes, shape, itemsize = (first.operation.axis, second.operation.axis), work.box.shape, work.dtype.itemsize
+    axes = (first.operation.axis, second.operation.axis)
+    shape = work.box.shape
+    itemsize = work.dtype.itemsize
     plane_bytes = shape[axes[0]] * shape[axes[1]] * itemsize
     plain = all(lines.repeats == 1 and lines.operation.kind == "fft" for lines in (first, second))
     if not plain or work.box.volume * itemsize < UNCACHED_BYTES or plane_bytes > MOST_SLICE_BYTES:

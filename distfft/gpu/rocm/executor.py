@@ -82,7 +82,9 @@ class RocfftExecutor:
     """Has the public methods of `Executor`, and holds what both directions share."""
 
     def __init__(self, spec: PlanSpec, communicator: Communicator, backend: GpuBackend, own: Capabilities) -> None:
-        self.communicator, self.backend, self._devices = communicator, backend, backend.devices_of(spec, own)
+        self.communicator = communicator
+        self.backend = backend
+        self._devices = backend.devices_of(spec, own)
         architectures = {device.hardware.architecture.partition(":")[0] for device in self._devices.values()}
         versions, all_architectures = zip(*communicator.comm.allgather((rocfft().version, architectures)), strict=True)
         version = min(versions)

@@ -138,7 +138,8 @@ class HipRuntime:
         self._call("hipSetDevice", self._local.earlier.pop())
 
     def device_of(self, address: int) -> int:
-        found, attribute = ctypes.c_int(), self._hip.hipPointer_attribute.HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        found = ctypes.c_int()
+        attribute = self._hip.hipPointer_attribute.HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         self._call("hipPointerGetAttribute", ctypes.addressof(found), attribute, address)
         return found.value
 

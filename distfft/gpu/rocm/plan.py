@@ -219,7 +219,9 @@ class Check:
         self._run()
 
     def verify(self) -> None:
-        problem, factor, addend = self._plan.problem, 1 + bool(self._callbacks[0]), bool(self._callbacks[1])
+        problem = self._plan.problem
+        factor = 1 + bool(self._callbacks[0])
+        addend = bool(self._callbacks[1])
         epsilon = np.finfo(problem.dtype).eps * math.log2(math.prod(problem.shape))
         limit = CHECK_LIMIT * epsilon * (math.prod(np.abs(vector).max() for vector in self._expected) + addend)
         for box, array in self._plan.targets.values():
