@@ -142,9 +142,7 @@ class Filter:
         problem = self._spec.problem
         (function, data) = filter_callback(callback, self._transform.source)
         dtype, scale = problem.spectrum_dtype, problem.norm_factor(inverse=False)
-        traced = [
-            trace(function, data, place, stored=dtype, computed=dtype, scale=scale) for place in self._places.values()
-        ]
+        traced = [trace(function, data, place, dtype, scale=scale) for place in self._places.values()]
         return self._transform.prepare(x, out, 1.0, None, None, traced)
 
 
@@ -183,7 +181,7 @@ def _expression(
         return None
     if not isinstance(function, CppCallback):
         dtype = computed_as(side.dtype)
-        return trace(function, data, brick.place, stored=dtype, computed=dtype, scale=scale)
+        return trace(function, data, brick.place, dtype, scale=scale)
     if isinstance(function, PointerCallback):
         from distfft.api.modules import callable_on
 

@@ -23,7 +23,7 @@ _VALUE = 2
 
 def recorded(function: Function, data: Any, place: Place, dtype: DType) -> Expression:
     """Traces a function, and copies its tables."""
-    expression = trace(function, data, place, stored=dtype, computed=dtype)
+    expression = trace(function, data, place, dtype)
     assert expression is not None
     expression.tables = [table.copy() for table in expression.tables]
     return expression

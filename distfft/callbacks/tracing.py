@@ -21,23 +21,14 @@ _MOST_REPRODUCED = 4096
 
 
 def trace(
-    function: Function | None,
-    data: Mapping[str, Any] | None,
-    place: Place,
-    *,
-    stored: DType,
-    computed: DType,
-    scale: float = 1.0,
+    function: Function | None, data: Mapping[str, Any] | None, place: Place, dtype: DType, scale: float = 1.0
 ) -> Expression | None:
-    """Returns what happens to an element of a brick, or None if nothing does.
-
-    It is converted from `stored` to `computed`, scaled, and passed to the function.
-    """
-    if function is None and scale == 1 and stored == computed:
+    """Returns what happens to an element of a brick, or None if nothing does. It is scaled, then passed on."""
+    if function is None and scale == 1:
         return None
     # A function's value is scaled even by 1, so that a change of scale is not a change of structure.
-    start, real = _start(stored, computed, function is not None or scale != 1)
-    expression = Expression([*start], [real(scale)] if real else [], [])
+    start, real = _start(dtype)
+    expression = Expression([*start], [real(scale)], [])
     if function is not None:
         _call(function, data, place, expression)
         check_ranges(expression, place.box)
@@ -52,20 +43,13 @@ def trace(
     return expression
 
 
-def conversion(given: DType, wanted: DType) -> tuple[Node, ...]:
-    """Returns the nodes that only convert an element."""
-    return Node("value", given), Node("cast", wanted, (0,))
-
-
 @cache
-def _start(stored: DType, computed: DType, scales: bool) -> tuple[list[Node], Any]:
-    """Returns the nodes that come before a function's, and the type of the scale if they have one."""
-    expression = Expression()
-    value = expression.cast(expression.add(Node("value", stored)), computed)
-    real = part_of(computed).type
-    if scales:
-        expression.add(Node("scale", computed, (value, expression.constant(real(1)))))
-    return expression.nodes, real if scales else None
+def _start(dtype: DType) -> tuple[list[Node], Any]:
+    """Returns the nodes that come before a function's, and the type of the scale."""
+    expression, real = Expression(), part_of(dtype).type
+    value = expression.add(Node("value", dtype))
+    expression.add(Node("scale", dtype, (value, expression.constant(real(1)))))
+    return expression.nodes, real
 
 
 @cache

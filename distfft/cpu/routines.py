@@ -415,5 +415,5 @@ def _runs(offsets: Integers, itemsize: int, most: int, parts: int, *, whole: boo
 @cache
 def _scale_nodes(dtype: DType) -> tuple[Node, ...]:
     """A map that only scales is left to the step that stores."""
-    expression = trace(None, None, Place(Box((), ()), 0, 1, (), ()), stored=dtype, computed=dtype, scale=2.0)
+    expression = trace(None, None, Place(Box((), ()), 0, 1, (), ()), dtype, scale=2.0)
     return tuple(expression.nodes) if expression else ()

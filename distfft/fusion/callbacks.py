@@ -60,7 +60,7 @@ def inlined(
             recorder.in_callback = None
 
     with_stand_ins.__name__ = with_stand_ins.__qualname__ = getattr(function, "__name__", type(function).__name__)
-    expression = trace(with_stand_ins, data, place, stored=value.dtype, computed=value.dtype)
+    expression = trace(with_stand_ins, data, place, value.dtype)
     assert expression
     moved: list[int] = []
     for node in expression.nodes:

@@ -46,7 +46,7 @@ class GpuResources:
         self.arenas: DeviceArenas | None = None
         self._builders: dict[int, PassBuilder] = {}
         self._offsets: Mapping[Arena, int] = {}
-        self._packing: list[Block] = []
+        self._packing: list[Block] = []  # kept alive for the exchanges, which hold only addresses
         self._exchanges: dict[Start, Exchange] = {}
         self._small_tables: dict[tuple[Any, ...], DeviceArray] = {}  # by device and content
         self._workspace: DeviceArray | None = None  # the caller's, for the call that is being prepared

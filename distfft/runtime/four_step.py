@@ -81,7 +81,7 @@ def in_folded_indices(nodes: Sequence[Node], folding: Folding) -> tuple[Node, ..
 
 
 def traced(function: Function, data: dict[str, Any], box: Box, dtype: DType) -> Expression | None:
-    return trace(function, data, Place(box, 0, 1, box.upper, box.upper), stored=dtype, computed=dtype)
+    return trace(function, data, Place(box, 0, 1, box.upper, box.upper), dtype)
 
 
 def twiddles(factors: Factors, inverse: bool, box: Box, dtype: DType) -> Expression | None:

@@ -28,7 +28,7 @@ AT = Position(
 
 
 def traced(function, data=None, dtype=complex, place=PLACE):
-    return trace(function, data, place, stored=np.dtype(dtype), computed=np.dtype(dtype))
+    return trace(function, data, place, np.dtype(dtype))
 
 
 def check(function, dtype, data=None):

@@ -46,7 +46,7 @@ def target(request):
 
 
 def nodes_of(function, dtype):
-    return tuple(trace(function, DATA, PLACE, scale=2, stored=np.dtype(dtype), computed=np.dtype(dtype)).nodes)
+    return tuple(trace(function, DATA, PLACE, np.dtype(dtype), scale=2).nodes)
 
 
 def end(shape, dtype, base, *, order=(0, 1), nodes=(), cut=None):

@@ -85,7 +85,7 @@ def test_arrays_are_converted(given, wanted):
 def apply(function, values, data=None, lower=0, lanes=8, length=None):
     length = length or lower + len(values)
     place = Place(Box((0, lower), (1, lower + len(values))), 0, 1, (1, length), (1, (length + 1) // 2))
-    expression = trace(function, data, place, stored=values.dtype, computed=values.dtype)
+    expression = trace(function, data, place, values.dtype)
     return run_along_row(expression, values, (0, lower), lanes)
 
 

@@ -101,5 +101,5 @@ def callback_source(direction: str, nodes: Sequence[Node]) -> str:
 
 def placeless(function: Function | None, dtype: DType, scale: float = 1.0) -> Expression:
     """Traces a function that ignores position, or a scale alone."""
-    expression = trace(function, None, Place(Box((), ()), 0, 1, (), ()), stored=dtype, computed=dtype, scale=scale)
+    expression = trace(function, None, Place(Box((), ()), 0, 1, (), ()), dtype, scale=scale)
     return expression or Expression([Node("value", dtype)])
