@@ -5,7 +5,7 @@ import os
 import pytest
 
 # A random test's seeds from these on are slow. On ranks a seed compiles kernels, and in jobs/ it starts a job.
-QUICK_SEEDS = {"serial": 60, "ranks": 8, "jobs": 3}
+QUICK_SEEDS = {"serial": 60, "ranks": 4, "jobs": 3}
 # The engines other than the default are quick only in these first seeds of the random tests.
 QUICK_SEEDS_OF_LIBRARIES = 2
 
