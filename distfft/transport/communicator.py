@@ -9,7 +9,6 @@ reads.
 import hashlib
 import math
 import os
-import re
 import threading
 import time
 from array import array
@@ -21,10 +20,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from distfft import errors
 from distfft.errors import DistFFTError
 from distfft.transport import aborting, environment
 from distfft.transport.alone import NO_MPI
+from distfft.transport.failures import common_error, describe
 from distfft.transport.mpi import Watchdog, end_job, forked, mpi, thread_safe, wait, wait_until, watchers, world
 from distfft.transport.shared_memory import DIGEST_BITS, NodeFlags
 
@@ -229,7 +228,7 @@ class Communicator:
         except Exception as error:
             if stop := aborting.interruption(error):
                 raise stop from None
-            raise _common_error([(call, _describe(error))]) from error
+            raise common_error([(call, describe(error))]) from error
 
     def _check(self, call: str, digest: int, failure: BaseException | None) -> None:
         """Posts this rank's status, and raises unless all are fine and in the same call."""
@@ -279,7 +278,7 @@ class Communicator:
             self._racing.add(threading.current_thread())
             error = DistFFTError(_OVERLAPPED)
         else:
-            error = _common_error(self._control.allgather((call, None if failure is None else _describe(failure))))
+            error = common_error(self._control.allgather((call, None if failure is None else describe(failure))))
         self._agreed_error = aborting.interruption(failure) or error
         if self._agreed_error is not error:
             raise self._agreed_error
@@ -461,26 +460,6 @@ def _without_mpi() -> Communicator:
 
 def _digest(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=DIGEST_BITS // 8).digest())
-
-
-def _describe(failure: BaseException) -> tuple[str, str]:
-    """The error's class among distfft's, and its text. The error itself might not survive pickling."""
-    known = [kind.__name__ for kind in type(failure).__mro__ if kind.__module__ == errors.__name__]
-    return (known[0], str(failure)) if known else (DistFFTError.__name__, f"{type(failure).__name__}: {failure}")
-
-
-def _common_error(reports: list[tuple[str, tuple[str, str] | None]]) -> Exception:
-    """The error that all ranks raise, from each one's call and failure."""
-    failures = [(rank, *failure) for rank, (_, failure) in enumerate(reports) if failure]
-    if not failures:
-        rank = next(rank for rank, (call, _) in enumerate(reports) if call != reports[0][0])
-        return DistFFTError(f"ranks disagree: rank 0 called {reports[0][0]}, but rank {rank} called {reports[rank][0]}")
-    rank, kind, text = failures[0]
-    if not re.search(rf"\brank {rank}\b", text):
-        text = f"rank {rank}: {text}"
-    if len(failures) > 1:
-        text += f" ({len(failures)} of {len(reports)} ranks failed)"
-    return getattr(errors, kind)(text)
 
 
 @cache
