@@ -144,7 +144,9 @@ def contestants(work: Work, fft: distfft.Plan, form: str) -> dict[str, Run]:
     check(runs[3](), x * FACTOR + OFFSET)
     return {
         "cuFFT forward": lambda: COMM.rank == 0 and there.fft(whole, modes, cufft.CUFFT_FORWARD),
-        "cuFFT inverse": lambda: COMM.rank == 0 and home.fft(modes, back if COMM.size == 1 else whole, cufft.CUFFT_INVERSE),
+        "cuFFT inverse": lambda: (
+            COMM.rank == 0 and home.fft(modes, back if COMM.size == 1 else whole, cufft.CUFFT_INVERSE)
+        ),
     } | dict(zip(COLUMNS, runs, strict=True))
 
 

@@ -32,8 +32,12 @@ template <class A, class B> std::common_type_t<A, B> min(A a, B b) { return a < 
 template <class A, class B> std::common_type_t<A, B> max(A a, B b) { return a > b ? a : b; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline void __threadfence() {}
-inline unsigned atomicAdd(unsigned* counter, unsigned step) { return (*counter += step) - step; }
-inline void atomicAdd(double* sum, double term) { *sum += term; }
+template <class T> T atomicAdd(T* sum, std::common_type_t<T> term) {
+    T earlier = *sum;
+    return *sum += term, earlier;
+}
+inline void sincospi(double x, double* sine, double* cosine) { *sine = sinl(M_PIl * x), *cosine = cosl(M_PIl * x); }
+inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 
 namespace hip_on_cpu {
 

@@ -81,7 +81,7 @@ def entry_source(launches: Mapping[str, Launch]) -> str:
     parts = list(launches.values())
     namespaces = [f"namespace {name} {{\n{each.body}\n}}" for name, each in launches.items()]
     return _complete(
-        "\n".join([*namespaces, *_defined(_bounds(parts) | {"SWEEPS": len(parts)}), header("gpu/kernels/entry")]), parts
+        "\n".join([*namespaces, *defined(_bounds(parts) | {"SWEEPS": len(parts)}), header("gpu/kernels/entry")]), parts
     )
 
 
@@ -95,7 +95,7 @@ def _complete(kernel: str, launches: Sequence[Launch]) -> str:
     return "\n".join([header("codegen/numerics"), *(f"{declaration(code)};" for code in codes), kernel, *tail])
 
 
-def _defined(settings: Mapping[str, object]) -> list[str]:
+def defined(settings: Mapping[str, object]) -> list[str]:
     return [f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in settings.items()]
 
 
@@ -112,7 +112,7 @@ def kernel_source(
     settings = {"AXES": len(axes), "DIGITS": len(digits), "ARRAY_AXES": _indexed_axes(source, target), **settings}
     digit_places = ", ".join(str(place_of[digit.axis]) for digit in digits)
     parts = [
-        *_defined(settings),
+        *defined(settings),
         f"typedef {source.dtype.name} Stored;\ntypedef {target.dtype.name} Result;",
         f"INLINE constexpr int axis_of_digit(int d) {{ constexpr int axes[] = {{{digit_places}}}; return axes[d]; }}",
         *(function_source(name, end.nodes, end.dtype, place_of) for name, end in (("load", source), ("store", target))),

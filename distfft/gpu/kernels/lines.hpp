@@ -5,7 +5,7 @@ constexpr int LINE = AXES - 1, N = POINTS, THREADS = BLOCK / LINES, LINES_PER_BL
 #define TO_REAL (REAL && INVERSE)
 // A real line of even length is transformed as a complex one of half that length.
 #define HALVED (LENGTH == 2 * POINTS)
-constexpr int SPECTRUM = LENGTH / 2 + 1, TWIDDLE_RUN = 4;
+constexpr int SPECTRUM = LENGTH / 2 + 1;
 
 constexpr bool INTERLEAVED = SOURCE_ACROSS && TARGET_ACROSS;
 INLINE constexpr int spread(uint32 position) { return (position + (SKEW ? position / (SKEW + !SKEW) : 0)) * (INTERLEAVED ? LINES : 1); }
@@ -51,8 +51,6 @@ struct Cursor {
 
 template <class T> struct alignas(2 * sizeof(T)) Pair { T first, second; };
 
-// An inverse transform is a forward one with the parts exchanged on the way in and out.
-INLINE Value exchanged(Value value) { return {value.im, value.re}; }
 INLINE Value oriented(Value value) { return INVERSE ? exchanged(value) : value; }
 
 // A spare thread reads another's line, but a C++ callback might count its calls. Asked before each load, this would
@@ -134,17 +132,6 @@ INLINE void for_lane(int lane, Body body) {
 #pragma unroll
     for (int e = 0; e * THREADS < COUNT; e++)
         if ((e + 1) * THREADS <= COUNT || lane + e * THREADS < COUNT) body(e, lane + e * THREADS);
-}
-
-// Only a few powers of a twiddle are read; each of the others is one product of two of those.
-template <int RADIX, int DONE>
-INLINE void twiddle(Value (&values)[RADIX], const Value* powers) {
-#pragma unroll
-    for (int r = 1; r < RADIX; r++) {
-        int low = r % TWIDDLE_RUN, high = r - low;
-        Value power = powers[((low ? low : high) - 1) * DONE];
-        values[r] = values[r] * (low && high ? power * powers[(high - 1) * DONE] : power);
-    }
 }
 
 // DONE is the product of the earlier radices. Each stage's twiddles follow those before it, and `post_twiddles` come last.

@@ -123,6 +123,7 @@ def _launch(lines: Lines, source: End, target: End, shared_limit: int, block: in
     body = [
         f"typedef {lines.dtype.name} Value;\ntypedef {np.finfo(lines.dtype).dtype.name} Real;",
         *map(butterfly_source, sorted(set(shape.radices))),
+        header("gpu/kernels/twiddles"),
         header("gpu/kernels/lines"),
     ]
     count = math.prod(digit.radix for digit in digits)
