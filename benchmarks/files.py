@@ -2,16 +2,20 @@
 
 mpiexec -n 2 python benchmarks/files.py [FOLDER] [--length 256]
 
-A plain write goes to one file per rank and ends with fsync, as distfft's does. Reads come from the page cache.
+A plain write goes to one file per rank and ends with fsync, as distfft's does. It replaces a file, or
+beside an added step makes a new one. Reads come from the page cache.
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 import distfft
@@ -20,15 +24,16 @@ from distfft import Grid, files
 comm = distfft.world()
 
 
-def seconds(work, repeats):
-    """The slowest rank's median."""
-    times = []
+def seconds(works, repeats):
+    """The slowest rank's median for each work. They take turns, since a disk's speed drifts."""
+    times = [[] for _ in works]
     for _ in range(repeats):
-        comm.Barrier()
-        began = time.perf_counter()
-        work()
-        times.append(max(comm.allgather(time.perf_counter() - began)))
-    return statistics.median(times)
+        for work, own in zip(works, times, strict=True):
+            comm.Barrier()
+            began = time.perf_counter()
+            work()
+            own.append(max(comm.allgather(time.perf_counter() - began)))
+    return list(map(statistics.median, times))
 
 
 def say(text):
@@ -36,38 +41,40 @@ def say(text):
         print(text, flush=True)
 
 
+def write_plainly(file, array):
+    with file.open("wb") as stream:
+        stream.write(array.data)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
 def against_plain_files(folder, side, title, repeats):
-    u, own = side.empty(), folder / f"plain{comm.rank}"
-    u[...] = 1
-    dense = np.ascontiguousarray(u)
+    u, own, names = side.zeros(), folder / f"plain{comm.rank}", [folder / "u.npy", folder / "u.h5"]
+    u += 1
+    dense, steps = np.ascontiguousarray(u), itertools.count()
+    writes = [partial(write_plainly, own, dense), *(partial(files.write, side, u, name) for name in names)]
+    reads = [partial(np.fromfile, own), *(partial(files.read, side, name) for name in names)]
+    additions = [
+        lambda: write_plainly(Path(f"{own}-{next(steps)}"), dense),
+        lambda: files.write(side, u, folder / f"u.h5:/{next(steps)}/u"),
+    ]
+    for name, works in ("write .npy, HDF5", writes), ("read .npy, HDF5", reads), ("add a step", additions):
+        plain, *ours = seconds(works, repeats)
+        say(f"{title}, {name}: {', '.join(f'{each / plain:.2f}x' for each in ours)} of {plain * 1e3:.1f} ms")
+    comm.Barrier()
+    for file in list(folder.iterdir()) if comm.rank == 0 else ():
+        file.unlink()
+    comm.Barrier()
 
-    def write_plainly():
-        with own.open("wb") as stream:
-            stream.write(dense.data)
-            stream.flush()
-            os.fsync(stream.fileno())
 
-    writing, reading = seconds(write_plainly, repeats), seconds(lambda: np.fromfile(own), repeats)
-    say(f"{title}: plain write {writing:.3f} s, plain read {reading:.3f} s")
-    for name in "u.npy", "u.h5":
-        written = seconds(lambda name=name: files.write(side, u, folder / name), repeats)
-        read = seconds(lambda name=name: files.read(side, folder / name), repeats)
-        say(f"  {name:6} write {written / writing:.2f}x, read {read / reading:.2f}x")
-    steps = iter(range(repeats))
-    added = seconds(lambda: files.write(side, u, folder / f"u.h5:/{next(steps)}/u"), repeats)
-    say(f"  adding a step {added / writing:.2f}x")
+def along_a_series(folder, count, libver):
     if comm.rank == 0:
-        (folder / "u.h5").unlink()
-
-
-def along_a_series(folder, count):
+        h5py.File(folder / "run.h5", "w", libver=libver).close()
     with distfft.plan((32, 32, 32), float) as fft:
-        u, steps = fft.space.scatter(np.ones(fft.space.shape)), iter(range(count))
-        tenths = [
-            seconds(lambda: files.write(fft.space, u, folder / f"run.h5:/{next(steps)}/u"), count // 10)
-            for _ in range(10)
-        ]
-    say(f"a step of 32^3 among {count}: {tenths[0] * 1e3:.1f} ms at first, {tenths[-1] * 1e3:.1f} ms at last")
+        u, steps = fft.space.scatter(np.ones(fft.space.shape)), itertools.count()
+        works = [lambda: files.write(fft.space, u, folder / f"run.h5:/{next(steps)}/u")]
+        first, *_, last = (1e3 * seconds(works, count // 10)[0] for _ in range(10))
+    say(f"a step of 32^3 among {count}, in the {libver} format: {first:.1f} ms at first, {last:.1f} ms at last")
 
 
 def main():
@@ -82,7 +89,8 @@ def main():
         for title, grid in ("slabs", Grid(-1, 1, 1)), ("middle axis", Grid(1, -1, 1)), ("last axis", Grid(1, 1, -1)):
             with distfft.plan((options.length,) * 3, float, space=grid) as fft:
                 against_plain_files(folder, fft.space, title, options.repeats)
-        along_a_series(folder, options.steps)
+        for libver in "earliest", "latest":
+            along_a_series(folder, options.steps, libver)
 
 
 if __name__ == "__main__":

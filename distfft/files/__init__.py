@@ -1,16 +1,22 @@
 """Reads and writes `.npy` and HDF5 files, each rank its own bricks."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from typing import Any
 
 import distfft
 from distfft import DistFFTError, Side
 from distfft.files.names import ArrayName
-from distfft.files.reading import attributes_of, open_array
+from distfft.files.reading import attributes_of, open_array, reporting
+from distfft.files.stripes import Stripes, box_hash, tile
 from distfft.files.writing import PendingWrite, check_side
 
 __all__ = ["attrs", "read", "shape_of", "write", "xdmf"]
+
+# Ranks that would read an array more often than this, with the gaps in their bricks, read stripes and exchange them.
+MOST_REREADS = 4
 
 
 def shape_of(file: str | PathLike[str], comm: Any = None) -> tuple[int, ...]:
@@ -44,13 +50,30 @@ def read(side: Side, file: str | PathLike[str], comm: Any = None, *, index: int 
         comm: The ranks that call; those of the side by default.
         index: Reads this entry of a leading axis that the side lacks, such as a time.
     """
-    with distfft.together(_callers(side, comm)):
-        check_side(side)
-        with open_array(ArrayName.parse(file), index) as stored:
-            stored.check_fits(tuple(side.shape), side.dtype)
-            local = side.empty()
-            for brick, array in zip(side.bricks, local if isinstance(local, list) else [local], strict=True):
-                stored.read_into(array, brick.slices)
+    comm = _callers(side, comm)
+
+    @contextmanager
+    def step() -> Iterator[None]:
+        with distfft.together(comm), reporting(name):
+            yield
+
+    with ExitStack() as cleanup:
+        with distfft.together(comm):
+            check_side(side)
+            name, shape, bricks = ArrayName.parse(file), tuple(side.shape), [brick.slices for brick in side.bricks]
+            with reporting(name):
+                stored = cleanup.enter_context(open_array(name, index))
+                stored.check_fits(shape, side.dtype)
+            local, wanted = side.empty(), (name.path.resolve(), name.dataset, stored.entry, side.dtype)
+            own = wanted, bricks, box_hash(*bricks), sum(map(stored.elements_read, bricks))
+        arrays = local if isinstance(local, list) else [local]
+        requests, all_bricks, hashes, elements = zip(*comm.allgather(own), strict=True)
+        if len(set(requests)) == 1 and sum(elements) > MOST_REREADS * math.prod(shape) and tile(hashes, shape):
+            Stripes(comm, shape, side.dtype, all_bricks).read(arrays, stored.read_into, step)
+        else:
+            with step():
+                for brick, array in zip(bricks, arrays, strict=True):
+                    stored.read_into(array, brick)
     return local
 
 
@@ -102,4 +125,6 @@ def xdmf(file: str | PathLike[str], comm: Any = None, *, spacing: float | Sequen
 
 
 def _callers(side: Side, comm: Any) -> Any:
-    return getattr(side, "comm", None) if comm is None else comm
+    if comm is not None:
+        return comm
+    return side.comm if hasattr(side, "comm") else distfft.world()

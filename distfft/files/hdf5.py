@@ -10,6 +10,7 @@ from typing import Any
 
 from distfft import DistFFTError
 from distfft.files.names import import_h5py
+from distfft.files.raw import RawArray
 from distfft.files.storage import POLL_SECONDS, is_being_written, try_lock
 
 # A file, and the address of a dataset in it or None for all of it.
@@ -72,6 +73,17 @@ def dataset_in(file: Any, name: str | None) -> Any:
     access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
     access.set_virtual_view(h5py.h5d.VDS_FIRST_MISSING)
     return h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access))
+
+
+def as_raw(dataset: Any) -> RawArray | None:
+    """A dataset whose bytes on the disk are those of its NumPy array. Plain reads of a brick beat HDF5's own."""
+    file, offset = dataset.file, dataset.id.get_offset()
+    if offset is None or not dataset.shape or dataset.id.get_storage_size() != dataset.nbytes:
+        return None
+    # If this process has the file open for writing too, HDF5 may hold newer values than the disk.
+    if (file.mode, file.driver) != ("r", "sec2") or dataset.id.get_type() != import_h5py().h5t.py_create(dataset.dtype):
+        return None
+    return RawArray(file.id.get_vfd_handle(), offset, dataset.shape, dataset.dtype)
 
 
 def address_of(item: Any) -> int:

@@ -4,12 +4,14 @@ HDF5 itself rewrites its indexes in place, in several steps. So it works here on
 the changed bytes and the offsets of the new datasets. Those are contiguous, so ranks fill them with plain writes.
 The changes then reach the disk in one of two ways:
 
-- In place, through a shadow of the changed indexes (see hdf5_format.py), at a cost that does not grow with the file.
-- In a copy that replaces the file, if there is little to keep or the file has a format that cannot be shadowed.
+- In place, through a shadow of the changed indexes (see hdf5_format.py), without touching the other datasets.
+- In a copy that replaces the file, if there is little to keep or a shadow cannot stand in for all that changes.
 """
 
 import fcntl
+import itertools
 import math
+import operator
 import os
 import struct
 import time
@@ -25,7 +27,7 @@ import numpy as np
 from distfft import DistFFTError
 from distfft.files import hdf5_format
 from distfft.files.hdf5 import address_of
-from distfft.files.hdf5_format import SUPERBLOCK_BYTES, UNDEFINED, OtherFormatError, Overlay
+from distfft.files.hdf5_format import UNDEFINED, Link, OtherFormatError, Overlay, Superblock
 from distfft.files.names import import_h5py
 from distfft.files.storage import POLL_SECONDS, Draft, try_lock, write_at
 
@@ -84,7 +86,7 @@ class Update:
         with self._open(overlay := self._overlay(), "r") as file:
             replaced = self._replaced(file, addition)
         with suppress(OtherFormatError):
-            self._end = hdf5_format.end_of_file(overlay)
+            self._end = Superblock(overlay).end
             self._unused = _read_trailer(stream.fileno(), self._end, size)
             if 2 * sum(each.size for each in replaced.values()) < self._end - sum(each.size for each in self._unused):
                 return self._prepare_in_place(stream, addition, replaced)
@@ -101,8 +103,9 @@ class Update:
             self._take_back = False
             raise DistFFTError(f"cannot write {self._path}: another program is writing it too")
         self._take_back = False
-        indexes = [(at, content) for at, content in overlay.changes(SUPERBLOCK_BYTES, self._end)]
-        for step in [(0, self._shadow_superblock)], indexes, [(0, overlay.at(0, SUPERBLOCK_BYTES))]:
+        superblock = Superblock(overlay).content
+        indexes = list(overlay.changes(len(superblock), self._end))
+        for step in [(0, self._shadow_superblock)], indexes, [(0, superblock)]:
             for at, content in step:
                 write_at(descriptor, content, at)
             os.fsync(descriptor)
@@ -124,11 +127,13 @@ class Update:
         for header in replaced:  # or HDF5 would put new indexes into their space
             hdf5_format.point_dataset_at(overlay, header, UNDEFINED)
         with self._open(overlay, "r+") as file:
+            _check_shadow_suffices(file, overlay, addition)
             created = _add(file, addition, [offset is None for offset in reused])
+            groups = _groups_on_the_way(file, overlay, addition)
         for (header, _), offset in zip(created, reused, strict=True):
             if offset is not None:
                 hdf5_format.point_dataset_at(overlay, header, offset)
-        shadow, self._shadow_superblock = hdf5_format.shadow(overlay)
+        shadow, self._shadow_superblock = hdf5_format.shadow(overlay, groups)
         self._changed, self._unused_after = overlay, [*unused, *replaced.values()]
         self._marker, self._take_back = (overlay.size + len(shadow), os.urandom(16)), True
         stream.truncate(self._end)
@@ -236,22 +241,80 @@ def _deepest_group(file: Any, parts: Sequence[str]) -> tuple[Any, Sequence[str]]
     return group, []
 
 
+def _check_shadow_suffices(file: Any, overlay: Overlay, addition: Addition) -> None:
+    """Raises if the addition changes a block that would still be in use beside the shadow."""
+    h5py, (group, missing) = import_h5py(), _deepest_group(file, addition.group)
+    if missing:
+        return
+    if addition.attrs and addition.attrs_on_group and hdf5_format.indexes_attributes(overlay, address_of(group)):
+        raise OtherFormatError
+    # Deleting a dataset changes its count of links, or that of its named type.
+    for old in (group[name] for name in addition.names if group.id.links.exists(name.encode())):
+        if h5py.h5o.get_info(old.id).rc > 1 or old.id.get_type().committed():
+            raise OtherFormatError
+
+
+def _groups_on_the_way(file: Any, overlay: Overlay, addition: Addition) -> dict[int, list[Link]]:
+    """What `hdf5_format.shadow` needs: the groups from the root to the addition's, as far as they are old."""
+    h5py, groups = import_h5py(), {}
+    for group in itertools.accumulate(_hard_path(file, addition.group), operator.getitem, initial=file["/"]):
+        if (info := h5py.h5o.get_info(group.id)).rc > 1:  # its other link would bypass the shadow
+            raise OtherFormatError
+        if info.addr >= overlay.original_size:
+            break
+        groups[info.addr] = _links(group.id.links) if hdf5_format.indexes_links(overlay, info.addr) else []
+    return groups
+
+
+def _hard_path(file: Any, parts: Sequence[str]) -> list[str]:
+    """A path to the same group without soft links."""
+    path: list[str] = []
+    for part in parts:
+        link = file["/".join(["", *path, "."])].get(part, getlink=True)
+        if isinstance(link, import_h5py().SoftLink):
+            target = [each for each in link.path.split("/") if each not in ("", ".")]
+            path = _hard_path(file, target if link.path.startswith("/") else path + target)
+        else:
+            path.append(part)
+    return path
+
+
+def _links(links: Any) -> list[Link]:
+    found, h5l = [], import_h5py().h5l
+
+    def note(name: bytes, info: Any) -> None:
+        if info.type == h5l.TYPE_HARD:
+            target = info.u
+        elif info.type == h5l.TYPE_SOFT:
+            target = links.get_val(name)
+        elif info.type == h5l.TYPE_EXTERNAL:
+            target = b"\0%b\0%b\0" % links.get_val(name)
+        else:
+            raise OtherFormatError
+        found.append(Link(name, info.type, target, info.corder if info.corder_valid else None, info.cset))
+
+    links.iterate(note, info=True)
+    return found
+
+
 def _add(file: Any, addition: Addition, allocate: Sequence[bool]) -> list[tuple[int, int]]:
     """Creates the datasets, and returns the address of each one's header and the offset of its values.
 
     All is made before anything is linked. Linking frees space, which the old file uses until the commit.
     """
     h5py, datasets = import_h5py(), []
+    parent, missing = _deepest_group(file, addition.group)
+    # netCDF writes to a file only if all of it tracks the order of creation.
+    tracks = bool(parent.id.get_create_plist().get_link_creation_order())
     for now in allocate:
         options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY if now else h5py.h5d.ALLOC_TIME_LATE)
         datasets.append(
             file.create_dataset(
-                None, addition.shape, addition.dtype, dcpl=options, fill_time="never", track_order=False
+                None, addition.shape, addition.dtype, dcpl=options, fill_time="never", track_order=tracks
             )
         )
-    parent, missing = _deepest_group(file, addition.group)
-    groups = [parent, *(file.create_group(None, track_order=False) for _ in missing)]
+    groups = [parent, *(file.create_group(None, track_order=tracks) for _ in missing)]
     for item in datasets + groups[-1:] * addition.attrs_on_group:
         for key, value in addition.attrs.items():
             try:

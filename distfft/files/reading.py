@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from io import BufferedReader
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,9 @@ from numpy.typing import NDArray
 from distfft import DistFFTError
 from distfft.files import hdf5
 from distfft.files.names import ArrayName
+from distfft.files.raw import PORTION, RawArray, extents
 from distfft.geometry.portions import Slices, portions, within
 
-PORTION = 2**18  # elements
-# Shorter runs of bytes are quicker to copy from a mapping than to read one by one.
-SHORTEST_READ = 2**15
 # The fields of a complex number, as various programs name them.
 COMPLEX_PAIRS = (("r", "i"), ("re", "im"), ("real", "imag"), ("real", "imaginary"))
 # What netCDF leaves in unwritten elements of a variable that has no _FillValue.
@@ -30,17 +27,6 @@ NETCDF_FILLS = {
 _CONVENTIONS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
 
 
-def runs(shape: tuple[int, ...], box: Slices, values: NDArray[Any]) -> Iterator[tuple[int, memoryview]]:
-    """Each run of a box's elements that lie together in a C-ordered file: its offset, and its bytes in `values`."""
-    last_cut = max((axis for axis, length in enumerate(shape) if values.shape[axis] < length), default=0)
-    starts = np.zeros(1, np.int64)
-    for axis, part in enumerate(box[: last_cut + 1]):
-        indices = np.arange(part.start, part.stop if axis < last_cut else part.start + 1)
-        starts = np.add.outer(starts, indices * math.prod(shape[axis + 1 :]) * values.itemsize).ravel()
-    content, run = values.reshape(-1).view(np.uint8).data, values.nbytes // len(starts)
-    return zip(starts.tolist(), (content[at : at + run] for at in range(0, values.nbytes, run)), strict=True)
-
-
 def is_complex(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "c" or _pair_names(dtype) is not None
 
@@ -50,15 +36,16 @@ def converts(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
     return is_complex(wanted) if is_complex(given) else given.kind in "biuf"
 
 
-def convert(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def convert(values: NDArray[Any], dtype: np.dtype[Any], out: NDArray[Any] | None = None) -> NDArray[Any]:
     """Rounds to a real or complex type, in C order. An overflow is a FloatingPointError."""
+    if out is None and values.dtype == dtype:
+        return np.ascontiguousarray(values)
+    out = np.empty(values.shape, dtype) if out is None else out
+    by_planes = values.dtype != dtype and (values.dtype.names or dtype.names)
     with np.errstate(over="raise"):
-        if values.dtype == dtype or not (values.dtype.names or dtype.names):
-            return np.ascontiguousarray(values, dtype)
-        result = np.empty(values.shape, dtype)
-        for target, source in zip(_planes(result), _planes(values), strict=True):
+        for target, source in zip(_planes(out), _planes(values), strict=True) if by_planes else [(out, values)]:
             target[...] = source
-        return result
+    return out
 
 
 def _pair_names(dtype: np.dtype[Any]) -> tuple[str, str] | None:
@@ -78,86 +65,80 @@ def _planes(values: NDArray[Any]) -> list[NDArray[Any]]:
     return [values[name] for name in names] if names else [values.real, values.imag]
 
 
-class NpyArray:
-    """A `.npy` file with h5py's ways to read. Each part is mapped anew, so its pages do not pile up in memory."""
-
-    def __init__(self, stream: BufferedReader, name: ArrayName) -> None:
-        mapped = np.lib.format.open_memmap(name.path, "r")
-        self._stream, self._offset, self.shape, self.dtype = stream, mapped.offset, mapped.shape, mapped.dtype
-        self.in_fortran_order = not mapped.flags.c_contiguous
-
-    def __getitem__(self, key: Any) -> NDArray[Any]:
-        order: Any = "F" if self.in_fortran_order else "C"
-        return np.asarray(np.memmap(self._stream, self.dtype, "r", self._offset, self.shape, order)[key])
-
-    def read_direct(self, array: NDArray[Any], key: tuple[Any, ...]) -> None:
-        """Reads a part straight into a C-ordered array of the file's type, as h5py's datasets do."""
-        box = tuple(part if isinstance(part, slice) else slice(part, part + 1) for part in key)
-        boxed = array.reshape([part.stop - part.start for part in box])
-        for part in portions(box, PORTION):
-            target = boxed[within(part, box)]
-            last_cut = max(axis for axis, n in enumerate(self.shape) if not axis or target.shape[axis] < n)
-            if target[(0,) * last_cut].nbytes < SHORTEST_READ:
-                target[...] = self[part]
-                continue
-            for start, content in runs(self.shape, part, target):
-                self._stream.seek(self._offset + start)
-                if self._stream.readinto(content) != len(content):
-                    raise OSError("the file has been cut short")
-
-
 class StoredArray:
-    """An open array, or one entry of its leading axis."""
+    """An open array, or one entry of its leading axis.
 
-    def __init__(self, name: ArrayName, source: Any, index: Any) -> None:
-        self._name, self._source = name, source
+    Args:
+        name: For messages.
+        source: An h5py dataset, or for a `.npy` file NumPy's mapping of it, which only describes it.
+        raw: The same array, if plain reads can get at it. For Fortran order it is the transpose.
+        index: The entry, or None.
+    """
+
+    def __init__(self, name: ArrayName, source: Any, raw: RawArray | None, index: Any) -> None:
+        self._name, self._source, self._raw = name, source, raw
         self.shape: tuple[int, ...] = tuple(source.shape or ())
-        self._in_fortran_order = getattr(source, "in_fortran_order", False)
-        self._leading: tuple[int, ...] = ()
+        self._in_fortran_order = not name.is_hdf5 and not source.flags.c_contiguous
+        self.entry: tuple[int, ...] = ()
         if index is not None:
             if not (hasattr(index, "__index__") and self.shape and -self.shape[0] <= index < self.shape[0]):
                 raise DistFFTError(f"{name} has shape {self.shape}, so its leading axis has no index {index!r}")
-            self._leading, self.shape = (operator.index(index) % self.shape[0],), self.shape[1:]
+            self.entry, self.shape = (operator.index(index) % self.shape[0],), self.shape[1:]
         self._conventions = _conventions_of(source) if name.is_hdf5 else {}
 
     def check_fits(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         """Raises unless the whole array can be read as one of that shape and type."""
-        if self._name.is_hdf5:
-            hdf5.sources_of(self._source, *self._leading)
+        if self._name.is_hdf5 and not self._raw:
+            hdf5.sources_of(self._source, *self.entry)
         if self.shape != shape:
-            hint = "; pass index= to read one entry" * (self.shape[1:] == shape and not self._leading)
+            hint = "; pass index= to read one entry" * (self.shape[1:] == shape and not self.entry)
             raise DistFFTError(f"{self._name} holds an array of shape {self.shape}, but {shape} is needed{hint}")
         if not converts(self._source.dtype, dtype):
             raise DistFFTError(f"{self._name} holds {self._source.dtype}, which cannot be converted to {dtype}")
 
     def read_into(self, array: Any, brick: Slices) -> None:
         """Fills a host or device array with the part `brick` of the whole."""
-        plain = self._source.dtype == array.dtype and not self._conventions
-        dense = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.size
-        if plain and dense and not self._in_fortran_order:
-            self._source.read_direct(array, (*self._leading, *brick))
-            return
+        if isinstance(array, np.ndarray) and array.dtype == self._source.dtype and not self._conventions:
+            return self._read(array, brick)
         for part in self._portions(brick):
-            values = self._source[(*self._leading, *part)]
-            if self._conventions:
-                values = self._unpacked(values, part)
-            array[within(part, brick)] = values if plain else convert(values, array.dtype)
+            self._read(values := np.empty(extents(part), self._source.dtype), part)
+            array[within(part, brick)] = convert(self._unpacked(values, part), array.dtype)
+
+    def elements_read(self, brick: Slices) -> int:
+        """How many `read_into` takes from a C-ordered file for a brick, with gaps. 0 for other files."""
+        if not self._raw or self._in_fortran_order or 0 in extents(brick):
+            return 0
+        return math.prod(extents(self._raw.widened(self._in_file(brick))))
+
+    def _in_file(self, box: Slices) -> Slices:
+        return (*(slice(index, index + 1) for index in self.entry), *box)
+
+    def _read(self, array: NDArray[Any], box: Slices) -> None:
+        if self._raw:
+            array, box = array[(None,) * len(self.entry)], self._in_file(box)
+            self._raw.read(*((box[::-1], array.T) if self._in_fortran_order else (box, array)))
+        elif array.flags.c_contiguous and array.size:
+            self._source.read_direct(array, (*self.entry, *box))
+        else:
+            for part in self._portions(box):
+                array[within(part, box)] = self._source[(*self.entry, *part)]
 
     def _portions(self, brick: Slices) -> Iterator[Slices]:
         """In the file's order, and without cutting a chunk, which would be decompressed once for each piece."""
         if self._in_fortran_order:
             return (part[::-1] for part in portions(brick[::-1], PORTION))
         chunks = getattr(self._source, "chunks", None)
-        return portions(brick, PORTION, chunks and chunks[len(self._leading) :])
+        return portions(brick, PORTION, chunks and chunks[len(self.entry) :])
 
     def _unpacked(self, raw: NDArray[Any], part: Slices) -> NDArray[Any]:
         """Applies netCDF's conventions, in which marks and limits are compared with the packed values."""
-        rules = self._conventions
+        if not (rules := self._conventions):
+            return raw
         values = convert(raw, np.dtype(complex)) if raw.dtype.names else _unsigned(raw) if "_Unsigned" in rules else raw
         for rule, given in rules.items():
             if (missing := _missing(values, rule, given)) is not None and missing.any():
                 first = np.unravel_index(missing.argmax(), missing.shape)
-                at = (*self._leading, *(int(each.start + step) for each, step in zip(part, first, strict=True)))
+                at = (*self.entry, *(int(each.start + step) for each, step in zip(part, first, strict=True)))
                 raise DistFFTError(f"{self._name} has no value at {at}: by its {rule}, {values[first]} means missing")
         if "scale_factor" not in rules and "add_offset" not in rules:
             return values
@@ -208,19 +189,22 @@ def _missing(values: NDArray[Any], rule: str, given: NDArray[Any]) -> NDArray[np
 @contextmanager
 def open_array(name: ArrayName, index: Any = None) -> Iterator[StoredArray]:
     """Opens an array for reading. Any failure in the block becomes an error that names the file."""
-    with _reporting(name):
+    with reporting(name):
         if name.is_hdf5:
             with hdf5.open_file(name.path) as file:
-                yield StoredArray(name, hdf5.dataset_in(file, name.dataset), index)
+                dataset = hdf5.dataset_in(file, name.dataset)
+                yield StoredArray(name, dataset, hdf5.as_raw(dataset), index)
         else:
             with name.path.open("rb") as stream:
-                yield StoredArray(name, NpyArray(stream, name), index)
+                mapped = np.lib.format.open_memmap(name.path, "r")
+                shape = mapped.shape if mapped.flags.c_contiguous else mapped.shape[::-1]
+                yield StoredArray(name, mapped, RawArray(stream.fileno(), mapped.offset, shape, mapped.dtype), index)
 
 
 def attributes_of(name: ArrayName) -> dict[str, Any]:
     if not name.is_hdf5:
         raise DistFFTError(f"{name} has no attributes; only HDF5 files do")
-    with _reporting(name), hdf5.open_file(name.path) as file:
+    with reporting(name), hdf5.open_file(name.path) as file:
         if name.dataset:
             return dict(hdf5.object_in(file, name.dataset).attrs)
         datasets = hdf5.dataset_names(file)
@@ -228,7 +212,8 @@ def attributes_of(name: ArrayName) -> dict[str, Any]:
 
 
 @contextmanager
-def _reporting(name: ArrayName) -> Iterator[None]:
+def reporting(name: ArrayName) -> Iterator[None]:
+    """Turns a failure to read into an error that names the file."""
     try:
         yield
     except (OSError, ValueError, FloatingPointError) as error:

@@ -15,11 +15,14 @@ from numpy.typing import NDArray
 import distfft
 from distfft import DistFFTError, Planar, Side
 from distfft.files.names import DEFAULT_DATASET, ArrayName
-from distfft.files.reading import PORTION, convert, converts, runs
+from distfft.files.raw import PORTION, RawArray, extents, reserve, run_length
+from distfft.files.reading import convert, converts
 from distfft.files.storage import Draft, only_writer, write_at
+from distfft.files.stripes import Stripes, box_hash, tile
 from distfft.geometry.portions import Slices, portions, within
 
-_PRIME = 2**127 - 1
+# Bricks whose runs in the file have fewer bytes, on average, are exchanged for stripes.
+SHORTEST_WRITE = 2**18
 
 
 def check_side(side: Any) -> None:
@@ -36,7 +39,7 @@ class PendingWrite:
     """Arrays that are on the disk, but no part of their file until `publish`. Collective throughout."""
 
     def __init__(self, side: Side, local: Any, file: Any, comm: Any, attrs: Any = None, dtype: Any = None) -> None:
-        self._comm, self._cleanup = distfft.world() if comm is None else comm, ExitStack()
+        self._comm, self._cleanup = comm, ExitStack()
         self._side, self._grouped = side, isinstance(local, Mapping)
         with distfft.together(self._comm):
             check_side(side)
@@ -45,7 +48,7 @@ class PendingWrite:
             self._group, parts = _datasets(local, self._name)
             self._arrays = {key: self._checked(key, parts[key], any_type=dtype is not None) for key in sorted(parts)}
             self._destination = self._name.path.resolve()
-        self._check_ranks_agree()
+        self._bricks = self._agreed_bricks()
 
     def __enter__(self) -> Self:
         with ExitStack() as self._cleanup:
@@ -53,9 +56,7 @@ class PendingWrite:
             with self._step():
                 if self._comm.rank == 0:
                     room = self._make_room()
-            path, offsets, marker = self._comm.bcast(room)
-            with self._step():
-                self._fill(path, offsets, marker)
+            self._fill(*self._comm.bcast(room))
             self._cleanup = self._cleanup.pop_all()
         return self
 
@@ -84,7 +85,7 @@ class PendingWrite:
             raise DistFFTError(f"{title} must be a list with an array for each of {len(side.bricks)} bricks")
         arrays = [_PlanePair(each) if isinstance(each, Planar) else _unmasked(each) for each in arrays]
         for brick, array in zip(side.bricks, arrays, strict=True):
-            if array.shape != (shape := tuple(part.stop - part.start for part in brick.slices)):
+            if array.shape != (shape := extents(brick.slices)):
                 raise DistFFTError(f"this rank's brick needs shape {shape}, but {title} has {array.shape}")
             if not converts(array.dtype, self._dtype):
                 raise DistFFTError(f"{title} holds {array.dtype}, which cannot be converted to {self._dtype}")
@@ -92,26 +93,28 @@ class PendingWrite:
                 raise DistFFTError(f"{title} holds {array.dtype}, but the side {side.dtype}; pass dtype= to choose")
         return arrays
 
-    def _check_ranks_agree(self) -> None:
-        side = self._side
+    def _agreed_bricks(self) -> Sequence[list[Slices]]:
+        """Each rank's bricks. Raises unless all ranks write the same."""
+        side, bricks = self._side, [brick.slices for brick in self._side.bricks]
         own = {
             "the file to write": f"{self._destination}:/{'/'.join(self._group)}",
             "the datasets to write": list(self._arrays),
             "the side to write": f"a {side.name} of {side.dtype} {tuple(side.shape)}",
             "the dtype to write": str(self._dtype),
         }
-        everyone = self._comm.allgather((own, sum(_box_hash(brick.slices) for brick in side.bricks)))
-        for subject, first in everyone[0][0].items():
-            for rank, (other, _) in enumerate(everyone):
+        everyone, all_bricks, hashes = zip(*self._comm.allgather((own, bricks, box_hash(*bricks))), strict=True)
+        for subject, first in everyone[0].items():
+            for rank, other in enumerate(everyone):
                 if other[subject] != first:
                     raise DistFFTError(
                         f"ranks disagree on {subject}: rank 0 has {first}, but rank {rank} has {other[subject]}"
                     )
-        if sum(share for _, share in everyone) % _PRIME != _box_hash([slice(0, length) for length in side.shape]):
+        if not tile(hashes, tuple(side.shape)):
             raise DistFFTError(
                 f"cannot write {self._name}: the bricks of the calling ranks ({self._comm.size}) do not cover the "
                 f"array exactly once; all ranks of the side ({side.comm.size}) must pass that same side"
             )
+        return all_bricks
 
     def _make_room(self) -> tuple[Path, list[int], tuple[int, bytes]]:
         """The file to fill, each array's offset in it, and some bytes by which the ranks can recognise it."""
@@ -139,19 +142,36 @@ class PendingWrite:
         return draft.path, [header.tell()], (0, b"")
 
     def _fill(self, path: Path, offsets: Sequence[int], marker: tuple[int, bytes]) -> None:
-        with path.open("r+b", buffering=0) as stream:
-            # Without a lock on some range, Linux's NFS client widens a write to its page, over another host's bytes.
-            with suppress(OSError):  # a parallel file system may have no locks, and needs none
-                fcntl.lockf(stream, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
-            if os.pread(stream.fileno(), len(marker[1]), marker[0]) != marker[1]:
-                raise DistFFTError(f"{path} is not the file that rank 0 sees; write to a shared file system")
+        shape, bricks = tuple(self._side.shape), self._bricks[self._comm.rank]
+        with ExitStack() as cleanup:
+            with self._step():
+                descriptor = cleanup.enter_context(path.open("r+b", buffering=0)).fileno()
+                # Without a lock on some range, Linux's NFS client widens a write to its page, over other hosts' bytes.
+                with suppress(OSError):  # a parallel file system may have no locks, and needs none
+                    fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
+                if os.pread(descriptor, len(marker[1]), marker[0]) != marker[1]:
+                    raise DistFFTError(f"{path} is not the file that rank 0 sees; write to a shared file system")
+                for offset in offsets if self._comm.rank == 0 else ():
+                    reserve(descriptor, offset, math.prod(shape) * self._dtype.itemsize)
+            stripes = Stripes(self._comm, shape, self._dtype, self._bricks) if self._has_short_runs() else None
             for offset, arrays in zip(offsets, self._arrays.values(), strict=True):
-                for brick, array in zip(self._side.bricks, arrays, strict=True):
-                    for part in portions(brick.slices, PORTION):
-                        values = convert(np.asarray(array[within(part, brick.slices)]), self._dtype)
-                        for start, content in runs(tuple(self._side.shape), part, values):
-                            write_at(stream.fileno(), content, offset + start)
-            os.fsync(stream.fileno())
+                stored = RawArray(descriptor, offset, shape, self._dtype)
+                if stripes:
+                    stripes.write(arrays, stored.write, self._step)
+                    continue
+                with self._step():
+                    for brick, array in zip(bricks, arrays, strict=True):
+                        for part in portions(brick, PORTION):
+                            stored.write(part, convert(np.asarray(array[within(part, brick)]), self._dtype))
+            with self._step():
+                os.fsync(descriptor)
+                cleanup.close()
+
+    def _has_short_runs(self) -> bool:
+        shape = tuple(self._side.shape)
+        bricks = [brick for own in self._bricks for brick in own if all(extents(brick))]
+        runs = sum(math.prod(extents(brick)) // run_length(shape, brick) for brick in bricks)
+        return runs > len(bricks) and math.prod(shape) * self._dtype.itemsize < SHORTEST_WRITE * runs
 
 
 class _PlanePair:
@@ -211,10 +231,3 @@ def _datasets(local: Any, name: ArrayName) -> tuple[list[str], Mapping[str, Any]
 
 def _is_name(key: object) -> bool:
     return isinstance(key, str) and bool(key) and "\0" not in key
-
-
-def _box_hash(slices: Sequence[slice]) -> int:
-    """A polynomial with a term for each element, so boxes tile an array if their hashes add up to the array's."""
-    bases = (pow(3, 1000 + 97 * axis, _PRIME) + axis for axis in range(len(slices)))
-    sums = (pow(x, part.stop, _PRIME) - pow(x, part.start, _PRIME) for x, part in zip(bases, slices, strict=True))
-    return math.prod(sums) % _PRIME

@@ -1,6 +1,8 @@
 """Arrays in .npy and HDF5 files."""
 
 import errno
+import itertools
+import os
 import re
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import distfft
 from distfft import DistFFTError, files
 from distfft.cases.reading import read_cases
 from distfft.cases.running import Job, run_case
+from distfft.files import raw, stripes, writing
 from distfft.testing import assert_matches, random_bricks
 
 pytestmark = pytest.mark.mpi
@@ -51,6 +54,49 @@ def test_writing_twice(folder, dtype, shape):
                 assert_matches(fft.space, files.read(fft.space, f"{folder}/{name}"), distfft.from_half(whole), slack=0)
         with h5py.File(folder / "out.h5") as file:
             assert np.load(folder / "out.npy").tobytes() == file["a/b"][...].tobytes() == whole.tobytes()
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("in_stripes", [True, False])
+def test_any_bricks_in_small_portions(folder, monkeypatch, seed, in_stripes):
+    rng = np.random.default_rng(seed)
+    for module in raw, stripes, writing:
+        monkeypatch.setattr(module, "PORTION", int(rng.integers(1, 80)))
+    monkeypatch.setattr(raw, "SHORTEST_GAP", int(rng.integers(200)))
+    monkeypatch.setattr(writing, "SHORTEST_WRITE", 10**6 * in_stripes)
+    monkeypatch.setattr(files, "MOST_REREADS", 10**6 * (not in_stripes))
+    with (
+        distfft.plan(WHOLE.shape, complex, space=random_bricks(WHOLE.shape, seed)) as fft,
+        distfft.plan(WHOLE.shape[1:], np.complex64, space=distfft.Grid(1, -1)) as plane,
+    ):
+        u, v = fft.space.scatter(WHOLE), fft.space.scatter(2 * WHOLE)
+        files.write(fft.space, {"u": u, "v": v}, folder / "new.h5", dtype="c8")
+        with h5py.File(folder / "new.h5") as file:
+            assert (np.array([file["u"], file["v"]]) == np.array([WHOLE, 2 * WHOLE], "c8")).all()
+        assert_matches(fft.space, files.read(fft.space, folder / "plain.npy"), WHOLE, slack=0)
+        for index in 3, fft.comm.rank:
+            got = files.read(plane.space, folder / "new.h5:u", index=index)
+            assert (np.asarray(got) == WHOLE[index].astype("c8")[plane.space.slices]).all()
+
+
+@pytest.mark.parametrize("failing", ["pwrite", "preadv"])
+def test_a_failure_among_the_stripes_reaches_all_ranks(comm, folder, monkeypatch, failing):
+    real, calls, before = getattr(os, failing), itertools.count(), contents(folder)
+
+    def third_fails(*arguments):
+        if next(calls) == 2 and comm.rank == comm.size // 2:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(*arguments)
+
+    monkeypatch.setattr(stripes, "PORTION", 5)
+    monkeypatch.setattr(writing, "PORTION", 5)
+    monkeypatch.setattr(files, "MOST_REREADS", 0)
+    monkeypatch.setattr(os, failing, third_fails)
+    with distfft.plan(WHOLE.shape, complex, space=distfft.Grid(1, 1, -1)) as fft:
+        with pytest.raises(DistFFTError, match=r"cannot (read|write) .*Input/output"):
+            files.write(fft.space, files.read(fft.space, folder / "plain.npy"), folder / "turned.npy")
+    comm.Barrier()
+    assert contents(folder) == before
 
 
 @pytest.mark.parametrize(

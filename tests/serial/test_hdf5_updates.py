@@ -15,12 +15,13 @@ from distfft.files import storage
 from distfft.files.hdf5_update import Addition, Update
 
 LENGTH = 512
+FORMATS = [{}, {"libver": "latest"}, {"libver": "v108", "track_order": True}]  # the last is netCDF-4's
 
 
-def add(path, group, names, value):
+def add(path, group, names, value, attrs_on_group=True):
     with closing(Update(path)) as update:
         target, offsets, _ = update.prepare(
-            Addition(group, names, (LENGTH,), np.dtype(float), {"is": str(value)}, True)
+            Addition(group, names, (LENGTH,), np.dtype(float), {"is": str(value)}, attrs_on_group)
         )
         with target.open("r+b") as stream:
             for offset in offsets:
@@ -53,7 +54,14 @@ def begin(path, members, **options):
 
 @pytest.mark.parametrize(
     ("members", "steps", "options"),
-    [(3, 14, {}), (3, 4, {"libver": "latest"}), (9, 4, {"track_order": True}), (3, 4, {"userblock_size": 512})],
+    [
+        (3, 14, {}),
+        (6, 6, {"libver": "latest"}),
+        (9, 4, {"track_order": True}),
+        (9, 4, {"libver": "v108", "track_order": True}),
+        (3, 2, {"userblock_size": 512}),
+        (3, 2, {"fs_strategy": "fsm", "fs_persist": True}),
+    ],
     ids=str,
 )
 def test_a_kill_within_any_write_leaves_the_old_file_or_the_new(tmp_path, monkeypatch, members, steps, options):
@@ -78,8 +86,14 @@ def test_a_kill_within_any_write_leaves_the_old_file_or_the_new(tmp_path, monkey
         assert file.attrs["title"] == "kept"
 
 
-def test_a_file_left_on_its_shadow_goes_on_working(tmp_path, monkeypatch):
-    path, pwrite = begin(tmp_path / "run.h5", 300), os.pwrite
+@pytest.mark.parametrize("options", FORMATS, ids=str)
+def test_a_file_left_on_its_shadow_goes_on_working(tmp_path, monkeypatch, options):
+    path, pwrite = begin(tmp_path / "run.h5", 100, **options), os.pwrite
+    with h5py.File(path, "a") as file:
+        file.attrs.update({f"note{number}": number for number in range(12)})
+        file["deep/soft"], file["way"] = h5py.SoftLink("/old0"), h5py.SoftLink("deep")
+        file["deep/née"] = h5py.ExternalLink("other.h5", "/u")
+        order = list(file)
     expected = state(path)
 
     def killed_after_the_commit(descriptor, content, offset):
@@ -88,25 +102,45 @@ def test_a_file_left_on_its_shadow_goes_on_working(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return len(content)
 
-    for step in range(1, 40):
+    for step in range(1, 14):
+        group, names = ["way"] * (step % 2), [f"old{7 * step}", f"new{step}"]
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(os, "pwrite", killed_after_the_commit)
-            add(path, [], [f"old{7 * step}", f"new{step}"], step)
-        expected |= {f"old{7 * step}": step, f"new{step}": step}
+            add(path, group, names, step, attrs_on_group=bool(group))
+        expected |= {"deep/" * len(group) + name: step for name in names}
     assert state(path) == expected
     with h5py.File(path, "a") as file:
+        assert (len(file.attrs), file["deep/soft"]) == (13, file["old0"])
+        assert file["deep"].get("née", getlink=True).filename == "other.h5"
+        assert list(file)[:7] == (order if "track_order" in options else sorted(file))[:7]
         for name in list(expected)[::2]:
             file.move(name, f"moved {name}")
             expected[f"moved {name}"] = expected.pop(name)
     assert state(path) == expected
 
 
-def test_a_step_touches_little_of_a_large_file(tmp_path, monkeypatch):
-    path, moved, pread, pwrite = begin(tmp_path / "run.h5", 1000), [], os.pread, os.pwrite
+@pytest.mark.parametrize("sharing", ["dataset", "group", "type", "attributes"])
+def test_a_change_that_reaches_beyond_the_shadow_is_made_in_a_copy(tmp_path, sharing):
+    with h5py.File(path := begin(tmp_path / "run.h5", 8, libver="latest"), "a", libver="latest") as file:
+        file["type"] = np.dtype(float)
+        file.create_dataset("a/u", data=np.zeros(LENGTH), dtype=file["type"] if sharing == "type" else float)
+        file["alias"] = file[{"dataset": "a/u", "group": "a"}.get(sharing, "old0")]
+        file["a/u"].attrs["is"] = "0"
+        file["a"].attrs.update({str(number): number for number in range(12 * (sharing == "attributes"))})
+    before = path.stat().st_ino
+    add(path, ["a"], ["u"], 1)
+    assert (path.stat().st_ino != before, state(path)["a/u"]) == (True, 1)
+
+
+@pytest.mark.parametrize("options", FORMATS, ids=str)
+def test_a_step_touches_little_of_a_large_file(tmp_path, monkeypatch, options):
+    path, moved, pread, pwrite = begin(tmp_path / "run.h5", 500, **options), [], os.pread, os.pwrite
     monkeypatch.setattr(os, "pread", lambda file, count, at: moved.append(count) or pread(file, count, at))
     monkeypatch.setattr(os, "pwrite", lambda file, content, at: moved.append(len(content)) or pwrite(file, content, at))
     add(path, ["7"], ["u"], 7)
     assert sum(moved) < path.stat().st_size / 20
+    with h5py.File(path) as file:  # netCDF writes to no file in which a group lacks the order of creation
+        assert bool(file["7"].id.get_create_plist().get_link_creation_order()) == ("track_order" in options)
 
 
 @pytest.mark.parametrize(("members", "options"), [(0, {}), (8, {}), (8, {"libver": "latest"})], ids=str)
@@ -125,6 +159,7 @@ def test_other_links_and_other_programs_keep_their_values(tmp_path):
         file["alias"] = file["old0"]
         with pytest.raises(DistFFTError, match="open for writing elsewhere"):
             add(path, [], ["old0"], 1)
+    add(path, [], ["old0"], 1)
     with h5py.File(path) as reader:
         held = reader["old1"]
         add(path, [], ["old0", "old1"], 1)

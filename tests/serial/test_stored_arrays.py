@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from distfft import DistFFTError, complex32
-from distfft.files import reading
+from distfft.files import raw, reading
 from distfft.files.names import ArrayName
 from distfft.files.paraview import write_xdmf
 
@@ -61,6 +61,20 @@ def test_complex_pairs_are_read_exactly(tmp_path, real, imag, order):
         assert read(name, complex32)["imag"].tolist() == [np.inf, 0, 4]
         with pytest.raises(DistFFTError, match="cannot be converted"):
             read(name, float)
+
+
+def test_plain_reads_give_what_hdf5_would(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w", userblock_size=512) as file:
+        file["u"] = VALUES
+        file.create_dataset("unwritten", VALUES.shape, float, fillvalue=7)
+        (shifted := h5py.h5t.STD_U16LE.copy()).set_precision(10)
+        shifted.set_offset(3)
+        h5py.Dataset(h5py.h5d.create(file.id, b"bits", shifted, h5py.h5s.create_simple(VALUES.shape)))[...] = VALUES
+    for name, expected in ("u", VALUES), ("unwritten", 7), ("bits", VALUES):
+        assert (read(f"{path}:{name}") == expected).all()
+    with h5py.File(path, "a") as file:
+        (held := file["u"])[0] = -1  # which stays in HDF5's buffer
+        assert (read(f"{path}:u") == held[...]).all()
 
 
 def test_packed_values_are_unpacked(tmp_path):
@@ -132,13 +146,13 @@ def test_a_growing_virtual_dataset_ends_with_its_shortest_source(tmp_path):
 
 
 def test_external_storage_and_links_name_what_they_lack(tmp_path):
-    raw = tmp_path / "raw.bin"
-    with h5py.File(save(tmp_path / "a.h5", VALUES, external=[(raw, 0, h5py.h5f.UNLIMITED)]), "a") as file:
+    values = tmp_path / "raw.bin"
+    with h5py.File(save(tmp_path / "a.h5", VALUES, external=[(values, 0, h5py.h5f.UNLIMITED)]), "a") as file:
         file["linked"] = h5py.ExternalLink("other.h5", "/")
     save(tmp_path / "other.h5", VALUES)
     assert (read(tmp_path / "a.h5:u") == VALUES).all()
     assert (read(tmp_path / "a.h5:linked/u") == VALUES).all()
-    os.truncate(raw, 100)
+    os.truncate(values, 100)
     (tmp_path / "other.h5").unlink()
     for name, cause in ("u", r"raw\.bin, which is missing or cut short"), ("linked/u", r"link to other\.h5"):
         with pytest.raises(DistFFTError, match=cause):
@@ -149,7 +163,8 @@ def test_external_storage_and_links_name_what_they_lack(tmp_path):
 def test_portions_and_indices(tmp_path, monkeypatch, dtype, shortest):
     monkeypatch.setattr(reading, "PORTION", 5)
     np.save(tmp_path / "a.npy", np.asfortranarray(VALUES))
-    monkeypatch.setattr(reading, "SHORTEST_READ", shortest)
+    monkeypatch.setattr(raw, "PORTION", 5)
+    monkeypatch.setattr(raw, "SHORTEST_GAP", shortest)
     np.save(tmp_path / "c.npy", VALUES)
     for name in tmp_path / "a.npy", tmp_path / "c.npy", save(tmp_path / "a.h5", VALUES, chunks=(3, 2)):
         assert (read(name, dtype) == VALUES).all()
