@@ -3,6 +3,7 @@
 No library at hand has both MPI and working callbacks, or JIT callbacks. So the real one does the plain transform, and
 this does what the documentation says of the rest: it checks every array that it is given, runs the callbacks on the
 bricks, and refuses what that version refuses. The stand-in for HIP ends the process on another device's code or data.
+The real plans that 1.0.38 distributes would crash the real one, so NumPy transforms those.
 """
 
 import ctypes
@@ -10,6 +11,8 @@ import math
 import struct
 import weakref
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from distfft.gpu.device import device_numbered
 from distfft.gpu.rocm.hip import hip_runtime
@@ -29,12 +32,30 @@ extern "C" __global__ void kernel(Arguments a) {{
 
 @dataclass
 class Description:
-    bricks: dict = field(default_factory=lambda: {"load": [], "store": []})  # each one's device and element count
+    bricks: dict = field(default_factory=lambda: {"load": [], "store": []})  # each one's device and slices
     code: dict = field(default_factory=dict)
-    rank: int = 0
-    ranks: int = 1
+    comm: object = None
     kernels: dict = field(default_factory=dict)
-    modules: list = field(default_factory=list)
+    shapes: dict = field(default_factory=dict)
+    dtypes: dict = field(default_factory=dict)
+    by_numpy: bool = False
+
+    def everyones(self, mine):
+        return [each for some in self.comm.allgather(mine) for each in some] if self.comm else mine
+
+    def is_distributed_real(self):
+        """Whether each axis is whole on one side and the real one on the real side, and both sides have work."""
+        whole = {}
+        for end, shape in self.shapes.items():
+            extents = np.array([extents_of(box) for _, box in self.everyones(self.bricks[end])])
+            assert extents.all(), "an empty brick"
+            assert extents.prod(axis=1).sum() == math.prod(shape), "the bricks do not cover the array"
+            whole[self.dtypes[end].kind] = (extents == shape).all(axis=0)[1:]
+        return "f" in whole and whole["f"][-1] and whole["c"][:-1].any() and (whole["f"] | whole["c"]).all()
+
+
+def extents_of(box):
+    return tuple(span.stop - span.start for span in box)
 
 
 def value_of(handle):
@@ -50,6 +71,7 @@ class RocfftDouble:
 
     def __init__(self, monkeypatch, version, comm):
         self.version, self.runs, self.work_buffers, self._comm = version, [], [], comm
+        self.distributed_real_runs = 0
         self._real, self._hip = dict(rocfft()._functions), hip_runtime()
         self._bricks, self._fields, self._descriptions, self._plans, self._infos = {}, {}, {}, {}, {}
         monkeypatch.setattr(rocfft(), "version", (1, 0, version))
@@ -63,7 +85,9 @@ class RocfftDouble:
 
     def brick_create(self, handle, lower, upper, strides, dimensions, device):
         status = self._real["brick_create"](handle, lower, upper, strides, dimensions, device)
-        self._bricks[value_of(handle)] = device, math.prod(high - low for low, high in zip(lower, upper, strict=True))
+        box = tuple(map(slice, lower, upper))[::-1]
+        assert list(strides) == [math.prod(extents_of(box)[::-1][:axis]) for axis in range(dimensions)]
+        self._bricks[value_of(handle)] = device, box
         return status
 
     def field_create(self, handle):
@@ -89,8 +113,7 @@ class RocfftDouble:
         return self._real["plan_description_add_outfield"](handle, bricks)
 
     def plan_description_set_comm(self, handle, kind, address):
-        comm = type(self._comm).f2py(ctypes.c_int.from_address(address).value)
-        self._descriptions[handle.value].rank, self._descriptions[handle.value].ranks = comm.rank, comm.size
+        self._descriptions[handle.value].comm = type(self._comm).f2py(ctypes.c_int.from_address(address).value)
         return self._real["plan_description_set_comm"](handle, kind, address)
 
     def plan_description_set_callback(self, end, handle, symbol, code, size, shared_bytes):
@@ -104,12 +127,18 @@ class RocfftDouble:
         plan.has_fields = bool(plan.bricks["load"])
         if plan.code and plan.has_fields and self.version < 41:
             return FAILURE
-        real = {"load": kind == 2, "store": kind == 3}
-        for end in real:
-            fastest = lengths[0] // 2 + 1 if kind >= 2 and not real[end] else lengths[0]
-            plan.bricks[end] = plan.bricks[end] or [(self._current_device(), fastest * math.prod(lengths[1:]) * batch)]
-            plan.kernels[end] = APPLY.format("double" if double else "float", 2 - real[end])
-        status = self._real["plan_create"](handle, placement, kind, double, dimensions, lengths, batch, description)
+        plan.comm = plan.comm and plan.comm.Dup()
+        for end, real in ("load", kind == 2), ("store", kind == 3):
+            fastest = lengths[0] // 2 + 1 if kind >= 2 and not real else lengths[0]
+            plan.shapes[end] = shape = (batch, *lengths[:0:-1], fastest)
+            plan.dtypes[end] = np.dtype(("FD", "fd")[real][double])
+            plan.bricks[end] = plan.bricks[end] or [(self._current_device(), tuple(slice(0, n) for n in shape))]
+            plan.kernels[end] = APPLY.format("double" if double else "float", 2 - real)
+        plan.by_numpy = self.version >= 38 and plan.has_fields and plan.is_distributed_real()
+        if plan.by_numpy:  # only for its handle
+            status = self._real["plan_create"](handle, 1, 0, 0, 1, (ctypes.c_size_t * 1)(2), 1, None)
+        else:
+            status = self._real["plan_create"](handle, placement, kind, double, dimensions, lengths, batch, description)
         self._plans[value_of(handle)] = plan
         return status
 
@@ -151,21 +180,49 @@ class RocfftDouble:
             assert sizes == {device: WORK_BYTES + device for device, _ in plan.bricks["load"]}
             self.work_buffers.append(given["work"])
         self._apply(plan, "load", given, sources)
-        status = self._real["execute"](handle, sources, targets, info)
+        if plan.by_numpy:
+            status = self._transform_real(plan, sources, targets)
+        else:
+            status = self._real["execute"](handle, sources, targets, info)
         self._apply(plan, "store", given, targets)
         self.runs += [forms] * bool(forms)
         return status
+
+    def _transform_real(self, plan, sources, targets):
+        def copy(number, address, values, kind):
+            device, ends = device_numbered(self._hip, number), (address, values.ctypes.data)
+            device.copy(*ends[:: 1 if kind == "to device" else -1], values.nbytes, kind)
+            device.finish()
+            return values
+
+        whole, mine = np.empty(plan.shapes["load"], plan.dtypes["load"]), []
+        for (number, box), address in zip(plan.bricks["load"], sources, strict=True):
+            mine.append((box, copy(number, address, np.empty(extents_of(box), whole.dtype), "to host")))
+            copy(number, address, np.full(extents_of(box), np.nan, whole.dtype), "to device")  # rocFFT may overwrite it
+        for box, values in plan.everyones(mine):
+            whole[box] = values
+        axes = range(1, whole.ndim)
+        if whole.dtype.kind == "f":
+            result = np.fft.rfftn(whole, axes=axes)
+        else:
+            result = np.fft.irfftn(whole, plan.shapes["store"][1:], axes, "forward")
+            lost = np.abs(np.fft.rfftn(result, axes=axes, norm="forward") - whole).max()
+            assert not lost > 100 * np.finfo(whole.dtype).eps * np.abs(whole).max(), "the input is not Hermitian"
+        for (number, box), address in zip(plan.bricks["store"], targets, strict=True):
+            copy(number, address, np.ascontiguousarray(result[box], plan.dtypes["store"]), "to device")
+        self.distributed_real_runs += 1
+        return SUCCESS
 
     def _apply(self, plan, end, given, buffers):
         if end not in given:
             return
         bricks, (functions, data) = plan.bricks[end], (each and as_list(each()) for each in given[end])
-        if self.version == 36 and plan.ranks > 1:
+        if self.version == 36 and plan.comm:
             for entries in functions, data:
-                assert [bool(entry) for entry in entries] == [rank == plan.rank for rank in range(plan.ranks)]
-            functions, data = functions[plan.rank :][:1], data[plan.rank :][:1]
+                assert [bool(entry) for entry in entries] == [rank == plan.comm.rank for rank in range(plan.comm.size)]
+            functions, data = functions[plan.comm.rank :][:1], data[plan.comm.rank :][:1]
         functions = functions or [None] * len(bricks)
-        for (number, count), buffer, function, datum in zip(bricks, buffers, functions, data, strict=True):
+        for (number, box), buffer, function, datum in zip(bricks, buffers, functions, data, strict=True):
             device = device_numbered(self._hip, number)
             assert self._hip.device_of(buffer) == self._hip.device_of(datum) == number
             device.finish_all_streams()
@@ -174,7 +231,7 @@ class RocfftDouble:
                 module = None if function else runtime.load_module(plan.code[end][1])
                 function = function or self._function_in(module, plan.code[end][0])
                 runtime.launcher(kernel.handle, 1, 1, 0, 0)(
-                    struct.pack("5q", buffer, function, datum, count, end == "load")
+                    struct.pack("5q", buffer, function, datum, math.prod(extents_of(box)), end == "load")
                 )
                 runtime.finish_device()
                 if module:

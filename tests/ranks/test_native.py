@@ -169,10 +169,9 @@ def test_a_split_communicator(comm, executions):
     own.Free()
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_bricks(comm, devices, executions, seed):
+def random_plan(comm, devices, seed, dtypes):
     rng = np.random.default_rng([seed, comm.size])
-    shape, dtype = tuple(draw(rng, [2, 3, 4, 6, 8, 12, 17]) for _ in range(rng.integers(1, 5))), draw(rng, DTYPES)
+    shape, dtype = tuple(draw(rng, [2, 3, 4, 6, 8, 12, 17]) for _ in range(rng.integers(1, 5))), draw(rng, dtypes)
     axes = draw_axes(rng, len(shape))[:3]
     layouts = {
         name: [
@@ -181,7 +180,13 @@ def test_random_bricks(comm, devices, executions, seed):
         ]
         for name, side in (("space", shape), ("spectrum", numpy_forward(np.zeros(shape, dtype), axes).shape))
     }
-    with distfft.plan(shape, dtype, axes=axes, **layouts) as fft:
+    return distfft.plan(shape, dtype, axes=axes, **layouts), axes
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_bricks(comm, devices, executions, seed):
+    fft, axes = random_plan(comm, devices, seed, DTYPES)
+    with fft:
         check_native(comm, fft, executions, axes=axes)
 
 
@@ -209,7 +214,7 @@ def test_strict_refuses_what_rocfft_would_not_do():
             fft.filter(x, lambda value, at, data: value)
 
 
-def forms_agree(fft, forms, *, real=False):
+def forms_agree(fft, forms):
     """Every form runs in rocFFT's plan, in both directions, with data that changes from call to call."""
     whole = draw_values(np.random.default_rng(0), fft.space.shape, fft.space.dtype)
     for number, form in enumerate(forms, 2):
@@ -221,11 +226,10 @@ def forms_agree(fft, forms, *, real=False):
         y = fft.forward(parts(fft.space, whole), scale=3, **there)
         assert (fft.transformed_by, fft.callbacks_by) == ("rocFFT", "rocFFT")
         assert_holds(fft.spectrum, y, 3 * number * numpy_forward(whole) + 1)
-        back = {"store": made("divide", number, "store", fft.space)}
-        back |= {} if real else {"load": made("multiply", 4, "load", fft.spectrum)}
+        back = {"load": made("multiply", 4, "load", fft.spectrum), "store": made("divide", number, "store", fft.space)}
         x = fft.inverse(parts(fft.spectrum, numpy_forward(whole).astype(fft.spectrum.dtype)), **back)
         assert fft.callbacks_by == "rocFFT"
-        assert_holds(fft.space, x, whole * (1 if real else 4) / number)
+        assert_holds(fft.space, x, whole * 4 / number)
     assert_holds(fft.spectrum, fft.forward(parts(fft.space, whole)), numpy_forward(whole))
     assert fft.callbacks_by is None
 
@@ -237,7 +241,7 @@ def test_the_real_library_runs_every_form_itself(comm, owners, dtype, row):
         pytest.skip("this rocFFT applies callbacks more than once")
     space, spectrum = (dealt(comm, owners, boxes(owners)) for boxes in ROWS[row][1:])
     with distfft.plan(SHAPE, dtype, space=space, spectrum=spectrum, strict=True) as fft:
-        forms_agree(fft, FORMS, real=dtype is not complex)
+        forms_agree(fft, FORMS)
 
 
 @pytest.fixture
@@ -262,13 +266,65 @@ def test_every_form_reaches_a_double_of_each_version(comm, owners, double):
     assert bool(double.work_buffers) == (double.version >= 38 and owners > 1)
 
 
-@pytest.mark.parametrize("double", [37], indirect=True)
-def test_real_plans_and_ranks_without_bricks_on_the_double(comm, owners, double):
-    space, spectrum = (dealt(comm, owners, boxes) for boxes in ([None, *slabs(0, 2)], slabs(1, owners)))
-    with distfft.plan(SHAPE, float, space=space, spectrum=spectrum, strict=True) as fft:
-        forms_agree(fft, FORMS[:2], real=True)
-        with pytest.raises(DistFFTError, match="load callback, since a real inverse must first be made Hermitian"):
-            fft.inverse(fft.spectrum.empty(), load=Callback(plus, {"s": 1j}))
+REAL_ROWS = {
+    "slabs": (float, lambda n: slabs(0, n, [*[0, 1, 3, 8][:n], 12]), lambda n: slabs(1, n)),
+    "uneven": (np.float32, lambda n: slabs(2, n + 1), lambda n: slabs(0, n + 2)),
+    "a rank with none": (float, lambda n: [None, *slabs(1, 2)], lambda n: [np.s_[:, :, :2], None, np.s_[:, :, 2:]]),
+}
+
+
+@pytest.mark.parametrize(
+    ("double", "row"),
+    [(37, "uneven"), (38, "slabs"), (38, "uneven"), (40, "slabs"), (41, "uneven"), (41, "a rank with none")],
+    indirect=["double"],
+)
+def test_real_plans_on_a_double_of_each_version(comm, owners, double, row):
+    dtype, *boxes = REAL_ROWS[row]
+    space, spectrum = (dealt(comm, owners, each(owners)) for each in boxes)
+    with distfft.plan(SHAPE, dtype, space=space, spectrum=spectrum, strict=True) as fft:
+        check_both_ways(fft, scale=0.1239)
+        # A rank without bricks has no address for a pointer.
+        takes_pointers = double.version < (41 if owners > 1 else 40) and "none" not in row
+        forms_agree(fft, FORMS if takes_pointers else FORMS[:2])
+        if owners > 1:
+            assert ("gathers" not in fft.explain()) == bool(double.distributed_real_runs) == (double.version >= 38)
+            assert "move" not in fft.explain() or row != "slabs"
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("double", [38], indirect=True)
+def test_random_real_bricks_on_the_double(comm, devices, executions, double, seed):
+    fft, axes = random_plan(comm, devices, seed, [np.float32, np.float64])
+    with fft:
+        check_native(comm, fft, executions, axes=axes)
+        several = "cut along" in fft.explain().partition("rocFFT's own plan, along")[2].splitlines()[0]
+        assert bool(comm.allreduce(double.distributed_real_runs)) == (several and "gathers" not in fft.explain())
+
+
+def check_loads_of_a_real_inverse():
+    """rocFFT sees a Hermitian spectrum, so it gets a load only if that makes no difference."""
+    spectrum = draw_values(np.random.default_rng(0), (12, 6, 5), complex)
+    for strict, addend in itertools.product((False, True), (2, 1j)):
+        with distfft.plan(SHAPE, float, strict=strict) as fft:
+            y, x, load = parts(fft.spectrum, spectrum), parts(fft.space, np.zeros(SHAPE)), Callback(plus, {"s": addend})
+            if strict and addend == 1j:
+                with pytest.raises(DistFFTError, match=r"load callback, since .* not Hermitian"):
+                    fft.inverse(y, x, load=load)
+                assert_holds(fft.space, x, np.zeros(SHAPE))
+                continue
+            assert_holds(fft.space, fft.inverse(y, x, load=load), np.fft.irfftn(spectrum + addend))
+            assert fft.callbacks_by == ("rocFFT" if addend == 2 else "distfft")
+
+
+@pytest.mark.parametrize("double", [38, 41], indirect=True)
+def test_loads_of_a_real_inverse_on_the_double(double):
+    check_loads_of_a_real_inverse()
+
+
+def test_loads_of_a_real_inverse_on_the_real_library():
+    if rocfft().version < (1, 0, 36):
+        pytest.skip("this rocFFT applies callbacks more than once")
+    check_loads_of_a_real_inverse()
 
 
 @pytest.mark.parametrize("double", [40], indirect=True)

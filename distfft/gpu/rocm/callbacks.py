@@ -34,6 +34,12 @@ _CPP = {
     "load": f"const Parameters& p = *(const Parameters*)data; return distfft_load({_CPP_ARGUMENTS});",
     "store": f"const Parameters& p = *(const Parameters*)data; distfft_store({_CPP_ARGUMENTS}, value * p.scale);",
 }
+LOADING_KERNEL = """
+struct Loading { Value* values; void* data; size_t count; };
+extern "C" __global__ void kernel(Loading a) {
+    size_t at = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (at < a.count) a.values[at] = distfft_load_callback(a.values, at, a.data, nullptr);
+}"""
 
 
 class Offer(NamedTuple):
@@ -88,14 +94,16 @@ def with_address(expression: Expression, own: Mapping[int, Expression], worker: 
     return replace(expression, constants=[own[worker].constants[0], *expression.constants[1:]])
 
 
-def callback_source(direction: str, nodes: Sequence[Node]) -> str:
+def callback_source(direction: str, nodes: Sequence[Node], kernel: str = "") -> str:
     """Returns source that defines `SYMBOL`, whose data is the expression's packed parameters."""
     dtype, code = nodes[-1].dtype, nodes[-1].code
     parts = [header("codegen/numerics"), f"typedef {dtype.name} Value; typedef {np.finfo(dtype).dtype.name} Real;"]
     parts += (
         [f"{declaration(code)};", _CPP_PARAMETERS] if code else [function_source(direction, tuple(nodes), dtype, {})]
     )
-    parts.append(f'extern "C" __device__ {_SIGNATURES[direction]} {{ {(_CPP if code else _TRACED)[direction]} }}')
+    parts.append(
+        f'extern "C" __device__ {_SIGNATURES[direction]} {{ {(_CPP if code else _TRACED)[direction]} }}{kernel}'
+    )
     return "\n".join(parts + ([header("codegen/prelude"), definition(code)] if code else []))
 
 

@@ -17,12 +17,8 @@ from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.backend import GpuBackend
 from distfft.gpu.memory import StreamOrder
 from distfft.gpu.rocm.bricks import RocfftPlanSpec, refusal
-from distfft.gpu.rocm.callbacks import (
-    Offer,
-    common_offer,
-    is_pointer,
-    offer_of,
-)
+from distfft.gpu.rocm.callbacks import Offer, common_offer, is_pointer, offer_of
+from distfft.gpu.rocm.hermitian import keep_hermitian_part
 from distfft.gpu.rocm.plan import Buffer, Buffers, CallbackForm, Check, DistributedPlan, probes
 from distfft.gpu.rocm.rocfft import rocfft
 from distfft.gpu.transports import GPU_AWARE_MPI
@@ -157,7 +153,7 @@ class RocfftExecutor:
             inner = [Operand(SIDES[name == "space"], worker) for worker in self.buffers[name]]
             task = self._moves[name].task(direction, [*callers.values(), *inner], upper)
             moves.append(_Move(task, callers, [buffer.array for buffer in self.buffers[name].values()]))
-        # The ranks must first compare their callbacks. What fails after that does so on all, before any data moves.
+        # The ranks must first compare their callbacks. What fails after that does so on all, before any is stored.
         return _Task(lambda arrays, _, expressions: partial(self._run, plans, moves, arrays, expressions))
 
     def _run_own_route(self, run: Prepared) -> None:
@@ -165,9 +161,17 @@ class RocfftExecutor:
         run()
 
     def _run(
-        self, plans: "_Plans", moves: Sequence["_Move"], arrays: list[Any], expressions: list[Expression | None]
+        self,
+        plans: "_Plans",
+        moves: Sequence["_Move"],
+        arrays: list[Any],
+        expressions: list[Expression | None],
+        keeps_load: str = "",
     ) -> None:
-        """All loads precede rocFFT's plan and all stores follow it, so the caller's arrays may overlap freely."""
+        """All loads precede rocFFT's plan and all stores follow it, so the caller's arrays may overlap freely.
+
+        `keeps_load` is a reason not to offer rocFFT the load callback.
+        """
         offers = [
             offer_of([(arrays[number], expressions[number]) for number in move.callers if arrays[number].size], dtype)
             for move, dtype in zip(moves, plans.dtypes, strict=True)
@@ -176,7 +180,7 @@ class RocfftExecutor:
             {operand.worker: each for number, operand in move.callers.items() if (each := expressions[number])}
             for move in moves
         ]
-        plan, agreed = plans.choose(offers, own)
+        plan, agreed = plans.choose([Offer(refusal=keeps_load), offers[1]] if keeps_load else offers, own)
         handed = [offer.expression for offer in agreed]
         refusals = {end: offer.refusal for end, offer in zip(("load", "store"), agreed, strict=True) if offer.refusal}
         if refusals and self.spec.strict:
@@ -190,11 +194,13 @@ class RocfftExecutor:
                 move.prepare(arrays, expressions, bool(each)) for move, each in zip(moves, handed, strict=True)
             )
             transform = plan.runner(handed, own)
+            loader = plan.loader(handed[0], own[0]) if plans.is_real_inverse and handed[0] and plan.sources else None
         load()
         self.synchronize()
         began = perf_counter()
-        if plans.is_real_inverse:
-            plan.keep_hermitian_part(self.communicator)
+        if plans.is_real_inverse and not keep_hermitian_part(plan, self.communicator, loader):
+            self._run(plans, moves, arrays, expressions, "it gives a real inverse a spectrum that is not Hermitian")
+            return
         transform()
         self._seconds = perf_counter() - began
         store()
@@ -277,13 +283,11 @@ class _Plans:
         ranks = self._communicator.comm.allgather(mine) if form or self._executor.spec.strict else [mine]
         agreed = [common_offer([rank[0][end] for rank in ranks]) for end in range(2)]
         for end, (expression, _) in enumerate(agreed):
-            if expression and (reason := self._objection(end == 0, expression, all(rank[1][end] for rank in ranks))):
+            if expression and (reason := self._objection(expression, all(rank[1][end] for rank in ranks))):
                 agreed[end] = Offer(refusal=reason)
         if not any(handed := [offer.expression for offer in agreed]):
             return plain, agreed
-        plan = self.calling = self.calling or self._checked(
-            form, probes(self.dtypes, real_inverse=self.is_real_inverse)
-        )
+        plan = self.calling = self.calling or self._checked(form, probes(self.dtypes))
         if form == "JIT" and not isinstance(plan, str):
             key = tuple(each and tuple(each.nodes) for each in handed)
             plan = recalled(self._compiled, key, partial(self._made, form, handed), KEPT_JIT_PLANS)
@@ -291,11 +295,9 @@ class _Plans:
             return plain, [Offer(refusal=plan) if offer.expression else offer for offer in agreed]
         return plan, agreed
 
-    def _objection(self, loads: bool, expression: Expression, has_addresses: bool) -> str:
+    def _objection(self, expression: Expression, has_addresses: bool) -> str:
         if not self._executor.form:
             return self._executor.no_callbacks
-        if loads and self.is_real_inverse:
-            return "a real inverse must first be made Hermitian"
         if is_pointer(expression) and self._executor.form == "JIT":
             return "this rocFFT takes no function pointers; give the source"
         return "one of rocFFT's bricks is on a device for which it has no address" * (

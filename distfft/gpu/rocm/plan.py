@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from distfft.callbacks.expression import Expression
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
-from distfft.geometry.box import Box, Shape, with_length
+from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import lay_out
 from distfft.gpu.arrays import DeviceArray
@@ -23,12 +23,11 @@ from distfft.gpu.kernels.expressions import MOST_INLINE_BYTES, pack_values
 from distfft.gpu.launching import DeviceFunction
 from distfft.gpu.memory import Block
 from distfft.gpu.rocm.bricks import Arrangement
-from distfft.gpu.rocm.callbacks import SYMBOL, callback_source, placeless, with_address
+from distfft.gpu.rocm.callbacks import LOADING_KERNEL, SYMBOL, callback_source, placeless, with_address
 from distfft.gpu.rocm.hip import SPIRV, hip_runtime
 from distfft.gpu.rocm.rocfft import CallbackArrays, Execution, FieldBrick, RocfftPlan, rocfft
-from distfft.gpu.vendor import Transform, compiled
+from distfft.gpu.vendor import DEFAULT_STREAM, Transform, compiled
 from distfft.planner.problem import Problem
-from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
 
 # rocFFT's versions from which callback arrays list a rank's own bricks, and each device may need a work buffer.
@@ -172,32 +171,25 @@ class DistributedPlan:
             values = struct.pack("2q", uploaded(np.frombuffer(values, np.uint8)).address, 0)
         return uploaded(np.frombuffer(values, np.uint8)).address
 
-    def keep_hermitian_part(self, communicator: Communicator) -> None:
-        """Makes the zero and Nyquist planes Hermitian. NumPy ignores the rest, but rocFFT does not. Collective."""
-        axis, shape = self.arrangement.axes[-1], self.problem.spectrum_shape
-        others = self.arrangement.axes[:-1]
-        for mode in sorted({0, (shape[axis] - 1) * (self.problem.shape[axis] % 2 == 0)}):
-            plane = np.zeros(with_length(shape, axis, 1), self.problem.spectrum_dtype)
-            parts = [
-                (
-                    array[(slice(None),) * axis + (slice(mode - box.lower[axis], mode - box.lower[axis] + 1),)],
-                    (*box.slices[:axis], slice(None), *box.slices[axis + 1 :]),
-                )
-                for box, array in self.sources.values()
-                if box.lower[axis] <= mode < box.upper[axis]
-            ]
-            for part, place in parts:
-                plane[place] = part.download()
-            if communicator.size > 1:
-                communicator.comm.Allreduce(mpi().IN_PLACE, plane)
-            plane = (plane + np.roll(np.flip(plane, others), 1, others).conj()) / 2 if others else plane.real
-            for part, place in parts:
-                part.upload(plane[place])
+    def loader(self, common: Expression, own: Mapping[int, Expression]) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        """Returns what applies this load callback to values on the host. The rank must have a brick."""
+        device, held = self._devices[0], list[Any]()
+        kernel = device.kernel(callback_source("load", common.nodes, LOADING_KERNEL))
+        data = self._parameters(with_address(common, own, next(iter(self.sources))), device, held)
+
+        def load(values: NDArray[Any], _: object = held) -> NDArray[Any]:
+            array = self.backend.uploaded(values, device.number)
+            with device as runtime:
+                launch = runtime.launcher(kernel.handle, -(-values.size // 64), 64, 0, DEFAULT_STREAM)
+                launch(struct.pack("3q", array.address, data, values.size))
+            return array.download()
+
+        return load
 
 
-def probes(dtypes: Sequence[DType], *, real_inverse: bool) -> tuple[Expression | None, Expression]:
-    """Returns the load and store callbacks with which a plan is checked. A real inverse never gets a load."""
-    return None if real_inverse else placeless(_double, dtypes[0]), placeless(_add_one, dtypes[1])
+def probes(dtypes: Sequence[DType]) -> tuple[Expression, Expression]:
+    """Returns the load and store callbacks with which a plan is checked."""
+    return placeless(_double, dtypes[0]), placeless(_add_one, dtypes[1])
 
 
 class Check:
