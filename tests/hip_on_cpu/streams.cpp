@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <random>
 
 #include "stand_in.hpp"
 
@@ -20,6 +21,7 @@ struct Event {
     std::shared_ptr<Stream> stream;
     uint64_t number;
     std::shared_ptr<Clock::time_point> reached;
+    long delay;  // the queries that it has yet to refuse
 };
 
 static auto& streams = *new std::map<const void*, std::shared_ptr<Stream>>;
@@ -116,6 +118,8 @@ hipError_t hipEventRecord(hipEvent_t handle, hipStream_t stream) {
     event.reached = std::make_shared<Clock::time_point>();
     enqueue(stream, [reached = event.reached] { *reached = Clock::now(); });
     event.stream = find(stream), event.number = issued;
+    static std::minstd_rand draw;
+    event.delay = draw() % (setting("HIP_ON_CPU_DELAY", 8) + 1);
     return hipSuccess;
 }
 
@@ -123,6 +127,18 @@ hipError_t hipEventSynchronize(hipEvent_t handle) {
     LOCKED;
     if (Event& event = find(handle); event.stream) run_until(*event.stream, event.number);
     return hipSuccess;
+}
+
+hipError_t hipEventQuery(hipEvent_t handle) {
+    LOCKED;
+    Event& event = find(handle);
+    if (event.stream && *event.reached == Clock::time_point() && event.delay-- > 0) return hipErrorNotReady;
+    return hipEventSynchronize(handle);
+}
+
+hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void* data) {
+    LOCKED;
+    return enqueue(stream, [=] { function(data); }), hipSuccess;
 }
 
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t handle, unsigned flags) {

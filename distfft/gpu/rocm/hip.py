@@ -194,6 +194,14 @@ class HipRuntime:
     def seconds_between(self, start: Any, stop: Any) -> float:
         return self._call("hipEventElapsedTime", start, stop) / 1000
 
+    def is_reached(self, event: Any) -> bool:
+        (status,) = self._hip.hipEventQuery(event)
+        if int(status):
+            self._hip.hipGetLastError()
+            if status.name != "hipErrorNotReady":
+                raise DistFFTError(f"hipEventQuery failed: {status.name}")
+        return not int(status)
+
     def finish_event(self, event: Any) -> None:
         self._call("hipEventSynchronize", event)
 
