@@ -53,7 +53,9 @@ def _odd_prime(inputs: Sequence[Value]) -> list[Value]:
     for k in half:
         roots = [_root(k * j % count, count) for j in half]
         even = sum((value * root.real for value, root in zip(sums, roots, strict=True)), inputs[0])
-        odd = reduce(operator.add, (value * root.imag for value, root in zip(differences, roots, strict=True))) * 1j
+        # With the largest sine first, a back end may leave that factor to the last sum.
+        sines = sorted(zip(differences, roots, strict=True), key=lambda pair: -abs(pair[1].imag))
+        odd = reduce(operator.add, (value * root.imag for value, root in sines)) * 1j
         outputs[k], outputs[-k] = even + odd, even - odd
     return outputs
 

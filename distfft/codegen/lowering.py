@@ -55,11 +55,35 @@ class RealSplit(NamedTuple):
         return weights.conj() if self.inverse else weights / 2
 
 
+class OddReal(NamedTuple):
+    """The transform between an odd number of reals and the modes up to the middle."""
+
+    length: int
+    inverse: bool = False
+
+
 Step = Pick | Rotate | Dft | RealSplit
+Outline = list[Step | OddReal]
 
 
 def lower(operation: Operation) -> list[Step]:
     """The steps for one line. A cosine or sine transform takes one real line, so a complex one is two."""
+    return [each for step in outline(operation) for each in (as_complex(step) if isinstance(step, OddReal) else [step])]
+
+
+def as_complex(step: OddReal) -> list[Step]:
+    """The same by a complex transform of its length, which is twice the arithmetic."""
+    length, points = step.length, np.arange(step.length)
+    if not step.inverse:
+        return [_pairs(points, ZERO), Dft(length), Pick(np.arange(length + 1))]
+    # The line is the real part of its positive modes, counted twice.
+    indices = np.arange(length + 1)
+    padded = Pick(np.append(indices, np.full(length - 1, ZERO)))
+    return [*_weighted(indices, np.where(indices > 1, 2, 1)), padded, Dft(length, inverse=True), Pick(2 * points)]
+
+
+def outline(operation: Operation) -> Outline:
+    """The steps of `lower`, for a back end that has a transform of odd real lines."""
     if not operation.is_fourier:
         steps = _trigonometric(operation)
     elif operation.is_real:
@@ -120,26 +144,21 @@ def _resized(operation: Operation) -> Pick:
     return _complex(indices) if operation.is_fourier else Pick(indices)
 
 
-def _real_forward(length: int) -> list[Step]:
-    if length % 2:
-        return [_pairs(np.arange(length), ZERO), Dft(length), Pick(np.arange(length + 1))]
-    return [Dft(length // 2), RealSplit(length // 2)]
+def _real_forward(length: int) -> Outline:
+    return [OddReal(length)] if length % 2 else [Dft(length // 2), RealSplit(length // 2)]
 
 
-def _real_inverse(length: int) -> list[Step]:
+def _real_inverse(length: int) -> Outline:
     """As in NumPy, the imaginary parts of the zero and Nyquist modes are ignored."""
     indices = np.arange(length // 2 * 2 + 2)
     indices[1] = ZERO
-    if length % 2 == 0:
-        indices[-1] = ZERO
-        return [Pick(indices), RealSplit(length // 2, inverse=True), Dft(length // 2, inverse=True)]
-    # The line is the real part of its positive modes, counted twice.
-    doubled = _weighted(indices, np.where(indices > 1, 2, 1))
-    padded = Pick(np.append(np.arange(length + 1), np.full(length - 1, ZERO)))
-    return [*doubled, padded, Dft(length, inverse=True), Pick(2 * np.arange(length))]
+    if length % 2:
+        return [Pick(indices), OddReal(length, inverse=True)]
+    indices[-1] = ZERO
+    return [Pick(indices), RealSplit(length // 2, inverse=True), Dft(length // 2, inverse=True)]
 
 
-def _trigonometric(operation: Operation) -> list[Step]:
+def _trigonometric(operation: Operation) -> Outline:
     length = operation.length
     sine = operation.kind.startswith("dst")
     number = int(operation.kind[-1])
@@ -151,14 +170,14 @@ def _trigonometric(operation: Operation) -> list[Step]:
     return (_second if (number == 2) != operation.inverse else _third)(length, sine, root)
 
 
-def _first_cosine(length: int, root: float) -> list[Step]:
+def _first_cosine(length: int, root: float) -> Outline:
     """The real transform of the line's even extension."""
     indices, ends = np.arange(length), np.r_[root, np.ones(length - 2), root]
     extension = Pick(np.append(indices, indices[-2:0:-1]))
     return [*_weighted(indices, ends), extension, *_real_forward(2 * length - 2), *_weighted(2 * indices, 1 / ends)]
 
 
-def _first_sine(length: int) -> list[Step]:
+def _first_sine(length: int) -> Outline:
     """The real transform of the line's odd extension, whose sign is chosen so that the modes need none."""
     indices = np.arange(length)
     extension = _weighted(np.r_[ZERO, indices, ZERO, indices[::-1]], np.repeat([-1, 1], length + 1))
@@ -170,7 +189,7 @@ def _evens_then_odds(length: int) -> Integers:
     return np.append(np.arange(0, length, 2), np.arange(1, length, 2)[::-1])
 
 
-def _second(length: int, sine: bool, root: float) -> list[Step]:
+def _second(length: int, sine: bool, root: float) -> Outline:
     """A sine transform is the cosine transform of alternating signs, read backwards."""
     order, modes = _evens_then_odds(length), np.arange(length)
     rotation = products(2 * roots_of_unity(np.arange(length // 2 + 1), 4 * length))
@@ -181,7 +200,7 @@ def _second(length: int, sine: bool, root: float) -> list[Step]:
     return [*_weighted(order, signs), *_real_forward(length), rotation, Pick(places[::-1] if sine else places)]
 
 
-def _third(length: int, sine: bool, root: float) -> list[Step]:
+def _third(length: int, sine: bool, root: float) -> Outline:
     """The second kind's steps, backwards."""
     modes, points = np.arange(length // 2 + 1), np.arange(length)
     source = np.append(points[::-1] if sine else points, ZERO)
@@ -192,7 +211,7 @@ def _third(length: int, sine: bool, root: float) -> list[Step]:
     return [_pairs(source[modes], source[length - modes]), rotation, *_real_inverse(length), *reordered]
 
 
-def _fourth(length: int, sine: bool) -> list[Step]:
+def _fourth(length: int, sine: bool) -> Outline:
     """A sine transform is the cosine transform of the reversed line, with alternating signs."""
     points = np.arange(length)
     source = points[::-1] if sine else points

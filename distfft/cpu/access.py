@@ -1,6 +1,6 @@
 """Generates the loads and stores of a kernel: between vectors and scratch slots, or the arrays in memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -77,27 +77,31 @@ class Transfer:
         places = [(place, part) for place in range(access.elements) for part in range(parts_in(access.computed))]
         return [partial(lambda place, part: element(place)[part], *each) for each in places]
 
-    def write(self, turn: Value, results: Sequence[tuple[int, Value]]) -> None:
+    def write(self, turn: Value, results: Iterable[tuple[int, Value]]) -> None:
         access = self._access
         if isinstance(access, Slots):
             slot = self._slots or self._slot_finder(access, turn)
             for place, value in results:
                 slot(place).store(value)
             return
-        reals, parts, given = dict(results), self._parts, parts_in(access.computed)
-        elements: dict[int, Element] = {}
-        for place in dict.fromkeys(place // given for place, _ in results):
-            element = tuple(reals[place * given + part] for part in range(given))
-            if access.stored != access.computed:
+        elements = self._stored_elements(access, results)
+        if access.transposed:
+            self._store_transposed(access, turn, [part for _, element in sorted(elements) for part in element])
+            return
+        for place, (first, *second) in elements:
+            whole = first.shuffle(_zipped(0, self._lanes, self._lanes), *second) if second else first
+            self._store(access, self._element_address(access, turn, place), whole)
+
+    def _stored_elements(self, access: Elements, results: Iterable[tuple[int, Value]]) -> Iterator[tuple[int, Element]]:
+        """Joins the parts of each element, which follow each other, and converts it."""
+        given, element = parts_in(access.computed), Element()
+        for place, value in results:
+            element = (*element, value) if place % given else (value,)
+            if len(element) == given and access.stored != access.computed:
                 converted = convert(element, access.computed, access.stored)
                 element = tuple(part.convert("zext", self._scalar.times(self._lanes)) for part in converted)
-            elements[place] = element
-        if access.transposed:
-            self._store_transposed(access, turn, [part for place in sorted(elements) for part in elements[place]])
-            return
-        for place, element in elements.items():
-            whole = element[0].shuffle(_zipped(0, self._lanes, self._lanes), element[1]) if parts == 2 else element[0]
-            self._store(access, self._element_address(access, turn, place), whole)
+            if place % given == given - 1:
+                yield place // given, element
 
     def _slot_finder(self, access: Slots, turn: Value) -> Callable[[int], Value]:
         together = 1 + access.paired

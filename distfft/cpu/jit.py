@@ -101,7 +101,12 @@ def _compile(text: str, optimize: bool, target: Processor) -> bytes:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
         _passes(target, optimize).run(module.get_function("entry"), _pass_builder(machine))
-        return bytes(machine.emit_object(module))
+        # LLVM's scheduler would undo the order of a butterfly, and spill three times as many registers.
+        llvm.set_option("distfft", "-enable-misched=false")
+        try:
+            return bytes(machine.emit_object(module))
+        finally:
+            llvm.set_option("distfft", "-enable-misched=true")
 
 
 @cache

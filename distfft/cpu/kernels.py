@@ -6,8 +6,8 @@ Lengths, strides and the direction come in tables at run time, so a few dozen ke
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from distfft.callbacks.expression import Node, result_nodes
 from distfft.codegen.butterflies import butterfly
 from distfft.cpu import jit, records
 from distfft.cpu.access import Access, Elements, Slots, Transfer
+from distfft.cpu.arithmetic import Complex, Load, Sums, Term
 from distfft.cpu.expressions import Index, convert, render, scalar_type
 from distfft.cpu.ir import DOUBLE, I32, I64, POINTER, VOID, Function, Value, Variable
 from distfft.cpu.records import STEP, field
@@ -25,47 +26,6 @@ from distfft.planner.steps import Reduction
 # Kernels that no program uses any longer are unloaded beyond this many.
 KEPT_KERNELS = 256
 IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
-
-# Emits the load of one real, so that a body can put each just before its use.
-Load = Callable[[], Value]
-
-
-class Complex:
-    """A vector of complex numbers, whose operators emit code."""
-
-    _numbers = itertools.count()
-
-    def __init__(self, real: Load, imag: Load) -> None:
-        self._loads, self.number = (real, imag), next(self._numbers)
-
-    @classmethod
-    def of(cls, real: Value, imag: Value) -> "Complex":
-        return cls(lambda: real, lambda: imag)
-
-    @cached_property
-    def parts(self) -> tuple[Value, Value]:
-        return self._loads[0](), self._loads[1]()
-
-    def __add__(self, other: "Complex") -> "Complex":
-        return Complex.of(self.parts[0] + other.parts[0], self.parts[1] + other.parts[1])
-
-    def __sub__(self, other: "Complex") -> "Complex":
-        return Complex.of(self.parts[0] - other.parts[0], self.parts[1] - other.parts[1])
-
-    def __mul__(self, constant: complex) -> "Complex":
-        (real, imag), a, b = self.parts, constant.real, constant.imag
-        if constant in (1j, -1j):
-            return Complex.of(-imag, real) if b > 0 else Complex.of(imag, -real)
-        if not b:
-            return self if a == 1 else Complex.of(-real, -imag) if a == -1 else Complex.of(real * a, imag * a)
-        return self.times(a, b)
-
-    def times(self, a: Value | float, b: Value | float) -> "Complex":
-        real, imag = self.parts
-        return Complex.of(real * a - imag * b, real * b + imag * a)
-
-    def conjugate(self) -> "Complex":
-        return Complex.of(self.parts[0], -self.parts[1])
 
 
 class Turn(NamedTuple):
@@ -79,12 +39,8 @@ class Turn(NamedTuple):
     totals: Sequence[Variable]  # a vector of doubles for each reduction
 
 
-# A body's results: each real with its place among the outputs, in the order in which they are best stored.
-Results = list[tuple[int, Value]]
-
-
-def _in_order(values: Sequence[Complex], order: Sequence[int]) -> Results:
-    return [(2 * place + part, values[place].parts[part]) for place in order for part in (0, 1)]
+# A body's results: each real with its place among the outputs. Each is stored before the next is asked for.
+Results = Iterable[tuple[int, Value]]
 
 
 class Butterfly(NamedTuple):
@@ -94,12 +50,46 @@ class Butterfly(NamedTuple):
     twiddled: bool
 
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
-        values = butterfly(list(map(Complex, inputs[::2], inputs[1::2])))
-        order = sorted(range(self.radix), key=lambda place: values[place].number)
-        for place in order:
-            if self.twiddled and place:
-                values[place] = values[place].times(turn.constant(2 * place - 2), turn.constant(2 * place - 1))
-        return _in_order(values, order)
+        sums, terms = Sums(), [Term(1, cache(load)) for load in inputs]
+        values = butterfly([Complex(sums, *pair) for pair in zip(terms[::2], terms[1::2], strict=True)])
+        return _modes(turn, values, self.twiddled)
+
+
+class RealButterfly(NamedTuple):
+    """A butterfly of an odd number of reals, which gives the modes up to the middle.
+
+    Its transpose takes those modes, twiddles them first, and gives the transform of their whole spectrum.
+    """
+
+    radix: int
+    twiddled: bool
+    transposed: bool
+
+    def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
+        sums, reals, half = Sums(), [load() for load in inputs], self.radix // 2
+        for place in range(1, half + 1) if self.transposed and self.twiddled else ():
+            reals[2 * place : 2 * place + 2] = _twiddled(turn, place, *reals[2 * place : 2 * place + 2])
+        terms = [Term(1, partial(reals.__getitem__, place)) for place in range(len(reals))]
+        zero = terms[0].times(0)
+        if not self.transposed:
+            yield from _modes(turn, butterfly([Complex(sums, term, zero) for term in terms])[: half + 1], self.twiddled)
+            return
+        modes = [Complex(sums, *pair) * 2 for pair in zip(terms[2::2], terms[3::2], strict=True)]
+        points = butterfly([Complex(sums, terms[0], zero), *modes, *[Complex(sums, zero, zero)] * half])
+        for place in sorted(range(self.radix), key=lambda place: points[place].real.number):
+            yield place, sums.emit(points[place].real)
+
+
+def _modes(turn: Turn, values: Sequence[Complex], twiddled: bool) -> Results:
+    """Each depends on every input, so none is stored before all have been loaded."""
+    for place in sorted(range(len(values)), key=lambda place: values[place].number):
+        parts = values[place].emit()
+        yield from enumerate(_twiddled(turn, place, *parts) if twiddled and place else parts, 2 * place)
+
+
+def _twiddled(turn: Turn, place: int, real: Value, imag: Value) -> tuple[Value, Value]:
+    a, b = turn.constant(2 * place - 2), turn.constant(2 * place - 1)
+    return real * a - imag * b, real * b + imag * a
 
 
 class Rotation:
@@ -116,9 +106,10 @@ class RealSplit(NamedTuple):
     gain: int
 
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
-        value, mirror = Complex(*inputs[:2]), Complex(*inputs[2:]).conjugate()
-        weighted = (value - mirror).times(turn.constant(0), turn.constant(1))
-        return _in_order([mirror * self.gain + weighted, (value * self.gain - weighted).conjugate()], (0, 1))
+        real, imag, mirror_real, mirror_imag = (load() for load in inputs)
+        a, b = _twiddled(turn, 1, real - mirror_real, imag + mirror_imag)
+        gain = self.gain
+        return enumerate([mirror_real * gain + a, b - mirror_imag * gain, real * gain - a, b - imag * gain])
 
 
 class Elementwise(NamedTuple):
@@ -127,16 +118,18 @@ class Elementwise(NamedTuple):
     nodes: tuple[Node, ...]
     parts: tuple[int, ...]  # of each value
     steps: tuple[tuple[int, int], ...]  # for each axis whose index it reads, how far that moves from lane to lane
+    fixed: tuple[
+        int, ...
+    ]  # those axes whose index is the same in all turns, so that LLVM can move work out of the loop
     reductions: tuple[Reduction, ...]  # of its last results
 
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
         frame, loads = turn.frame, iter(inputs)
         values = [tuple(next(loads)() for _ in range(count)) for count in self.parts]
-        row = field(frame.step, STEP, "indices", POINTER) + turn.number * (8 * len(self.steps))
-        indices = {
-            axis: Index(frame.first_index(place) + (row + 8 * place).load(I64), step)
-            for place, (axis, step) in enumerate(self.steps)
-        }
+        table, indices = field(frame.step, STEP, "indices", POINTER), {}
+        for place, (axis, step) in enumerate(self.steps):
+            row = table if axis in self.fixed else table + turn.number * (8 * len(self.steps))
+            indices[axis] = Index(frame.first_index(place) + (row + 8 * place).load(I64, constant=True), step)
         parameters = frame.parameters("parameters")
         results = render(frame.function, self.nodes, turn.lanes, values, indices, parameters, frame.valid)
         dtypes = [self.nodes[number].dtype for number in result_nodes(self.nodes)]
@@ -154,7 +147,7 @@ class Copy:
         return [(place, load()) for place, load in enumerate(inputs)]
 
 
-Body = Butterfly | Rotation | RealSplit | Elementwise | Copy
+Body = Butterfly | RealButterfly | Rotation | RealSplit | Elementwise | Copy
 ROTATION, COPY = Rotation(), Copy()
 
 
@@ -168,6 +161,7 @@ class Kernel(NamedTuple):
     writer: Access | None  # None writes the slots that were read
     constants: int = 0  # for each turn
     scaled: bool = False
+    prefetches: bool = False
 
 
 @lru_cache(maxsize=KEPT_KERNELS)
@@ -180,9 +174,7 @@ def compiled_kernel(kernel: Kernel, body_name: str, processor: jit.Processor) ->
     writer = Transfer(kernel.writer, frame, "writer", kernel.real, kernel.lanes) if kernel.writer else reader
     constants, size = field(frame.step, STEP, "constants", POINTER), kernel.real.itemsize
     scale = frame.parameters("scale").load(vector.times(0)).splat(kernel.lanes) if kernel.scaled else None
-    prefetchers = [
-        _prefetcher(frame, name) for name in ("next_input", "next_output") if isinstance(kernel.body, Butterfly)
-    ]
+    prefetchers = [_prefetcher(frame, name) for name in ("next_input", "next_output") if kernel.prefetches]
 
     def constant(row: Value, place: int) -> Value:
         return (row + place * size).load(vector.times(0)).splat(kernel.lanes)
@@ -195,7 +187,7 @@ def compiled_kernel(kernel: Kernel, body_name: str, processor: jit.Processor) ->
         row = constants + number * (kernel.constants * size)
         turn = Turn(frame, number, kernel.real, kernel.lanes, partial(constant, row), totals)
         results = kernel.body.emit(turn, reader.read(number))
-        writer.write(number, [(place, value * scale if scale else value) for place, value in results])
+        writer.write(number, ((place, value * scale if scale else value) for place, value in results))
     for place, (name, total) in enumerate(zip(reductions, totals, strict=True)):
         _reduce_into(frame.totals() + 8 * place, name, total.get(), frame.valid)
     converts = any(isinstance(end, Elements) and end.stored != end.computed for end in (kernel.reader, kernel.writer))

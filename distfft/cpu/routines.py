@@ -20,7 +20,7 @@ from distfft.callbacks.tracing import trace
 from distfft.cpu import records
 from distfft.cpu.access import Access, Elements, Slots
 from distfft.cpu.jit import Processor
-from distfft.cpu.kernels import COPY, Body, Butterfly, Elementwise, Kernel, compiled_kernel, slots_access
+from distfft.cpu.kernels import COPY, Body, Butterfly, Elementwise, Kernel, RealButterfly, compiled_kernel, slots_access
 from distfft.cpu.records import LOCATOR, PREFETCH_GROUP, STEP, TASK
 from distfft.cpu.sweeps import Columns, Dimension, Item, Join, Mapping, Sweep, View
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
@@ -176,9 +176,9 @@ class Routine:
             lower[axis] + grid[0] * self._lanes * step + (grid[1 + self._axes.index(axis)] if axis in self._axes else 0)
             for axis, step in steps.items()
         ]
-        body = Elementwise(
-            mapping.nodes, tuple(value.shape[-1] for value in values), tuple(steps.items()), mapping.reductions
-        )
+        fixed = tuple(axis for axis, column in zip(steps, indices, strict=True) if (column == column[0]).all())
+        parts_given = tuple(value.shape[-1] for value in values)
+        body = Elementwise(mapping.nodes, parts_given, tuple(steps.items()), fixed, mapping.reductions)
         return _Loop(body, reads, writes, mapping=mapping, indices=np.stack(indices, 1) if steps else None), results
 
     def _is_direct(self, group: _Group) -> bool:
@@ -282,7 +282,7 @@ class Routine:
 
     def _add_prefetches(self, loops: Sequence[_Loop], name: str, groups: Sequence[_Group]) -> None:
         """Spreads the next tile's cache lines over the turns of the butterflies."""
-        butterflies = [loop for loop in loops if isinstance(loop.body, Butterfly)]
+        butterflies = [loop for loop in loops if isinstance(loop.body, Butterfly | RealButterfly)]
         geometry = self._geometry
         cold = sorted((group for group in groups if group.view.cold), key=lambda group: -len(group.offsets))
         for place, group in enumerate(cold[: len(butterflies)]):
@@ -333,7 +333,9 @@ class Routine:
         """The kernel for full tiles and, if it is another, that for the others."""
         constants = 0 if loop.constants is None else loop.constants.shape[1]
         reader, writer = loop.reader.access, None if in_place else loop.writer.access
-        full = Kernel(self._real, self._lanes, reader, loop.body, writer, constants, bool(loop.scale))
+        full = Kernel(
+            self._real, self._lanes, reader, loop.body, writer, constants, bool(loop.scale), bool(loop.prefetches)
+        )
         partial = full._replace(reader=_masked(reader), writer=writer and _masked(writer))
         streams = isinstance(writer, Elements) and writer.streaming and not writer.transposed
         # Masks cost nothing with AVX-512, so one kernel does.

@@ -10,7 +10,7 @@ import numpy as np
 
 from distfft.callbacks.expression import Node, index_axes, result_nodes
 from distfft.cpu.jit import Processor
-from distfft.cpu.tiles import best_method
+from distfft.cpu.tiles import best_method, best_real_method
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.partition import Integers
@@ -285,4 +285,6 @@ def _access_cost(view: View, lane_stride: int, run: int, lanes: int) -> float:
 def _cost_of(item: Item, processor: Processor) -> float:
     if not isinstance(item, Operation):
         return MAP_COST * isinstance(item, Mapping)
+    if item.is_real and item.length % 2:
+        return best_real_method(item.length, processor.registers).cost
     return best_method(item.length, processor.registers).cost / (2 if item.is_real else 1)

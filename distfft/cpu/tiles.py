@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from distfft.codegen import lowering
 from distfft.codegen.butterflies import operations_in, prime_factors, roots_of_unity
-from distfft.cpu.kernels import ROTATION, Body, Butterfly, RealSplit
+from distfft.cpu.kernels import ROTATION, Body, Butterfly, RealButterfly, RealSplit
 from distfft.geometry.partition import Integers
 from distfft.planner.problem import Operation
 
@@ -69,15 +69,21 @@ class Tile:
         lines = np.moveaxis(value, position, -2 if operation.is_fourier else -1)
         outer = lines.shape[: -2 if operation.is_fourier else -1]
         reals = lines.reshape(math.prod(outer), -1)
-        for step in lowering.lower(operation):
-            reals = self._lowered(reals, step).reshape(len(reals), -1)
+        reals = self._through(reals, lowering.outline(operation))
         if operation.is_fourier:
             return np.moveaxis(reals.reshape(*outer, operation.length_out, -1), -2, position)
         return np.moveaxis(reals.reshape(*outer, -1), -1, position)
 
-    def _lowered(self, reals: Integers, step: lowering.Step) -> Integers:
+    def _through(self, reals: Integers, steps: Sequence[lowering.Step | lowering.OddReal]) -> Integers:
+        for step in steps:
+            reals = self._lowered(reals, step).reshape(len(reals), -1)
+        return reals
+
+    def _lowered(self, reals: Integers, step: lowering.Step | lowering.OddReal) -> Integers:
         if isinstance(step, lowering.Pick):
             return np.where(step.indices == lowering.ZERO, np.arange(len(step.indices)) % 2, reals[:, step.indices])
+        if isinstance(step, lowering.OddReal):
+            return self._odd_real(reals, step)
         lines = reals.reshape(len(reals), -1, 2)
         if isinstance(step, lowering.Rotate):
             return self._rotate(lines, step)
@@ -103,6 +109,39 @@ class Tile:
         result = np.empty((len(lines), step.half + 1, 2), np.int64)
         result[:, high], result[:, low] = writes[:, :, 1], writes[:, :, 0]
         return result[:, : step.half + (not step.inverse)]
+
+    def _odd_real(self, reals: Integers, step: lowering.OddReal) -> Integers:
+        """A stage of real butterflies leaves half as many complex transforms. The other modes are their mirror images."""
+        count, length = len(reals), step.length
+        radix = best_real_method(length, self._registers).size
+        if radix == 1:
+            return self._through(reals, lowering.as_complex(step))
+        rest, rows = length // radix, np.arange(radix // 2 + 1)[:, None]
+        modes = rows + radix * np.arange(rest)
+        is_negative = 2 * modes > length
+        # The first row's negative modes are the images of its own others.
+        mirrored, spare, places = is_negative & (rows > 0), is_negative & (rows == 0), np.minimum(modes, length - modes)
+        twiddles = np.tile(roots_of_unity(np.arange(rest)[:, None] * rows[1:, 0], length), (count, 1)).view(float)
+        body, constants = RealButterfly(radix, rest > 1, step.inverse), twiddles if rest > 1 else None
+        if step.inverse:
+            grid = np.where(spare[..., None], [0, 1], reals.reshape(count, -1, 2)[:, places])
+            doubled = (rows == 0) & (modes > 0) & ~spare
+            factors = np.where(doubled[..., None], 2, [1, -1])
+            grid = self._dft(self._scaled(grid, mirrored | doubled, factors).reshape(-1, rest, 2))
+            reads = grid.reshape(count, -1, rest, 2).swapaxes(1, 2).reshape(count * rest, -1)
+            self.steps.append(Step(body, reads, writes := self.allocate((count * rest, radix)), constants))
+            return _reversed(writes.reshape(count, rest, radix).swapaxes(1, 2).reshape(count, -1))
+        reads = reals.reshape(count, radix, rest).swapaxes(1, 2).reshape(-1, radix)
+        self.steps.append(Step(body, reads, writes := self.allocate((count * rest, radix + 1)), constants))
+        grid = self._dft(writes.reshape(count, rest, -1, 2).swapaxes(1, 2).reshape(-1, rest, 2))
+        grid = self._scaled(grid.reshape(count, -1, rest, 2), mirrored, np.broadcast_to([1, -1], (*modes.shape, 2)))
+        return grid[:, ~spare][:, np.argsort(places[~spare])]
+
+    def _scaled(self, lines: Integers, chosen: NDArray[np.bool], factors: NDArray[Any]) -> Integers:
+        """Multiplies each part of the chosen elements by its own factor."""
+        if chosen.any():
+            lines[:, chosen] = self._rotate(lines[:, chosen], lowering.Rotate(factors[chosen][..., None] * np.eye(2)))
+        return lines
 
     def _unshared(self, lines: Integers) -> Integers:
         """Copies lines that hold a slot twice, for a method that overwrites some of them before it reads the rest."""
@@ -188,6 +227,21 @@ def best_method(length: int, registers: int) -> Method:
             cost = (2 * best_method(padded, registers).cost + 2 * (STEP_COST + PRODUCT_COST)) * padded / length
             methods.append(Method(cost, "bluestein", padded))
     return min(methods, key=lambda method: (round(method.cost, 6), method.name, -method.size))
+
+
+@lru_cache(maxsize=4096)
+def best_real_method(length: int, registers: int) -> Method:
+    """For an odd length. The size is the real butterflies' radix, or 1 for a complex transform."""
+    methods = [best_method(length, registers)._replace(size=1)]
+    for radix in divisors(length)[1:]:
+        if radix <= LARGEST_PRIME_RADIX:
+            spills = max(0, radix + 4 - registers) * STEP_COST / 2
+            cost = (STEP_COST + (operations_in(radix) + spills) / radix) / 2
+            if radix < length:
+                others = best_method(length // radix, registers).cost + PRODUCT_COST
+                cost += others * (radix + 1) / (2 * radix) + (STEP_COST + PRODUCT_COST) / 4
+            methods.append(Method(cost, "real", radix))
+    return min(methods)
 
 
 def divisors(number: int) -> list[int]:
