@@ -94,6 +94,18 @@ def prime_factors(number: int) -> list[int]:
     return factors + [number] * (number > 1)
 
 
+def divisors(number: int) -> list[int]:
+    found = {1}
+    for factor in prime_factors(number):
+        found |= {each * factor for each in found}
+    return sorted(found)
+
+
+def smooth_lengths(least: int) -> list[int]:
+    """Some lengths from `least` up that have only small factors."""
+    return sorted({odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15, 21, 25, 45, 75)})[:5]
+
+
 @cache
 def radices_of(points: int, largest: int) -> tuple[int, ...]:
     """The fewest stages, with radices as alike as possible."""

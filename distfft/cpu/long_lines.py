@@ -16,12 +16,13 @@ from distfft.callbacks.expression import INT64, Expression, Node
 from distfft.callbacks.symbols import Symbol
 from distfft.callbacks.tables import host_address
 from distfft.codegen import lowering
+from distfft.codegen.butterflies import divisors, smooth_lengths
 from distfft.codegen.lowering import ZERO
 from distfft.cpu.chains import Chain, Fold, folded, resized
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
 from distfft.cpu.sweeps import Join, Mapping, Piece, View
-from distfft.cpu.tiles import best_method, divisors, smooth_lengths
+from distfft.cpu.tiles import best_method
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers

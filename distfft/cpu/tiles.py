@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.codegen import lowering
-from distfft.codegen.butterflies import operations_in, prime_factors, roots_of_unity
+from distfft.codegen.butterflies import divisors, operations_in, prime_factors, roots_of_unity, smooth_lengths
 from distfft.cpu.kernels import ROTATION, Body, Butterfly, RealButterfly, RealSplit
 from distfft.geometry.partition import Integers
 from distfft.planner.problem import Operation
@@ -111,7 +111,7 @@ class Tile:
         return result[:, : step.half + (not step.inverse)]
 
     def _odd_real(self, reals: Integers, step: lowering.OddReal) -> Integers:
-        """A stage of real butterflies leaves half as many complex transforms. The other modes are their mirror images."""
+        """A stage of real butterflies leaves half the complex transforms. The other modes are their mirror images."""
         count, length = len(reals), step.length
         radix = best_real_method(length, self._registers).size
         if radix == 1:
@@ -242,18 +242,6 @@ def best_real_method(length: int, registers: int) -> Method:
                 cost += others * (radix + 1) / (2 * radix) + (STEP_COST + PRODUCT_COST) / 4
             methods.append(Method(cost, "real", radix))
     return min(methods)
-
-
-def divisors(number: int) -> list[int]:
-    found = {1}
-    for factor in prime_factors(number):
-        found |= {each * factor for each in found}
-    return sorted(found)
-
-
-def smooth_lengths(least: int) -> list[int]:
-    """Some lengths from `least` up that have only small factors."""
-    return sorted({odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15, 21, 25, 45, 75)})[:5]
 
 
 def _powers_of_primitive_root(prime: int) -> Integers:
