@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.api.arrays import Planar, as_input, as_output, check_device, check_input, check_output, planes_of
+from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Place
 from distfft.callbacks.tables import in_device_memory
 from distfft.errors import CallbackError, DistFFTError
@@ -23,6 +24,7 @@ from distfft.geometry.rulers import Ruler
 from distfft.geometry.strides import Order
 from distfft.planner.steps import Operand, SideName
 from distfft.runtime.executor import Executor
+from distfft.runtime.memory import allocator
 from distfft.runtime.specification import Capabilities, PlanSpec
 from distfft.transport.communicator import Communicator
 
@@ -102,6 +104,7 @@ class LocalSide:
         problem, self.backend = context.spec.problem, context.spec.backend
         self.shape = layouts[0].partition.shape
         self.dtype = problem.stored(problem.dtype if name == "space" else problem.spectrum_dtype)
+        self.computed_as = computed_as(self.dtype)
         self.title = f"the {name} of {context.name}"
         self.is_single = not has_fields and not layouts[0].listed
         self.placed = [(brick.box, brick.device) for brick in bricks]
@@ -128,6 +131,11 @@ class LocalSide:
         """Whether some rank has no brick at all, not even an empty one."""
         owners = np.concatenate([layout.partition.owner for layout in self.layouts])
         return len(np.unique(owners)) < self.context.communicator.size
+
+    @cached_property
+    def plain_ndim(self) -> int:
+        """The number of axes that shows an array to be a single field, or -1 where the ranks must confer."""
+        return -1 if self.has_idle_ranks else len(self.shape)
 
     def fields(self) -> list["LocalSide"]:
         bricks = iter(self.bricks)
@@ -172,6 +180,17 @@ class LocalSide:
     def each(self, make: Callable[[LocalBrick], Any]) -> Any:
         return self.nested(list(map(make, self.bricks)))
 
+    @cached_property
+    def empty(self) -> Callable[[], Any]:
+        """Makes a new array for each brick, nested."""
+        if self.backend.device_count() is None:  # without the back end's own calls, which a short line would feel
+            makers = [allocator(each.box.shape, self.dtype, each.order) for each in self.bricks]
+        else:
+            makers = [
+                partial(self.backend.empty, each.box.shape, self.dtype, each.order, each.device) for each in self.bricks
+            ]
+        return makers[0] if self.is_single else lambda: self.nested([make() for make in makers])
+
     def new_array(self, brick: LocalBrick, shape: Shape | None = None, dtype: Any = None) -> Any:
         return self.backend.empty(
             shape or brick.box.shape, self.dtype if dtype is None else dtype, brick.order, brick.device
@@ -208,6 +227,10 @@ class LocalSide:
                     arrays[number] = (as_input if splits is None else as_output)(label, adopted)
         return arrays
 
+    def callbacks(self, direction: str, given: Any) -> dict[int, tuple[Any, Any]]:
+        """Returns each device's function and data, from a load or store in any of its forms."""
+        return by_device(direction, given, self.placed, self.context.spec.rank, self.backend.adopt)
+
     def check(self, name: str, arrays: Sequence[Any], *, writing: bool, any_type: Sequence[int] = ()) -> None:
         """Checks all that an array's signature covers. On the devices in `any_type`, an input may have any type."""
         for brick, array in zip(self.bricks, arrays, strict=True):
@@ -224,7 +247,7 @@ class LocalSide:
                 check_input(label, array, shape, None if brick.device in any_type else self.dtype)
 
     def _interleaved(self, label: str, planar: Planar, brick: LocalBrick, splits: list[Any] | None) -> Any:
-        if computed_as(self.dtype).kind != "c":
+        if self.computed_as.kind != "c":
             raise DistFFTError(f"{label} is planar, but the {self.name} side is real")
         convert, check = (as_input, check_input) if splits is None else (as_output, check_output)
         array = self.new_array(brick)

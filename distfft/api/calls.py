@@ -3,28 +3,36 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from distfft.api.arrays import Planar, check_disjoint, is_addressable
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
-from distfft.callbacks.device_map import DeviceCallbacks, callback_map
+from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Expression, Place
-from distfft.callbacks.forms import Function
+from distfft.callbacks.forms import FixedFunction, Function
 from distfft.callbacks.tracing import trace
+from distfft.codegen.cache import recalled
 from distfft.errors import CallbackError
 from distfft.geometry.box import Box, Shape
-from distfft.geometry.dtypes import computed_as
+from distfft.geometry.dtypes import converts_safely
+from distfft.planner.route import with_free_end
 from distfft.planner.steps import Direction, Operand
-from distfft.runtime.executor import Executor, Prepared, Replay
-from distfft.runtime.memory import allocator
+from distfft.runtime.executor import Executor, Prepared
+from distfft.runtime.memory import address_of
+from distfft.runtime.replay import Packed, Replay
 
-CallbackMap = Mapping[int, DeviceCallbacks]
-KEPT_SIGNATURES = 64
-_NO_CALLBACKS = DeviceCallbacks()
+# Each device's function and data, for loading or for storing.
+Entries = Mapping[int, tuple[Any, Any]]
+KEPT_REPLAYS = 64
+# A replay compares all pairs of arrays.
+MOST_REPLAYED_ARRAYS = 32
+_NO_ENTRIES: Entries = {}
+_NO_ENTRY = None, None
+_NO_REPLAY = None, ()
+_ONE_BRICK = [(Box((), ()), 0)]
+# The types of `load` and `store` that do the same at every call.
+FIXED = frozenset({type(None), FixedFunction})
 _PLANAR_REFUSAL = "callbacks cannot be used with planar data, as in rocFFT"
 
 
@@ -41,83 +49,94 @@ class Transform:
         further: Sequence[Operand] = (),
     ) -> None:
         """`further` operands have an expression but no array."""
-        self.source, self.target, self._backend = source, target, source.backend
+        self.executor, self.source, self.target, self._backend = executor, source, target, source.backend
         self._norm_factor = executor.spec.problem.norm_factor(inverse=direction != "forward")
         role = "result" if direction == "filter" else target.name
         outputs = [brick.operand and replace(brick.operand, role=role) for brick in target.bricks]
         self._task = executor.task(direction, [*(brick.operand for brick in source.bricks), *outputs, *further], upper)
-        self._checked: set[Hashable] = set()
-        self._plain: tuple[float, list[Expression | None]] | None = None
-        # A small call takes far less time than its checks, so one without callbacks is kept, by its `replay_key`.
-        self.replays: dict[Hashable, Replay | None] = {}
+        self._is_single = source.is_single and target.is_single
+        is_replayed = len(source.bricks) + len(outputs) <= MOST_REPLAYED_ARRAYS
+        self._locate = locator(executor) if is_replayed else _nowhere
+        # For arrays that have passed the checks, by what `locate` says of them. With each go their `_units`.
+        self._replays: dict[Hashable, tuple[Replay, list[int]]] = {}
 
     def prepare(
         self, x: Any, out: Any, scale: float, load: Any, store: Any, further: Sequence[Expression | None] = ()
     ) -> Prepared:
         """Does all that can fail on this rank, and changes none of the caller's data."""
+        given = (x, out) if self._is_single else self.source.flat("x", x) + self.target.flat("out", out)
+        facts, addresses = self._locate(given)
+        replay, units = self._replays.get(facts, _NO_REPLAY)
+        loads = _NO_ENTRIES if load is None else self.source.callbacks("load", load)
+        stores = _NO_ENTRIES if store is None else self.target.callbacks("store", store)
+        if replay:
+            expressions = self._traced(units, loads, stores, scale, further)
+            if packed := replay.pack(addresses, expressions):
+                return replay.prepare(packed, given, addresses)
+        arrays, splits = self._arrays(x, out, loads, is_checked=bool(replay))
+        if (loads or stores or further) and Planar in map(type, given):
+            raise CallbackError(_PLANAR_REFUSAL)
+        signatures, padded = tuple(map(self._backend.signature, arrays)), arrays + [None] * len(further)
+        if not replay:
+            expressions = self._traced(units := _units(arrays), loads, stores, scale, further)
+            if facts and addresses == list(map(address_of, arrays)) and self._suit_any_load(arrays):
+                entry = self._task.replay(padded, signatures, len(arrays)), units
+                recalled(self._replays, facts, lambda: entry, KEPT_REPLAYS)
+        run = self._task.prepare(padded, signatures, expressions)
+        return partial(_run_all, [run, *splits]) if splits else run
+
+    def repeatable(self, x: Any, out: Any, scale: float, load: Any, store: Any) -> tuple[Replay, Packed] | None:
+        """Returns what repeats a prepared call from one array to another, whose callbacks are `FIXED`."""
+        facts, addresses = self._locate((x, out))
+        replay, units = self._replays.get(facts, _NO_REPLAY)
+        if not replay or not self._is_single or self.source.has_idle_ranks:
+            return None
+        entries = self.source.callbacks("load", load), self.target.callbacks("store", store)
+        packed = replay.pack(addresses, self._traced(units, *entries, scale, ()))
+        return (replay, packed) if packed else None
+
+    def _arrays(self, x: Any, out: Any, loads: Entries, is_checked: bool) -> tuple[list[Any], list[Callable[[], None]]]:
+        """Returns the inputs and then the outputs, and what copies planar results to where they belong."""
         source, target = self.source, self.target
         splits: list[Callable[[], None]] = []
         outputs = target.arrays("out", out, splits)
         inputs = source.arrays("x", x)
-        arrays = inputs + outputs
-        signatures = tuple(map(self._backend.signature, arrays))
-        callbacks = {} if load is None and store is None else self.callback_map(load, store)
-        if signatures not in self._checked:
-            self._check(inputs, outputs, signatures, callbacks)
+        if not is_checked:
+            # A C++ callback does its own loading, so its input may have any type.
+            any_type = [device for device, (function, _) in loads.items() if isinstance(function, CppCallback)]
+            target.check("out", outputs, writing=True)
+            source.check("x", inputs, writing=False, any_type=any_type)
         if len(outputs) > 1 or splits:
             check_disjoint(
                 "out, over all fields," if target.has_fields else "out", _callers_arrays(target, out, outputs)
             )
-        if (callbacks or further) and (splits or Planar in map(type, source.flat("x", x))):
-            raise CallbackError(_PLANAR_REFUSAL)
-        scale *= self._norm_factor
-        if callbacks:
-            expressions = self._traced(arrays, callbacks, scale)
-        else:
-            if not self._plain or self._plain[0] != scale or not scale:  # zeros are equal, whatever their signs
-                self._plain = scale, self._traced(arrays, {}, scale)
-            expressions = self._plain[1]
-        if further:
-            arrays, expressions = arrays + [None] * len(further), [*expressions, *further]
-        run = self._task.prepare(arrays, signatures, expressions)
-        return partial(_run_all, [run, *splits]) if splits else run
+        return inputs + outputs, splits
 
-    def keep_for_replay(self, key: Hashable, prepared: Prepared, x: NDArray[Any]) -> None:
-        target = self.target
-        if key not in self.replays and target.is_single and self._backend.name == "cpu" and x.dtype.isbuiltin == 1:
-            if len(self.replays) >= KEPT_SIGNATURES:
-                self.replays.clear()
-            (brick,) = target.bricks
-            self.replays[key] = self._task.replay(prepared, allocator(brick.box.shape, target.dtype, brick.order))
+    def _suit_any_load(self, arrays: Sequence[Any]) -> bool:
+        inputs = arrays[: len(self.source.bricks)]
+        return all(each.dtype == self.source.dtype or converts_safely(each.dtype, self.source.dtype) for each in inputs)
 
-    def callback_map(self, load: Any, store: Any) -> dict[int, DeviceCallbacks]:
-        rank = self.source.context.spec.rank
-        return callback_map(load, store, self.source.placed, self.target.placed, rank, self._backend.adopt)
-
-    def _check(self, inputs: list[Any], outputs: list[Any], signatures: Hashable, callbacks: CallbackMap) -> None:
-        # A C++ callback does its own loading, so its input may have any type.
-        any_type = [device for device, entry in callbacks.items() if isinstance(entry.load_fn, CppCallback)]
-        self.target.check("out", outputs, writing=True)
-        self.source.check("x", inputs, writing=False, any_type=any_type)
-        if not any_type or all(array.dtype == self.source.dtype for array in inputs):
-            if len(self._checked) >= KEPT_SIGNATURES:
-                self._checked.clear()
-            self._checked.add(signatures)
-
-    def _traced(self, arrays: Sequence[Any], callbacks: CallbackMap, scale: float) -> list[Expression | None]:
+    def _traced(
+        self, units: Sequence[int], loads: Entries, stores: Entries, scale: float, further: Sequence[Expression | None]
+    ) -> list[Expression | None]:
         expressions: list[Expression | None] = []
-        for brick in self.source.bricks:
-            entry, array = callbacks.get(brick.device, _NO_CALLBACKS), arrays[len(expressions)]
-            arguments = self.source, brick, array, entry.load_fn, entry.load_data, 1.0, callbacks
-            expressions.append(None if entry.load_fn is None else _expression("load", *arguments))
-        for brick in self.target.bricks:
-            entry, array = callbacks.get(brick.device, _NO_CALLBACKS), arrays[len(expressions)]
-            arguments = self.target, brick, array, entry.store_fn, entry.store_data, scale, callbacks
-            expressions.append(None if entry.store_fn is None and scale == 1 else _expression("store", *arguments))
+        for direction, side, entries, factor in (
+            ("load", self.source, loads, 1.0),
+            ("store", self.target, stores, scale * self._norm_factor),
+        ):
+            for brick in side.bricks:
+                function, data = entries.get(brick.device, _NO_ENTRY)
+                if (function is None and factor == 1) or not brick.operand or (unit := units[len(expressions)]) < 0:
+                    expressions.append(None)
+                elif isinstance(function, CppCallback):
+                    expressions.append(_cpp_expression(direction, side, brick, unit, entries, factor))
+                else:
+                    expressions.append(trace(function, data, brick.place, side.computed_as, factor))
+        expressions += further
         return expressions
 
 
-class Filter:
+class Filter(Transform):
     """A forward transform, a callback and the inverse, on a route that ends wherever the last transform does."""
 
     def __init__(self, executor: Executor, space: LocalSide, spectrum: LocalSide) -> None:
@@ -134,66 +153,68 @@ class Filter:
                     for number, box in enumerate(route[-1].after.boxes_of(worker)):
                         place = Place(box, field, fields, *whole, is_callers=False)
                         self._places[Operand("filter", worker, field, number)] = place
-        self._transform = Transform(
-            executor, "filter", space, space, self._spec.problem.padded_shape, list(self._places)
-        )
+        super().__init__(executor, "filter", space, space, self._spec.problem.padded_shape, list(self._places))
+        self._dtype, self._scale = self._spec.problem.spectrum_dtype, self._spec.problem.norm_factor(inverse=False)
 
-    def prepare(self, x: Any, callback: Any, out: Any) -> Prepared:
-        problem = self._spec.problem
-        (function, data) = filter_callback(callback, self._transform.source)
-        dtype, scale = problem.spectrum_dtype, problem.norm_factor(inverse=False)
-        traced = [trace(function, data, place, dtype, scale=scale) for place in self._places.values()]
-        return self._transform.prepare(x, out, 1.0, None, None, traced)
+    def prepare(
+        self, x: Any, out: Any, scale: float, load: Any, store: Any, further: Sequence[Expression | None] = ()
+    ) -> Prepared:
+        """`store` is the filter's callback."""
+        function, data = filter_callback(store, self.source)
+        traced = [trace(function, data, place, self._dtype, self._scale) for place in self._places.values()]
+        return super().prepare(x, out, scale, load, None, traced)
 
 
-def replay_key(x: Any, out: Any, scale: float | None, load: Any, store: Any) -> Hashable:
-    """All that a call's checks and its program depend on, or None if it cannot be replayed."""
-    if type(x) is not np.ndarray or not scale or load is not None or store is not None:
-        return None
-    if out is None:
-        return scale, x.shape, x.strides, x.dtype
-    if type(out) is not np.ndarray or not out.flags.writeable or np.may_share_memory(x, out):
-        return None
-    return scale, x.shape, x.strides, x.dtype, out.shape, out.strides, out.dtype
+def locator(executor: Executor) -> Callable[[Sequence[Any]], tuple[Hashable, list[int]]]:
+    """Returns `Resources.locate`. An adapter for another library's plan replays nothing."""
+    return executor.resources.locate if isinstance(executor, Executor) else _nowhere
+
+
+def _nowhere(arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+    return None, []
+
+
+def filter_executor(plain: Executor, spectrum: LocalSide) -> Executor:
+    """Returns what runs a plan's filter: the plan's own executor if it can. Collective."""
+    spec = plain.spec
+    if not all(layout.free for layout in spectrum.layouts):
+        spec = replace(spec, routes=tuple(with_free_end(spec.problem, route, spec.topology) for route in spec.routes))
+    elif isinstance(plain, Executor):
+        return plain
+    return spectrum.context.executor(spec)
 
 
 def filter_callback(callback: Any, side: LocalSide) -> tuple[Function, Any]:
     """Returns a filter's function, and its data as a device takes it."""
     if isinstance(callback, list | tuple):
         raise CallbackError("a filter takes one callback, for all bricks")
-    entry = callback_map(None, callback, [], [(Box((), ()), 0)], side.context.spec.rank, side.backend.adopt).get(0)
-    if entry is None or entry.store_fn is None or isinstance(entry.store_fn, CppCallback):
+    function, data = by_device("store", callback, _ONE_BRICK, side.context.spec.rank, side.backend.adopt)[0]
+    if function is None or isinstance(function, CppCallback):
         raise CallbackError("a filter needs a Python callback; there is no buffer for a C++ one to load or store")
-    return entry.store_fn, entry.store_data
+    return function, data
 
 
-def _expression(
-    direction: Literal["load", "store"],
-    side: LocalSide,
-    brick: LocalBrick,
-    array: Any,
-    function: Function | CppCallback | None,
-    data: Any,
-    scale: float,
-    callbacks: CallbackMap,
-) -> Expression | None:
-    if not brick.operand or not array.size:
-        return None
-    if not isinstance(function, CppCallback):
-        dtype = computed_as(side.dtype)
-        return trace(function, data, brick.place, dtype, scale=scale)
+def _units(arrays: Sequence[Any]) -> list[int]:
+    """For each array, the bytes that a C++ callback counts as one: 0 if it cannot, and -1 if the array is empty."""
+    return [array.itemsize * is_addressable(array) if array.size else -1 for array in arrays]
+
+
+def _cpp_expression(
+    direction: Any, side: LocalSide, brick: LocalBrick, unit: int, entries: Entries, scale: float
+) -> Expression:
+    function, data = entries[brick.device]
     if isinstance(function, PointerCallback):
         from distfft.api.modules import callable_on
 
-        served = sum(function in (entry.load_fn, entry.store_fn) for entry in callbacks.values())
+        served = sum(function is other for other, _ in entries.values())
         if side.backend.name != "cpu" and served > 1 and not isinstance(function.address, Mapping):
             raise CallbackError("a function pointer belongs to one device; give a mapping from each device to its own")
         function = callable_on(function, side.backend.name, brick.device)
-    if not is_addressable(array):
+    if not unit:
         raise CallbackError(
             f"a C++ callback needs the {side.name} brick {brick.box} to be aligned, with strides of whole elements"
         )
-    return cpp_expression(function, data, direction, brick.device, side.dtype, array.itemsize, scale)
+    return cpp_expression(function, data, direction, brick.device, side.dtype, unit, scale)
 
 
 def _callers_arrays(side: LocalSide, given: Any, arrays: Sequence[Any]) -> list[Any]:

@@ -4,9 +4,8 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -15,11 +14,11 @@ import numpy as np
 from distfft.api.arguments import scale_from
 from distfft.api.arrays import check_device, in_buffer
 from distfft.api.bricks import Context, Layout, LocalSide
-from distfft.api.calls import Filter, Transform, filter_callback, replay_key
+from distfft.api.calls import FIXED, Filter, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
 from distfft.api.plan_calls import PlanCall
 from distfft.api.side import Side
-from distfft.api.stacks import field_by_field, stacked_fields
+from distfft.api.stacks import field_by_field
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
@@ -27,16 +26,17 @@ from distfft.frameworks import framework_of
 from distfft.fusion.active import TRACER
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import name_of
-from distfft.planner.route import with_free_end
 from distfft.planner.steps import Direction
-from distfft.runtime.executor import Executor, Prepared
 from distfft.runtime.memory import address_of, layout_of
+from distfft.runtime.replay import Packed, Replay
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT
+from distfft.transport.communicator import Span
 from distfft.transport.mpi import mpi, wait
 
 if TYPE_CHECKING:
     from distfft.api.fused_calls import Fusion
 
+KEPT_CALLS = 64
 _plans: "weakref.WeakSet[Plan]" = weakref.WeakSet()
 
 
@@ -62,7 +62,9 @@ class Plan:
         self._spectrum = LocalSide.of("spectrum", context, spectra, has_fields, len(self._space.bricks))
         self._transforms: dict[Direction, Transform] = {}
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
-        self._filter: Filter | None = None
+        self._spans = lru_cache(KEPT_CALLS)(partial(_spans, context))
+        self._locate = locator(self._executor)
+        self._repeats: dict[Hashable, tuple[Transform, Replay, Packed, Span | None, Span]] = {}
         self._fusion: Fusion | None = None
         self._filtering = self._latest = self._executor
         self._closed = self._had_callbacks = False
@@ -279,7 +281,7 @@ class Plan:
     def close(self) -> None:
         """Frees the plan's memory, without communicating. Results stay valid."""
         with self._lock:
-            self._closed, self._filter, self._transforms, self._shortened = True, None, {}, {}
+            self._closed, self._transforms, self._shortened, self._repeats = True, {}, {}, {}
             for executor in {self._executor, self._filtering}:
                 executor.release()
             if self._fusion:
@@ -292,103 +294,87 @@ class Plan:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _transform(self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any) -> Any:
+    def _transform(
+        self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any, is_field: bool = False
+    ) -> Any:
+        """Repeats an earlier call if this one differs from it only in its addresses. A filter's callback is `store`."""
         if tracer := TRACER.get():
             return tracer.transform(self._sides(direction)[0], x, out, scale, load, store)
-        context = self._context
-        factor = scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
-        if self._communicator.size == 1 and self._communicator.is_open:
-            # With nobody to check with, a small transform would spend much of its time on the names below.
-            with self._lock:
-                if (transform := self._transforms.get(direction)) and factor is not None:
-                    if replay := transform.replays.get(key := replay_key(x, out, factor, load, store)):
-                        self._latest, self._had_callbacks = self._executor, False
-                        return replay(x, out)
-                    try:
-                        result = transform.target.each(transform.target.new_array) if out is None else out
-                        run = transform.prepare(x, result, factor, load, store)
-                    except BaseException as error:
-                        if not isinstance(error, DistFFTError) or stacked_fields(transform.source, x) is None:
-                            with context.check_collectively(direction):
-                                raise
-                    else:
-                        self._latest, self._had_callbacks = self._executor, load is not None or store is not None
-                        run()
-                        if key:
-                            transform.keep_for_replay(key, run, x)
-                        return result
-        name = f"{direction} with scale {factor} on {context.name}"
-        with context.call(name), self._lock:
-            transform = self._transforms.get(direction) or self._first_transform(direction, name, factor, scale)
-            one_field = partial(self._transform_field, name, transform, factor, scale, load, store)
-            return field_by_field(one_field, transform.source, transform.target, x, out, name)
+        key = None
+        if type(scale) is float and type(load) in FIXED and type(store) in FIXED:
+            facts, addresses = self._locate((x,) if out is None else (x, out))
+            key = facts and (direction, scale, load, store, x is out, facts)
+        if not (repeat := self._repeats.get(key)):
+            return self._transform_anew(direction, x, out, scale, load, store, is_field, key)
+        transform, replay, packed, call, check = repeat
+        if out is not None and not replay.fits(packed, addresses):
+            return self._transform_anew(direction, x, out, scale, load, store, is_field, None)
+        with call or self._lock, self._lock:
+            with check:
+                if self._closed:
+                    self._check_call()
+                if out is None:
+                    addresses.append(address_of(out := transform.target.empty()))
+                run = replay.prepare(packed, (x, out), addresses)
+            self._latest, self._had_callbacks = self._executor, load is not None or store is not None
+            run()
+        return out
 
-    def _transform_field(
-        self, name: str, transform: Transform, factor: float | None, scale: Any, load: Any, store: Any, x: Any, out: Any
+    def _transform_anew(
+        self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any, is_field: bool, key: Hashable
     ) -> Any:
-        with self._context.check_collectively(name):
-            self._check_call(factor, scale)
-            out = transform.target.each(transform.target.new_array) if out is None else out
-            if replay := transform.replays.get(key := replay_key(x, out, factor, load, store)):
-                run: Prepared = partial(replay, x, out)
-            else:
+        """Prepares, checks with the other ranks, and runs. With a key, it keeps the call for repeating."""
+        factor = scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
+        name, call, check = self._spans(direction, factor)
+        with call or self._lock, self._lock:
+            if factor is None or not (transform := self._transforms.get(direction)):
+                transform = self._first_transform(direction, name, factor, scale)
+            if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
+                one_field = partial(self._transform, direction, scale=scale, load=load, store=store, is_field=True)
+                return field_by_field(one_field, transform.source, transform.target, x, out, name)
+            with check:
+                out = transform.target.empty() if out is None else out
                 run = transform.prepare(x, out, factor or 0.0, load, store)
-                if key:
-                    transform.keep_for_replay(key, run, x)
-        self._latest, self._had_callbacks = self._executor, load is not None or store is not None
-        run()
+                if key and factor and (found := transform.repeatable(x, out, factor, load, store)):
+                    recalled(self._repeats, key, lambda: (transform, *found, call, check), KEPT_CALLS)
+            self._latest, self._had_callbacks = transform.executor, load is not None or store is not None
+            run()
         return out
 
     def _run_filter(self, x: Any, callback: Any, out: Any) -> Any:
         if tracer := TRACER.get():
             return tracer.filter(self._space, x, callback, out)
+        if not self._context.spec.four_step:
+            return self._transform("filter", x, out, 1.0, None, callback)
         name = f"filter on {self._context.name}"
         with self._context.call(name), self._lock:
-            if self._executor.spec.four_step:
-                with self._context.check_collectively(name):
-                    filter_callback(callback, self._space)
-                spectrum = self._transform("forward", x, None, 1.0, None, callback)
-                return self._transform("inverse", spectrum, out, 1.0, None, None)
-            one_field = partial(self._filter_field, name, self._filter or self._first_filter(name), callback)
-            return field_by_field(one_field, self._space, self._space, x, out, name)
-
-    def _filter_field(self, name: str, ready: Filter, callback: Any, x: Any, out: Any) -> Any:
-        with self._context.check_collectively(name):
-            out = self.space.empty() if out is None else out
-            run = ready.prepare(x, callback, out)
-        self._latest, self._had_callbacks = self._filtering, True
-        run()
-        return out
+            with self._context.check_collectively(name):
+                filter_callback(callback, self._space)
+            spectrum = self._transform("forward", x, None, 1.0, None, callback)
+            return self._transform("inverse", spectrum, out, 1.0, None, None)
 
     def _first_transform(self, direction: Direction, name: str, factor: float | None, scale: Any) -> Transform:
         with self._context.check_collectively(name):
             self._check_call(factor, scale)
             if self._executor.spec.borrows:
-                raise DistFFTError("this plan needs the caller's workspace; call execute(pack, workspace=...)")
-        if not self._executor.is_ready(direction):
-            self._executor.make_ready(direction)
+                raise DistFFTError(
+                    "a filter needs a plan with its own workspace"
+                    if direction == "filter"
+                    else "this plan needs the caller's workspace; call execute(pack, workspace=...)"
+                )
+        executor = self._executor
+        if direction == "filter":
+            executor = self._filtering = filter_executor(executor, self._spectrum)
+        if not executor.is_ready(direction):
+            executor.make_ready(direction)
         with self._context.check_collectively(name):
-            transform = Transform(self._executor, direction, *self._sides(direction), self._problem.padded_shape)
+            transform = (
+                Filter(executor, self._space, self._spectrum)
+                if direction == "filter"
+                else Transform(executor, direction, *self._sides(direction), self._problem.padded_shape)
+            )
         self._transforms[direction] = transform
         return transform
-
-    def _first_filter(self, name: str) -> Filter:
-        spec = self._executor.spec
-        with self._context.check_collectively(name):
-            self._check_call()
-            if spec.borrows:
-                raise DistFFTError("a filter needs a plan with its own workspace")
-        if not all(layout.free for layout in self._spectrum.layouts):
-            routes = tuple(with_free_end(spec.problem, route, spec.topology) for route in spec.routes)
-            self._filtering = self._context.executor(replace(spec, routes=routes))
-        elif not isinstance(self._executor, Executor):
-            self._filtering = self._context.executor(spec)
-        if not self._filtering.is_ready("filter"):
-            self._filtering.make_ready("filter")
-        with self._context.check_collectively(name):
-            ready = Filter(self._filtering, self._space, self._spectrum)
-        self._filter = ready
-        return ready
 
     def _sides(self, direction: Direction) -> tuple[LocalSide, LocalSide]:
         return (self._spectrum, self._space) if direction == "inverse" else (self._space, self._spectrum)
@@ -421,6 +407,14 @@ class Plan:
             if any(np.may_share_memory(layout_of(memory), layout_of(array)) for array in pack.used):
                 raise DistFFTError("the workspace overlaps a buffer of the pack")
             self._executor.borrow(memory[-address_of(memory) % WORKSPACE_ALIGNMENT :])
+
+
+def _spans(context: Context, direction: Direction, scale: float | None) -> tuple[str, Span | None, Span]:
+    """Returns a call's name, and the communicator's spans for it."""
+    # Adding zero drops its sign, which a cache would not tell apart.
+    name = "filter" if direction == "filter" else f"{direction} with scale {None if scale is None else scale + 0.0}"
+    name += f" on {context.name}"
+    return name, *context.communicator.spans(name, context.timeout)
 
 
 def _renew_locks() -> None:

@@ -29,7 +29,7 @@ def field_by_field(
     transform: Callable[[Any, Any], Any], source: LocalSide, target: LocalSide, x: Any, out: Any, call: str
 ) -> Any:
     """Runs `transform(x, out)` on each field, or once without a leading axis. It belongs within a collective call."""
-    count = None if getattr(x, "ndim", None) == len(source.shape) else stacked_fields(source, x)
+    count = stacked_fields(source, x)
     if source.has_idle_ranks:
         count = _told_to_idle_ranks(source, count, call)
     if count is None:

@@ -47,17 +47,17 @@ def callback_map(
     """
     entries: dict[int, DeviceCallbacks] = {}
     if load is not None:
-        for device, (function, data) in _by_device("load", load, inputs, rank, adopt).items():
+        for device, (function, data) in by_device("load", load, inputs, rank, adopt).items():
             entries[device] = DeviceCallbacks(function, data)
     if store is not None:
-        for device, (function, data) in _by_device("store", store, outputs, rank, adopt).items():
+        for device, (function, data) in by_device("store", store, outputs, rank, adopt).items():
             entry = entries.setdefault(device, DeviceCallbacks())
             entry.store_fn, entry.store_data = function, data
     return entries if len(entries) < 2 else dict(sorted(entries.items()))
 
 
-def _by_device(direction: str, given: Any, bricks: Placed, rank: int, adopt: Adopt) -> dict[int, tuple[Any, Data]]:
-    """Returns each device's function, and its own copy of the mapping of data."""
+def by_device(direction: str, given: Any, bricks: Placed, rank: int, adopt: Adopt) -> dict[int, tuple[Any, Data]]:
+    """Returns each device's load or store function, and its own copy of the mapping of data."""
     function: Any
     if type(given) is FunctionType:
         function, data = given, None

@@ -3,7 +3,7 @@
 Compiled code is cached by the nodes alone, so new values never recompile and are never stale.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -106,6 +106,11 @@ class Expression:
             if number in needed:
                 needed.update(self.nodes[number].args)
         return sorted(needed)
+
+
+def structure_of(expressions: Sequence[Expression | None]) -> Hashable:
+    """All that a program depends on in a call's expressions."""
+    return tuple([each and tuple(each.nodes) for each in expressions])
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """One schedule's memory and messages on the CPU, with a node's arenas in one shared mapping."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distfft.callbacks.expression import Expression
 from distfft.callbacks.tables import host_address
 from distfft.cpu import driver, jit, jobs
 from distfft.cpu.chains import LibraryCall
@@ -18,8 +19,8 @@ from distfft.cpu.records import FIRST_OPERAND, WORKSPACE
 from distfft.cpu.sweeps import Mapping, Piece, Sweep, View
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
-from distfft.planner.steps import Arena, Message, Operand, Port, Start
-from distfft.runtime.backend import BoundMap, BoundPass, Call, Runner
+from distfft.planner.steps import Arena, Message, Operand, Pass, Port, Start
+from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Runner
 from distfft.runtime.memory import end_to_end, workspace_memory
 from distfft.runtime.specification import PlanSpec
 from distfft.transport import messages, shared_memory
@@ -30,6 +31,7 @@ from distfft.transport.progress import Progress
 TOO_LITTLE_SHARED_MEMORY = "there is too little shared memory"
 # Only an array this large can be streamed to, and so only its alignment is part of its signature.
 ALIGNMENT_MATTERS_FROM = 2**20
+_WIDEST_ELEMENT = 16
 # A store goes past the caches once the array is this many times those that its cores have to themselves.
 STREAMS_FROM = 3
 # While messages are under way, a pass returns to MPI after about this much.
@@ -79,6 +81,23 @@ class HostResources:
     def stage(self, call: Call) -> None:
         pass
 
+    def locate(self, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+        facts: list[Any] = []
+        addresses = []
+        for array in arrays:
+            if type(array) is not np.ndarray:
+                return None, []
+            addresses.append(address := host_address(array))
+            alignment = address % (CACHE_LINE if array.nbytes >= ALIGNMENT_MATTERS_FROM else _WIDEST_ELEMENT)
+            facts += array.shape, array.strides, array.dtype, array.flags.writeable, alignment
+        return tuple(facts), addresses
+
+    def restage(self, arrays: Sequence[Any], outputs: Sequence[int]) -> Closing:
+        return ()
+
+    def with_usable_tables(self, expression: Expression, operand: Operand) -> Expression:
+        return expression
+
     def compile(self, bound: BoundPass) -> Runner:
         body: list[Operation | Mapping] = []
         totals: list[tuple[int, int]] = []  # the operand of each reduction, and its place there
@@ -109,27 +128,18 @@ class HostResources:
 
         return run
 
-    def bind(self, call: Call) -> tuple[bytes, Any]:
+    def link(self, passes: Sequence[Pass], runners: Sequence[Runner]) -> None:
+        return None
+
+    def pack(self, expressions: Sequence[Expression | None]) -> tuple[bytes, Any]:
+        """Returns the address of each one's parameters, and those."""
+        parameters = [each and pack_parameters(each) for each in expressions]
+        return _packer(len(parameters))(*[id(each) + _BYTES_OFFSET for each in parameters]), parameters
+
+    def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: tuple[bytes, Any]) -> tuple[bytes, Any]:
         """Returns the block of arguments, and all that must stay alive for it."""
-        addresses = [0 if array is None else host_address(array) for array in call.arrays]
-        parameters: list[Any] = []
-        if any(call.expressions):
-            parameters = [each and pack_parameters(each) for each in call.expressions]
-            addresses += [id(each) + _BYTES_OFFSET for each in parameters]
-        block = self._first_arguments + _packer(len(addresses))(*addresses)
-        return block, (call.arrays, self._scratch, parameters, self.memory)
-
-    def rebinder(self, call: Call) -> Callable[[Any, Any], tuple[bytes, Any]] | None:
-        if len(call.arrays) != 2 or any(array.nbytes >= ALIGNMENT_MATTERS_FROM for array in call.arrays):
-            return None
-        block, (_, _, parameters, _) = self.bind(call)
-        pack, constants = _packer(2), block[8 * (FIRST_OPERAND + 2) :]
-
-        def bind(x: Any, out: Any) -> tuple[bytes, Any]:
-            arguments = self._first_arguments + pack(host_address(x), host_address(out)) + constants
-            return arguments, ((x, out), self._scratch, parameters, self.memory)
-
-        return bind
+        block = self._first_arguments + _packer(len(addresses))(*addresses) + parameters[0]
+        return block, (arrays, self._scratch, parameters, self.memory)
 
     def start(self, step: Start) -> None:
         sends, receives = map(self._region, step.sends), map(self._region, step.receives)

@@ -214,6 +214,12 @@ class DeviceArray:
 
     # The rest is for distfft itself. It works in the default stream and takes no notice of the caller's.
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether all work on it is in distfft's stream, or in the current one of CuPy or PyTorch."""
+        storage = self.storage
+        return storage.followed and not storage.streams and not (storage.block and storage.block.unfollowed)
+
     def end(self, base: Base = Base.SOURCE) -> End:
         """Returns the array as a kernel's source or target, when `base` is its address."""
         return End.of(Piece(Box.whole(self.shape), base, 0, self.strides), self.dtype)

@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from distfft.errors import CallbackError, DistFFTError
-from distfft.gpu.vendor import DLPACK_CUDA, Compiler, CopyKind, Hardware, OutOfMemoryError, Transform, Vendor
+from distfft.gpu.vendor import DLPACK_CUDA, Compiler, CopyKind, Grid, Hardware, OutOfMemoryError, Transform, Vendor
 
 
 def package(name: str) -> Any:
@@ -103,9 +103,10 @@ class CudaRuntime:
         except (RuntimeError, OSError) as error:
             raise DistFFTError("NVIDIA's driver, libcuda, could not be loaded") from error
         self.compiler: Compiler = Nvrtc()
-        # Every call of a plan makes these three, so they bypass cuda-bindings' conversions.
+        # Every call of a plan makes some of these, so they bypass cuda-bindings' conversions.
         library = ctypes.CDLL("libcuda.so.1")
         self._push, self._launch = library.cuCtxPushCurrent_v2, library.cuLaunchKernel
+        self._launch_graph, self._legacy_stream = library.cuGraphLaunch, c_void_p(_LEGACY_STREAM)
         self._pop = partial(library.cuCtxPopCurrent_v2, byref(c_void_p()))
         self._handles: dict[int, c_void_p] = {}  # of the contexts
 
@@ -240,6 +241,28 @@ class CudaRuntime:
                 raise _failure("cuLaunchKernel", self._driver.CUresult(status))
 
         return launch
+
+    def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> c_void_p:
+        """Built node by node. While a stream is captured instead, no thread of the caller's may wait for the device."""
+        graph, earlier = self._call("cuGraphCreate", 0), list[Any]()
+        try:
+            for grid, argument in launches:
+                node, pointer = self._driver.CUDA_KERNEL_NODE_PARAMS(), c_char_p(argument)
+                node.func, node.sharedMemBytes = grid.kernel, grid.shared_bytes
+                node.gridDimX, node.blockDimX = grid.blocks, grid.threads
+                node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+                node.kernelParams = ctypes.addressof(pointer)
+                earlier = [self._call("cuGraphAddKernelNode", graph, earlier, len(earlier), node)]
+            return c_void_p(int(self._call("cuGraphInstantiate", graph, 0)))
+        finally:
+            self._call("cuGraphDestroy", graph)
+
+    def launch_graph(self, graph: c_void_p) -> None:
+        if status := self._launch_graph(graph, self._legacy_stream):
+            raise _failure("cuGraphLaunch", self._driver.CUresult(status))
+
+    def destroy_graph(self, graph: c_void_p) -> None:
+        self._call("cuGraphExecDestroy", graph.value)
 
 
 _LONGS = POINTER(c_longlong)

@@ -10,15 +10,37 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from distfft.codegen.cache import recalled
 from distfft.codegen.cpp import reads_files
-from distfft.gpu.vendor import DEFAULT_STREAM, CopyKind, Runtime, compiled
+from distfft.gpu.vendor import DEFAULT_STREAM, CopyKind, Grid, Runtime, compiled
 
 # For each device, beside those that open plans use.
 KEPT_KERNELS = 128
+
+
+class Note(NamedTuple):
+    """A call that has issued work, and that can be made again. Only a launch has a grid."""
+
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
+    grid: Grid | None = None
+
+
+# While `graphs` has set this, it gets the work that the thread issues. None stands for any that cannot be repeated.
+TAPE: ContextVar[list[Note | None] | None] = ContextVar("tape", default=None)
+
+
+def noted(function: Callable[..., object], *arguments: Any) -> None:
+    """Calls a function whose work on a device depends on these arguments alone."""
+    tape = TAPE.get()
+    start = len(tape or ())
+    function(*arguments)
+    if tape is not None:
+        tape[start:] = [Note(function, arguments)]
 
 
 class Device:
@@ -33,6 +55,8 @@ class Device:
         self._kernels: dict[tuple[str, int, bool], Kernel] = {}
 
     def __enter__(self) -> Runtime:
+        if (tape := TAPE.get()) is not None:
+            tape.append(None)
         self.runtime.enter(self.number)
         return self.runtime
 
@@ -46,6 +70,18 @@ class Device:
             return build()
         with self._lock:
             return recalled(self._kernels, (source, shared_bytes, relocatable), build, KEPT_KERNELS)
+
+    def launcher(self, kernel: "Kernel", blocks: int, threads: int, shared_bytes: int = 0) -> Callable[[bytes], None]:
+        """Returns what launches the kernel within the device, given the bytes of its one argument."""
+        grid = Grid(kernel.handle, blocks, threads, shared_bytes)
+        start = self.runtime.launcher(*grid, DEFAULT_STREAM)
+
+        def launch(argument: bytes, _: object = kernel) -> None:
+            start(argument)
+            if (tape := TAPE.get()) is not None:
+                tape.append(Note(start, (argument,), grid))
+
+        return launch
 
     def copy(self, target: int, source: int, size: int, kind: CopyKind) -> None:
         if size:

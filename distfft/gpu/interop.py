@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from distfft.errors import DistFFTError
 from distfft.geometry.dtypes import DType, complex32
 from distfft.gpu.arrays import Description, DeviceArray
 from distfft.gpu.device import device_numbered
+from distfft.gpu.ends import BASE_ALIGNMENT
 from distfft.gpu.memory import Pool, Storage, StreamOrder
 from distfft.gpu.vendor import DLPACK_CUDA, DLPACK_CUDA_MANAGED, DLPACK_ROCM, Runtime
 
@@ -76,6 +78,34 @@ def adopt(given: Any, runtime: Runtime, pool: Pool) -> Any:
     elif (array := _by_protocol(given, library, runtime, pool)) is None:  # type: ignore[assignment]
         return given
     return _widened(array) if array.dtype == _BFLOAT16 else array
+
+
+def locate(arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+    """Implements `Resources.locate`. Adopting two arrays would take as long as launching a transform."""
+    facts: list[Any] = []
+    addresses = []
+    for array in arrays:
+        if (kind := type(array)) is DeviceArray and array.is_in_order:
+            address = array.address
+            facts.append(array.signature)
+        elif (library := namespace_of(array)) == "cupy" and kind is sys.modules["cupy"].ndarray:
+            address = (data := array.data).ptr
+            facts.append((array.shape, array.strides, array.dtype, data.device_id, address % BASE_ALIGNMENT))
+        elif library == "torch" and kind is sys.modules["torch"].Tensor and (address := _plain_address(array)):
+            facts.append((array.shape, array.stride(), array.dtype, array.get_device(), address % BASE_ALIGNMENT))
+        else:
+            return None, []
+        addresses.append(address)
+    return tuple(facts), addresses
+
+
+def _plain_address(tensor: Any) -> int:
+    """Returns 0 for all that `adopt` would refuse or leave alone."""
+    try:
+        is_plain = without_tangent(tensor).is_cuda and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+        return tensor.data_ptr() if is_plain else 0
+    except (DistFFTError, RuntimeError):
+        return 0
 
 
 def _check_tensor(tensor: Any) -> None:

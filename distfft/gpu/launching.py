@@ -14,7 +14,6 @@ from distfft.gpu.kernels.expressions import NO_PARAMETERS, parameter_bytes
 from distfft.gpu.kernels.launch import Launch
 from distfft.gpu.kernels.lines import Pair, piece_table
 from distfft.gpu.memory import Block
-from distfft.gpu.vendor import DEFAULT_STREAM
 
 # Starts a sweep within its device, given an address for each `Base` and the parameters of the load and the store.
 Launcher = Callable[[Sequence[int], bytes, bytes], None]
@@ -34,8 +33,7 @@ class Loader:
         key = launch.code, max(part.shared_bytes for part in parts)
         if key not in self._kernels:
             self._kernels[key] = self.device.kernel(*key)
-        grid = launch.blocks, parts[0].threads, key[1]
-        start = self.device.runtime.launcher(self._kernels[key].handle, *grid, DEFAULT_STREAM)
+        start = self.device.launcher(self._kernels[key], launch.blocks, parts[0].threads, key[1])
         first, *others = map(self._packer, parts)
         if isinstance(launch, Launch):
             return lambda bases, load, store: start(first(bases, load, store))
@@ -107,8 +105,8 @@ class DeviceFunction:
         writer = f'extern "C" __global__ void kernel(void** distfft_found) {{ *distfft_found = (void*){function}; }}'
         self._kernel = device.kernel(f"{source}\n{writer}", relocatable=True)
         block, found = Block(device, 8), np.zeros(1, np.int64)
-        with device as runtime:
-            runtime.launcher(self._kernel.handle, 1, 1, 0, DEFAULT_STREAM)(struct.pack("q", block.address))
+        with device:
+            device.launcher(self._kernel, 1, 1)(struct.pack("q", block.address))
         device.copy(found.ctypes.data, block.address, found.nbytes, "to host")
         device.finish()
         self.address = int(found[0])

@@ -45,9 +45,13 @@ class Storage:
         self.spare: _Spare | None = None
 
     def count_write(self) -> None:
-        """Tells PyTorch that its tensor changes, so that autograd refuses to use a value that it had saved."""
-        if self.block is None and hasattr(self.owner, "is_inference") and not self.owner.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(self.owner)
+        count_write(self.owner)
+
+
+def count_write(array: Any) -> None:
+    """Tells PyTorch if its tensor changes, so that autograd refuses to use a value that it had saved."""
+    if hasattr(array, "is_inference") and not array.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(array)
 
 
 class _Spare(weakref.ref[Storage]):

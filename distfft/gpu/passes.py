@@ -11,7 +11,7 @@ from distfft.callbacks.expression import INT64, NOTHING, Expression, Node
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, complex32, computed_as, float16
 from distfft.geometry.strides import lay_out
-from distfft.gpu.device import Device
+from distfft.gpu.device import Device, noted
 from distfft.gpu.ends import BASE_ALIGNMENT, Base, End, Piece
 from distfft.gpu.kernels.expressions import MOST_INLINE_BYTES, NO_PARAMETERS, Nodes, pack_values, parameter_bytes
 from distfft.gpu.launching import Launcher, Loader
@@ -21,10 +21,27 @@ from distfft.gpu.sweeps import Policy, Sweep, filters_in_one_kernel, plan_sweeps
 from distfft.gpu.vendor import Transform, TransformPlan, Vendor
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Arena, Operand, Pass, Port
-from distfft.runtime.backend import BoundMap, BoundPass, Call
+from distfft.runtime.backend import BoundMap, BoundPass
 
 # The places in a pass's body at which maps can stand.
 LOAD, MIDDLE, STORE = range(3)
+
+
+# An expression's constants and its tables, as kernels read them.
+Parameters = tuple[bytes, bytes]
+
+
+class Arguments(NamedTuple):
+    """All that a runner sees of a call, so equal ones give equal launches. Operands go by their numbers."""
+
+    addresses: tuple[int, ...]
+    parameters: tuple[Parameters, ...]
+    workspace: int  # the address of the caller's, if the plan borrows one
+
+
+def parameters_of(expression: Expression) -> Parameters:
+    constants, tables = expression.constants, expression.tables
+    return pack_values(constants, ()) if constants else b"", pack_values((), tables) if tables else b""
 
 
 class Part(NamedTuple):
@@ -167,20 +184,23 @@ class _Maps:
         """Parameters that do not fit in a kernel's arguments lie in device memory."""
         self._block = Block(device, size) if size > MOST_INLINE_BYTES else None
 
-    def pack(self, call: Call) -> bytes:
-        constants, tables = list[Any](), list[Any]()
+    def pack(self, arguments: Arguments) -> bytes:
+        constants = tables = b""
         for number, origin in self._operands:
-            expression: Any = call.expressions[number]
-            constants += expression.constants
-            tables += expression.tables
+            own = arguments.parameters[number]
+            constants += own[0]
+            tables += own[1]
             if origin is not None:
-                constants += np.int64(call.arrays[number].address), origin
-        values = pack_values(constants, tables)
+                constants += pack_values([np.int64(arguments.addresses[number]), origin], ())
         if self._block is None:
-            return values
-        content = np.frombuffer(values, np.uint8)
-        self._block.device.copy(self._block.address, content.ctypes.data, content.size, "to device")
+            return constants + tables or NO_PARAMETERS
+        noted(_upload, self._block, constants + tables)
         return struct.pack("2q", self._block.address, 0)
+
+
+def _upload(block: Block, values: bytes) -> None:
+    content = np.frombuffer(values, np.uint8)
+    block.device.copy(block.address, content.ctypes.data, content.size, "to device")
 
 
 class PassBuilder:
@@ -200,7 +220,7 @@ class PassBuilder:
         if Base.SCRATCH not in self._blocks:
             self.bases[Base.SCRATCH] = scratch
 
-    def build(self, bound: BoundPass, arenas: Mapping[Arena, int]) -> Callable[[Call], None]:
+    def build(self, bound: BoundPass, arenas: Mapping[Arena, int]) -> Callable[[Arguments], None]:
         """Returns what starts the pass, within the device. `arenas` are offsets from `Base.ARENAS`."""
         step, ports = bound.step, (bound.step.inputs[0], bound.step.outputs[0])
         source, target = (bound.numbers[port.memory] if isinstance(port.memory, Operand) else None for port in ports)
@@ -232,12 +252,12 @@ class PassBuilder:
         arrays = [(int(base), number) for base, number in ((Base.SOURCE, source), (Base.TARGET, target))]
         arrays = [(base, number) for base, number in arrays if number is not None]
 
-        def run(call: Call, _: object = self) -> None:
+        def run(arguments: Arguments, _: object = self) -> None:
             for base, number in arrays:
-                bases[base] = call.arrays[number].address & -BASE_ALIGNMENT  # type: ignore[index]
+                bases[base] = arguments.addresses[number] & -BASE_ALIGNMENT  # type: ignore[index]
             parameters = [NO_PARAMETERS, NO_PARAMETERS, NO_PARAMETERS]
             for place, pack in packers:
-                parameters[place] = pack(call)
+                parameters[place] = pack(arguments)
             for start, load, store in launchers:
                 start(bases, parameters[load], parameters[store])
 
@@ -265,7 +285,7 @@ class PassBuilder:
 
         def run(bases: Sequence[int], load: bytes, store: bytes) -> None:
             for source_offset, target_offset in offsets:
-                plan.run(bases[source.base] + source_offset, bases[target.base] + target_offset, bases[work])
+                noted(plan.run, bases[source.base] + source_offset, bases[target.base] + target_offset, bases[work])
 
         return run
 

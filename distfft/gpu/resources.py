@@ -4,7 +4,7 @@ With one worker the host only issues work. With more, a call returns when this r
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -16,12 +16,14 @@ from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, Event
+from distfft.gpu.graphs import Graphs
+from distfft.gpu.interop import locate
 from distfft.gpu.ipc import DeviceArenas, free_closed_exports
-from distfft.gpu.memory import Block, StreamOrder
-from distfft.gpu.passes import PassBuilder
+from distfft.gpu.memory import Block, StreamOrder, count_write
+from distfft.gpu.passes import Arguments, Parameters, PassBuilder, parameters_of
 from distfft.gpu.transports import Exchange, Transport, open_transport
-from distfft.planner.steps import Arena, Pass, Start
-from distfft.runtime.backend import BoundPass, Call, Runner
+from distfft.planner.steps import Arena, Operand, Pass, Start
+from distfft.runtime.backend import BoundPass, Call, Closing, Runner
 from distfft.runtime.memory import address_of, end_to_end, span_of, twin
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT, PlanSpec
 from distfft.transport.communicator import Communicator
@@ -50,8 +52,9 @@ class GpuResources:
         self._exchanges: dict[Start, Exchange] = {}
         self._small_tables: dict[tuple[Any, ...], DeviceArray] = {}  # by device and content
         self._workspace: DeviceArray | None = None  # the caller's, for the call that is being prepared
-        self._scratch_offset = 0  # within it
+        self._borrowed = self._scratch_offset = 0  # its address, and a place within it
         self._timed, self._is_alone = False, spec.topology.workers == 1
+        self._graphs = Graphs()
         self._events: dict[Pass, tuple[Event, Event]] = {}
         # What the call under way has measured so far, and what the last one did: passes, and seconds on the host.
         self._measured: list[Pass | tuple[str, float]] = []
@@ -105,6 +108,7 @@ class GpuResources:
     def borrow(self, workspace: DeviceArray) -> None:
         self._workspace, offset = workspace, self._scratch_offset
         room = self.spec.workspace_bytes - WORKSPACE_ALIGNMENT - offset  # in any workspace, however it was aligned
+        self._borrowed = workspace.address
         for builder in self._builders.values():
             builder.borrow(workspace.address, workspace.address + offset, room)
 
@@ -134,7 +138,34 @@ class GpuResources:
             if operand := call.operands[number]:
                 tables = [self._table(table, self._devices[operand.worker], brought) for table in expression.tables]
                 call.expressions[number] = Expression(expression.nodes, expression.constants, tables)
-        call.closing.append(order.end)
+        call.closing += order.end, self._close_call
+
+    def locate(self, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+        return (None, []) if self._workspace is not None and not self._workspace.is_in_order else locate(arrays)
+
+    def restage(self, arrays: Sequence[Any], outputs: Sequence[int]) -> Closing:
+        closing: list[Callable[[], object]] = [self._close_call]
+        for device in self._devices.values():
+            if streams := device.callers_streams():
+                device.follow(streams)
+                closing.insert(0, partial(device.lead, streams))
+        for number in outputs:
+            array = arrays[number]
+            count_write(array.storage.owner if type(array) is DeviceArray else array)
+        if self._workspace is not None:
+            self._workspace.storage.count_write()
+            self._workspace = None
+        return closing
+
+    def with_usable_tables(self, expression: Expression, operand: Operand) -> Expression | None:
+        device, tables = self._devices[operand.worker], []
+        for table in expression.tables:
+            if type(table) is not DeviceArray and table.nbytes <= KEPT_TABLE_BYTES:
+                table = self._small_table(table, device)
+            elif not (type(table) is DeviceArray and table.is_in_order and _is_usable(table, device)):
+                return None
+            tables.append(table)
+        return Expression(expression.nodes, expression.constants, tables)
 
     def _usable(self, call: Call, number: int, device: Device) -> DeviceArray:
         """Returns what kernels take in the place of an array that is on the host, or not aligned."""
@@ -148,14 +179,17 @@ class GpuResources:
     def _table(self, table: Any, device: Device, brought: dict[Hashable, tuple[Any, DeviceArray]]) -> DeviceArray:
         """Each goes to a device once, however many bricks read it. Keeping the original keeps its address unique."""
         if type(table) is DeviceArray:
-            if table.aligned and table.device == device.number:
+            if _is_usable(table, device):
                 return table
         elif table.nbytes <= KEPT_TABLE_BYTES:
-            content = device, table.shape, table.dtype, table.tobytes()
-            return recalled(self._small_tables, content, partial(self._brought, table, device), KEPT_TABLES)
+            return self._small_table(table, device)
         if (key := (device, address_of(table), table.shape, table.strides, table.dtype)) not in brought:
             brought[key] = table, self._brought(table, device)
         return brought[key][1]
+
+    def _small_table(self, table: Any, device: Device) -> DeviceArray:
+        content = device, table.shape, table.dtype, table.tobytes()
+        return recalled(self._small_tables, content, partial(self._brought, table, device), KEPT_TABLES)
 
     def _brought(self, array: Any, device: Device) -> DeviceArray:
         if isinstance(array, DeviceArray) and array.device == device.number:
@@ -181,47 +215,49 @@ class GpuResources:
         return written
 
     def compile(self, bound: BoundPass) -> Runner:
-        step, builder = bound.step, self._builders[bound.step.worker]
-        start = builder.build(bound, self._offsets)
-        runtime = builder.device.runtime
-        number = builder.device.number
+        self._graphs.clear()  # they have the address of scratch memory, which this may move
+        return self._builders[bound.step.worker].build(bound, self._offsets)
 
-        def run(call: Call) -> None:
-            runtime.enter(number)
+    def link(self, passes: Sequence[Pass], runners: Sequence[Runner]) -> Runner:
+        device = self._devices[passes[0].worker]
+        start, runtime = self._graphs.starter(device, runners), device.runtime
+
+        def run(arguments: Arguments) -> None:
+            runtime.enter(device.number)
             try:
                 if self._timed:
-                    self._run_timed(step, start, call)
+                    for step, runner in zip(passes, runners, strict=True):
+                        self._run_timed(step, runner, arguments)
                 else:
-                    start(call)
+                    start(arguments)
             finally:
                 runtime.leave()
 
         return run
 
-    def _run_timed(self, step: Pass, start: Runner, call: Call) -> None:
+    def _run_timed(self, step: Pass, start: Runner, arguments: Arguments) -> None:
         if step not in self._events:
             device = self._devices[step.worker]
             self._events[step] = Event(device, timed=True), Event(device, timed=True)
         before, after = self._events[step]
         before.record()
-        start(call)
+        start(arguments)
         after.record()
         self._measured.append(step)
 
-    def bind(self, call: Call) -> Call:
+    def pack(self, expressions: Sequence[Expression | None]) -> tuple[Parameters | None, ...]:
+        return tuple([parameters_of(each) if each else None for each in expressions])
+
+    def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: tuple[Parameters, ...]) -> Arguments:
         if len(self._devices) > 1:
             self.synchronize()  # one device's stores must not overtake the private copies made on another
         self._measured = []
-        call.closing.append(self._close_call)
-        return call
+        return tuple.__new__(Arguments, (tuple(addresses), parameters, self._borrowed))
 
     def _close_call(self) -> None:
         if not self._is_alone:
             self.synchronize()  # the next call's check can then vouch that nobody still reads a peer's arena
         self._last = self._measured
-
-    def rebinder(self, call: Call) -> None:
-        return None
 
     def start(self, step: Start) -> None:
         self._after_passes("messages", partial(self._exchanges[step].start, self._builders[self.spec.rank].bases))
@@ -260,3 +296,8 @@ class GpuResources:
     def release(self) -> None:
         self.arenas, self._builders, self._packing, self._exchanges, self._workspace = None, {}, [], {}, None
         self._small_tables = {}
+        self._graphs.clear()
+
+
+def _is_usable(table: DeviceArray, device: Device) -> bool:
+    return table.aligned and table.device == device.number

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from distfft.codegen import cache
 from distfft.codegen.cpp import reads_files
@@ -82,6 +82,26 @@ class Runtime(Hashable, Protocol):
 
     def launcher(self, kernel: Any, blocks: int, threads: int, shared: int, stream: int) -> Callable[[bytes], None]:
         """Returns a function that launches the kernel, given the bytes of its one argument."""
+
+
+class Grid(NamedTuple):
+    """A launch without its argument."""
+
+    kernel: Any
+    blocks: int
+    threads: int
+    shared_bytes: int
+
+
+@runtime_checkable
+class GraphRuntime(Protocol):
+    """A runtime that can issue several launches as one."""
+
+    def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> Any:
+        """Returns a graph that runs these one after another."""
+
+    def launch_graph(self, graph: Any) -> None: ...
+    def destroy_graph(self, graph: Any) -> None: ...
 
 
 class Transform(NamedTuple):

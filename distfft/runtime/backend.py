@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from distfft.runtime.report import Network
     from distfft.runtime.specification import Capabilities, Links, PlanSpec
 
-# Runs one step, given what `Resources.bind` made of the call.
+# Runs one step, given what `Resources.bind` made of a call.
 Runner = Callable[[Any], object]
+# What runs after a call's last step.
+Closing = Sequence[Callable[[], object]]
 
 
 class Call:
@@ -133,17 +135,29 @@ class Resources(Protocol):
     def stage(self, call: Call) -> None:
         """Replaces the arrays and tables that kernels cannot use where they lie."""
 
+    def locate(self, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+        """Returns all that checks and programs depend on in arrays as the caller gave them, and their addresses.
+
+        The first is None unless all are of a kind that kernels may use as it is. It never raises.
+        """
+
+    def restage(self, arrays: Sequence[Any], outputs: Sequence[int]) -> Closing:
+        """A quicker `stage` for located arrays that need no replacing."""
+
+    def with_usable_tables(self, expression: Expression, operand: Operand) -> Expression | None:
+        """The same for an expression's tables. Returns None if they need `stage`."""
+
     def compile(self, bound: BoundPass) -> Runner:
         """Builds a pass. The result must keep neither the arrays nor their addresses."""
 
-    def bind(self, call: Call) -> Any:
-        """Packs a call's addresses and numbers for the runners. Nothing after it may fail before data moves."""
+    def link(self, passes: Sequence[Pass], runners: Sequence[Runner]) -> Runner | None:
+        """Returns one runner for a worker's consecutive passes, or None if each runs on its own."""
 
-    def rebinder(self, call: Call) -> Callable[[Any, Any], Any] | None:
-        """Returns a quicker `bind` for an input and an output with the shapes, strides and types of this call's.
+    def pack(self, expressions: Sequence[Expression | None]) -> Any:
+        """Returns their parameters: the constants, and where the tables lie."""
 
-        It returns None if anything else about the arrays could matter.
-        """
+    def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: Any) -> Any:
+        """Returns the runners' arguments. Nothing after it may fail before data moves."""
 
     def start(self, step: Start) -> None:
         """Posts a round of messages."""

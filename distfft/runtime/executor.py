@@ -9,17 +9,19 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any, cast
+from typing import Any, NamedTuple
 
-from distfft.callbacks.expression import Expression
+from distfft.callbacks.expression import Expression, structure_of
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Allreduce, Barrier, Direction, Operand, Pass, Start, Step, Wait
 from distfft.runtime import aliasing
 from distfft.runtime.aliasing import Pairs
-from distfft.runtime.backend import BoundMap, BoundPass, Call, Resources, Runner
+from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Resources, Runner
 from distfft.runtime.four_step import Supplied, four_step_operands, in_folded_indices
+from distfft.runtime.memory import address_of
+from distfft.runtime.replay import Replay
 from distfft.runtime.report import report
 from distfft.runtime.specification import PlanSpec
 from distfft.transport.communicator import Communicator
@@ -29,11 +31,13 @@ KEPT_PROGRAMS = 32
 
 # A call that is ready to run, and can no longer fail for a reason of its own.
 Prepared = Callable[[], None]
-# Takes an input, and an output or None, and returns the result.
-Replay = Callable[[Any, Any], Any]
 # Does an `Allreduce` of that stage, and changes the constants of the call's expressions.
 Pause = Callable[[int], object]
-Program = list[Runner | Allreduce]
+
+
+class Program(NamedTuple):
+    runners: list[Runner | Allreduce]
+    phases: list[list[str]]  # of the steps that each one runs
 
 
 class Executor:
@@ -48,7 +52,7 @@ class Executor:
         self.remarks: list[str] = []
         self._ready = self._running = False
         self._supplied: Supplied = {}
-        self._clock: tuple[Sequence[str], Sequence[float]] = (), ()
+        self._clock: tuple[Sequence[list[str]], Sequence[float]] = (), ()
 
     @property
     def spec(self) -> PlanSpec:
@@ -74,28 +78,31 @@ class Executor:
     def borrow(self, workspace: Any) -> None:
         self.resources.borrow(workspace)
 
-    def run(self, phases: Sequence[str], program: Program, arguments: Any, call: Call, pause: Pause | None) -> None:
+    def run(
+        self, program: Program, arguments: Any, closing: Closing, kept: object, resume: Callable[[int], Any] | None
+    ) -> None:
+        """`kept` holds the memory that the arguments point to. `resume` does an `Allreduce`, and returns new ones."""
         if self._running:
             raise DistFFTError("a plan cannot be called from a signal handler that has interrupted it")
         try:
             self._running, stamps = True, [perf_counter()]
-            for runner in program:
-                if not isinstance(runner, Allreduce):
-                    runner(arguments)
-                elif pause:
-                    pause(runner.stage)
-                    arguments = self.resources.bind(call)
+            for runner in program.runners:
+                if type(runner) is not Allreduce:
+                    runner(arguments)  # type: ignore[operator]
+                elif resume:
+                    arguments = resume(runner.stage)
                 stamps.append(perf_counter())
-            for action in call.closing:
+            for action in closing:
                 action()
         finally:
             self._running = False
-        self._clock = phases, stamps
+        self._clock = program.phases, stamps
 
     def timings(self) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
-        for phase, (start, stop) in zip(self._clock[0], itertools.pairwise(self._clock[1]), strict=True):
-            seconds[phase] += stop - start
+        for phases, (start, stop) in zip(self._clock[0], itertools.pairwise(self._clock[1]), strict=True):
+            for phase in phases:
+                seconds[phase] += (stop - start) / len(phases)
         return dict(seconds) | self.resources.timings()
 
     def explain(self) -> str:
@@ -125,7 +132,6 @@ class Task:
         self, executor: Executor, steps: Sequence[Step], operands: Sequence[Operand | None], supplied: Supplied
     ) -> None:
         self._executor, self._resources, self._steps = executor, executor.resources, steps
-        self._phases = list(map(_phase, steps))
         passes = [step for step in steps if isinstance(step, Pass)]
         named = {operand for step in passes for operand in step.operands}
         own = {operand: values for operand, values in supplied.items() if operand in named}
@@ -159,21 +165,21 @@ class Task:
             program = self._programs[key] = self._build(call, in_place)
             if len(self._programs) > KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-        return partial(self._executor.run, self._phases, program, resources.bind(call), call, pause)
+        resume = pause and partial(self._resumed, call, pause)
+        return partial(self._executor.run, program, self._bound(call), call.closing, call, resume)
 
-    def replay(self, prepared: Prepared, new_result: Callable[[], Any]) -> Replay | None:
-        """Returns what repeats a call from one array to another, on others of their signatures that do not overlap."""
-        phases, program, _, call, _ = cast("partial[None]", prepared).args
-        if not (bind := self._resources.rebinder(call)):
-            return None
-        run, without_arrays = self._executor.run, Call(call.operands, call.outputs, [], None, call.expressions)
+    def replay(self, arrays: list[Any], signatures: Hashable, given: int) -> Replay:
+        """Returns a quicker `prepare` for arrays like the first `given` of these. The others are None."""
+        model = Call(self._operands, self._outputs, arrays + self._own_arrays, signatures, self._own_expressions)
+        return Replay(self._executor, self._programs, self._hazards, model, given)
 
-        def again(x: Any, out: Any) -> Any:
-            out = new_result() if out is None else out
-            run(phases, program, bind(x, out), without_arrays, None)
-            return out
+    def _bound(self, call: Call) -> Any:
+        addresses = [0 if array is None else address_of(array) for array in call.arrays]
+        return self._resources.bind(call.arrays, addresses, self._resources.pack(call.expressions))
 
-        return again
+    def _resumed(self, call: Call, pause: Pause, stage: int) -> Any:
+        pause(stage)
+        return self._bound(call)
 
     def _protect(self, call: Call) -> Pairs:
         if any(call.expressions):
@@ -181,10 +187,22 @@ class Task:
         return aliasing.protect_inputs(call, self._hazards) if self._hazards else ()
 
     def _structure(self, call: Call) -> Hashable:
-        return tuple([each and tuple(each.nodes) for each in call.expressions]) if any(call.expressions) else None
+        return structure_of(call.expressions)
 
     def _build(self, call: Call, in_place: Pairs) -> Program:
-        return [step if isinstance(step, Allreduce) else self._runner(step, call, in_place) for step in self._steps]
+        program = Program([], [])
+        for worker, group in itertools.groupby(self._steps, lambda step: step.worker if type(step) is Pass else None):
+            steps: list[Any] = list(group)
+            runners: list[Any] = [
+                step if isinstance(step, Allreduce) else self._runner(step, call, in_place) for step in steps
+            ]
+            if worker is not None and (linked := self._resources.link(steps, runners)):
+                program.runners.append(linked)
+                program.phases.append(list(map(_phase, steps)))
+            else:
+                program.runners.extend(runners)
+                program.phases.extend([_phase(step)] for step in steps)
+        return program
 
     def _runner(self, step: Pass | Start | Wait | Barrier, call: Call, in_place: Pairs) -> Runner:
         resources = self._resources

@@ -71,7 +71,16 @@ def layout_of(array: Any) -> NDArray[Any]:
 
 
 def address_of(array: Any) -> int:
-    return host_address(layout_of(array))
+    return host_address(array) if isinstance(array, np.ndarray) else array.address
+
+
+def reach_of(array: Any) -> tuple[int, int]:
+    """Where an array's bytes start and end, counted from its address."""
+    layout = layout_of(array)
+    if layout.flags.forc:
+        return 0, layout.nbytes
+    start, end = byte_bounds(layout)
+    return start - host_address(layout), end - host_address(layout)
 
 
 def span_of(array: Any) -> Any:

@@ -12,7 +12,7 @@ import os
 import threading
 import time
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache, partial
 from threading import get_ident
@@ -27,6 +27,8 @@ from distfft.transport.failures import common_error, describe
 from distfft.transport.mpi import Watchdog, end_job, forked, mpi, thread_safe, wait, wait_until, watchers, world
 from distfft.transport.shared_memory import DIGEST_BITS, NodeFlags
 
+Span = AbstractContextManager[None]
+
 # A rank's status in a check.
 FINE = 0
 THREADED = 1  # fine, but not in the main thread
@@ -39,6 +41,8 @@ LEFT = 5
 SPINS = 1000
 CACHED_NAMES = 256
 
+# Each is called with the caller's communicator before the first collective on it, and may raise.
+before_connecting: list[Callable[[Any], None]] = []
 _by_handle: dict[int, "Communicator"] = {}
 _registry_lock = threading.RLock()
 # Those that have posted LEFT, which not all ranks have read yet.
@@ -97,6 +101,8 @@ class Communicator:
                     comm.Set_attr(_attribute_key(), (comm.handle, communicator))
                 _by_handle[comm.handle] = communicator
         if not communicator._connected:
+            for hook in before_connecting:
+                hook(comm)
             communicator._connect_once(timeout)
         return communicator
 
@@ -105,7 +111,7 @@ class Communicator:
         """Whether the job has no ranks beside these."""
         return self.size == (environment.launched_size() if self.comm is NO_MPI else mpi().COMM_WORLD.size)
 
-    def call(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
+    def call(self, name: str, timeout: float | None = None) -> Span:
         """Spans one whole collective call of the public interface. A thread may nest it.
 
         Calls from several threads that overlap are refused on all ranks. An exception that leaves the call on only
@@ -113,14 +119,20 @@ class Communicator:
         """
         return self._calls(name, timeout) if self.size > 1 else nullcontext()
 
-    def check_collectively(self, call: str, timeout: float | None = None) -> AbstractContextManager[None]:
+    def check_collectively(self, call: str, timeout: float | None = None) -> Span:
         """Runs local work, then raises on every rank if it failed on any, or if they are in different calls.
 
         No rank leaves before all have entered, so this also fences the previous call's use of shared memory.
         """
         if self._owner == get_ident():
             return self._checks(call, timeout)
-        return self._call_with_check(call, timeout) if self.size > 1 else self._check_alone(call)
+        return self._call_with_check(call, timeout) if self.size > 1 else _CheckAlone(self, call)
+
+    def spans(self, name: str, timeout: float) -> tuple[Span | None, Span]:
+        """Returns `call`, which one rank can do without, and the check inside it. Both serve any number of calls."""
+        if self.size == 1:
+            return None, _CheckAlone(self, name)
+        return self._calls(name, timeout), self._checks(name, timeout)
 
     def node_barrier(self) -> None:
         """Waits for the ranks of this node, whose earlier writes to shared memory are then visible."""
@@ -218,17 +230,6 @@ class Communicator:
     def _call_with_check(self, call: str, timeout: float | None) -> Iterator[None]:
         with self._calls(call, timeout), self._checks(call, timeout):
             yield
-
-    @contextmanager
-    def _check_alone(self, call: str) -> Iterator[None]:
-        if not self.is_open:
-            raise DistFFTError(_FREED)
-        try:
-            yield
-        except Exception as error:
-            if stop := aborting.interruption(error):
-                raise stop from None
-            raise common_error([(call, describe(error))]) from error
 
     def _check(self, call: str, digest: int, failure: BaseException | None) -> None:
         """Posts this rank's status, and raises unless all are fine and in the same call."""
@@ -410,6 +411,25 @@ class _Check:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._communicator._check(self._name, self._digest, error)
+
+
+class _CheckAlone:
+    """The same on one rank."""
+
+    __slots__ = ("_communicator", "_name")
+
+    def __init__(self, communicator: Communicator, name: str) -> None:
+        self._communicator, self._name = communicator, name
+
+    def __enter__(self) -> None:
+        if not self._communicator.is_open:
+            raise DistFFTError(_FREED)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None and isinstance(error, Exception):
+            if stop := aborting.interruption(error):
+                raise stop from None
+            raise common_error([(self._name, describe(error))]) from error
 
 
 class _Reduction:

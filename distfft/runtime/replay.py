@@ -1,0 +1,104 @@
+"""The short way through a call whose arrays are like those of an earlier one.
+
+It takes this call's addresses and expressions, so nothing in it can be stale. It declines what needs a copy or a new
+program.
+"""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from distfft.callbacks.expression import Expression, structure_of
+from distfft.runtime.aliasing import Hazard, Pairs
+from distfft.runtime.backend import Call
+from distfft.runtime.memory import address_of, reach_of
+
+if TYPE_CHECKING:
+    from distfft.runtime.executor import Executor, Prepared, Program
+
+
+@dataclass(slots=True)
+class Packed:
+    """A program with the parameters of one call's expressions."""
+
+    program: "Program"
+    parameters: Any
+    expressions: Sequence[Expression | None]  # which keep their tables alive
+    in_place: Pairs
+
+
+class Replay:
+    """Prepares a task's calls on arrays that `Resources.locate` finds alike. It keeps none of them."""
+
+    def __init__(
+        self,
+        executor: "Executor",
+        programs: Mapping[Hashable, "Program"],
+        hazards: Sequence[Hazard],
+        model: Call,
+        given: int,
+    ) -> None:
+        """The first `given` of the model's arrays are the caller's. Its expressions are the task's own."""
+        self._run, self._resources, self._programs = executor.run, executor.resources, programs
+        self._operands, self._signatures, self._own_expressions = model.operands, model.signatures, model.expressions
+        self._own_addresses = [0 if array is None else address_of(array) for array in model.arrays[given:]]
+        reach = [(0, 0) if array is None else reach_of(array) for array in model.arrays]
+        self._outputs = [number for number in model.outputs if number < given]
+        self._written = [(number, *reach[number]) for number in self._outputs]
+        pairs = [(each.source, target, target in each.own_targets) for each in hazards for target in each.targets]
+        pairs += [(*pair, False) for pair in itertools.combinations(self._outputs, 2)]
+        # Two arrays meet if the distance between their addresses lies between the two bounds.
+        self._pairs = [
+            (
+                one,
+                other,
+                reach[one][0] - reach[other][1],
+                reach[one][1] - reach[other][0],
+                own and _alike(model, one, other),
+            )
+            for one, other, own in pairs
+        ]
+
+    def pack(self, addresses: list[int], expressions: list[Expression | None]) -> Packed | None:
+        """Finds the program for these expressions, given where the caller's arrays lie."""
+        expressions = expressions + self._own_expressions
+        for number, expression in enumerate(expressions):
+            if expression and expression.tables and (operand := self._operands[number]):
+                if not (usable := self._resources.with_usable_tables(expression, operand)):
+                    return None
+                expressions[number] = usable
+                for table in usable.tables:
+                    address, (start, end) = address_of(table), reach_of(table)
+                    for output, low, high in self._written:
+                        if low - end < address - addresses[output] < high - start:
+                            return None
+        in_place = self._in_place(addresses + self._own_addresses)
+        program = self._programs.get((self._signatures, structure_of(expressions), in_place))
+        return program and Packed(program, self._resources.pack(expressions), expressions, in_place or ())
+
+    def fits(self, packed: Packed, addresses: list[int]) -> bool:
+        """Whether it also serves arrays at these addresses. It must have none of the caller's tables."""
+        return not self._pairs or self._in_place(addresses + self._own_addresses) == packed.in_place
+
+    def prepare(self, packed: Packed, arrays: Sequence[Any], addresses: list[int]) -> "Prepared":
+        """Does what `Task.prepare` would."""
+        closing = self._resources.restage(arrays, self._outputs)
+        arguments = self._resources.bind(arrays, addresses + self._own_addresses, packed.parameters)
+        return partial(self._run, packed.program, arguments, closing, (arrays, packed), None)
+
+    def _in_place(self, addresses: list[int]) -> Pairs | None:
+        """Returns the inputs that coincide with their outputs, or None if any arrays overlap otherwise."""
+        in_place: Pairs = ()
+        for one, other, low, high, may_coincide in self._pairs:
+            if low < (distance := addresses[other] - addresses[one]) < high:
+                if distance or not may_coincide:
+                    return None
+                in_place += ((one, other),)
+        return in_place
+
+
+def _alike(call: Call, one: int, other: int) -> bool:
+    first, second = call.arrays[one], call.arrays[other]
+    return (first.strides, first.dtype) == (second.strides, second.dtype)
