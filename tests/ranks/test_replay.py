@@ -1,0 +1,111 @@
+"""Calls like earlier ones take shorter ways, and on a GPU become graphs. None of that may show in a result."""
+
+import weakref
+
+import numpy as np
+import pytest
+from drawing import draw_values
+
+import distfft
+from distfft.gpu.graphs import CALLS_BEFORE_GRAPH
+
+SHAPE = 6, 8
+OFTEN = range(CALLS_BEFORE_GRAPH + 2)
+
+
+@pytest.fixture
+def fft():
+    with distfft.plan(SHAPE, complex) as plan:
+        yield plan
+
+
+def draw(seed):
+    return draw_values(np.random.default_rng(seed), SHAPE, complex)
+
+
+def check(fft, result, whole):
+    np.testing.assert_allclose(np.asarray(result), whole[fft.spectrum.slices], atol=1e-12)
+
+
+def test_new_contents_addresses_and_scales_after_many_equal_calls(fft):
+    x, y = fft.space.empty(), fft.spectrum.empty()
+    for seed in OFTEN:
+        x[...] = draw(seed)[fft.space.slices]
+        check(fft, fft.forward(x, y), np.fft.fftn(draw(seed)))
+    other, whole = fft.space.scatter(draw(99)), np.fft.fftn(draw(99))
+    check(fft, fft.forward(other, y), whole)
+    check(fft, fft.forward(other, y, scale=-2.0), -2 * whole)
+    check(fft, fft.forward(other), whole)
+    check(fft, fft.forward(other, other), whole)
+
+
+def test_new_numbers_tables_and_operations_after_many_equal_calls(fft):
+    x, y = fft.space.scatter(draw(0)), fft.spectrum.empty()
+    table, own = np.arange(8.0), fft.space.scatter(draw(1))
+    data = {"factor": 2.0, "table": table, "own": own}
+
+    def load(value, at, data):
+        term = data["factor"] * data["table"][at.index[1]] * data["own"][at.local]
+        return value - term if data.get("less") else value + term
+
+    def run(expected):
+        check(fft, fft.forward(x, y, load=distfft.Callback(load, data)), np.fft.fftn(expected))
+
+    for _ in OFTEN:
+        run(draw(0) + 2 * table * draw(1))
+    data["factor"] = 3.0
+    run(draw(0) + 3 * table * draw(1))
+    data["factor"], table[3] = 2.0, -1
+    run(draw(0) + 2 * table * draw(1))
+    own[...] = draw(2)[fft.space.slices]
+    run(draw(0) + 2 * table * draw(2))
+    data["own"], data["less"] = fft.space.scatter(draw(3)), True
+    run(draw(0) - 2 * table * draw(3))
+    data["table"] = table[:7]
+    with pytest.raises(distfft.CallbackError, match="out of range"):
+        run(draw(0))
+
+
+def test_a_table_that_the_result_overwrites_after_one_that_it_did_not(fft):
+    x, y = fft.space.scatter(draw(0)), fft.spectrum.empty()
+    for table in fft.spectrum.scatter(draw(1)), y:
+        y[...] = draw(1)[fft.spectrum.slices]
+        store = distfft.Callback(lambda value, at, data: data["t"][at.local[0], 7 - at.local[1]] + value, {"t": table})
+        for _ in range(1 + (table is not y)):
+            check(fft, fft.forward(x, y, store=store), np.fft.fftn(draw(0)) + draw(1)[:, ::-1])
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_every_overlap_after_calls_without_any(step):
+    with distfft.plan(SHAPE, complex, axes=(1,), comm=distfft.NO_MPI) as fft:
+        memory = fft.space.empty(fields=4)
+        rows = memory.reshape(24, 8) if isinstance(memory, np.ndarray) else None
+        rows = memory.reinterpreted(memory.address, (24, 8), memory.dtype, (128, 16)) if rows is None else rows
+        x = rows[9:15][::step]
+        for start in 0, 0, 0, *range(18), 9, 9, 0:
+            x[...] = draw(start)
+            check(fft, fft.forward(x, rows[start : start + 6]), np.fft.fft(draw(start)))
+
+
+def test_what_is_refused_stays_so_after_calls_that_were_fine(fft):
+    x, y = np.zeros(fft.space.empty().shape, complex), np.zeros(fft.spectrum.empty().shape, complex)
+    for _ in range(3):
+        fft.forward(x, y)
+    with pytest.raises(distfft.DistFFTError, match="scale"):
+        fft.forward(x, y, scale=1 + 0j)
+    y.flags.writeable = False
+    with pytest.raises(distfft.DistFFTError, match="read-only"):
+        fft.forward(x, y)
+    fft.close()
+    with pytest.raises(distfft.DistFFTError, match="closed"):
+        fft.forward(x)
+
+
+def test_nothing_of_the_callers_is_kept(fft):
+    x, y, table = fft.space.scatter(draw(0)), fft.spectrum.empty(), fft.space.scatter(draw(1))
+    for _ in OFTEN:
+        fft.forward(x, y)
+        fft.forward(x, y, load=distfft.Callback(lambda value, at, data: data["t"][at.local], {"t": table}))
+    references = [weakref.ref(getattr(each, "storage", each)) for each in (x, y, table)]
+    del x, y, table
+    assert [each() for each in references] == [None] * 3
