@@ -174,7 +174,7 @@ def plan(
                 choices,
                 strict=bool(strict),
             )
-            if spec.delivery.chunks > 1 and not choices.chunks:
+            if spec.delivery.chunks > 1 and not choices.chunks and not worker.dense:
                 spec = replace(spec, overlap_pays=_overlap_pays(communicator, threads))
             communicator.plans_made += 1
             return Plan(

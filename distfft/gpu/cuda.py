@@ -74,6 +74,7 @@ class Nvrtc:
 # Flags of cuda.h.
 _STREAM_NON_BLOCKING, _EVENT_DISABLE_TIMING, _HOST_ALLOC_PORTABLE, _IPC_LAZY_PEER_ACCESS = 1, 2, 1, 1
 _IPC_HANDLE_BYTES = 64
+_HIGHEST_PRIORITY = -100  # the driver clamps it
 # The default stream of all threads. An environment variable can make cuda-bindings take 0 for the calling thread's own.
 _LEGACY_STREAM = 1
 _COPIES = {"to device": "cuMemcpyHtoDAsync", "to host": "cuMemcpyDtoHAsync", "within": "cuMemcpyDtoDAsync"}
@@ -192,7 +193,8 @@ class CudaRuntime:
         self._call("cuIpcCloseMemHandle", address)
 
     def new_stream(self) -> int:
-        return int(self._call("cuStreamCreate", _STREAM_NON_BLOCKING))
+        """It has the highest priority, so that NCCL's kernels need not wait for the end of a pass."""
+        return int(self._call("cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, _HIGHEST_PRIORITY))
 
     def new_event(self, timed: bool) -> Any:
         return self._call("cuEventCreate", 0 if timed else _EVENT_DISABLE_TIMING)
@@ -208,6 +210,12 @@ class CudaRuntime:
 
     def seconds_between(self, start: Any, stop: Any) -> float:
         return self._call("cuEventElapsedTime", start, stop) / 1000
+
+    def is_reached(self, event: Any) -> bool:
+        (status,) = self._driver.cuEventQuery(event)
+        if status and status.name != "CUDA_ERROR_NOT_READY":
+            raise _failure("cuEventQuery", status)
+        return not status
 
     def finish_event(self, event: Any) -> None:
         self._call("cuEventSynchronize", event)

@@ -161,9 +161,17 @@ class Event:
             self._handle = runtime.new_event(timed)
         device.when_dropped(self, runtime.destroy_event, self._handle)
 
-    def record(self) -> None:
+    def record(self, stream: int = DEFAULT_STREAM) -> None:
         """Belongs within `with device`."""
-        self._device.runtime.record(self._handle, DEFAULT_STREAM)
+        self._device.runtime.record(self._handle, stream)
+
+    def hold(self, stream: int) -> None:
+        """Makes that stream's later work wait for this. Belongs within `with device`."""
+        self._device.runtime.wait(stream, self._handle)
+
+    def is_reached(self) -> bool:
+        with self._device as runtime:
+            return runtime.is_reached(self._handle)
 
     def finish(self) -> None:
         with self._device as runtime:
