@@ -213,7 +213,7 @@ class Pass:
 
         def on_cache_lines(first_lane: int, column: int, offset: int) -> bool:
             start = offset + first_lane * along.strides[column]
-            return start % CACHE_LINE == 0 and not (strides[:, column] % CACHE_LINE).any()
+            return (start % CACHE_LINE == 0) & ~(strides[:, column] % CACHE_LINE).any()
 
         elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
         width = max(1, min(LEAST_TILE_ELEMENTS // elements, along.extent // self.lanes))

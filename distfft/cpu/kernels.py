@@ -161,7 +161,7 @@ class Kernel(NamedTuple):
     writer: Access | None  # None writes the slots that were read
     constants: int = 0  # for each turn
     scaled: bool = False
-    prefetches: bool = False
+    prefetches: tuple[tuple[str, int], ...] = ()  # the name of each table, and its entries for each turn
 
 
 @lru_cache(maxsize=KEPT_KERNELS)
@@ -174,7 +174,7 @@ def compiled_kernel(kernel: Kernel, body_name: str, processor: jit.Processor) ->
     writer = Transfer(kernel.writer, frame, "writer", kernel.real, kernel.lanes) if kernel.writer else reader
     constants, size = field(frame.step, STEP, "constants", POINTER), kernel.real.itemsize
     scale = frame.parameters("scale").load(vector.times(0)).splat(kernel.lanes) if kernel.scaled else None
-    prefetchers = [_prefetcher(frame, name) for name in ("next_input", "next_output") if kernel.prefetches]
+    prefetchers = [_prefetcher(frame, *each) for each in kernel.prefetches]
 
     def constant(row: Value, place: int) -> Value:
         return (row + place * size).load(vector.times(0)).splat(kernel.lanes)
@@ -206,18 +206,16 @@ def _reduce_into(address: Value, name: Reduction, total: Value, valid: Value) ->
     address.store(_combined(name, address.load(DOUBLE), total.lane(0)))
 
 
-def _prefetcher(frame: records.Frame, name: str) -> Callable[[Value], None]:
-    """Each turn requests a few cache lines of a later tile, so that memory is busy while the arithmetic runs."""
-    function, address = frame.function, frame.address(name)
+def _prefetcher(frame: records.Frame, name: str, count: int) -> Callable[[Value], None]:
+    """Each turn requests a few cache lines of the next tile, so that memory is busy while the arithmetic runs."""
+    function, address = frame.function, frame.following().address(name)
     table = field(frame.step, STEP, f"{name}_table", POINTER)
-    each = field(frame.step, STEP, f"{name}_count") * 8
 
     def prefetch(number: Value) -> None:
-        first = table + number * each
-        with function.count(first, first + each, 8 * records.PREFETCH_GROUP) as entries:
-            for place in range(records.PREFETCH_GROUP):
-                line = address + (entries + 8 * place).load(I64)
-                function.call("llvm.prefetch.p0", VOID, line, *(function.constant(I32, flag) for flag in (0, 2, 1)))
+        row = table + number * (8 * count)
+        for place in range(count):
+            line = address + (row + 8 * place).load(I64)
+            function.call("llvm.prefetch.p0", VOID, line, *(function.constant(I32, flag) for flag in (0, 2, 1)))
 
     return prefetch
 

@@ -15,7 +15,6 @@ NULL, WORKSPACE, SCRATCH, FIRST_OPERAND = range(4)
 OWN_SCRATCH = -1
 # Just before its slots, each thread keeps the address of the arguments, and that of its item's totals.
 HEADER_BYTES, ARGUMENTS_PLACE, TOTALS_PLACE = 64, -64, -56
-PREFETCH_GROUP = 4
 
 
 def _record(names: str) -> dict[str, int]:
@@ -26,9 +25,10 @@ def _record(names: str) -> dict[str, int]:
 LOCATOR = _record("base column lane_stride row_stride")
 # `full` and `partial` are the kernels for tiles with and without all of their lanes. Locators of indices follow.
 STEP = _record(
-    "next full partial count constants indices parameters parameters_offset scale scale_offset totals_offset "
+    "next full partial count row_lanes constants indices totals_offset "
+    "parameters parameters_offset scale scale_offset "
     + " ".join(
-        f"{name}_table {name}_count " + " ".join(f"{name}_{word}" for word in LOCATOR)
+        f"{name}_table " + " ".join(f"{name}_{word}" for word in LOCATOR)
         for name in ("reader", "writer", "next_input", "next_output")
     )
 )
@@ -63,6 +63,12 @@ class Frame(NamedTuple):
     lane: Value  # the first of the tile, within the task
     row: Value
     valid: Value  # how many lanes hold lines
+
+    def following(self) -> "Frame":
+        """That of the next tile, which may begin the next row."""
+        lane = self.lane + field(self.task, TASK, "tile_lanes")
+        wraps = lane >= field(self.step, STEP, "row_lanes")
+        return self._replace(lane=wraps.select(0, lane), row=wraps.select(self.row + 1, self.row))
 
     def address(self, name: str) -> Value:
         locator = self.step + STEP[f"{name}_base"]

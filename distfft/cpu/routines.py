@@ -21,13 +21,13 @@ from distfft.cpu import records
 from distfft.cpu.access import Access, Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Body, Butterfly, Elementwise, Kernel, RealButterfly, compiled_kernel, slots_access
-from distfft.cpu.records import LOCATOR, PREFETCH_GROUP, STEP, TASK
+from distfft.cpu.records import LOCATOR, STEP, TASK
 from distfft.cpu.sweeps import Columns, Dimension, Item, Join, Mapping, Sweep, View
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import CACHE_LINE, round_up
+from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
 
 # Slots that lie a multiple of this apart share a set of the cache, so a pair is skipped each time.
@@ -189,7 +189,9 @@ class Routine:
         streaming = storing and view.streams and self._geometry.streams(group.column, first + view.misalignment)
         size = min(CACHE_LINE, self._lanes * view.stored.itemsize)
         streaming = streaming and not ((offsets - first) % size).any() and size * self._geometry.width >= CACHE_LINE
-        return _End(Elements(view.stored, view.computed, offsets.shape[1], False, streaming=streaming), offsets, group)
+        return _End(
+            Elements(view.stored, view.computed, offsets.shape[1], False, streaming=bool(streaming)), offsets, group
+        )
 
     def _offsets_for(self, group: _Group, end: _End) -> Integers | None:
         """Where the elements lie that are in a loop's slots, or None unless all are whole and the group's."""
@@ -286,15 +288,12 @@ class Routine:
         geometry = self._geometry
         cold = sorted((group for group in groups if group.view.cold), key=lambda group: -len(group.offsets))
         for place, group in enumerate(cold[: len(butterflies)]):
-            stride, tile_lanes = geometry.lanes.strides[group.column], self._lanes * geometry.width
-            step = stride * tile_lanes if geometry.lanes.extent > tile_lanes else geometry.rows.strides[group.column]
-            offsets = group.offsets + step + group.view.misalignment
-            lines = np.unique((offsets[:, None] + np.arange(self._lanes) * stride) // CACHE_LINE) * CACHE_LINE
+            lines = _cache_lines(group, geometry, self._lanes)
             sharing = butterflies[place :: min(len(cold), len(butterflies))]
-            for loop, share in zip(sharing, np.array_split(lines - group.view.misalignment, len(sharing)), strict=True):
+            for loop, share in zip(sharing, np.array_split(lines, len(sharing)), strict=True):
                 if len(share):
                     turns = len(loop.reader.table)
-                    each = round_up(-(-len(share) // turns), PREFETCH_GROUP)
+                    each = -(-len(share) // turns)
                     loop.prefetches[name] = (
                         group,
                         share[np.arange(turns * each) * len(share) // (turns * each)].reshape(turns, each),
@@ -303,7 +302,7 @@ class Routine:
     def _record(self, loop: _Loop) -> list[int]:
         in_place = loop.reader.access == loop.writer.access and not (loop.reader.group or loop.writer.group)
         in_place = in_place and np.array_equal(loop.reader.table, loop.writer.table)
-        words = {"next": self.address, "count": len(loop.reader.table)}
+        words = {"next": self.address, "count": len(loop.reader.table), "row_lanes": self._geometry.lanes.extent}
         for name, end in ("reader", loop.reader), ("writer", loop.writer):
             if isinstance(end.access, Slots):
                 offsets = self._slot_offsets(end.table[:, :: 1 + end.access.paired]).astype(np.uint32)
@@ -334,7 +333,14 @@ class Routine:
         constants = 0 if loop.constants is None else loop.constants.shape[1]
         reader, writer = loop.reader.access, None if in_place else loop.writer.access
         full = Kernel(
-            self._real, self._lanes, reader, loop.body, writer, constants, bool(loop.scale), bool(loop.prefetches)
+            self._real,
+            self._lanes,
+            reader,
+            loop.body,
+            writer,
+            constants,
+            bool(loop.scale),
+            tuple((name, table.shape[1]) for name, (_, table) in loop.prefetches.items()),
         )
         partial = full._replace(reader=_masked(reader), writer=writer and _masked(writer))
         streams = isinstance(writer, Elements) and writer.streaming and not writer.transposed
@@ -347,7 +353,7 @@ class Routine:
         return [compiled_kernel(kernel, type(kernel.body).__name__, self._processor) for kernel in kernels]
 
     def _place(self, name: str, group: _Group, table: Integers) -> dict[str, int]:
-        words = {"table": self._own(table), "count": table.shape[1], "base": group.base, **self._locator(group.column)}
+        words = {"table": self._own(table), "base": group.base, **self._locator(group.column)}
         return {f"{name}_{word}": value for word, value in words.items()}
 
     def _locator(self, column: int) -> dict[str, int]:
@@ -393,6 +399,20 @@ def _in_memory_order(loop: _Loop, offsets: Integers) -> None:
     order = np.argsort(offsets.min(axis=1), kind="stable")
     loop.reader, loop.writer = (end._replace(table=end.table[order]) for end in (loop.reader, loop.writer))
     loop.constants, loop.indices = (None if table is None else table[order] for table in (loop.constants, loop.indices))
+
+
+def _cache_lines(group: _Group, geometry: Geometry, lanes: int) -> Integers:
+    """An offset in each cache line that a tile takes and the one before has not, however the tile is aligned."""
+    size, stride = group.view.stored.itemsize, geometry.lanes.strides[group.column]
+    offsets = np.unique(group.offsets[:, None] + np.arange(min(lanes, geometry.lanes.extent)) * stride)
+    apart = np.diff(offsets) > CACHE_LINE
+    starts, ends = offsets[np.append(True, apart)], offsets[np.append(apart, True)] + size
+    counts = -(-(ends - starts) // CACHE_LINE)
+    step = stride * lanes * geometry.width
+    continues = (ends - starts == step) & (geometry.lanes.extent > lanes * geometry.width)
+    counts += ~continues & ~geometry.streams(group.column, starts + group.view.misalignment)
+    before_end = np.repeat(np.cumsum(counts), counts) - np.arange(counts.sum()) - 1
+    return np.maximum(np.repeat(ends, counts) - 1 - CACHE_LINE * before_end, np.repeat(starts, counts))
 
 
 def _runs(offsets: Integers, itemsize: int, most: int, parts: int, *, whole: bool) -> Integers:
