@@ -17,7 +17,6 @@ from distfft.cpu.long_lines import is_long, transform_long_lines
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
 from distfft.cpu.routines import Geometry, Routine
 from distfft.cpu.sweeps import (
-    LEAST_TILE_ELEMENTS,
     MOST_TILE_ELEMENTS,
     Columns,
     Dimension,
@@ -28,6 +27,7 @@ from distfft.cpu.sweeps import (
     best_tiling,
     cells,
     evenly_divided,
+    tile_width,
 )
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.partition import Integers
@@ -216,7 +216,7 @@ class Pass:
             return (start % CACHE_LINE == 0) & ~(strides[:, column] % CACHE_LINE).any()
 
         elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
-        width = max(1, min(LEAST_TILE_ELEMENTS // elements, along.extent // self.lanes))
+        width = tile_width(elements, along.extent, self.lanes)
         for first, count, vectors in self._spans(target, columns, along, width, on_cache_lines):
             ragged, tile_lanes = count % self.lanes > 0, vectors * self.lanes
             geometry = Geometry(

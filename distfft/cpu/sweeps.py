@@ -10,7 +10,7 @@ import numpy as np
 
 from distfft.callbacks.expression import Node, index_axes, result_nodes
 from distfft.cpu.jit import Processor
-from distfft.cpu.tiles import best_method, best_real_method
+from distfft.cpu.tiles import PRODUCT_COST, STEP_COST, best_method, best_real_method
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.partition import Integers
@@ -223,9 +223,12 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
         for place, along in enumerate(dimensions or [Dimension(1, columns.along(0, 0))]):
             access = sum(
                 _access_cost(view, along.strides[columns.of(view.main)], run, lanes)
+                * math.prod(view.box.shape[axis] for axis in sweep.axes)
+                / line
                 for view, run in zip(sweep.views, runs, strict=True)
             )
-            per_vector = (work + access) * crowding + 3 * CALL_COST / max(elements, LEAST_TILE_ELEMENTS)
+            width = tile_width(elements, along.extent, lanes)
+            per_vector = (work + access) * crowding + 3 * CALL_COST / (elements * width)
             vectors = line * math.prod(n for axis, n in enumerate(shape) if axis not in sweep.axes) / along.extent
             cost = per_vector * vectors * round_up(along.extent, lanes) / lanes
             # Lanes along a slow axis leave the faster ones to be walked in many streams.
@@ -233,6 +236,11 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
                 Tiling(cost * (1 + 0.02 * place), taken, along, dimensions[:place] + dimensions[place + 1 :])
             )
     return min(tilings, key=lambda tiling: tiling.cost)
+
+
+def tile_width(elements: int, lines: int, lanes: int) -> int:
+    """How many vectors of lines a tile takes, if each line has that many elements."""
+    return max(1, min(LEAST_TILE_ELEMENTS // elements, lines // lanes))
 
 
 def _tile_extents(sweep: Sweep, line: int) -> Iterator[dict[int, int]]:
@@ -274,17 +282,24 @@ def _run_length(view: View, extents: dict[int, int]) -> int:
 
 
 def _access_cost(view: View, lane_stride: int, run: int, lanes: int) -> float:
+    parts = parts_in(view.stored)
     if lane_stride == view.stored.itemsize:
-        return 2.0
-    reals = min(run * parts_in(view.stored), lanes)
+        return parts
+    reals = min(run * parts, lanes)
     # Where neither lanes nor elements are neighbours, most of each cache line goes unused.
     scattered = run * view.stored.itemsize < 32 < abs(lane_stride)
-    return TRANSPOSE_COST + 3 * lanes / reals * (1 + scattered)
+    return (TRANSPOSE_COST + 3 * lanes / reals * (1 + scattered)) * parts / 2
 
 
 def _cost_of(item: Item, processor: Processor) -> float:
     if not isinstance(item, Operation):
         return MAP_COST * isinstance(item, Mapping)
-    if item.is_real and item.length % 2:
-        return best_real_method(item.length, processor.registers).cost
-    return best_method(item.length, processor.registers).cost / (2 if item.is_real else 1)
+    if item.kind == "fft":
+        return best_method(item.length, processor.registers).cost
+    # A cosine or sine transform is a real one and a rotation, of each part.
+    others = 0.0 if item.is_real else STEP_COST / 2
+    if item.length % 2:
+        cost = best_real_method(item.length, processor.registers).cost
+    else:
+        cost = (best_method(item.length // 2, processor.registers).cost + STEP_COST + PRODUCT_COST) / 2
+    return (cost + others) * parts_in(item.dtype)
