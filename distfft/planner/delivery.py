@@ -2,15 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from distfft.geometry.strides import round_up
 from distfft.planner.problem import Topology
 from distfft.planner.route import Route, Stage
+from distfft.planner.steps import Message, Start, Step, Wait
 
 MOST_CHUNKS = 8
 # Chunks on both sides cut a message by the square of their number, but to no less than this.
 LEAST_CHUNKED_BYTES = 2**17
+# The same on a GPU, and the least that keeps one busy in a chunk's pass.
+LEAST_GPU_MESSAGE_BYTES, LEAST_GPU_PASS_BYTES = 2**20, 2**24
 # Below this a message costs more than its bytes do.
 LEAST_LONE_BYTES = 2**17
 # Outbox and inbox take twice this beside the buffers.
@@ -24,22 +29,34 @@ class Delivery:
     chunks: int = 1
     combined: bool = False  # a group sends one message to each other group
     narrow: bool = False  # plan memory and messages are in single precision
+    paired: bool = False  # a round's receives start with its sends, and all ranks start rounds in the same order
 
 
 def usual_delivery(routes: Sequence[Route], topology: Topology) -> Delivery:
     """Between nodes. The first box stands for all."""
-    sizes = [
-        one.after.box(0).volume * one.dtype_out.itemsize // len(other.before.rows_meeting(one.after.box(0)))
-        for route in routes
-        for one, other in itertools.pairwise(route)
-        if not stays(one, other)
-    ]
-    if not sizes:
+    if not (sizes := [size // pieces for size, pieces in _moved(routes)]):
         return Delivery()
     if max(sizes) < LEAST_LONE_BYTES:
         held = max(int(stage.after.loads.max()) * stage.dtype_out.itemsize for route in routes for stage in route)
         return Delivery(combined=topology.shares and held <= MOST_COMBINED_BYTES)
     return Delivery(chunks=max(1, min(MOST_CHUNKS, math.isqrt(min(sizes) // LEAST_CHUNKED_BYTES))))
+
+
+def chunks_on_gpus(routes: Sequence[Route]) -> int:
+    fitting = (
+        min(MOST_CHUNKS, size // LEAST_GPU_PASS_BYTES, math.isqrt(size // pieces // LEAST_GPU_MESSAGE_BYTES))
+        for size, pieces in _moved(routes)
+    )
+    return min(fitting, default=1) or 1
+
+
+def _moved(routes: Sequence[Route]) -> Iterator[tuple[int, int]]:
+    """For each reshape, the bytes of the first box and the number of pieces that it goes into."""
+    for route in routes:
+        for one, other in itertools.pairwise(route):
+            if not stays(one, other):
+                box = one.after.box(0)
+                yield box.volume * one.dtype_out.itemsize, len(other.before.rows_meeting(box))
 
 
 def stays(producer: Stage, consumer: Stage) -> bool:
@@ -69,3 +86,18 @@ def round_of(made: int, needed: int, chunks: int, *, early: bool) -> int:
     being made, and the rest follow chunk by chunk while that half is transformed.
     """
     return made if early and needed <= max(made, chunks // 2 - 1) else chunks + needed
+
+
+def packing_places(steps: Iterable[Step]) -> dict[tuple[Start, Message], int]:
+    """Where each message that is not one span lies packed, in a room of its worker's. Rounds that overlap lie apart."""
+    places, used, under_way = {}, Counter[int](), 0
+    for step in steps:
+        under_way += isinstance(step, Start) - isinstance(step, Wait)
+        if not under_way:
+            used.clear()
+        if isinstance(step, Start):
+            for message in step.sends + step.receives:
+                if not message.is_span:
+                    places[step, message] = used[message.arena.owner]
+                    used[message.arena.owner] += round_up(message.size)
+    return places
