@@ -81,9 +81,13 @@ class StageBuffer:
 def find_buffers(route: Route, topology: Topology, field: int, dense: bool, narrow: bool) -> list[StageBuffer | None]:
     """Each stage's buffer. With two stages, the second has one only to read from.
 
-    Dense buffers, without padding, suit GPUs.
+    Dense buffers, without padding, suit GPUs. There a pass over several axes works in its own array, so of two stages
+    that share memory the one with more axes has the buffer, and the other reaches across the owners.
     """
     buffers: list[StageBuffer | None] = [None] * len(route)
+    two_in_one_group = len(route) == 2 and topology.groups == 1 and not stays(*route)
+    if dense and two_in_one_group and len(route[0].operations) > len(route[1].operations):
+        return [StageBuffer(route[0], _order(route[0], route[0], dense), field, 0, False, narrow, False), None]
     for position in range(1, max(len(route) - 1, min(len(route), 2))):
         stage, earlier = route[position], buffers[position - 1]
         reachable = topology.groups == 1 or (earlier and stays(earlier.stage, stage))

@@ -79,8 +79,7 @@ def build_schedule(
             local_stages[position].early &= settled and stays(*route[position - 1 : position + 1])
         for worker in topology.workers_of(rank):
             arenas |= _add_worker(local_stages, route, buffers, number, topology, worker, delivery)
-    overlapping = delivery.chunks > 1
-    forward = _overlapped(local_stages, topology, delivery.chunks) if overlapping else _in_turn(local_stages, topology)
+    forward = _overlapped(local_stages, topology, delivery) if delivery.chunks > 1 else _in_turn(local_stages, topology)
     return Schedule(tuple(forward), tuple(backwards(forward)), dict(arenas))
 
 
@@ -96,8 +95,9 @@ def _in_turn(local_stages: Sequence[_LocalStage], topology: Topology) -> list[St
     return steps
 
 
-def _overlapped(local_stages: Sequence[_LocalStage], topology: Topology, chunks: int) -> list[Step]:
+def _overlapped(local_stages: Sequence[_LocalStage], topology: Topology, delivery: Delivery) -> list[Step]:
     steps: list[Step] = []
+    chunks = delivery.chunks
     arriving: list[tuple[int, Start]] = []  # each round, with the first chunk that needs some of it
     leaving: list[Start] = []
     for number, local in enumerate(local_stages):
@@ -105,17 +105,21 @@ def _overlapped(local_stages: Sequence[_LocalStage], topology: Topology, chunks:
         sends = {turn: Start(number, messages, ()) for turn, (_, messages) in sending.items()}
         receives = [(needed, Start(number, (), messages)) for needed, messages in receiving.values()]
         posting = [start for _, start in receives]
+        if delivery.paired:
+            both = dict.fromkeys(sorted(sending | receiving), (chunks, ())) | receiving
+            sends = {turn: Start(number, sending.get(turn, (0, ()))[1], each) for turn, (_, each) in both.items()}
+            receives, posting = [(needed, sends[turn]) for turn, (needed, _) in both.items()], []
         steps += posting * local.early
         for chunk in range(chunks):
             while any(needed <= chunk for needed, _ in arriving):
                 steps.append(Wait(arriving.pop(0)[1]))
             steps += local.passes[chunk]
             steps += [sends[chunk]] if chunk in sends else []
-        steps += map(Wait, leaving)
+        steps += map(Wait, [start for _, start in arriving] + leaving)
         late = [start for turn, start in sends.items() if turn >= chunks]
         fence = [Barrier(number)] * (topology.shares and local is not local_stages[-1])
         steps += [*late, *fence] if local.early else [*fence, *posting, *late]
-        arriving, leaving = receives, list(sends.values())
+        arriving, leaving = receives, [] if delivery.paired else list(sends.values())
     return steps
 
 

@@ -146,9 +146,13 @@ def test_schedules_compute_the_transform(seed):
         assert space is None or route[0].before.ownership == space.ownership
         assert spectrum is None or route[-1].after.ownership == spectrum.ownership
         routes.append(route)
-    ways = [Delivery(), Delivery(combined=True), *(Delivery(chunks) for chunks in (2, 3, 8))]
+    ways = [
+        Delivery(),
+        Delivery(combined=True),
+        *(Delivery(chunks, paired=paired) for chunks in (2, 3, 8) for paired in (False, True)),
+    ]
     delivery = replace(draw(rng, ways), narrow=problem.dtype.char in "fF") if topology.groups > 1 else None
-    schedules = [build_schedule(routes, topology, rank, delivery=delivery) for rank in range(ranks)]
+    schedules = [build_schedule(routes, topology, rank, dense=seed % 2, delivery=delivery) for rank in range(ranks)]
     machine = Machine(schedules, topology, rng)
 
     spaces = [draw_values(rng, shape, problem.dtype) for _ in routes]
