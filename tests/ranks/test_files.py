@@ -92,9 +92,11 @@ def test_a_failure_among_the_stripes_reaches_all_ranks(comm, folder, monkeypatch
     monkeypatch.setattr(writing, "PORTION", 5)
     monkeypatch.setattr(files, "MOST_REREADS", 0)
     monkeypatch.setattr(os, failing, third_fails)
-    with distfft.plan(WHOLE.shape, complex, space=distfft.Grid(1, 1, -1)) as fft:
-        with pytest.raises(DistFFTError, match=r"cannot (read|write) .*Input/output"):
-            files.write(fft.space, files.read(fft.space, folder / "plain.npy"), folder / "turned.npy")
+    with (
+        distfft.plan(WHOLE.shape, complex, space=distfft.Grid(1, 1, -1)) as fft,
+        pytest.raises(DistFFTError, match=r"cannot (read|write) .*Input/output"),
+    ):
+        files.write(fft.space, files.read(fft.space, folder / "plain.npy"), folder / "turned.npy")
     comm.Barrier()
     assert contents(folder) == before
 

@@ -1,6 +1,7 @@
 """mpi4py-fft's interface, against NumPy and SciPy on the whole array."""
 
 from functools import partial
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -9,7 +10,18 @@ from launching import slow
 
 import distfft
 from distfft import DistFFTError, LayoutError
-from distfft.compat.mpi4py_fft import PFFT, DistArray, Pencil, Subcomm, fftw, newDistArray
+from distfft.compat.mpi4py_fft import (
+    PFFT,
+    DistArray,
+    HDF5File,
+    NCFile,
+    Pencil,
+    Subcomm,
+    fftw,
+    generate_xdmf,
+    libfft,
+    newDistArray,
+)
 
 
 def noise(shape, dtype):
@@ -166,8 +178,54 @@ def test_snapshots_in_hdf5(comm, tmp_path):
     np.testing.assert_array_equal(v, whole[v.local_slice()])
     with h5py.File(file) as stored:
         np.testing.assert_array_equal(stored["u/2D/3"], whole)
-    with pytest.raises(DistFFTError, match="HDF5"):
-        u.write(file + ".nc")
+    with pytest.raises(DistFFTError, match="has the shape"):
+        DistArray((7, 9)).write(file, "u", 4)
+
+
+@pytest.mark.slow
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("kind", [HDF5File, NCFile])
+def test_files_of_fields_and_their_slices(comm, tmp_path, kind):
+    h5py = pytest.importorskip("h5py")
+    if kind is NCFile:
+        pytest.importorskip("netCDF4")
+    path, whole = comm.bcast(tmp_path / "run.h5"), noise((3, 4, 5, 6), float)
+    u, back = DistArray(whole.shape, rank=1), DistArray(whole.shape[1:], alignment=0)
+    file = kind(path, domain=[(1, 2), (0, 5), (0, 3)], mode="w")
+    for step in 0, 1, 1:
+        u[:] = (step + 1) * whole[u.local_slice()]
+        file.write(step, {"u": [u, (u, [3, slice(None), slice(None)])]}, as_scalar=True)
+    back.read(kind(path, mode="r"), "u2", 1)
+    np.testing.assert_array_equal(back, 2 * whole[2][back.local_slice()])
+    with h5py.File(path) as stored:
+        plane = stored["u1/2D/3_slice_slice/0"] if kind is HDF5File else stored["u1_3_slice_slice"][0]
+        np.testing.assert_array_equal(plane, whole[1, 3])
+    for cause, action in [
+        ("an index or slice", lambda: u.write(file, global_slice=[4, slice(None), slice(None)])),
+        ("exists already", lambda: kind(path, mode="w", clobber=False)),
+        ("does not exist", lambda: kind(path.with_stem("absent"), mode="r")),
+    ]:
+        with pytest.raises(DistFFTError, match=cause):
+            action()
+    if kind is HDF5File and comm.rank == 0:
+        generate_xdmf(path)
+        *_, last = ElementTree.parse(path.with_name("run_3_slice_slice.xdmf")).iter("Grid")
+        assert [item.text for item in last.iter("DataItem")][1:4] == [
+            "0.0 1.0 2.0 3.0 4.0",
+            "2.5",
+            "run.h5:/u0/2D/3_slice_slice/1",
+        ]
+
+
+@pytest.mark.slow
+@pytest.mark.backends("cpu")
+def test_transforms_of_one_process():
+    x, kinds = noise((6, 9), float), [fftw.FFTW_REDFT01, fftw.FFTW_RODFT00]
+    y = fftw.get_planned_FFT(x, np.empty_like(x), (0, 1), kinds)()
+    assert_part(y, scipy.fft.dct(scipy.fft.dst(x, 1), 3, axis=0), ...)
+    back = fftw.get_planned_FFT(y, np.empty_like(x), (0, 1), [fftw.inverse[kind] for kind in kinds])()
+    assert_part(back * fftw.get_normalization(kinds, x.shape, (0, 1)), x, ...)
+    assert_part(libfft.FFT(x.shape, -1, padding=9 / 5).forward(x), np.fft.rfft(x, norm="forward")[:, :3], ...)
 
 
 @pytest.mark.backends("cpu")

@@ -1,7 +1,6 @@
 """A NumPy array that knows which part of a global array it is."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Self
 
@@ -9,7 +8,8 @@ import numpy as np
 from mpi4py import MPI
 
 import distfft
-from distfft import DistFFTError, LayoutError, files
+from distfft import DistFFTError, LayoutError
+from distfft.compat.mpi4py_fft.io import file_for
 from distfft.compat.mpi4py_fft.mpifft import PFFT
 from distfft.compat.mpi4py_fft.pencil import Pencil, Shape, Subcomm, Transfer, axis_number
 
@@ -169,30 +169,30 @@ class DistArray(np.ndarray[Any, Any]):
         transfer.destroy()
         return out
 
-    def write(self, filename: str, name: str = "darray", step: int = 0) -> None:
-        """Adds the whole array to an HDF5 file, as the dataset that mpi4py-fft would read. Collective.
+    def write(
+        self,
+        filename: Any,
+        name: str = "darray",
+        step: int = 0,
+        global_slice: Any = None,
+        domain: Any = None,
+        as_scalar: bool = False,
+    ) -> None:
+        """Adds a snapshot of the array to a file. Collective.
 
         Args:
-            filename: The file, which ends in ".h5".
+            filename: An `HDF5File` or `NCFile`, or a name, which means the first if it ends in ".h5".
             name: The field's name.
             step: The snapshot's number.
+            global_slice: An index or `slice(None)` for each axis, to store only that part.
+            domain: As for `HDF5File`.
+            as_scalar: Stores each component of a tensor as a field of its own.
         """
-        with self._stored_as(filename, name, step) as (side, dataset):
-            files.write(side, self.v, dataset)
+        file_for(filename, self, "a", domain).write(step, {name: [(self, global_slice)]}, as_scalar=as_scalar)
 
-    def read(self, filename: str, name: str = "darray", step: int = 0) -> None:
-        """Fills the array from an HDF5 file. Collective. `filename`, `name` and `step` are as for `write`."""
-        with self._stored_as(filename, name, step) as (side, dataset):
-            self.v[...] = files.read(side, dataset)
-
-    @contextmanager
-    def _stored_as(self, filename: str, name: str, step: int) -> Iterator[tuple[distfft.Side, str]]:
-        comm, own = self._pencil.comm, self.local_slice()
-        with distfft.together(comm):
-            if not str(filename).endswith(".h5"):
-                raise DistFFTError(f"a DistArray is stored in an HDF5 file whose name ends in .h5, not in {filename}")
-        with distfft.redistribution(self.global_shape, self.dtype, own, own, comm=comm, backend="cpu") as layout:
-            yield layout.space, f"{filename}:/{name}/{self.dimensions}D/{step}"
+    def read(self, filename: Any, name: str = "darray", step: int = 0) -> None:
+        """Fills the array from a file. Collective. `filename`, `name` and `step` are as for `write`."""
+        file_for(filename, self, "r").read(self, name, step=step)
 
 
 def newDistArray(pfft: PFFT, forward_output: bool = True, val: Any = 0, rank: int = 0, view: bool = False) -> Any:

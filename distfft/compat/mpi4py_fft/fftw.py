@@ -13,7 +13,7 @@ import distfft
 from distfft import DistFFTError
 from distfft.compat.mpi4py_fft.pencil import Shape, axis_number
 
-# The values that fftw3.h gives them. Programs pass them, and distfft has no use for them.
+# The values that fftw3.h gives them. Programs pass the flags, and distfft has no use for those.
 flag_dict = {
     "FFTW_MEASURE": 0,
     "FFTW_DESTROY_INPUT": 1,
@@ -23,8 +23,17 @@ flag_dict = {
     "FFTW_PRESERVE_INPUT": 16,
     "FFTW_PATIENT": 32,
     "FFTW_ESTIMATE": 64,
+    "FFTW_WISDOM_ONLY": 2**21,
 }
+FFTW_FORWARD, FFTW_BACKWARD = C2C_FORWARD, C2C_BACKWARD = -1, 1
+R2C, C2R = -2, 2
+FFTW_REDFT00, FFTW_REDFT01, FFTW_REDFT10, FFTW_REDFT11 = range(3, 7)
+FFTW_RODFT00, FFTW_RODFT01, FFTW_RODFT10, FFTW_RODFT11 = range(7, 11)
 globals().update(flag_dict)
+
+_KINDS = dict(enumerate(("dct1", "dct3", "dct2", "dct4", "dst1", "dst3", "dst2", "dst4"), FFTW_REDFT00))
+# By the code of a complex type, the library that transforms that precision.
+fftlib = {"F": distfft, "D": distfft}
 
 
 class FFT:
@@ -33,13 +42,28 @@ class FFT:
     Attributes:
         input_array: What a call reads by default.
         output_array: What it writes by default.
-        kind: The transform, as `distfft.plan` names it.
-        inverse: Whether it runs that transform's inverse.
+        kinds: The transform along each axis, as `distfft.plan` names it.
+        inverse: Whether it runs their inverse.
     """
 
-    def __init__(self, arrays: Sequence[Any], axes: Shape, kind: str, inverse: bool, threads: int) -> None:
+    def __init__(
+        self,
+        arrays: Sequence[Any],
+        axes: Shape,
+        kinds: Sequence[str],
+        inverse: bool,
+        threads: int,
+        normalization: Any = None,
+    ) -> None:
         self.input_array, self.output_array = arrays
-        self.kind, self.inverse, self._axes, self._threads, self._space = kind, inverse, axes, threads, arrays[inverse]
+        self.kinds, self.inverse, self._axes, self._threads, self._space = (
+            kinds,
+            inverse,
+            axes,
+            threads,
+            arrays[inverse],
+        )
+        self._normalization = _normalization(kinds, self._space.shape, axes) if normalization is None else normalization
 
     def __call__(
         self,
@@ -69,17 +93,56 @@ class FFT:
 
     def get_normalization(self) -> float:
         """Returns the factor that makes a round trip the identity."""
-        return 1 / math.prod(period(self.kind, self._space.shape[axis]) for axis in self._axes)
+        return self._normalization
 
     @cached_property
     def _plan(self) -> distfft.Plan:
-        options: dict[str, Any] = {"axes": self._axes, "kinds": [self.kind] * len(self._axes), "threads": self._threads}
+        options: dict[str, Any] = {"axes": self._axes, "kinds": self.kinds, "threads": self._threads}
         return distfft.plan(self._space.shape, self._space.dtype, comm=MPI.COMM_SELF, norm="none", **options)
 
 
 def period(kind: str, length: int) -> int:
     """Returns what an unnormalised round trip along one axis multiplies by."""
     return length if kind == "fft" else 2 * (length + {"dct1": -1, "dst1": 1}.get(kind, 0))
+
+
+def _normalization(kinds: Sequence[str], shape: Shape, axes: Sequence[int]) -> float:
+    return 1 / math.prod(period(kind, shape[axis]) for kind, axis in zip(kinds, axes, strict=True))
+
+
+def get_normalization(kind: Any, shape: Shape, axes: Sequence[int]) -> float:
+    """Returns the factor that makes a round trip the identity, for FFTW's `kind` on all `axes` of `shape`, or each."""
+    return _normalization([_KINDS.get(each, "fft") for each in np.broadcast_to(kind, len(axes))], shape, axes)
+
+
+def get_planned_FFT(
+    input_array: Any,
+    output_array: Any,
+    axes: Any = (-1,),
+    kind: Any = FFTW_FORWARD,
+    threads: int = 1,
+    flags: Any = (),
+    normalization: float = 1.0,
+) -> FFT:
+    """Plans a transform by FFTW's number for it. The other arguments are as for the planners.
+
+    Args:
+        kind: `FFTW_FORWARD`, `FFTW_BACKWARD`, `R2C` or `C2R`, or a cosine or sine kind for each axis.
+        normalization: What a call with `normalize=True` multiplies by.
+    """
+    numbers, given = tuple(axis_number(axis, input_array.ndim) for axis in axes), np.broadcast_to(kind, len(axes))
+    is_fourier = "c" in (input_array.dtype.kind, output_array.dtype.kind)
+    if not set(given) <= ({C2C_FORWARD, C2C_BACKWARD, R2C, C2R} if is_fourier else _KINDS.keys()):
+        raise DistFFTError(f"distfft has no kind {kind} from {input_array.dtype} to {output_array.dtype}")
+    kinds, backward = [_KINDS.get(each, "fft") for each in given], is_fourier and bool(given[0] > 0)
+    return FFT((input_array, output_array), numbers, kinds, backward, threads, normalization)
+
+
+def _about_planning(*arguments: Any, **options: Any) -> None:
+    """Does nothing. distfft's planning measures nothing, and it keeps its compiled kernels on the disk by itself."""
+
+
+export_wisdom = import_wisdom = forget_wisdom = set_timelimit = cleanup = _about_planning
 
 
 def aligned(shape: Any, n: int = 64, dtype: Any = float, fill: Any = None) -> NDArray[Any]:
@@ -97,9 +160,14 @@ def aligned_like(z: Any, fill: Any = None) -> NDArray[Any]:
     return aligned(z.shape, dtype=z.dtype, fill=fill)
 
 
+def get_alignment(array: Any) -> int:
+    """Returns the largest power of two, up to 32, that divides the address of `array`."""
+    return math.gcd(array.ctypes.data, 32)
+
+
 def get_fftw_lib(dtype: Any) -> Any:
     """Returns the library that transforms `dtype`, or None for long double."""
-    return distfft if np.dtype(dtype).char in "fdFD" else None
+    return fftlib.get(np.dtype(dtype).char.upper())
 
 
 def _planner(family: str, *, inverse: bool = False) -> Callable[..., FFT]:
@@ -132,7 +200,8 @@ def _planner(family: str, *, inverse: bool = False) -> Callable[..., FFT]:
         elif family == "rfft":
             shape[numbers[-1]], dtype = shape[numbers[-1]] // 2 + 1, np.promote_types(dtype, np.complex64)
         output = aligned(shape, dtype=dtype) if output_array is None else output_array
-        return FFT((input_array, output), numbers, "fft" if "fft" in family else f"{family}{type}", inverse, threads)
+        kinds = ["fft" if "fft" in family else f"{family}{type}"] * len(numbers)
+        return FFT((input_array, output), numbers, kinds, inverse, threads)
 
     def fourier_planner(input_array: Any, s: Any = None, axes: Any = (-1,), *later: Any, **options: Any) -> FFT:
         return planner(input_array, s, axes, 2, *later, **options)  # its arguments go on without `type`
@@ -146,3 +215,8 @@ rfftn, irfftn = _planner("rfft"), _planner("rfft", inverse=True)
 dctn, idctn = _planner("dct"), _planner("dct", inverse=True)
 dstn, idstn = _planner("dst"), _planner("dst", inverse=True)
 ihfftn, hfftn = rfftn, irfftn
+
+# The inverse of each planner, and of each cosine and sine kind.
+inverse: dict[Any, Any] = {fftn: ifftn, rfftn: irfftn, dctn: idctn, dstn: idstn}
+inverse |= {FFTW_REDFT01: FFTW_REDFT10, FFTW_RODFT01: FFTW_RODFT10}
+inverse = {kind: kind for kind in _KINDS} | inverse | {back: there for there, back in inverse.items()}

@@ -207,7 +207,7 @@ def _kind_of(planners: Sequence[Callable[..., Any]], backend: str, dtype: np.dty
     elif isinstance(forward := planners[0](np.zeros(4, dtype), s=(4,), axes=(0,)), fftw.FFT):
         backward = planners[1](forward.output_array, s=(4,), axes=(0,))
         there, back = (
-            each.kind.translate(_SWAPPED_TYPES) if each.inverse != inverse else each.kind
+            each.kinds[0].translate(_SWAPPED_TYPES) if each.inverse != inverse else each.kinds[0]
             for each, inverse in ((forward, False), (backward, True))
         )
         if there == back and (there != "fft" or (backward.inverse and not forward.inverse)):

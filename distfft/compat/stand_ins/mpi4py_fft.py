@@ -17,5 +17,5 @@ def _alias(name: str, *, is_package: bool = False) -> ModuleType:
 
 
 _package = _alias("mpi4py_fft", is_package=True)
-for _name in ("distarray", "fftw", "mpifft", "pencil"):
+for _name in ("distarray", "fftw", "io", "libfft", "mpifft", "pencil"):
     setattr(_package, _name, _alias(f"mpi4py_fft.{_name}"))
