@@ -67,23 +67,11 @@ class FirstCalls:
     """
 
     def __init__(self, world: Any) -> None:
-        from distfft.transport.communicator import Communicator
-
         self._comm, self._lock, self._sends = world.Dup(), threading.Lock(), list[Any]()
         # From each rank in this phase: the members of each communicator that it has come to, and at its end None.
         self._heard: list[list[Any]] = [[] for _ in range(world.size)]
-        self._patch, connect = pytest.MonkeyPatch(), Communicator._connect_once
 
-        def connect_when_all_have_come(communicator: Communicator, timeout: float) -> None:
-            self._wait_for_members(communicator.callers_comm)
-            connect(communicator, timeout)
-
-        self._patch.setattr(Communicator, "_connect_once", connect_when_all_have_come)
-
-    def close(self) -> None:
-        self._patch.undo()
-
-    def _wait_for_members(self, comm: Any) -> None:
+    def wait_for_members(self, comm: Any) -> None:
         from distfft import DistFFTError
 
         groups = comm.group, self._comm.group
@@ -127,8 +115,11 @@ class Ranks:
     """The hooks, which are registered only on several ranks."""
 
     def __init__(self, config: pytest.Config, world: Any) -> None:
+        from distfft.transport.communicator import before_connecting
+
         self._first_calls = FirstCalls(world)
-        config.add_cleanup(self._first_calls.close)
+        before_connecting.append(hook := self._first_calls.wait_for_members)
+        config.add_cleanup(lambda: before_connecting.remove(hook))
         self._config, self._comm, self._grace = config, world.Dup(), float(config.getini("distfft_grace"))
         self._reports: list[Any] = []  # of collectors, or of subtests, that failed on this rank
         self._in_call = False

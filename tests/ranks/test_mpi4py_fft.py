@@ -226,6 +226,9 @@ def test_transforms_of_one_process():
     back = fftw.get_planned_FFT(y, np.empty_like(x), (0, 1), [fftw.inverse[kind] for kind in kinds])()
     assert_part(back * fftw.get_normalization(kinds, x.shape, (0, 1)), x, ...)
     assert_part(libfft.FFT(x.shape, -1, padding=9 / 5).forward(x), np.fft.rfft(x, norm="forward")[:, :3], ...)
+    whole = libfft.FFT(x.shape, (1,), backend="numpy", transforms={(1,): (np.fft.fftn, np.fft.ifftn)})
+    assert_part(whole.forward(x), np.fft.fft(x, norm="forward"), ...)
+    assert_part(whole.backward(), x, ...)
 
 
 @pytest.mark.backends("cpu")

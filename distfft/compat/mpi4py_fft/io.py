@@ -53,6 +53,7 @@ class FileBase(ABC):
         with distfft.together(comm):
             if mode not in ("r", "r+", "w", "a"):
                 raise DistFFTError(f"mode must be r, r+, w or a, not {mode!r}")
+        with distfft.together(comm):  # a second block, so that no rank is still removing the old file
             if comm.rank == 0:
                 exists = Path(filename).exists()
                 if (mode == "w" and not clobber) if exists else mode.startswith("r"):

@@ -141,21 +141,21 @@ class PFFT:
             functions = pair if pair and backend in _CALLING_BACKENDS else ()
             kind = _kind_of(pair, backend, dtype) if pair and not functions else "fft"
             result = np.promote_types(dtype, np.complex64) if kind == "fft" else dtype
+            is_real = dtype.kind == "f"
             if functions:
                 if any(before.subcomm[axis].size > 1 for axis in axes):
                     raise LayoutError(f"the functions for axes {axes} need all of those axes on one rank")
                 lengths = tuple(before.shape[axis] for axis in axes)
-                sample = self.arrays.zeros(before.subshape, dtype)
-                result = (
-                    result if np.iscomplexobj(call_function(backend, functions[0], sample, lengths, axes)) else dtype
-                )
+                sample = call_function(backend, functions[0], self.arrays.zeros(before.subshape, dtype), lengths, axes)
+                result = result if np.iscomplexobj(sample) else dtype
+                is_real &= result == dtype or sample.shape[last] == lengths[-1] // 2 + 1
             shape, padded = list(before.shape), before.shape[last] > unpadded[last]
             if any(before.shape[axis] > unpadded[axis] for axis in axes[:-1]):
                 raise DistFFTError(f"collapse would join padded axes into the group {axes}")
             if padded or result != dtype:
-                shape[last] = unpadded[last] // 2 + 1 if dtype.kind == "f" else unpadded[last]
+                shape[last] = unpadded[last] // 2 + 1 if is_real else unpadded[last]
             pencil = Pencil(before.subcomm, shape, last)
-            yield Group(axes, backend, kind, functions, before, pencil, (dtype, result), padded)
+            yield Group(axes, backend, kind, functions, before, pencil, (dtype, result), padded, is_real)
             dtype = result
 
 

@@ -27,10 +27,7 @@ class Group:
     after: Pencil
     dtypes: tuple[np.dtype[Any], np.dtype[Any]]
     padded: bool
-
-    @property
-    def is_real(self) -> bool:
-        return self.dtypes[0].kind == "f"
+    is_real: bool  # whether it takes real data, and so keeps only half of a Fourier spectrum
 
     @property
     def points(self) -> int:
@@ -176,7 +173,8 @@ class _Functions:
         group = self._group
         lengths = tuple(group.before.shape[axis] for axis in group.axes)
         with distfft.together(self._comm):
-            out[...] = call_function(group.backend, function, x.copy(), lengths, group.axes)
+            result = call_function(group.backend, function, x.copy(), lengths, group.axes)
+            out[...] = result.real if out.dtype.kind == "f" else result
             if scale != 1:
                 out *= scale
 
