@@ -69,8 +69,8 @@ class Flow:
         self._in_space = fft.fuse(velocity_and_vorticity)
         self.u_hat = fft.fuse(start)()
 
-    def step(self):
-        self._step(self.u_hat, STEP, out=self.u_hat)
+    def step(self, dt=STEP):
+        self._step(self.u_hat, dt, out=self.u_hat)
 
     def measures(self):
         """The spectrum is the energy in each of `shells`."""
