@@ -19,7 +19,8 @@ from distfft.errors import DistFFTError
 from distfft.frameworks import framework_of
 from distfft.frameworks.results import like, without_gradient
 from distfft.fusion.graph import SHELL_SUM, TRANSFORM, Graph, Site
-from distfft.fusion.passes import GroupSpec, Lowering
+from distfft.fusion.groups import GroupSpec
+from distfft.fusion.passes import Lowering
 from distfft.fusion.program import Binding, Program
 from distfft.fusion.timeline import Outline, Placement, Timeline
 from distfft.fusion.trees import flatten_like, unflatten

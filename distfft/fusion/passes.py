@@ -5,65 +5,23 @@ map, and the first pass of those that depart. It writes to plan memory where it 
 value takes a pass of its own, which reads the others as tables.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from operator import or_
+from dataclasses import replace
 
 import numpy as np
 
 from distfft.fusion.formulas import Formula, Root, Source, formula, reach
 from distfft.fusion.graph import Graph, Site
+from distfft.fusion.groups import GroupSpec
 from distfft.fusion.timeline import Placement, Timeline, Visit, Work, working_dtype
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import DType, part_of
-from distfft.planner.route import Route, Stage
-from distfft.planner.schedule import Schedule, build_schedule
-from distfft.planner.steps import Allreduce, Arena, Barrier, Body, Map, Operand, Pass, Port, Reduction, Step
-from distfft.runtime.specification import PlanSpec
+from distfft.planner.steps import Allreduce, Barrier, Body, Map, Operand, Pass, Port, Reduction, Step
 
 DOUBLE = np.dtype(np.float64)
 # A brick's passes in a group, by the box of their chunk and then by their transform's place in the group.
 Ends = dict[Box, list[Pass]]
-
-
-@dataclass(frozen=True, eq=False)
-class GroupSpec(PlanSpec):
-    """A plan's transforms in groups of several sizes, which all work in the same arenas."""
-
-    sizes: frozenset[int] = frozenset({1})
-
-    @cached_property
-    def stages(self) -> list[Route]:
-        routes = [self.backend.stages(route) for route in self.routes]
-        return routes if self.backend.dense else list(map(_with_two_ends, routes))
-
-    @cached_property
-    def groups(self) -> dict[int, Schedule]:
-        options = {"dense": self.backend.dense, "delivery": self.delivery}
-        return {
-            size: build_schedule(self.stages * size, self.topology, self.rank, **options)  # type: ignore[arg-type]
-            for size in sorted(self.sizes)
-        }
-
-    @cached_property
-    def schedule(self) -> Schedule:
-        """All groups one after another, from which a back end learns the messages and the memory."""
-        groups = self.groups.values()
-        arenas: Counter[Arena] = reduce(or_, (Counter(each.arenas) for each in groups), Counter())
-        return Schedule(
-            sum((each.forward for each in groups), ()), sum((each.inverse for each in groups), ()), dict(arenas)
-        )
-
-
-def _with_two_ends(route: Route) -> Route:
-    """Splits a route of one stage, so that each of the two visits has a pass to merge with."""
-    if len(route) > 1:
-        return route
-    operations = route[0].operations
-    head = replace(route[0], operations=operations[: max(1, len(operations) - 1)])
-    return head, Stage(head.after, head.dtype_out, operations[len(head.operations) :])
 
 
 class Lowering:
@@ -88,8 +46,8 @@ class Lowering:
             if time in self._groups and time - 1 not in self._groups and spec.shares and min(self._groups) < time:
                 self.steps.append(Barrier(0))  # a neighbour may still be reading the last group's results
             self.steps += passes + [Allreduce(time)] * (time in timeline.pauses)
-            group = self._groups.get(time, ())
-            self.steps += filter(None, (self._changed.get((time, step), step) for step in group))  # type: ignore[arg-type]
+            group = (self._changed.get((time, step), step) for step in self._groups.get(time, ()))  # type: ignore[arg-type]
+            self.steps += spec.fields_together(filter(None, group))
         self.steps = list(_numbered(self.steps))
 
     def _visit(self, time: int) -> list[Pass]:
@@ -127,7 +85,8 @@ class Lowering:
         departing = self._ends(visit, arriving=False) if work.departures else {}
         widths = [part_of(self._port_dtype(operand)) for _, operand in work.stores]
         precision = np.result_type(self._precision, *widths)
-        if (arriving or departing) and (precision != self._precision or min(map(len, self._spec.stages)) < 2):
+        has_two_ends = not self._spec.four_step and min(map(len, self._spec.stages)) > 1
+        if (arriving or departing) and (precision != self._precision or not has_two_ends):
             return None
         loads = self._loadable(visit, work.roots, np.promote_types(precision, np.complex64), work.arrivals)
         dtypes = {node: np.promote_types(self._nodes[node].dtype, precision) for node in loads}
@@ -154,6 +113,9 @@ class Lowering:
             values = {node: self._nodes[node].dtype for node in work.arrivals} | dtypes
             departures = [Root(node, self._nodes[node].dtype) for node in work.departures]
             self._add_formula(visit, departures + stored + [root for root, _ in totals], values)
+            if self._spec.backend.dense and (operations := next(iter(passes.values())).operations):
+                # A block of threads takes only a few lines, which are then one span of each temporary.
+                self._placement.lay_along(operations[0].axis, work)
             self.totals[step.operand] = [(number, 1j if root.part == "imag" else 1) for root, number in totals]
         for group, ends in (time - 1, arriving), (time, departing):
             self._changed |= {(group, each): None for chunk in ends.values() for each in chunk}
@@ -186,13 +148,11 @@ class Lowering:
                 maps = [self._add_formula(visit, [Root(root, dtype)], {node: dtype})]
             elif users or node in placement.shared:
                 target = self._landed[node] = placement.temporary(site, dtype)
-            for box, chunk in ends.items():
+            for chunk in ends.values():
                 step = self._changed.get((time - 1, chunk[place]), chunk[place])
                 assert step
                 self._changed[time - 1, chunk[place]] = (
-                    replace(step, body=(*step.body[:-1], *maps), outputs=(_port(site, box, dtype, target),))
-                    if target
-                    else None
+                    _redirected(step, target, maps, is_target=True) if target else None
                 )
 
     def _apart(self, visit: Visit, work: Work) -> list[Pass]:
@@ -208,11 +168,9 @@ class Lowering:
                 passes.append(Pass(0, site.worker, inputs, tuple(maps), outputs))
         ends = self._ends(visit, arriving=False)
         for place, node in enumerate(work.departures):
-            dtype = self._nodes[node].dtype
-            source, maps = self._alone(visit, node, dtype)
-            for box, chunk in ends.items():
-                inputs, body = (_port(site, box, dtype, source),), (*maps, *chunk[place].body[1:])
-                self._changed[time, chunk[place]] = replace(chunk[place], inputs=inputs, body=body)
+            source, maps = self._alone(visit, node, self._nodes[node].dtype)
+            for chunk in ends.values():
+                self._changed[time, chunk[place]] = _redirected(chunk[place], source, maps, is_target=False)
         return passes
 
     def _alone(self, visit: Visit, node: int, dtype: DType) -> tuple[Operand, list[Map]]:
@@ -260,6 +218,15 @@ class Lowering:
 
 def _port(site: Site, box: Box, dtype: DType, operand: Operand) -> Port:
     return Port(box, dtype, operand, site.box.lower)
+
+
+def _redirected(step: Pass, array: Operand, maps: Sequence[Map], *, is_target: bool) -> Pass:
+    """Returns the pass with that array and these maps in the place of a brick and its callback."""
+    (port,) = step.outputs if is_target else step.inputs
+    ports, folded = (replace(port, memory=array),), [replace(each, folding=port.folding) for each in maps]
+    if is_target:
+        return replace(step, body=(*step.body[:-1], *folded), outputs=ports)
+    return replace(step, inputs=ports, body=(*folded, *step.body[1:]))
 
 
 def _numbered(steps: Sequence[Step]) -> Iterator[Step]:

@@ -89,11 +89,12 @@ class Program(Task):
         self.is_released, self.signature = False, executor.spec.backend.signature
         self.digest = _digest(graph, timeline)
         uses = _Uses(lowering, placement, timeline)
-        ports = list(dict.fromkeys([*uses.loads, *uses.writes]))
-        super().__init__(executor, lowering.steps, [*ports, *lowering.formulas], {})
+        ports = [each for each in dict.fromkeys([*uses.loads, *uses.writes]) if each not in executor._supplied]
+        operands = [*ports, *lowering.formulas]
+        super().__init__(executor, lowering.steps, operands, executor._supplied)
         numbers = self._numbers
         self.temporaries, self._reused = _allocate(uses, placement, pool, numbers)
-        self.arrays = [self.temporaries.get(operand) for operand in self._operands]  # type: ignore[arg-type]
+        self.arrays = [self.temporaries.get(operand) for operand in operands]
         self.inputs = [(numbers[each], each.number) for each in ports if each.role == "value"]
         results = [each for each in ports if each.role == "result"]
         axes = len(executor.spec.problem.shape)
@@ -103,8 +104,9 @@ class Program(Task):
         self.formulas = [(numbers[operand], formula) for operand, formula in lowering.formulas.items()]
         self.totals = [(numbers[operand], entries) for operand, entries in lowering.totals.items() if entries]
         self.identities = [
-            (number, np.array([IDENTITIES[graph.collectives[collective].kind] for collective, _ in entries]))
-            for number, entries in self.totals
+            (numbers[each], each.worker, np.array([IDENTITIES[graph.collectives[n].kind] for n, _ in entries]))
+            for each, entries in lowering.totals.items()
+            if entries
         ]
         self.reduced = [(*place, self.temporaries[operand]) for operand, place in placement.reduced.items()]
         self._devices = {site.worker: site.device for _, site in placement.work}
@@ -169,7 +171,9 @@ class Binding:
                 self._maps.append((number, nodes, constants, tables, others))
             else:
                 self._expressions[number] = Expression(nodes, constants, tables)
-        self._totals = [(number, start, start.copy()) for number, start in program.identities]
+        self._totals = [
+            (number, start, program.placed(start.copy(), worker)) for number, worker, start in program.identities
+        ]
 
     def prepare(self, values: Sequence[Any], results: Sequence[Any], pause: Callable[[int], object]) -> Prepared:
         """Does all that can fail, and changes none of the caller's data. `pause` is called at each `Allreduce`."""
@@ -182,9 +186,9 @@ class Binding:
         for number, result, pick in program.results:
             arrays[number] = array = pick(results[result]) if pick else results[result]
             signatures.append(signature(array))
-        for number, start, totals in self._totals:
-            totals[:] = start
+        for number, _, totals in self._totals:
             arrays[number] = totals
+        self.reset()
         expressions = self._expressions.copy()
         for number, nodes, constants, tables, others in self._maps:
             tables = tables.copy()
@@ -194,6 +198,11 @@ class Binding:
         for constants, place, slot, convert in self._numbers[0]:
             constants[place] = convert(values[slot])
         return program.prepare(arrays, tuple(signatures), expressions, pause)
+
+    def reset(self) -> None:
+        """Begins the reductions anew."""
+        for _, start, totals in self._totals:
+            totals[:] = start
 
     def update(self, values: Sequence[Any], known: int) -> None:
         """Gives the later passes the numbers that have become known. `known` has a bit for each collective."""
@@ -206,7 +215,8 @@ class Binding:
         return [
             complex(0, total) if unit == 1j else total
             for (_, entries), (_, _, totals) in zip(self.program.totals, self._totals, strict=True)
-            for (number, unit), total in zip(entries, totals.tolist(), strict=True)
+            if any(number == collective for number, _ in entries)
+            for (number, unit), total in zip(entries, np.asarray(totals).tolist(), strict=True)
             if number == collective
         ]
 

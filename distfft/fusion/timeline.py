@@ -143,6 +143,14 @@ class Placement:
         self.reduced[operand] = collective, self._sides[self._graph.collectives[collective].side].index(site)
         return node, operand
 
+    def lay_along(self, axis: int, work: Work) -> None:
+        """Makes that the fastest axis of the temporaries that the work stores."""
+        for _, operand in work.stores:
+            site, dtype = self.arrays[operand]
+            if operand.role == "temporary" and operand not in self.reduced:
+                order = *(each for each in site.order if each != axis), axis
+                self.arrays[operand] = site._replace(order=order), dtype
+
     def _add_collectives(self, timeline: Timeline) -> None:
         for number, (each, time) in enumerate(zip(self._graph.collectives, timeline.times, strict=True)):
             for brick, node in each.inputs:

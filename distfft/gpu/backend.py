@@ -15,7 +15,9 @@ from distfft.geometry.strides import Order
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, device_numbered
 from distfft.gpu.interop import adopt
+from distfft.gpu.kernels.merged import can_turn
 from distfft.gpu.memory import Pool
+from distfft.gpu.merged import can_merge
 from distfft.gpu.passes import plan_pass, usual_ends
 from distfft.gpu.resources import GpuResources
 from distfft.gpu.sweeps import Generates, Policy, fused_ends
@@ -23,7 +25,7 @@ from distfft.gpu.transports import choose_transport, has_nccl, mpi_takes_device_
 from distfft.gpu.vendor import Vendor
 from distfft.planner.blocking import lend_to_closing_copy, unusual_apart
 from distfft.planner.route import Route
-from distfft.planner.steps import Pass
+from distfft.planner.steps import Map, Pass
 from distfft.runtime.executor import Executor
 from distfft.runtime.report import Network, report_with_forecast
 from distfft.runtime.specification import Capabilities, Links, PlanSpec
@@ -88,8 +90,10 @@ class GpuBackend:
         return unusual_apart(route if self._generates == "never" else lend_to_closing_copy(route, cache_bytes=0))
 
     def fuses(self, step: Pass) -> bool:
-        """A kernel has one value in flight, and its maps neither load, store nor reduce."""
-        return False
+        """Without a map, only the operations count, so all ranks give the same answer."""
+        if any(isinstance(item, Map) for item in step.body):
+            return can_merge(step, self.policy)
+        return self._generates != "never" and all(map(can_turn, step.operations))
 
     def scratch_bytes(self, step: Pass) -> int:
         return sum(plan_pass(*usual_ends(step), step.operations, (), step.in_place, self.policy).sizes.values())

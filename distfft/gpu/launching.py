@@ -1,5 +1,6 @@
 """Puts a launch on a device: compiles its kernel, uploads its tables, and starts it with a call's addresses."""
 
+import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from distfft.gpu.ends import End
 from distfft.gpu.kernels.expressions import NO_PARAMETERS, parameter_bytes
 from distfft.gpu.kernels.launch import Launch
 from distfft.gpu.kernels.lines import Pair, piece_table
+from distfft.gpu.kernels.maps import MapLaunch
 from distfft.gpu.memory import Block
 
 # Starts a sweep within its device, given an address for each `Base` and the parameters of the load and the store.
@@ -30,10 +32,7 @@ class Loader:
 
     def launcher(self, launch: Launch | Pair) -> Launcher:
         parts = [launch] if isinstance(launch, Launch) else [launch.first, launch.second]
-        key = launch.code, max(part.shared_bytes for part in parts)
-        if key not in self._kernels:
-            self._kernels[key] = self.device.kernel(*key)
-        start = self.device.launcher(self._kernels[key], launch.blocks, parts[0].threads, key[1])
+        start = self._loaded(launch.code, launch.blocks, parts[0].threads, max(part.shared_bytes for part in parts))
         first, *others = map(self._packer, parts)
         if isinstance(launch, Launch):
             return lambda bases, load, store: start(first(bases, load, store))
@@ -52,6 +51,26 @@ class Loader:
             launches = earlier + 1
 
         return start_pair
+
+    def map_launcher(self, launch: MapLaunch) -> Callable[[bytes, Sequence[int]], None]:
+        """Returns what starts it, given its parameters and the bases of its arrays, its totals and its fields."""
+        start, reductions = self._loaded(*launch[:4]), len(launch.map.reductions)
+        partials = self._uploaded(np.zeros(1 + reductions * launch.blocks)) if reductions else None
+        offsets = [*(end.main.offset for end in launch.map.arrays), 0, launch.fields]
+        tables = *map(self._address_of, (launch.pieces, launch.twiddles)), partials.address if partials else 0
+        fixed = *tables, *launch.lower
+        words = len(offsets) + len(fixed)
+        pack = struct.Struct(f"{words}q{8 * (words % 2)}x").pack
+
+        def run(parameters: bytes, bases: Sequence[int], _: object = partials) -> None:
+            start(parameters + pack(*map(operator.add, bases, offsets), *fixed))
+
+        return run
+
+    def _loaded(self, code: str, blocks: int, threads: int, shared_bytes: int) -> Callable[[bytes], None]:
+        if (key := (code, shared_bytes)) not in self._kernels:
+            self._kernels[key] = self.device.kernel(*key)
+        return self.device.launcher(self._kernels[key], blocks, threads, shared_bytes)
 
     def _packer(self, launch: Launch) -> Callable[[Sequence[int], bytes, bytes], bytes]:
         """Returns the function that makes `Arguments` of frame.hpp."""

@@ -14,9 +14,11 @@ from distfft.geometry.strides import lay_out
 from distfft.gpu.device import Device, noted
 from distfft.gpu.ends import BASE_ALIGNMENT, Base, End, Piece
 from distfft.gpu.kernels.expressions import MOST_INLINE_BYTES, NO_PARAMETERS, Nodes, pack_values, parameter_bytes
+from distfft.gpu.kernels.maps import MOST_MAP_BYTES
 from distfft.gpu.launching import Launcher, Loader
 from distfft.gpu.library import LibraryCall
 from distfft.gpu.memory import Block, Pool
+from distfft.gpu.merged import is_merged, plan_merged, stacked
 from distfft.gpu.sweeps import Policy, Sweep, filters_in_one_kernel, plan_sweeps
 from distfft.gpu.vendor import Transform, TransformPlan, Vendor
 from distfft.planner.problem import Operation
@@ -180,9 +182,9 @@ class _Maps:
         self.nodes.append(nodes)
         self._operands.append((bound.number, origin))
 
-    def allocate(self, device: Device, size: int) -> None:
+    def allocate(self, device: Device, size: int, most_inline: int = MOST_INLINE_BYTES) -> None:
         """Parameters that do not fit in a kernel's arguments lie in device memory."""
-        self._block = Block(device, size) if size > MOST_INLINE_BYTES else None
+        self._block = Block(device, size) if size > most_inline else None
 
     def pack(self, arguments: Arguments) -> bytes:
         constants = tables = b""
@@ -222,6 +224,8 @@ class PassBuilder:
 
     def build(self, bound: BoundPass, arenas: Mapping[Arena, int]) -> Callable[[Arguments], None]:
         """Returns what starts the pass, within the device. `arenas` are offsets from `Base.ARENAS`."""
+        if is_merged(bound.step):
+            return self._build_merged(bound, arenas)
         step, ports = bound.step, (bound.step.inputs[0], bound.step.outputs[0])
         source, target = (bound.numbers[port.memory] if isinstance(port.memory, Operand) else None for port in ports)
         operations = [item for item in bound.body if isinstance(item, Operation)]
@@ -235,10 +239,11 @@ class PassBuilder:
             place = STORE if storing else MIDDLE if done else LOAD
             maps[place].add(item, ports[storing], bound.arrays[item.number])
         same = bound.in_place and source is not None and target is not None
-        ends = [
-            _end(bound, ports[0], Base.SOURCE, maps[LOAD].nodes, arenas, storing=False),
-            _end(bound, ports[1], Base.SOURCE if same else Base.TARGET, maps[STORE].nodes, arenas, storing=True),
-        ]
+        sides = (
+            _ends(bound, Base.SOURCE, maps[LOAD].nodes, arenas, storing=False),
+            _ends(bound, Base.SOURCE if same else Base.TARGET, maps[STORE].nodes, arenas, storing=True),
+        )
+        ends = [stacked(fields) if fields[1:] else fields[0] for fields in sides]
         dtype = operations[len(operations) // 2].dtype_in if operations else step.inputs[0].dtype
         middle = composed(dtype, maps[MIDDLE].nodes, dtype)
         for each, nodes in zip(maps, (ends[0].nodes, middle, ends[1].nodes), strict=True):
@@ -260,6 +265,26 @@ class PassBuilder:
                 parameters[place] = pack(arguments)
             for start, load, store in launchers:
                 start(bases, parameters[load], parameters[store])
+
+        return run
+
+    def _build_merged(self, bound: BoundPass, arenas: Mapping[Arena, int]) -> Callable[[Arguments], None]:
+        step, maps = bound.step, _Maps()
+        (item,) = (each for each in bound.body if isinstance(each, BoundMap))
+        maps.add(item, (step.inputs + step.outputs)[0], None)
+        maps.allocate(self.device, parameter_bytes(item.nodes), MOST_MAP_BYTES)
+        inputs, outputs = (_ends(bound, Base.SOURCE, (), arenas, storing=storing) for storing in (False, True))
+        starts = list(map(self._loader.map_launcher, plan_merged(step, item, inputs, outputs, self._policy)))
+        # Fused functions never borrow a workspace, so plan memory counts from zero.
+        memories = [port.memory for port in step.inputs + step.outputs]
+        numbers = [bound.numbers[each] if isinstance(each, Operand) else None for each in memories]
+        numbers = [*(each for each in numbers if each is not None or not step.operations), item.number, None]
+
+        def run(arguments: Arguments, _: object = self) -> None:
+            bases = [0 if number is None else arguments.addresses[number] & -BASE_ALIGNMENT for number in numbers]
+            parameters = maps.pack(arguments)
+            for start in starts:
+                start(parameters, bases)
 
         return run
 
@@ -288,6 +313,13 @@ class PassBuilder:
                 noted(plan.run, bases[source.base] + source_offset, bases[target.base] + target_offset, bases[work])
 
         return run
+
+
+def _ends(
+    bound: BoundPass, base: Base, maps: Sequence[Nodes], arenas: Mapping[Arena, int], *, storing: bool
+) -> list[End]:
+    ports = bound.step.outputs if storing else bound.step.inputs
+    return [_end(bound, port, base, maps, arenas, storing=storing) for port in ports]
 
 
 def _end(

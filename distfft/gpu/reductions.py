@@ -64,7 +64,7 @@ def shell_sums(array: DeviceArray, squares: Sequence[NDArray[Any]], weights: NDA
 
 @cache
 def reduction_source(stored: DType, axes: int, reduction: Reduction) -> str:
-    return _source(stored, axes, f"#define COMBINED {reduction}_of\n#define IS_SUM {int(reduction == 'sum')}")
+    return _source(stored, axes, f"#define KIND {reduction.upper()}\n{header('gpu/kernels/totals')}")
 
 
 @cache

@@ -16,6 +16,7 @@ import distfft
 from distfft import Callback, DistFFTError
 from distfft.cpu.backend import CpuBackend
 from distfft.fusion.trees import flatten
+from distfft.planner import four_step
 
 pytestmark = pytest.mark.mpi
 slow = pytest.mark.slow
@@ -252,6 +253,24 @@ def test_a_rank_without_bricks_learns_the_number_of_fields(comm):
 def test_a_long_line():
     with distfft.plan((2**16,), np.complex128) as fft:
         check(fft, lambda fft, x: fft.inverse(fft.forward(x) * fft.forward(x.conj())), random(fft.space))
+
+
+@slow
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("transport", [None, "mpi"])
+@pytest.mark.parametrize(("length", "dtype"), [(1110, complex), (1110, float), (1009, complex)])
+def test_a_long_line_stays_spread(monkeypatch, length, dtype, transport):
+    def burgers(fft, u_hat):
+        (k,), (x,) = fft.spectrum.wavenumbers(), fft.space.coordinates()
+        u, slope = fft.inverse(u_hat), fft.inverse(1j * k * u_hat)
+        return u_hat - k * fft.forward(u * slope * x) / length, slope * x, fft.space.max(abs(u))
+
+    monkeypatch.setattr(four_step, "LEAST_LENGTH", 16)
+    with distfft.plan((length,), dtype, transport=transport) as fft:
+        u_hat = random(fft.spectrum)
+        expected, step = burgers(OnHost(fft), u_hat), fft.fuse(partial(burgers, fft))
+        assert "fft along axis 1" in step.explain(u_hat)
+        assert_alike(step(u_hat, out=(u_hat, None, None)), expected)
 
 
 @slow

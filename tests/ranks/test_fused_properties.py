@@ -12,6 +12,7 @@ from test_properties import draw_layout
 
 import distfft
 from distfft.cpu.backend import CpuBackend
+from distfft.planner import four_step
 from distfft.planner.delivery import Delivery
 from distfft.planner.steps import Allreduce
 from distfft.runtime.executor import Executor
@@ -70,9 +71,10 @@ def jitter(monkeypatch, comm):
             return runner
         return lambda arguments: (time.sleep(0.001 * (rng.random() < 0.2)), runner(arguments))
 
-    monkeypatch.setattr(
-        Executor, "run", lambda self, phases, program, *rest: run(self, phases, map(late, program), *rest)
-    )
+    def run_late(self, program, *rest):
+        run(self, program._replace(runners=map(late, program.runners)), *rest)
+
+    monkeypatch.setattr(Executor, "run", run_late)
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 2)) for seed in range(60)])
@@ -84,7 +86,8 @@ def test_random_functions(comm, devices, engine, jitter, monkeypatch, backend, s
         delivery = draw(rng, [Delivery(chunks=3), Delivery(combined=True)])
         monkeypatch.setattr(PlanSpec, "delivery", property(lambda s: delivery if s.topology.groups > 1 else Delivery()))
     if seed % 3 == 2:
-        monkeypatch.setattr(CpuBackend, "fuses", lambda self, step: False)  # as on a GPU
+        monkeypatch.setattr(CpuBackend, "fuses", lambda self, step: False)  # as with a library's transforms
+    monkeypatch.setattr(four_step, "LEAST_LENGTH", 16)
     shape, dtype = draw_shape(rng, 5000), draw(rng, DTYPES)
     axes = draw_axes(rng, len(shape))
     options = draw_spectral_options(rng, shape, axes)

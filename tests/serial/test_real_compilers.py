@@ -13,7 +13,7 @@ from stand_in import ACTIVE
 import distfft
 from distfft import CallbackError, CallbackModule, DistFFTError, PointerCallback, complex32
 from distfft.callbacks.cpp import cpp_expression
-from distfft.callbacks.expression import NOTHING, Place
+from distfft.callbacks.expression import NOTHING, Node, Place
 from distfft.callbacks.tracing import trace
 from distfft.codegen.cpp import reads_files
 from distfft.geometry.box import Box
@@ -21,6 +21,8 @@ from distfft.geometry.dtypes import computed_as
 from distfft.geometry.strides import lay_out
 from distfft.gpu.cuda import Nvrtc
 from distfft.gpu.ends import Base, End, Piece
+from distfft.gpu.kernels.maps import ArrayMap, elementwise_launches
+from distfft.gpu.kernels.merged import Turn, merged_launches
 from distfft.gpu.library import LibraryCall
 from distfft.gpu.passes import composed, cpp_nodes
 from distfft.gpu.reductions import reduction_source, shell_source
@@ -127,6 +129,22 @@ def test_a_filter_in_one_kernel(target, length):
     operation, source = Operation(0, "fft", length, length, np.dtype("F")), end((length, 12), "F", Base.ARENAS)
     goal = source._replace(nodes=nodes_of(FUNCTIONS["wave numbers"], "F"))
     assert len(check(target, source, goal, (operation, operation.reversed()))) == 1
+
+
+@pytest.mark.parametrize(("kind", "dtype", "cut"), [("rfft", "d", None), ("fft", "F", 0)])
+def test_the_kernels_of_a_fused_function(target, kind, dtype, cut):
+    operation = Operation(0, kind, 96, 63, np.dtype(dtype), inverse=True)
+    values = [Node("value", operation.dtype, slot=slot) for slot in range(3)]
+    total = Node("absolute", np.finfo(dtype).dtype, (2,))
+    nodes = (*values, Node("multiply", operation.dtype, (0, 1)), total, Node("results", NOTHING, (3, 2, 4)))
+    array = end((96, 5), dtype, Base.SOURCE)
+    fields = end((operation.length_in, 5, 2), operation.dtype_in, Base.ARENAS, order=(2, 0, 1), cut=cut)
+    turn = Turn(operation, arrivals=2, departures=1, lines=5, across=True, has_arrays=True)
+    for launch in (
+        *merged_launches(turn, fields, ArrayMap(nodes, (array,), (array,), ("max",)), 2**16),
+        *elementwise_launches(ArrayMap(nodes, (array,) * 3, (array,) * 2, ("sum",))),
+    ):
+        assert target[0].compile(launch.code, target[1]).startswith(b"\x7fELF")
 
 
 def test_two_axes_in_one_kernel(target):

@@ -4,7 +4,7 @@ Only operation names, types and numbers of nodes reach the source; none of the u
 """
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from distfft.callbacks.expression import Node, index_axes
@@ -23,33 +23,51 @@ MOST_INLINE_BYTES = 768
 
 def function_source(direction: str, nodes: Nodes, given: DType, place_of: Mapping[int, int]) -> str:
     """Defines `on_load` or `on_store`. Array axis `a` has the global index `lower[a] + at[place_of[a]]`."""
-    nodes, name, needed = nodes or (Node("value", given),), direction.title(), index_axes(nodes)
-    members = [f"alignas(16) {node.dtype.name} c{node.slot};" for node in nodes if node.op == "constant"]
-    members += [f"Table<{len(node.args)}> t{node.slot};" for node in nodes if node.op in _TABLE_OPS]
-    inline = parameter_bytes(nodes) <= MOST_INLINE_BYTES
+    nodes, name = nodes or (Node("value", given),), direction.title()
+
+    def index(axis: int) -> str:
+        return f"lower[{axis}]" + (f" + at[{place_of[axis]}]" if axis in place_of else "")
+
     lines = [
-        f"struct alignas(16) {name}Values {{ {' '.join(members) or 'char none;'} }};",
-        f"struct alignas(16) {name}Parameters {{ {name}Values{'' if inline else '*'} values; }};",
+        *parameters_source(name, nodes, MOST_INLINE_BYTES),
         f"INLINE {nodes[-1].dtype.name} on_{direction}({nodes[0].dtype.name} value, const int64* at, "
         f"const int64* lower, const {name}Parameters& parameters) {{",
-        f"    const {name}Values& p = {'' if inline else '*'}parameters.values;",
+        f"    const {name}Values& p = parameters.get();",
+        *statements(nodes, lambda slot: "value", index),
     ]
-    for number, node in enumerate(nodes):
-        if node.op != "index":
-            formula = _formula(node, nodes)
-        elif node.slot in needed:
-            formula = f"lower[{node.slot}]" + (f" + at[{place_of[node.slot]}]" if node.slot in place_of else "")
-        else:
-            continue
-        lines.append(f"    const {node.dtype.name} v{number} = {formula};")
     return "\n".join([*lines, f"    return v{len(nodes) - 1};", "}"])
+
+
+def parameters_source(name: str, nodes: Nodes, most_inline_bytes: int) -> list[str]:
+    """Defines the struct of an expression's constants and tables, and one that holds that or points to it."""
+    members = [f"alignas(16) {node.dtype.name} c{node.slot};" for node in nodes if node.op == "constant"]
+    members += [f"Table<{len(node.args)}> t{node.slot};" for node in nodes if node.op in _TABLE_OPS]
+    star = "*" * (parameter_bytes(nodes) > most_inline_bytes)
+    getter = f"INLINE const {name}Values& get() const {{ return {star}values; }}"
+    return [
+        f"struct alignas(16) {name}Values {{ {' '.join(members) or 'char none;'} }};",
+        f"struct alignas(16) {name}Parameters {{ {name}Values{star} values; {getter} }};",
+    ]
+
+
+def statements(nodes: Nodes, value: Callable[[int], str], index: Callable[[int], str]) -> Iterator[str]:
+    """Gives node `n` the variable `vn`, where `p` has the parameters. The functions give the code for a slot."""
+    needed = index_axes(nodes)
+    for number, node in enumerate(nodes):
+        if node.op == "value":
+            formula = value(node.slot)
+        elif node.op == "index" and node.slot in needed:
+            formula = index(node.slot)
+        elif node.op in ("index", "results"):
+            continue
+        else:
+            formula = _formula(node, nodes)
+        yield f"    const {node.dtype.name} v{number} = {formula};"
 
 
 def _formula(node: Node, nodes: Nodes) -> str:
     args = [f"v{arg}" for arg in node.args]
     match node.op:
-        case "value":
-            return "value"
         case "literal":
             return f"{node.slot}ll"
         case "constant":

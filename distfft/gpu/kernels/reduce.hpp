@@ -56,20 +56,12 @@ extern "C" __global__ void __launch_bounds__(BLOCK) kernel(const Arguments a) {
     for (int shell = threadIdx.x; shell < a.shells; shell += BLOCK) atomicAdd(a.results + shell, sums[shell]);
 }
 #else
-INLINE double sum_of(double a, double b) { return a + b; }
-INLINE double max_of(double a, double b) { return a > b || a != a ? a : b; }
-INLINE double min_of(double a, double b) { return a < b || a != a ? a : b; }
-
 extern "C" __global__ void __launch_bounds__(BLOCK) kernel(const Arguments a) {
-    __shared__ double results[BLOCK];
+    __shared__ double room[BLOCK];
     int64 at[AXES];
-    double result = IS_SUM ? 0 : element(a, 0, at);
-    FOR_EACH(number) result = COMBINED(result, element(a, number, at));
-    results[threadIdx.x] = result;
-    for (uint32 step = BLOCK / 2; step; step /= 2) {
-        __syncthreads();
-        if (threadIdx.x < step) results[threadIdx.x] = COMBINED(results[threadIdx.x], results[threadIdx.x + step]);
-    }
-    if (threadIdx.x == 0) a.results[blockIdx.x] = results[0];
+    double result = identity(KIND);
+    FOR_EACH(number) result = combined(KIND, result, element(a, number, at));
+    result = block_total(KIND, result, room);
+    if (threadIdx.x == 0) a.results[blockIdx.x] = result;
 }
 #endif

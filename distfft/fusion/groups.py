@@ -1,0 +1,109 @@
+"""The steps of a group of transforms that travel together."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+from operator import or_
+from typing import cast
+
+from distfft.planner.four_step import FourStep
+from distfft.planner.problem import Operation
+from distfft.planner.route import Route, Stage
+from distfft.planner.schedule import Schedule, build_schedule
+from distfft.planner.steps import SIDES, Arena, Barrier, Operand, Pass, Port, Segment, Step
+from distfft.runtime.specification import PlanSpec
+
+
+@dataclass(frozen=True, eq=False)
+class GroupSpec(PlanSpec):
+    """A plan's transforms in groups of several sizes, which all work in the same arenas."""
+
+    sizes: frozenset[int] = frozenset({1})
+
+    @cached_property
+    def four_step(self) -> FourStep | None:
+        """A long line stays spread here too, unlike in other auxiliary steps."""
+        return replace(self, auxiliary=False).four_step if self.auxiliary else super().four_step
+
+    @cached_property
+    def stages(self) -> list[Route]:
+        stages = super().stages
+        return stages if self.four_step else list(map(self._lone_ends if self.backend.dense else _two_ends, stages))
+
+    @cached_property
+    def groups(self) -> dict[int, Schedule]:
+        if self.four_step:
+            line, in_turn = self.schedule, self._in_turn
+            return {size: Schedule(in_turn(line.forward, size), in_turn(line.inverse, size), {}) for size in self.sizes}
+        options = {"dense": self.backend.dense, "delivery": self.delivery}
+        return {
+            size: build_schedule(self.stages * size, self.topology, self.rank, **options)  # type: ignore[arg-type]
+            for size in sorted(self.sizes)
+        }
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        """All groups one after another, from which a back end learns the messages and the memory."""
+        if self.four_step:
+            return super().schedule
+        groups = self.groups.values()
+        arenas: Counter[Arena] = reduce(or_, (Counter(each.arenas) for each in groups), Counter())
+        return Schedule(
+            sum((each.forward for each in groups), ()), sum((each.inverse for each in groups), ()), dict(arenas)
+        )
+
+    def fields_together(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """On a GPU, makes one pass of those that do the same to several fields in plan memory."""
+        for stage, run in itertools.groupby(steps, _inner_stage):
+            if stage is None or not self.backend.dense:
+                yield from run
+                continue
+            alike: defaultdict[Hashable, list[Pass]] = defaultdict(list)
+            for step in cast("Iterator[Pass]", run):
+                field = cast("tuple[Segment, ...]", step.inputs[0].memory)[0].arena.field % len(self.routes)
+                alike[step.worker, field, step.inputs[0].box].append(step)
+            for passes in alike.values():
+                inputs, outputs = zip(*(each.inputs + each.outputs for each in passes), strict=True)
+                joined = replace(passes[0], inputs=inputs, outputs=outputs)
+                yield from [joined] if self.backend.fuses(joined) else passes
+
+    def _lone_ends(self, route: Route) -> Route:
+        """A GPU merges one axis with a map, so the first and the last get stages of their own."""
+
+        def merges(operation: Operation) -> bool:
+            return self.backend.fuses(Pass(0, self.rank, (), (operation,), ()))
+
+        if route[0].operations[1:] and merges(route[0].operations[0]):
+            route = *_split(route[0], 1), *route[1:]
+        if route[-1].operations[1:] and merges(route[-1].operations[-1]):
+            route = *route[:-1], *_split(route[-1], -1)
+        return route
+
+    def _in_turn(self, steps: Sequence[Step], size: int) -> tuple[Step, ...]:
+        """Long lines take turns in the memory of one."""
+
+        def of_field(field: int, port: Port) -> Port:
+            is_brick = isinstance(port.memory, Operand) and port.memory.role in SIDES
+            return replace(port, memory=replace(port.memory, field=field)) if is_brick else port  # type: ignore[type-var]
+
+        return tuple(
+            step.with_ports(partial(of_field, field)) if isinstance(step, Pass) else step
+            for field in range(size)
+            for step in (*[Barrier(0)] * self.shares, *steps)
+        )
+
+
+def _two_ends(route: Route) -> Route:
+    """Splits a route of one stage, so that each of the two visits has a pass to merge with."""
+    return route if len(route) > 1 else _split(route[0], max(1, len(route[0].operations) - 1))
+
+
+def _split(stage: Stage, place: int) -> Route:
+    head = replace(stage, operations=stage.operations[:place])
+    return head, Stage(head.after, head.dtype_out, stage.operations[place:])
+
+
+def _inner_stage(step: Step) -> int | None:
+    return step.stage if isinstance(step, Pass) and not step.operands else None

@@ -1,0 +1,57 @@
+"""The GPU kernels of fused functions, on the lengths and sizes that choose their different paths."""
+
+import re
+from functools import partial
+
+import numpy as np
+import pytest
+from drawing import DTYPES, draw, draw_values, seeds, spectral
+
+import distfft
+from distfft.gpu.kernels import maps
+
+pytestmark = [pytest.mark.mpi, pytest.mark.backends("gpu")]
+LENGTHS = [2, 3, 6, 10, 14, 15, 16, 22, 26, 32, 45, 48, 64, 96, 100, 128, 135, 192, 256, 360, 512]
+
+
+def products(forward, inverse, total, u_hat, weights):
+    """Fields arrive and depart at each side, beside loads, stores and reductions."""
+    u = inverse(u_hat)
+    v_hat = forward(np.stack([u[0] * u[-1] + weights, np.sum(u * u, axis=0)]))
+    return inverse(v_hat[0] - u_hat[0] * v_hat[1]), v_hat[1], u[0] * weights, total(u[0].real ** 2)
+
+
+def passes_in(text):
+    return int(re.search(r"as (\d+) pass", text)[1])
+
+
+@seeds(48, 2)
+def test_random_lengths(comm, monkeypatch, seed):
+    rng = np.random.default_rng([seed, comm.size])
+    monkeypatch.setattr(maps, "MOST_REDUCING_BLOCKS", draw(rng, [3, 4096]))
+    shape = (2**14,)
+    while np.prod(shape) > 12_000:
+        shape = tuple(draw(rng, LENGTHS) for _ in range(rng.integers(2, 4)))
+    dtype, axes = draw(rng, DTYPES), tuple(rng.permutation(len(shape)).tolist())
+    lengths = [draw(rng, [shape[axis]] * 3 + [2 * shape[axis]]) for axis in axes]
+    modes = [draw(rng, [length, 2 * ((length - 1) // 3) + 1, int(rng.integers(length)) + 1]) for length in lengths]
+    options = {"axes": axes, "norm": "ortho", "kinds": ["fft"] * len(axes), "modes": modes, "s": lengths}
+    whole = partial(spectral, shape=shape, dtype=dtype, **options)
+    how = {"engine": "generated", "spectrum": draw(rng, ["any", None]), "transport": draw(rng, [None, "mpi"])}
+    with distfft.plan(shape, dtype, **options, **how) as fft:
+        u_hat = draw_values(rng, (rng.integers(1, 4), *fft.spectrum.shape), fft.spectrum.dtype)
+        weights = draw_values(rng, shape, dtype)
+        expected = products(
+            lambda fields: np.array([whole(each) for each in fields]),
+            lambda u: whole(u, inverse=True) if u.ndim == len(shape) else np.array([whole(x, inverse=True) for x in u]),
+            np.sum,
+            u_hat,
+            weights,
+        )
+        fused = fft.fuse(partial(products, fft.forward, fft.inverse, fft.space.sum))
+        own = u_hat[:, *fft.spectrum.slices], weights[fft.space.slices]
+        for got, wanted, side in zip(fused(*own), expected, (fft.space, fft.spectrum, fft.space, None), strict=True):
+            limit = 100 * np.finfo(dtype).eps * abs(wanted).max()
+            np.testing.assert_allclose(got, wanted[side.slices] if side else wanted, rtol=0, atol=limit)
+        if comm.size == 1:
+            assert passes_in(fused.explain(*own)) == 3 * len(shape) - 2
