@@ -70,9 +70,10 @@ def jitter(monkeypatch, comm):
     def late(runner):
         return lambda arguments: (time.sleep(0.002 * (rng.random() < 0.2)), runner(arguments))
 
-    monkeypatch.setattr(
-        Executor, "run", lambda self, phases, program, *rest: run(self, phases, map(late, program), *rest)
-    )
+    def run_late(self, program, *rest):
+        run(self, program._replace(runners=map(late, program.runners)), *rest)
+
+    monkeypatch.setattr(Executor, "run", run_late)
 
 
 @pytest.mark.parametrize("seed", range(60))
