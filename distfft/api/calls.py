@@ -1,7 +1,7 @@
 """The local part of a call: it checks the caller's arrays, traces the callbacks, and hands both to the executor."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from distfft.planner.steps import Direction, Operand
 from distfft.runtime.executor import Executor, Prepared
 from distfft.runtime.memory import address_of
 from distfft.runtime.replay import Packed, Replay
+from distfft.transport.communicator import Span
 
 # Each device's function and data, for loading or for storing.
 Entries = Mapping[int, tuple[Any, Any]]
@@ -34,6 +35,17 @@ _ONE_BRICK = [(Box((), ()), 0)]
 # The types of `load` and `store` that do the same at every call.
 FIXED = frozenset({type(None), FixedFunction})
 _PLANAR_REFUSAL = "callbacks cannot be used with planar data, as in rocFFT"
+
+
+@dataclass(slots=True)
+class Repeat:
+    """All that a call from one array to another needs, beside their addresses."""
+
+    replay: Replay
+    packed: Packed
+    empty: Callable[[], Any]  # makes a result
+    call: Span | None
+    check: Span
 
 
 class Transform:

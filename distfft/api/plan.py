@@ -10,11 +10,12 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
+from numpy import ndarray
 
 from distfft.api.arguments import scale_from
 from distfft.api.arrays import check_device, in_buffer
 from distfft.api.bricks import Context, Layout, LocalSide
-from distfft.api.calls import FIXED, Filter, Transform, filter_callback, filter_executor, locator
+from distfft.api.calls import FIXED, Filter, Repeat, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
 from distfft.api.plan_calls import PlanCall
 from distfft.api.side import Side
@@ -28,7 +29,6 @@ from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import name_of
 from distfft.planner.steps import Direction
 from distfft.runtime.memory import address_of, layout_of
-from distfft.runtime.replay import Packed, Replay
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT
 from distfft.transport.communicator import Span
 from distfft.transport.mpi import mpi, wait
@@ -64,7 +64,7 @@ class Plan:
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
         self._spans = lru_cache(KEPT_CALLS)(partial(_spans, context))
         self._locate = locator(self._executor)
-        self._repeats: dict[Hashable, tuple[Transform, Replay, Packed, Span | None, Span]] = {}
+        self._repeats: dict[Hashable, Repeat] = {}
         self._fusion: Fusion | None = None
         self._filtering = self._latest = self._executor
         self._closed = self._had_callbacks = False
@@ -103,7 +103,7 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not np.ndarray and (apply := framework_of(x)):
+        if type(x) is not ndarray and (apply := framework_of(x)):
             return apply(PlanCall(self, "forward", scale, load, store), x, out)
         return self._transform("forward", x, out, scale, load, store)
 
@@ -120,7 +120,7 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not np.ndarray and (apply := framework_of(x)):
+        if type(x) is not ndarray and (apply := framework_of(x)):
             return apply(PlanCall(self, "inverse", scale, load, store), x, out)
         return self._transform("inverse", x, out, scale, load, store)
 
@@ -135,7 +135,7 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not np.ndarray and (apply := framework_of(x)):
+        if type(x) is not ndarray and (apply := framework_of(x)):
             return apply(PlanCall(self, "filter", store=callback), x, out)
         return self._run_filter(x, callback, out)
 
@@ -304,19 +304,23 @@ class Plan:
         if type(scale) is float and type(load) in FIXED and type(store) in FIXED:
             facts, addresses = self._locate((x,) if out is None else (x, out))
             key = facts and (direction, scale, load, store, x is out, facts)
-        if not (repeat := self._repeats.get(key)):
+        repeat = self._repeats.get(key)
+        if not repeat or not (out is None or repeat.replay.fits(repeat.packed, addresses)):
             return self._transform_anew(direction, x, out, scale, load, store, is_field, key)
-        transform, replay, packed, call, check = repeat
-        if out is not None and not replay.fits(packed, addresses):
-            return self._transform_anew(direction, x, out, scale, load, store, is_field, None)
-        with call or self._lock, self._lock:
-            with check:
+        if not repeat.call:
+            return self._repeat(repeat, x, out, addresses)
+        with repeat.call:
+            return self._repeat(repeat, x, out, addresses)
+
+    def _repeat(self, repeat: Repeat, x: Any, out: Any, addresses: list[int]) -> Any:
+        with self._lock:
+            with repeat.check:
                 if self._closed:
                     self._check_call()
                 if out is None:
-                    addresses.append(address_of(out := transform.target.empty()))
-                run = replay.prepare(packed, (x, out), addresses)
-            self._latest, self._had_callbacks = self._executor, load is not None or store is not None
+                    addresses.append(address_of(out := repeat.empty()))
+                run = repeat.replay.prepare(repeat.packed, (x, out), addresses)
+            self._latest, self._had_callbacks = self._executor, False
             run()
         return out
 
@@ -336,7 +340,9 @@ class Plan:
                 out = transform.target.empty() if out is None else out
                 run = transform.prepare(x, out, factor or 0.0, load, store)
                 if key and factor and (found := transform.repeatable(x, out, factor, load, store)):
-                    recalled(self._repeats, key, lambda: (transform, *found, call, check), KEPT_CALLS)
+                    recalled(
+                        self._repeats, key, partial(Repeat, *found, transform.target.empty, call, check), KEPT_CALLS
+                    )
             self._latest, self._had_callbacks = transform.executor, load is not None or store is not None
             run()
         return out

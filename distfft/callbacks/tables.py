@@ -18,12 +18,13 @@ READ_ONLY = (
     "change the data between calls, and take sums or counts from the result array"
 )
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
-_pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+# At an eighth of an object's id, this has its first field.
+_FIRST_FIELDS = memoryview((ctypes.c_uint8 * 2**62).from_address(object.__basicsize__)).cast("B").cast("Q")
 
 
 def host_address(array: NDArray[Any]) -> int:
     """Returns `array.ctypes.data`, but quickly. It is the first field of NumPy's array object."""
-    return _pointer_at(id(array) + _OBJECT_HEADER).value
+    return _FIRST_FIELDS[id(array) >> 3]
 
 
 def in_device_memory(value: Any) -> bool:

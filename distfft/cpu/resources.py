@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from distfft.callbacks.expression import Expression
@@ -82,15 +83,15 @@ class HostResources:
         pass
 
     def locate(self, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
-        facts: list[Any] = []
+        facts: tuple[Any, ...] = ()
         addresses = []
         for array in arrays:
-            if type(array) is not np.ndarray:
+            if type(array) is not ndarray:
                 return None, []
             addresses.append(address := host_address(array))
             alignment = address % (CACHE_LINE if array.nbytes >= ALIGNMENT_MATTERS_FROM else _WIDEST_ELEMENT)
             facts += array.shape, array.strides, array.dtype, array.flags.writeable, alignment
-        return tuple(facts), addresses
+        return facts, addresses
 
     def restage(self, arrays: Sequence[Any], outputs: Sequence[int]) -> Closing:
         return ()

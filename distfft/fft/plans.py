@@ -11,6 +11,7 @@ from threading import get_ident
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 import distfft
 from distfft.fft.arguments import Shape
@@ -81,7 +82,7 @@ _clock, _lock = itertools.count(), threading.Lock()
 
 def prepared(prepare: Prepare, x: Any, comm: Any, arguments: tuple[Any, ...]) -> Any:
     """Returns what `prepare(slabs, *arguments)` makes of `x`. Collective if there is a communicator."""
-    if comm is None and (type(x) is np.ndarray or type(x := as_array(x)) is np.ndarray):
+    if comm is None and (type(x) is ndarray or type(x := as_array(x)) is ndarray):
         try:
             entry = _entries.get((prepare, x.shape, x.dtype, arguments, get_ident()))
         except TypeError:  # lists are among the arguments

@@ -7,9 +7,10 @@ runner for each step. Addresses and numbers reach the runners only as arguments,
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from distfft.callbacks.expression import Expression, structure_of
 from distfft.errors import DistFFTError
@@ -35,7 +36,8 @@ Prepared = Callable[[], None]
 Pause = Callable[[int], object]
 
 
-class Program(NamedTuple):
+@dataclass(slots=True)
+class Program:
     runners: list[Runner | Allreduce]
     phases: list[list[str]]  # of the steps that each one runs
 

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
@@ -67,11 +68,11 @@ def end_to_end(arenas: Mapping[Arena, int]) -> tuple[dict[Arena, int], int]:
 
 def layout_of(array: Any) -> NDArray[Any]:
     """A NumPy array with the same addresses, for questions of overlap. That of a device array must not be read."""
-    return array if isinstance(array, np.ndarray) else array.layout
+    return array if isinstance(array, ndarray) else array.layout
 
 
 def address_of(array: Any) -> int:
-    return host_address(array) if isinstance(array, np.ndarray) else array.address
+    return host_address(array) if isinstance(array, ndarray) else array.address
 
 
 def reach_of(array: Any) -> tuple[int, int]:

@@ -76,7 +76,7 @@ class Replay:
                             return None
         in_place = self._in_place(addresses + self._own_addresses)
         program = self._programs.get((self._signatures, structure_of(expressions), in_place))
-        return program and Packed(program, self._resources.pack(expressions), expressions, in_place or ())
+        return Packed(program, self._resources.pack(expressions), expressions, in_place or ()) if program else None
 
     def fits(self, packed: Packed, addresses: list[int]) -> bool:
         """Whether it also serves arrays at these addresses. It must have none of the caller's tables."""
