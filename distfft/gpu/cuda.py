@@ -105,9 +105,8 @@ class CudaRuntime:
             raise DistFFTError("NVIDIA's driver, libcuda, could not be loaded") from error
         self.compiler: Compiler = Nvrtc()
         # Every call of a plan makes some of these, so they bypass cuda-bindings' conversions.
-        library = ctypes.CDLL("libcuda.so.1")
+        self._library = library = ctypes.CDLL("libcuda.so.1")
         self._push, self._launch = library.cuCtxPushCurrent_v2, library.cuLaunchKernel
-        self._launch_graph, self._legacy_stream = library.cuGraphLaunch, c_void_p(_LEGACY_STREAM)
         self._pop = partial(library.cuCtxPopCurrent_v2, byref(c_void_p()))
         self._handles: dict[int, c_void_p] = {}  # of the contexts
 
@@ -250,27 +249,53 @@ class CudaRuntime:
 
         return launch
 
-    def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> c_void_p:
-        """Built node by node. While a stream is captured instead, no thread of the caller's may wait for the device."""
-        graph, earlier = self._call("cuGraphCreate", 0), list[Any]()
+    def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> "CudaGraph":
+        return CudaGraph(self, launches)
+
+    def current_test(self, device: int) -> Callable[[], bool]:
+        context, current = int(self._context(device)), self._driver.cuCtxGetCurrent
+        return lambda: int(current()[1] or 0) == context
+
+
+class CudaGraph:
+    """It is built node by node, since no thread of the caller's may wait for the device while a stream is captured."""
+
+    def __init__(self, runtime: CudaRuntime, launches: Sequence[tuple[Grid, bytes]]) -> None:
+        self._call, self._driver, library = runtime._call, runtime._driver, runtime._library
+        self._graph = self._call("cuGraphCreate", 0)
+        nodes, self._arguments, self._settings = list[Any](), list[c_char_p](), list[Any]()
         try:
             for grid, argument in launches:
-                node, pointer = self._driver.CUDA_KERNEL_NODE_PARAMS(), c_char_p(argument)
-                node.func, node.sharedMemBytes = grid.kernel, grid.shared_bytes
-                node.gridDimX, node.blockDimX = grid.blocks, grid.threads
-                node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
-                node.kernelParams = ctypes.addressof(pointer)
-                earlier = [self._call("cuGraphAddKernelNode", graph, earlier, len(earlier), node)]
-            return c_void_p(int(self._call("cuGraphInstantiate", graph, 0)))
-        finally:
-            self._call("cuGraphDestroy", graph)
+                settings, pointer = self._driver.CUDA_KERNEL_NODE_PARAMS(), c_char_p(argument)
+                settings.func, settings.kernelParams = grid.kernel, ctypes.addressof(pointer)
+                settings.gridDimX, settings.blockDimX, settings.sharedMemBytes = grid[1:]
+                settings.gridDimY = settings.gridDimZ = settings.blockDimY = settings.blockDimZ = 1
+                nodes.append(self._call("cuGraphAddKernelNode", self._graph, nodes[-1:], len(nodes[-1:]), settings))
+                self._arguments.append(pointer)
+                self._settings.append(settings)
+            self._executable = self._call("cuGraphInstantiate", self._graph, 0)
+        except DistFFTError:
+            self._call("cuGraphDestroy", self._graph)
+            raise
+        handle = c_void_p(int(self._executable))
+        self._launch = partial(library.cuGraphLaunch, handle, c_void_p(_LEGACY_STREAM))
+        self._updates = [
+            partial(library.cuGraphExecKernelNodeSetParams_v2, handle, c_void_p(int(node)), c_void_p(each.getPtr()))
+            for node, each in zip(nodes, self._settings, strict=True)
+        ]
 
-    def launch_graph(self, graph: c_void_p) -> None:
-        if status := self._launch_graph(graph, self._legacy_stream):
+    def launch(self) -> None:
+        if status := self._launch():
             raise _failure("cuGraphLaunch", self._driver.CUresult(status))
 
-    def destroy_graph(self, graph: c_void_p) -> None:
-        self._call("cuGraphExecDestroy", graph.value)
+    def update(self, node: int, argument: bytes) -> None:
+        self._arguments[node].value = argument
+        if status := self._updates[node]():
+            raise _failure("cuGraphExecKernelNodeSetParams", self._driver.CUresult(status))
+
+    def destroy(self) -> None:
+        self._call("cuGraphExecDestroy", self._executable)
+        self._call("cuGraphDestroy", self._graph)
 
 
 _LONGS = POINTER(c_longlong)

@@ -23,24 +23,39 @@ KEPT_KERNELS = 128
 
 
 class Note(NamedTuple):
-    """A call that has issued work, and that can be made again. Only a launch has a grid."""
+    """A call that issues work to a device. Only a launch has a grid."""
 
     function: Callable[..., object]
     arguments: tuple[Any, ...]
-    grid: Grid | None = None
+    grid: Grid | None
 
 
-# While `graphs` has set this, it gets the work that the thread issues. None stands for any that cannot be repeated.
-TAPE: ContextVar[list[Note | None] | None] = ContextVar("tape", default=None)
+class Tape:
+    """Work that is held back, to be issued together. Any other use of a device closes it."""
+
+    __slots__ = ("is_open", "notes")
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self.notes: list[Note] = []
+
+    def close(self) -> None:
+        """Issues what it holds, one call after another, and holds nothing back from now on."""
+        if self.is_open:
+            self.is_open = False
+            for function, arguments, _ in self.notes:
+                function(*arguments)
 
 
-def noted(function: Callable[..., object], *arguments: Any) -> None:
-    """Calls a function whose work on a device depends on these arguments alone."""
-    tape = TAPE.get()
-    start = len(tape or ())
-    function(*arguments)
-    if tape is not None:
-        tape[start:] = [Note(function, arguments)]
+TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
+
+
+def noted(function: Callable[..., object], *arguments: Any, grid: Grid | None = None) -> None:
+    """Calls a function whose work on a device depends on these arguments alone, or leaves that to the tape."""
+    if (tape := TAPE.get()) and tape.is_open:
+        tape.notes.append(tuple.__new__(Note, (function, arguments, grid)))
+    else:
+        function(*arguments)
 
 
 class Device:
@@ -52,11 +67,12 @@ class Device:
         with self:
             self._link = runtime.new_event(timed=False)
         self._lock = threading.RLock()
+        self._torch_stream: Callable[[int], int] | None = None
         self._kernels: dict[tuple[str, int, bool], Kernel] = {}
 
     def __enter__(self) -> Runtime:
-        if (tape := TAPE.get()) is not None:
-            tape.append(None)
+        if tape := TAPE.get():
+            tape.close()
         self.runtime.enter(self.number)
         return self.runtime
 
@@ -76,12 +92,7 @@ class Device:
         grid = Grid(kernel.handle, blocks, threads, shared_bytes)
         start = self.runtime.launcher(*grid, DEFAULT_STREAM)
 
-        def launch(argument: bytes, _: object = kernel) -> None:
-            start(argument)
-            if (tape := TAPE.get()) is not None:
-                tape.append(Note(start, (argument,), grid))
-
-        return launch
+        return lambda argument, _=kernel: noted(start, argument, grid=grid)  # type: ignore[misc]
 
     def copy(self, target: int, source: int, size: int, kind: CopyKind) -> None:
         if size:
@@ -99,10 +110,11 @@ class Device:
 
     def callers_streams(self) -> set[int]:
         """Returns the current streams of CuPy and PyTorch, unless they are the default one."""
-        streams, cupy, torch = set(), sys.modules.get("cupy"), sys.modules.get("torch")
-        if cupy and (stream := cupy.cuda.get_current_stream(self.number).ptr):
+        streams = set()
+        if (cupy := sys.modules.get("cupy")) and (stream := cupy.cuda.get_current_stream(self.number).ptr):
             streams.add(stream)
-        if torch and torch.cuda.is_initialized() and (stream := _torch_stream(torch)(self.number)):
+        self._torch_stream = self._torch_stream or _torch_stream()
+        if self._torch_stream and (stream := self._torch_stream(self.number)):
             streams.add(stream)
         return streams
 
@@ -135,9 +147,11 @@ def device_numbered(runtime: Runtime, number: int) -> Device:
     return Device(runtime, number)
 
 
-@cache
-def _torch_stream(torch: Any) -> Callable[[int], int]:
-    """The public way takes as long as launching a kernel, so the one that PyTorch's own compiler uses is preferred."""
+def _torch_stream() -> Callable[[int], int] | None:
+    """Returns what finds PyTorch's current stream, once that uses GPUs."""
+    if not (torch := sys.modules.get("torch")) or not torch.cuda.is_initialized():
+        return None
+    # The public way takes as long as launching a kernel, so the one that PyTorch's own compiler uses is preferred.
     return getattr(torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 

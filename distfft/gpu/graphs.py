@@ -1,75 +1,111 @@
-"""Issues the launches of calls that recur with the same addresses and numbers as one graph, where the runtime has them.
+"""Issues a call's launches as one graph, where the runtime has them. That costs the host less than a single launch.
 
-A runner sees nothing of a call but its `Arguments`, so a graph that is kept by them cannot be stale.
+A runner sees nothing of a call but its `Arguments`, so calls that recur with equal ones get a graph of their own, and
+their runners are skipped. All other calls share one, whose arguments are brought up to date first.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from distfft.codegen.cache import recalled
-from distfft.gpu.device import TAPE, Device, Note
+from distfft.gpu.device import TAPE, Device, Note, Tape
 from distfft.gpu.vendor import GraphRuntime, OutOfMemoryError
 from distfft.runtime.backend import Runner
 
 # Making a graph costs about what it saves in this many calls, so that many come first.
-CALLS_BEFORE_GRAPH = 6
-# For each executor. The oldest goes first.
-KEPT_GRAPHS, KEPT_COUNTS = 64, 256
-Tape = list[Note | None]
+CALLS_BEFORE_GRAPH = 8
+# For each program. The oldest goes first.
+KEPT_GRAPHS, KEPT_COUNTS = 32, 64
 
 
-class Graphs:
-    """One executor's graphs, and its counts of the calls that have none yet."""
+class Chain:
+    """The work on a tape. Each run of launches is a graph, and a library's calls stay as they are between those."""
 
-    def __init__(self) -> None:
-        self._starts: dict[Hashable, list[Callable[[], object]]] = {}
-        self._counts: dict[Hashable, tuple[int, Tape]] = {}
-        self._numbers = itertools.count()
+    def __init__(self, device: Device, notes: Sequence[Note]) -> None:
+        self.functions = [note.function for note in notes]
+        self._arguments: list[tuple[Any, ...] | None] = [note.arguments for note in notes]
+        self._setters: list[Callable[..., None]] = []
+        self.actions: list[Callable[[], object]] = []
+        for are_launches, run in itertools.groupby(notes, lambda note: note.grid is not None):
+            if are_launches and isinstance(device.runtime, GraphRuntime):
+                launches = [(note.grid, note.arguments[0]) for note in run if note.grid]
+                graph = device.runtime.new_graph(launches)
+                device.when_dropped(self, graph.destroy)
+                self._setters += [partial(graph.update, node) for node in range(len(launches))]
+                self.actions.append(graph.launch)
+                continue
+            for note in run:
+                self._setters.append(partial(_set_action, self.actions, len(self.actions), note.function))
+                self.actions.append(partial(note.function, *note.arguments))
 
-    def clear(self) -> None:
-        self._starts.clear()
-        self._counts.clear()
+    def update(self, notes: Sequence[Note]) -> None:
+        """Takes the arguments of a tape with the same functions."""
+        for place, (_, arguments, _) in enumerate(notes):
+            if arguments != self._arguments[place]:
+                self._arguments[place] = None  # in case of an interruption
+                self._setters[place](*arguments)
+                self._arguments[place] = arguments
 
-    def starter(self, device: Device, runners: Sequence[Runner]) -> Runner:
-        """Returns what starts these within their device."""
-        number, starts = next(self._numbers), self._starts
 
-        def start(arguments: Hashable) -> None:
-            if actions := starts.get(key := (number, arguments)):
-                for action in actions:
-                    action()
-            else:
-                self._start_each(device, runners, arguments, key)
+def _set_action(actions: list[Callable[[], object]], place: int, function: Any, *arguments: Any) -> None:
+    actions[place] = partial(function, *arguments)
 
-        return start
 
-    def _start_each(self, device: Device, runners: Sequence[Runner], arguments: Hashable, key: Hashable) -> None:
-        """Two calls are taped. If they differ, a runner has a state of its own, and must always run."""
-        count, earlier = self._counts.pop(key, (0, []))
-        tape: Tape = []
-        token = TAPE.set(tape if CALLS_BEFORE_GRAPH - 2 <= count < CALLS_BEFORE_GRAPH else None)
+class Starter:
+    """Starts consecutive passes on one device."""
+
+    def __init__(self, device: Device, runners: Sequence[Runner]) -> None:
+        self._device, self._runners, self._calls = device, runners, 0
+        runtime = device.runtime
+        self._is_current = runtime.current_test(device.number) if isinstance(runtime, GraphRuntime) else bool
+        self._own: dict[Hashable, Chain] = {}
+        self._shared: Chain | None = None
+        self._seen: dict[Hashable, tuple[int, list[Note]]] = {}  # how often, and with what tape
+
+    def forget(self) -> None:
+        """For when the runners would now do something else with the same arguments."""
+        self._own.clear()
+        self._seen.clear()
+
+    def start(self, arguments: Hashable) -> None:
+        if (chain := self._own.get(arguments)) and self._is_current():
+            for action in chain.actions:
+                action()
+            return
+        with self._device:
+            chain = chain or self._chain(arguments)
+            for action in chain.actions if chain else ():
+                action()
+
+    def _chain(self, arguments: Hashable) -> Chain | None:
+        """Runs the runners onto a tape. Returns its chain, or None if the work has been issued."""
+        token = TAPE.set(tape := Tape())
         try:
-            for runner in runners:
+            for runner in self._runners:
                 runner(arguments)
         finally:
             TAPE.reset(token)
-        if tape and tape == earlier and all(tape):
-            with suppress(OutOfMemoryError):
-                recalled(self._starts, key, lambda: list(_actions(device, filter(None, tape))), KEPT_GRAPHS)
-        else:
-            recalled(self._counts, key, lambda: (count + 1, tape), KEPT_COUNTS)
+        self._calls += 1
+        with suppress(OutOfMemoryError):
+            if tape.is_open and (chain := self._own_chain(arguments, tape.notes) or self._shared_chain(tape.notes)):
+                return chain
+        tape.close()
+        return None
 
+    def _own_chain(self, arguments: Hashable, notes: list[Note]) -> Chain | None:
+        """If the tapes of equal calls differ, a runner has a state of its own, and must always run."""
+        count, earlier = self._seen.pop(arguments, (0, notes))
+        if (count := count + 1 if notes == earlier else 0) >= CALLS_BEFORE_GRAPH:
+            return recalled(self._own, arguments, partial(Chain, self._device, notes), KEPT_GRAPHS)
+        recalled(self._seen, arguments, lambda: (count, notes), KEPT_COUNTS)
+        return None
 
-def _actions(device: Device, notes: Iterable[Note]) -> Iterator[Callable[[], object]]:
-    """A library's calls stay as they are, between the graphs."""
-    runtime = device.runtime
-    for are_launches, group in itertools.groupby(notes, lambda note: note.grid is not None):
-        run = list(group)
-        if are_launches and len(run) > 1 and isinstance(runtime, GraphRuntime):
-            graph = runtime.new_graph([(note.grid, note.arguments[0]) for note in run if note.grid])
-            device.when_dropped(launch := partial(runtime.launch_graph, graph), runtime.destroy_graph, graph)
-            yield launch
+    def _shared_chain(self, notes: list[Note]) -> Chain | None:
+        if self._shared and self._shared.functions == [note.function for note in notes]:
+            self._shared.update(notes)
         else:
-            yield from (partial(note.function, *note.arguments) for note in run)
+            self._shared = Chain(self._device, notes) if self._calls > CALLS_BEFORE_GRAPH else None
+        return self._shared

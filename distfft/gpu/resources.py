@@ -3,6 +3,7 @@
 With one worker the host only issues work. With more, a call returns when this rank's own is done.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, Event
-from distfft.gpu.graphs import Graphs
+from distfft.gpu.graphs import Starter
 from distfft.gpu.interop import locate
 from distfft.gpu.ipc import DeviceArenas, free_closed_exports
 from distfft.gpu.memory import Block, StreamOrder, count_write
@@ -54,7 +55,7 @@ class GpuResources:
         self._workspace: DeviceArray | None = None  # the caller's, for the call that is being prepared
         self._borrowed = self._scratch_offset = 0  # its address, and a place within it
         self._timed, self._is_alone = False, spec.topology.workers == 1
-        self._graphs = Graphs()
+        self._starters: weakref.WeakSet[Starter] = weakref.WeakSet()
         self._events: dict[Pass, tuple[Event, Event]] = {}
         # What the call under way has measured so far, and what the last one did: passes, and seconds on the host.
         self._measured: list[Pass | tuple[str, float]] = []
@@ -215,23 +216,21 @@ class GpuResources:
         return written
 
     def compile(self, bound: BoundPass) -> Runner:
-        self._graphs.clear()  # they have the address of scratch memory, which this may move
+        for starter in self._starters:
+            starter.forget()  # this may move the scratch memory
         return self._builders[bound.step.worker].build(bound, self._offsets)
 
     def link(self, passes: Sequence[Pass], runners: Sequence[Runner]) -> Runner:
         device = self._devices[passes[0].worker]
-        start, runtime = self._graphs.starter(device, runners), device.runtime
+        self._starters.add(starter := Starter(device, runners))
 
         def run(arguments: Arguments) -> None:
-            runtime.enter(device.number)
-            try:
-                if self._timed:
-                    for step, runner in zip(passes, runners, strict=True):
-                        self._run_timed(step, runner, arguments)
-                else:
-                    start(arguments)
-            finally:
-                runtime.leave()
+            if not self._timed:
+                return starter.start(arguments)
+            with device:
+                for step, runner in zip(passes, runners, strict=True):
+                    self._run_timed(step, runner, arguments)
+            return None
 
         return run
 
@@ -296,7 +295,6 @@ class GpuResources:
     def release(self) -> None:
         self.arenas, self._builders, self._packing, self._exchanges, self._workspace = None, {}, [], {}, None
         self._small_tables = {}
-        self._graphs.clear()
 
 
 def _is_usable(table: DeviceArray, device: Device) -> bool:

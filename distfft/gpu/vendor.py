@@ -94,15 +94,21 @@ class Grid(NamedTuple):
     shared_bytes: int
 
 
+class Graph(Protocol):
+    """Launches that run one after another, and are issued as one."""
+
+    def launch(self) -> None: ...
+    def update(self, node: int, argument: bytes) -> None:
+        """Changes a launch's argument, for the launches of the graph that are still to be issued."""
+
+    def destroy(self) -> None: ...
+
+
 @runtime_checkable
 class GraphRuntime(Protocol):
-    """A runtime that can issue several launches as one."""
-
-    def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> Any:
-        """Returns a graph that runs these one after another."""
-
-    def launch_graph(self, graph: Any) -> None: ...
-    def destroy_graph(self, graph: Any) -> None: ...
+    def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> Graph: ...
+    def current_test(self, device: int) -> Callable[[], bool]:
+        """Returns what tells whether the calling thread is in that device already."""
 
 
 class Transform(NamedTuple):

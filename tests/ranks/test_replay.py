@@ -36,6 +36,8 @@ def test_new_contents_addresses_and_scales_after_many_equal_calls(fft):
     check(fft, fft.forward(other, y), whole)
     check(fft, fft.forward(other, y, scale=-2.0), -2 * whole)
     check(fft, fft.forward(other), whole)
+    for scale in OFTEN:
+        check(fft, fft.forward(other, y, scale=scale + 2), (scale + 2) * whole)
     check(fft, fft.forward(other, other), whole)
 
 
