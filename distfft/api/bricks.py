@@ -107,6 +107,7 @@ class LocalSide:
         self.computed_as = computed_as(self.dtype)
         self.title = f"the {name} of {context.name}"
         self.is_single = not has_fields and not layouts[0].listed
+        self.shapes = [brick.box.shape for brick in bricks]
         self.placed = [(brick.box, brick.device) for brick in bricks]
 
     @classmethod

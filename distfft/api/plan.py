@@ -65,6 +65,7 @@ class Plan:
         self._spans = lru_cache(KEPT_CALLS)(partial(_spans, context))
         self._locate = locator(self._executor)
         self._repeats: dict[Hashable, Repeat] = {}
+        self._adjoints: dict[bool, tuple[Any, Any, float]] = {}  # for `PlanCall`
         self._fusion: Fusion | None = None
         self._filtering = self._latest = self._executor
         self._closed = self._had_callbacks = False

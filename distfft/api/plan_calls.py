@@ -1,9 +1,8 @@
 """One call of a plan without its arrays, which a framework can keep, run later, and take the adjoint of."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from distfft.api.calls import filter_callback
 from distfft.callbacks.cpp import CppCallback
 from distfft.callbacks.device_map import callback_map
 from distfft.callbacks.expression import Expression, Place
-from distfft.callbacks.forms import Function
+from distfft.callbacks.forms import FixedFunction, Function
 from distfft.callbacks.recording import PlaceKey, Recording, recorded
 from distfft.errors import CallbackError, DistFFTError
 from distfft.geometry.box import Box, Shape
@@ -25,16 +24,29 @@ if TYPE_CHECKING:
     from distfft.api.plan import Plan
 
 
-@dataclass(frozen=True, eq=False)
 class PlanCall:
-    """`forward`, `inverse` or `filter` with its options, or the adjoint of that. A filter's callback is `store`."""
+    """`forward`, `inverse` or `filter` with its options, or the adjoint of that. A filter's callback is `store`.
 
-    plan: "Plan"
-    direction: Direction
-    scale: Any = 1.0
-    load: Any = None
-    store: Any = None
-    is_adjoint: bool = False
+    It never changes. It takes arrays from the side `source` to the side `target`.
+    """
+
+    __slots__ = ("direction", "is_adjoint", "load", "plan", "scale", "source", "store", "target")
+
+    def __init__(
+        self,
+        plan: "Plan",
+        direction: Direction,
+        scale: Any = 1.0,
+        load: Any = None,
+        store: Any = None,
+        is_adjoint: bool = False,
+    ) -> None:
+        self.plan, self.direction, self.is_adjoint = plan, direction, is_adjoint
+        self.scale, self.load, self.store = scale, load, store
+        other = plan._space if direction == "filter" else plan._spectrum
+        self.source, self.target = (
+            (other, plan._space) if (direction == "inverse") != is_adjoint else (plan._space, other)
+        )
 
     @classmethod
     def adjoint_of(cls, plan: "Plan", direction: Any) -> "PlanCall":
@@ -46,14 +58,6 @@ class PlanCall:
     def __repr__(self) -> str:
         return f"{'the adjoint of ' * self.is_adjoint}{self.direction} on {self.plan._context.name}"
 
-    @property
-    def source(self) -> LocalSide:
-        return self._sides[self.is_adjoint]
-
-    @property
-    def target(self) -> LocalSide:
-        return self._sides[not self.is_adjoint]
-
     def __call__(self, x: Any, out: Any = None) -> Any:
         """Runs it on arrays as they are, without gradients. Collective."""
         if self.is_adjoint:
@@ -64,8 +68,17 @@ class PlanCall:
 
     def adjoint(self) -> "PlanCall":
         """The callbacks must have been recorded."""
-        self.check_linear()
-        return replace(self, is_adjoint=not self.is_adjoint)
+        self.linear()
+        return PlanCall(self.plan, self.direction, self.scale, self.load, self.store, not self.is_adjoint)
+
+    def linear(self) -> "PlanCall":
+        """Returns the call itself, or else fails on all ranks."""
+        try:
+            if self.load or self.store:
+                self.check_linear()
+        except CallbackError:
+            self.fail()
+        return self
 
     def check_linear(self) -> None:
         if not all(
@@ -78,17 +91,20 @@ class PlanCall:
 
     def recorded(self) -> "PlanCall":
         """Returns the same call, with its Python callbacks fixed as they are now. Local."""
-        if scale_from(self.scale) is None:
+        if (scale := scale_from(self.scale)) is None:
             raise DistFFTError(f"scale must be a finite real number, not {self.scale!r}")
+        load, store = self.load, self.store
         if self.direction == "filter":
-            return replace(self, store=self._recorded_filter())
-        source, target = self._sides
-        return replace(self, load=_recorded_on(source, self.load), store=_recorded_on(target, self.store))
+            store = self._recorded_filter()
+        elif load is not None or store is not None:
+            load, store = map(_recorded_on, self.plan._sides(self.direction), (load, store))
+        return PlanCall(self.plan, self.direction, scale, load, store, self.is_adjoint)
 
     def result_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
         """Returns the shape of each brick's result, given those of the inputs, which may have a leading axis."""
-        fields = tuple(shapes[0][:1]) if shapes and len(shapes[0]) == len(self.source.shape) + 1 else ()
-        return [fields + brick.box.shape for brick in self.target.bricks]
+        if shapes and len(shapes[0]) == len(self.source.shape) + 1:
+            return [(shapes[0][0], *shape) for shape in self.target.shapes]
+        return self.target.shapes
 
     def check(self, arrays: Sequence[Any]) -> None:
         """Checks the shapes and types of inputs that have no values yet. Local."""
@@ -101,34 +117,24 @@ class PlanCall:
         """Runs local work, and raises on all ranks unless all do it for that purpose."""
         return self.plan._context.check_collectively(f"{self}, {purpose}")
 
-    @contextmanager
-    def preparing(self) -> Iterator[None]:
-        """Runs local work that only communicates if it fails. The other ranks hear of that in their next check."""
-        try:
-            yield
-        except Exception:
-            with self.plan._context.check_collectively(repr(self)):
-                raise
-
-    @property
-    def _sides(self) -> tuple[LocalSide, LocalSide]:
-        return (self.plan._space,) * 2 if self.direction == "filter" else self.plan._sides(self.direction)
+    def fail(self) -> NoReturn:
+        """Raises the exception that is being handled, on all ranks. The others hear of it in their next check."""
+        with self.plan._context.check_collectively(repr(self)):
+            raise
 
     def _transform_adjoint(self, x: Any, out: Any) -> Any:
-        problem, of_inverse = self.plan._problem, self.direction == "inverse"
-        load, store = (
-            _weighted(adjoint_weights(problem, side.name), -1 if of_inverse else 1, callback)
-            for side, callback in ((self.source, self.store), (self.target, self.load))
-        )
-        scale = self.scale * problem.norm_factor(of_inverse) / problem.norm_factor(not of_inverse)
-        return self.plan._transform("forward" if of_inverse else "inverse", x, out, scale, load, store)
+        of_inverse = self.direction == "inverse"
+        load, store, ratio = _adjoint_parts(self.plan, of_inverse)
+        if self.load is not None or self.store is not None:
+            load, store = _then_adjoint(load, self.store), _then_adjoint(store, self.load)
+        return self.plan._transform("forward" if of_inverse else "inverse", x, out, self.scale * ratio, load, store)
 
     def _filter_adjoint(self, x: Any, out: Any) -> Any:
         """The spectrum's weights cancel, and so do the norms."""
         if not (weights := adjoint_weights(self.plan._problem, "space")):
             return self.plan._run_filter(x, self.store.adjoint, out)
-        spectrum = self.plan._transform("forward", x, None, 1.0, _weighted(weights, -1), self.store.adjoint)
-        return self.plan._transform("inverse", spectrum, out, 1.0, None, _weighted(weights, 1))
+        spectrum = self.plan._transform("forward", x, None, 1.0, _weighing(weights, -1), self.store.adjoint)
+        return self.plan._transform("inverse", spectrum, out, 1.0, None, _weighing(weights, 1))
 
     def _recorded_filter(self) -> Recording:
         spectrum = self.plan._spectrum
@@ -163,13 +169,29 @@ def _recorded_on(side: LocalSide, callback: Any) -> Any:
     return Recording(expressions)
 
 
-def _weighted(weights: Sequence[Weight], power: int, recording: Recording | None = None) -> Function | None:
-    """Returns the callback that applies the weights to that power and the recording's adjoint, which commute."""
+def _adjoint_parts(plan: "Plan", of_inverse: bool) -> tuple[Function | None, Function | None, float]:
+    """Returns the load, store and scale with which the other direction is this one's adjoint."""
+    if of_inverse not in plan._adjoints:
+        problem, sides = plan._problem, plan._sides("forward" if of_inverse else "inverse")
+        load, store = (_weighing(adjoint_weights(problem, side.name), -1 if of_inverse else 1) for side in sides)
+        plan._adjoints[of_inverse] = load, store, problem.norm_factor(of_inverse) / problem.norm_factor(not of_inverse)
+    return plan._adjoints[of_inverse]
+
+
+def _weighing(weights: Sequence[Weight], power: int) -> Function | None:
+    """Returns the callback that applies the weights to that power."""
 
     def weigh(value: Any, at: Any, data: Any) -> Any:
         for axis, indices, factor in weights:
             index = at.index[axis]
             value = np.where((indices.start <= index) & (index < indices.stop), value * factor**power, value)
-        return recording.adjoint(value, at, data) if recording else value
+        return value
 
-    return weigh if weights or recording else None
+    return FixedFunction(weigh) if weights else None
+
+
+def _then_adjoint(weigh: Function | None, recording: Recording | None) -> Function | None:
+    """Returns the callback that applies the weights and the recording's adjoint, which commute."""
+    if not weigh or not recording:
+        return recording.adjoint if recording else weigh
+    return lambda value, at, data: recording.adjoint(weigh(value, at, data), at, data)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from distfft.array_libraries import has_tangent, namespace_of
 from distfft.callbacks.expression import INT64, Expression, Place
 from distfft.callbacks.symbols import Symbol, as_scalar, compiled_dtype, lift, record, unmasked
 from distfft.errors import CallbackError, DistFFTError
@@ -33,8 +34,7 @@ def in_device_memory(value: Any) -> bool:
 
 def without_tangent(value: Any) -> Any:
     """Returns its argument, unless that is a tensor whose forward derivative PyTorch would drop without a word."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+    if namespace_of(value) == "torch" and isinstance(value, sys.modules["torch"].Tensor) and has_tangent(value):
         raise DistFFTError("the tensor has a tangent, which this call would cut; pass tensor.detach()")
     return value
 

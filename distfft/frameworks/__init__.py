@@ -13,15 +13,14 @@ if TYPE_CHECKING:
 Apply = Callable[["PlanCall", Any, Any], Any]
 _MODULES = {"cupy": "cupy_arrays", "torch": "torch_tensors", "jax.numpy": "jax_arrays"}
 # Not functools.cache, of which torch.compile warns.
-_imported: dict[str, Apply] = {}
+_by_type: dict[type, Apply | None] = {}
 
 
 def framework_of(x: Any) -> Apply | None:
     """Returns what takes this array, or these lists of arrays, if they are CuPy's, PyTorch's or JAX's."""
-    if isinstance(x, list | tuple):
-        return next(filter(None, map(framework_of, x)), None)
-    if (namespace := namespace_of(x)) not in _MODULES:
-        return None
-    if namespace not in _imported:
-        _imported[namespace] = import_module(f"distfft.frameworks.{_MODULES[namespace]}").apply
-    return _imported[namespace]
+    if (kind := type(x)) not in _by_type:
+        if isinstance(x, list | tuple):
+            return next(filter(None, map(framework_of, x)), None)
+        module = _MODULES.get(namespace_of(x) or "")
+        _by_type[kind] = import_module(f"distfft.frameworks.{module}").apply if module else None
+    return _by_type[kind]

@@ -14,11 +14,22 @@ def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call into new CuPy arrays. CuPy has no complex half, so such a result stays a `DeviceArray`."""
     target = call.target
     if out is None and target.dtype != distfft.complex32:
-        with call.preparing():
-            shapes = call.result_shapes([cupy.asarray(entry).shape for entry in call.source.flat("x", x)[:1]])
-            arrays = []
-            for brick, shape in zip(target.bricks, shapes, strict=True):
-                with cupy.cuda.Device(brick.device):
-                    arrays.append(cupy.empty(shape, target.dtype))
-            out = target.nested(arrays)
+        try:
+            shapes = call.result_shapes(
+                [x.shape]
+                if type(x) is cupy.ndarray
+                else [cupy.asarray(entry).shape for entry in call.source.flat("x", x)[:1]]
+            )
+            out = target.nested(
+                [_empty(shape, target.dtype, brick.device) for brick, shape in zip(target.bricks, shapes, strict=True)]
+            )
+        except Exception:
+            call.fail()
     return call(x, out)
+
+
+def _empty(shape: tuple[int, ...], dtype: Any, device: int) -> Any:
+    if cupy.cuda.runtime.getDevice() == device:
+        return cupy.ndarray(shape, dtype)
+    with cupy.cuda.Device(device):
+        return cupy.ndarray(shape, dtype)

@@ -29,7 +29,7 @@ primitive.multiple_results = True
 
 def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call on the caller's arrays, with lists and fields as its sides have them."""
-    with call.preparing():
+    try:
         entries = call.source.flat("x", x)
         arrays = [jnp.asarray(entry) if isinstance(entry, list | tuple) else entry for entry in entries]
         is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
@@ -41,6 +41,8 @@ def apply(call: "PlanCall", x: Any, out: Any) -> Any:
             _check_representable(call.source.dtype)
             call.check(arrays)
             call, arrays = call.recorded(), [jnp.asarray(array, call.source.dtype) for array in arrays]
+    except Exception:
+        call.fail()
     if out is not None:
         return _run_now(call, arrays, out)
     return call.target.nested(primitive.bind(*arrays, call=call) if is_traced else _evaluate(*arrays, call=call))
@@ -103,18 +105,13 @@ def _in_stream(buffer: Any, stream: int) -> Any:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: "PlanCall") -> tuple[Any, Any]:
-    with call.preparing():
-        call.check_linear()
-    return primitive.bind(*primals, call=call), primitive.bind(
-        *[ad.instantiate_zeros(each) for each in tangents], call=call
-    )
+    results = primitive.bind(*primals, call=call.linear())
+    return results, primitive.bind(*[ad.instantiate_zeros(each) for each in tangents], call=call)
 
 
 def _transpose(cotangents: Sequence[Any], *inputs: Any, call: "PlanCall") -> list[Any]:
     """JAX's gradient is the transpose, which is the adjoint between two conjugations."""
-    with call.preparing():
-        adjoint = call.adjoint()
-    results = primitive.bind(*[jnp.conj(ad.instantiate_zeros(each)) for each in cotangents], call=adjoint)
+    results = primitive.bind(*[jnp.conj(ad.instantiate_zeros(each)) for each in cotangents], call=call.adjoint())
     return [jnp.conj(result) if ad.is_undefined_primal(x) else None for result, x in zip(results, inputs, strict=True)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import distfft
-from distfft.array_libraries import namespace_of
+from distfft.array_libraries import has_tangent, namespace_of
 
 _DLPACK_HOST = 1
 
@@ -25,9 +25,7 @@ def without_gradient(given: Any, *, is_written: bool = False) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(given, torch.Tensor):
         return given
-    if (given.requires_grad and torch.is_grad_enabled()) or torch.autograd.forward_ad.unpack_dual(
-        given
-    ).tangent is not None:
+    if (given.requires_grad and torch.is_grad_enabled()) or has_tangent(given):
         raise distfft.DistFFTError(
             "no gradient flows through a fused function; pass x.detach(), or call the function without fusing it"
         )

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
+from torch import Tensor
 
 import distfft
 from distfft import DistFFTError
+from distfft.array_libraries import has_tangent
 
 if TYPE_CHECKING:
     from distfft.api.plan_calls import PlanCall
@@ -18,51 +19,59 @@ if TYPE_CHECKING:
 @torch.compiler.disable  # a compiled graph ends here, so that all ranks' calls keep their order
 def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call on the caller's tensors, with lists and fields as its sides have them."""
-    with call.preparing():
-        tensors = [_tensor(entry) for entry in call.source.flat("x", x)]
-        if out is not None and any(_is_followed(tensor) for tensor in tensors):
+    try:
+        tensors = [x] if type(x) is Tensor and call.source.is_single else list(map(_tensor, call.source.flat("x", x)))
+        if out is not None and any(map(_is_followed, tensors)):
             raise DistFFTError("a gradient cannot flow into out; use the result, or pass x.detach()")
+    except Exception:
+        call.fail()
     if out is not None:
         return _run_into(call, tensors, out)
     return call.target.nested(_differentiably(call, tensors))
 
 
 def _differentiably(call: "PlanCall", tensors: Sequence[Any]) -> Sequence[Any]:
-    if not any(_is_followed(tensor) for tensor in tensors):
+    if not any(map(_is_followed, tensors)):
         return _run(call, tensors)
     # A rank that wants no gradient would leave the others waiting in the backward pass.
     with call.agreed("with a gradient"):
-        call = call.recorded()
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        call, wanted = call.recorded(), _dtype(call.source.dtype)
+        if (call.load or call.store) and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             call.check_linear()
-        wanted = _dtype(call.source.dtype)
-        tensors = [tensor.to(torch.promote_types(tensor.dtype, wanted)) for tensor in tensors]
-    return _Function.apply(call, *tensors)
+        tensors = [
+            each if each.dtype is wanted else each.to(torch.promote_types(each.dtype, wanted)) for each in tensors
+        ]
+    return (_Transformable if torch._C._are_functorch_transforms_active() else _Function).apply(call, *tensors)
 
 
 class _Function(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     """PyTorch's gradient of a linear map is its adjoint. No tensor is saved."""
 
     @staticmethod
-    def forward(call: "PlanCall", *tensors: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, call: "PlanCall", *tensors: Any) -> tuple[Any, ...]:
+        ctx.call = call
+        return tuple(_run(call, tensors))
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        return None, *_differentiably(ctx.call.adjoint(), gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+        return tuple(_differentiably(ctx.call.linear(), tangents))
+
+
+class _Transformable(_Function):
+    """The form that `torch.func` needs. PyTorch takes longer to apply it than to run a small transform."""
+
+    @staticmethod
+    def forward(call: "PlanCall", *tensors: Any) -> tuple[Any, ...]:  # type: ignore[override, unused-ignore]
         return tuple(_run(call, tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.call = inputs[0]
-
-    @staticmethod
-    @torch.compiler.disable
-    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        with ctx.call.preparing():
-            adjoint = ctx.call.adjoint()
-        return None, *_differentiably(adjoint, gradients)
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-        with ctx.call.preparing():
-            ctx.call.check_linear()
-        return tuple(_differentiably(ctx.call, tangents))
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], call: "PlanCall", *tensors: Any) -> tuple[Any, ...]:
@@ -80,38 +89,46 @@ def _is_followed(tensor: Any) -> bool:
     return (
         (tensor.requires_grad and torch.is_grad_enabled())
         or torch.func.debug_unwrap(tensor, recurse=False) is not tensor
-        or forward_ad.unpack_dual(tensor).tangent is not None
+        or has_tangent(tensor)
     )
 
 
 def _run(call: "PlanCall", tensors: Sequence[Any]) -> list[Any]:
-    target = call.target
-    with call.preparing():
-        shapes, on_gpu = call.result_shapes([tensors[0].shape]), tensors[0].is_cuda
-        results = [
-            torch.empty(shape, dtype=_dtype(target.dtype), device=brick.device if on_gpu else "cpu")
-            for brick, shape in zip(target.bricks, shapes, strict=True)
-        ]
-        x, out = _inputs(call, tensors), target.nested([_memory(result) for result in results])
+    target, model = call.target, tensors[0]
+    try:
+        dtype, results = _dtype(target.dtype), []
+        for brick, shape in zip(target.bricks, call.result_shapes([model.shape]), strict=True):
+            if type(model) is Tensor and model.get_device() == brick.device:  # which is quicker than naming it
+                results.append(model.new_empty(shape, dtype=dtype))
+            else:
+                results.append(torch.empty(shape, dtype=dtype, device=brick.device if model.is_cuda else "cpu"))
+        x, out = call.source.nested(list(map(_input, tensors))), target.nested(list(map(_memory, results)))
+    except Exception:
+        call.fail()
     call(x, out)
     return results
 
 
 def _run_into(call: "PlanCall", tensors: Sequence[Any], out: Any) -> Any:
-    with call.preparing():
-        x, outputs = _inputs(call, tensors), call.target.flat("out", out)
-        written = [each for each in outputs if isinstance(each, torch.Tensor)]
-        if any(_is_followed(tensor) for tensor in written):
-            raise DistFFTError("out takes part in a gradient, which writing to it would cut; use the result")
-        memory = [_memory(each) if isinstance(each, torch.Tensor) else each for each in outputs]
+    try:
+        x, memory, written = call.source.nested(list(map(_input, tensors))), call.target.flat("out", out), []
+        for place, tensor in enumerate(memory):
+            if isinstance(tensor, Tensor):
+                if _is_followed(tensor):
+                    raise DistFFTError("out takes part in a gradient, which writing to it would cut; use the result")
+                written.append(tensor)
+                memory[place] = _memory(tensor)
+    except Exception:
+        call.fail()
     call(x, call.target.nested(memory))
     torch.autograd.graph.increment_version(written)
     return out
 
 
-def _inputs(call: "PlanCall", tensors: Sequence[Any]) -> Any:
-    plain = (tensor.resolve_conj().resolve_neg() for tensor in tensors)
-    return call.source.nested([_memory(each.float() if each.dtype == torch.bfloat16 else each) for each in plain])
+def _input(tensor: Any) -> Any:
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return _memory(tensor.float() if tensor.dtype is torch.bfloat16 else tensor)
 
 
 def _memory(tensor: Any) -> Any:
@@ -128,7 +145,7 @@ def _tensor(entry: Any) -> Any:
     """A list stands for a leading axis of fields."""
     if isinstance(entry, list | tuple):
         return torch.stack([_tensor(each) for each in entry])
-    return entry if isinstance(entry, torch.Tensor) else torch.as_tensor(entry)
+    return entry if isinstance(entry, Tensor) else torch.as_tensor(entry)
 
 
 @cache

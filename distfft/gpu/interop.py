@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.array_libraries import namespace_of
+from distfft.array_libraries import has_tangent, namespace_of
 from distfft.callbacks.expression import Node
 from distfft.callbacks.tables import without_tangent
 from distfft.errors import DistFFTError
@@ -101,10 +101,11 @@ def locate(arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
 
 def _plain_address(tensor: Any) -> int:
     """Returns 0 for all that `adopt` would refuse or leave alone."""
+    if not tensor.is_cuda or tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or has_tangent(tensor):
+        return 0
     try:
-        is_plain = without_tangent(tensor).is_cuda and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
-        return tensor.data_ptr() if is_plain else 0
-    except (DistFFTError, RuntimeError):
+        return tensor.data_ptr()
+    except RuntimeError:  # it has no memory of its own
         return 0
 
 
