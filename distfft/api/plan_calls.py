@@ -30,7 +30,7 @@ class PlanCall:
     It never changes. It takes arrays from the side `source` to the side `target`.
     """
 
-    __slots__ = ("direction", "is_adjoint", "load", "plan", "scale", "source", "store", "target")
+    __slots__ = ("__weakref__", "direction", "is_adjoint", "load", "plan", "scale", "source", "store", "target")
 
     def __init__(
         self,
