@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from distfft.api.fused_calls import KEPT, BoundTrace, FusedCall, Fusion
+from distfft.api.fused_repeats import Repeats
 from distfft.api.tracer import Tracer, adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.codegen.cache import recalled
@@ -48,6 +49,7 @@ class Fused:
             f"the fused function {getattr(function, '__name__', type(function).__name__)} on {self._context.name}"
         )
         self._traces: dict[Hashable, BoundTrace] = {}
+        self._repeats = Repeats(fusion, self._context)
         self._told: list[Shape] = []
         self._why_traced = "" if static else "static=True was not given"
 
@@ -85,7 +87,7 @@ class Fused:
             self._keep(traced)
         return f"{text}\ntraced " + (f"at every call, since {self._why_traced}" if self._why_traced else "once")
 
-    def _prepared(self, args: Sequence[Any], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared]:
+    def _prepared(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared]:
         context, name, communicator = self._context, self._name, self._context.communicator
         if communicator.size == 1 and communicator.is_open:
             try:
@@ -107,7 +109,7 @@ class Fused:
             call.traced.binding = Binding(program, call.traced.trace.graph)
             return call, call.prepare(out)
 
-    def _tell_idle_ranks(self, args: Sequence[Any], options: dict[str, Any]) -> None:
+    def _tell_idle_ranks(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         """A rank without bricks learns each transform's leading shape from trial traces of the others. Collective."""
         while True:
             tracer = Tracer(self._space, self._fusion.sides["spectrum"], self._told, self._static)
@@ -118,7 +120,7 @@ class Fused:
             told = [next((each for each in column if each is not None), ()) for column in columns]
             if told == self._told:
                 return
-            self._told, self._traces = told, {}
+            self._told, self._traces, self._repeats = told, {}, Repeats(self._fusion, self._context)
 
     def _is_same_on_all_ranks(self, call: FusedCall) -> bool:
         """Whether all have a program, with the same collectives in the same order."""
@@ -127,9 +129,11 @@ class Fused:
         wait([self._context.communicator.comm.Iallreduce(mpi().IN_PLACE, extremes, mpi().MAX)])
         return bool(extremes[0] == -extremes[1] >= 0)
 
-    def _begun(self, args: Sequence[Any], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:
+    def _begun(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:
         """Traces, and prepares the call if this rank has a program for it. Local."""
         self._plan._check_call()
+        if self._traces and (repeat := self._repeats.prepare(args, options, out)):
+            return repeat
         tree, leaves, key, model = self._arguments(args, options)
         traced = self._traces.get(key)
         values = traced.trace.graph.replayed(leaves) if traced else None
@@ -139,9 +143,12 @@ class Fused:
         if traced.binding and traced.binding.program.is_released:
             traced.binding = None
         call = FusedCall(self._fusion, self._context, traced, values, model)
-        return call, call.prepare(out) if traced.binding else None
+        run = call.prepare(out) if traced.binding else None
+        if run and not traced.is_new:
+            self._repeats.keep(args, options, out, call, run)
+        return call, run
 
-    def _arguments(self, args: Sequence[Any], options: dict[str, Any]) -> tuple[Tree, list[Any], Hashable, Any]:
+    def _arguments(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Tree, list[Any], Hashable, Any]:
         """Returns their nesting, their leaves, the key of a static trace for them, and the first of a framework."""
         tree: Tree
         model = None

@@ -2,7 +2,7 @@
 
 import weakref
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -110,12 +110,12 @@ class BoundTrace:
 class FusedCall:
     """One call's values and arrays."""
 
-    __slots__ = ("_context", "_fusion", "_known", "_model", "_new", "_outs", "_values", "edges", "pending", "traced")
+    __slots__ = ("_context", "_fusion", "_known", "_model", "new", "outs", "values", "edges", "pending", "traced")
 
     def __init__(self, fusion: Fusion, context: Context, traced: BoundTrace, values: list[Any], model: Any) -> None:
         """`model` is an argument in whose framework the results are wanted, or None."""
         self._model = model
-        self._fusion, self._context, self.traced, self._values = fusion, context, traced, values
+        self._fusion, self._context, self.traced, self.values = fusion, context, traced, values
         self.pending, self._known, self.edges = traced.reductions, 0, 0
         for number in self.pending:
             if (each := traced.trace.graph.collectives[number]).kind == SHELL_SUM:
@@ -123,34 +123,39 @@ class FusedCall:
 
     def prepare(self, out: Any) -> Prepared:
         """Checks or allocates the results, and binds the program to them."""
-        trace, binding, backend = self.traced.trace, self.traced.binding, self._context.spec.backend
+        trace, binding = self.traced.trace, self.traced.binding
         assert binding
         results, sites = trace.graph.results, binding.program.result_sites
-        self._outs: list[Any] = []
-        flatten_like(trace.tree, out, self._outs)
-        self._new: list[int] = []
+        self.outs: list[Any] = []
+        flatten_like(trace.tree, out, self.outs)
+        self.new: list[int] = []
         outputs: list[Any] = [None] * len(results)
-        for place, (slot, given) in enumerate(zip(trace.returned, self._outs, strict=True)):
+        for place, (slot, given) in enumerate(zip(trace.returned, self.outs, strict=True)):
             if given is None:
                 if slot < 0:
-                    self._new.append(place)
-                    result, site = results[~slot], sites[~slot]
-                    order = _order(site, len(result.shape))
-                    self._outs[place] = outputs[~slot] = backend.empty(result.shape, result.dtype, order, site.device)
+                    self.new.append(place)
+                    self.outs[place] = outputs[~slot] = self.maker(place)()
             elif slot < 0:
                 outputs[~slot] = given if type(given) is np.ndarray else self._writable(given)
             else:
-                self._check_host_output(self._values[slot], given)
+                self._check_host_output(self.values[slot], given)
         for number, result in enumerate(results):
             if result.argument >= 0:
                 outputs[number] = self._changed_argument(result.argument)
         if out is not None or (results and results[-1].argument >= 0):
             self._check(outputs, sites)
-        return binding.prepare(self._values, outputs, self._pause)
+        return binding.prepare(self.values, outputs, self.pause)
+
+    def maker(self, place: int) -> Callable[[], Any]:
+        """Returns what allocates one leaf of the results."""
+        assert self.traced.binding
+        number = ~self.traced.trace.returned[place]
+        result, site = self.traced.trace.graph.results[number], self.traced.binding.program.result_sites[number]
+        return partial(self._context.spec.backend.empty, result.shape, result.dtype, _order(site, len(result.shape)), site.device)
 
     def reduce(self, time: int | None) -> None:
         """Completes the reductions of the visits up to that one, or of all. Collective."""
-        graph, binding, values = self.traced.trace.graph, self.traced.binding, self._values
+        graph, binding, values = self.traced.trace.graph, self.traced.binding, self.values
         assert binding
         due = [each for each in self.pending if time is None or binding.program.timeline.times[each] <= time]
         self.pending = [each for each in self.pending if each not in due]
@@ -164,7 +169,7 @@ class FusedCall:
                 values[each.slot] = self._combined(each.kind, binding.totals(number), arrays)
 
     def results(self) -> Any:
-        trace, values, outs = self.traced.trace, self._values, self._outs
+        trace, values, outs = self.traced.trace, self.values, self.outs
         if trace.graph.late:
             self._compute_late(-1)
         for place, slot in enumerate(trace.returned):
@@ -172,7 +177,7 @@ class FusedCall:
                 outs[place] = values[slot]
             elif slot >= 0:
                 outs[place][...] = values[slot]
-        for place in () if self._model is None else self._new:
+        for place in () if self._model is None else self.new:
             outs[place] = like(self._model, outs[place])
         return outs[0] if trace.tree is None else unflatten(trace.tree, iter(outs))
 
@@ -183,18 +188,18 @@ class FusedCall:
         with np.errstate(all="ignore"):
             return over_ranks(communicator, kind, totals + [brick_result(array, kind) for _, array in arrays]).item()
 
-    def _pause(self, time: int) -> None:
+    def pause(self, time: int) -> None:
         graph, binding = self.traced.trace.graph, self.traced.binding
         assert binding
         self.reduce(time)
         known = sum(1 << each for each in range(len(graph.collectives)) if each not in self.pending)
         with self._context.check_collectively("the arithmetic on a reduction's result"):
             self._compute_late(known)
-            binding.update(self._values, known)
+            binding.update(self.values, known)
 
     def _compute_late(self, known: int) -> None:
         """Computes the values that wait for these collectives alone, and that are still missing."""
-        values = self._values
+        values = self.values
         for slot, function, args, _, needs in self.traced.trace.graph.late:
             if needs & known == needs != needs & self._known:
                 values[slot] = function(*[values[arg] for arg in args])
@@ -219,9 +224,9 @@ class FusedCall:
             check_disjoint("out", outputs)
 
     def _changed_argument(self, slot: int) -> Any:
-        graph, array = self.traced.trace.graph, self._values[slot]
+        graph, array = self.traced.trace.graph, self.values[slot]
         derived = {slot}.union(each.slot for each in graph.early)
-        others = (each for place, each in enumerate(self._values) if place not in derived and is_array(each))
+        others = (each for place, each in enumerate(self.values) if place not in derived and is_array(each))
         if any(np.shares_memory(layout_of(array), layout_of(other)) for other in others):
             raise DistFFTError("an argument that the function changes overlaps another of its arrays; pass a copy")
         return array

@@ -132,14 +132,14 @@ class HostResources:
     def link(self, passes: Sequence[Pass], runners: Sequence[Runner]) -> None:
         return None
 
-    def pack(self, expressions: Sequence[Expression | None]) -> tuple[bytes, Any]:
-        """Returns the address of each one's parameters, and those."""
-        parameters = [each and pack_parameters(each) for each in expressions]
-        return _packer(len(parameters))(*[id(each) + _BYTES_OFFSET for each in parameters]), parameters
+    def pack(self, expression: Expression) -> bytes:
+        return pack_parameters(expression)
 
-    def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: tuple[bytes, Any]) -> tuple[bytes, Any]:
+    def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: tuple[Any, ...]) -> tuple[bytes, Any]:
         """Returns the block of arguments, and all that must stay alive for it."""
-        block = self._first_arguments + _packer(len(addresses))(*addresses) + parameters[0]
+        if parameters.count(None) < len(parameters):
+            addresses = addresses + [id(each) + _BYTES_OFFSET for each in parameters]
+        block = self._first_arguments + _packer(len(addresses))(*addresses)
         return block, (arrays, self._scratch, parameters, self.memory)
 
     def start(self, step: Start) -> None:

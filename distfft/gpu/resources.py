@@ -138,7 +138,9 @@ class GpuResources:
         for number, expression in with_tables:
             if operand := call.operands[number]:
                 tables = [self._table(table, self._devices[operand.worker], brought) for table in expression.tables]
+                call.uploads += [new for old, new in zip(expression.tables, tables, strict=True) if new is not old]
                 call.expressions[number] = Expression(expression.nodes, expression.constants, tables)
+        call.has_copies |= bool(brought)
         call.closing += order.end, self._close_call
 
     def locate(self, arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
@@ -244,8 +246,8 @@ class GpuResources:
         after.record()
         self._measured.append(step)
 
-    def pack(self, expressions: Sequence[Expression | None]) -> tuple[Parameters | None, ...]:
-        return tuple([parameters_of(each) if each else None for each in expressions])
+    def pack(self, expression: Expression) -> Parameters:
+        return parameters_of(expression)
 
     def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: tuple[Parameters, ...]) -> Arguments:
         if len(self._devices) > 1:

@@ -81,7 +81,7 @@ def protect_listed_tables(call: Call, hazards: Sequence[tuple[int, int, Sequence
             if np.may_share_memory(layout, layout_of(call.arrays[target])):
                 copies[id(table)] = copies.get(id(table)) or (table, _copy(table))
                 tables = [*expression.tables[:place], copies[id(table)][1], *expression.tables[place + 1 :]]
-                call.expressions[number] = replace(expression, tables=tables)
+                call.expressions[number], call.has_copies = replace(expression, tables=tables), True
                 break
 
 

@@ -27,7 +27,7 @@ Closing = Sequence[Callable[[], object]]
 class Call:
     """One call's arrays and expressions, by the numbers of their operands. Either may be None."""
 
-    __slots__ = ("arrays", "closing", "expressions", "operands", "outputs", "signatures")
+    __slots__ = ("arrays", "closing", "expressions", "has_copies", "operands", "outputs", "signatures", "uploads")
 
     def __init__(
         self,
@@ -39,10 +39,12 @@ class Call:
     ) -> None:
         self.operands, self.outputs, self.arrays, self.expressions = operands, outputs, arrays, expressions
         self.signatures = signatures  # of the arrays, or None once one has been replaced
+        self.uploads: list[Any] = []  # a GPU's copies of small host tables
+        self.has_copies = False  # of any other tables, or of arrays
         self.closing: list[Callable[[], object]] = []  # runs after the last step
 
     def replace(self, number: int, array: Any) -> None:
-        self.arrays[number], self.signatures = array, None
+        self.arrays[number], self.signatures, self.has_copies = array, None, True
 
 
 class BoundMap(NamedTuple):
@@ -153,10 +155,10 @@ class Resources(Protocol):
     def link(self, passes: Sequence[Pass], runners: Sequence[Runner]) -> Runner | None:
         """Returns one runner for a worker's consecutive passes, or None if each runs on its own."""
 
-    def pack(self, expressions: Sequence[Expression | None]) -> Any:
-        """Returns their parameters: the constants, and where the tables lie."""
+    def pack(self, expression: Expression) -> Any:
+        """Returns its parameters: the constants, and where the tables lie."""
 
-    def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: Any) -> Any:
+    def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: tuple[Any, ...]) -> Any:
         """Returns the runners' arguments. Nothing after it may fail before data moves."""
 
     def start(self, step: Start) -> None:

@@ -21,8 +21,8 @@ from distfft.runtime import aliasing
 from distfft.runtime.aliasing import Pairs
 from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Resources, Runner
 from distfft.runtime.four_step import Supplied, four_step_operands, in_folded_indices
-from distfft.runtime.memory import address_of
-from distfft.runtime.replay import Replay
+from distfft.runtime.memory import addresses_of
+from distfft.runtime.replay import Pinned, Replay, parameters_of
 from distfft.runtime.report import report
 from distfft.runtime.specification import PlanSpec
 from distfft.transport.communicator import Communicator
@@ -53,7 +53,7 @@ class Executor:
         self.resources, self._communicator, self._device = resources, communicator, device
         self.remarks: list[str] = []
         self._ready = self._running = False
-        self._supplied: Supplied = {}
+        self.supplied: Supplied = {}
         self._clock: tuple[Sequence[list[str]], Sequence[float]] = (), ()
 
     @property
@@ -68,14 +68,14 @@ class Executor:
         self.resources.allocate()
         if four_step := self.spec.four_step:
             with self._communicator.check_collectively("preparing a long line"):
-                self._supplied = four_step_operands(four_step, self.spec.rank, self.spec.backend, self._device)
-                setup = Task(self, self.spec.schedule.setup, [], self._supplied).prepare([], (), [])
+                self.supplied = four_step_operands(four_step, self.spec.rank, self.spec.backend, self._device)
+                setup = Task(self, self.spec.schedule.setup, [], self.supplied).prepare([], (), [])
             setup()
         self._ready = True
 
     def task(self, direction: Direction, operands: Sequence[Operand | None], upper: Shape) -> "Task":
         """Returns the task whose calls bring these operands. `upper` is as for `PlanSpec.steps`."""
-        return Task(self, self.spec.steps(direction, upper), operands, self._supplied)
+        return Task(self, self.spec.steps(direction, upper), operands, self.supplied)
 
     def borrow(self, workspace: Any) -> None:
         self.resources.borrow(workspace)
@@ -123,8 +123,35 @@ class Executor:
         self.resources.synchronize()
 
     def release(self) -> None:
-        self._supplied = {}
+        self.supplied = {}
         self.resources.release()
+
+
+class Run:
+    """A prepared call."""
+
+    __slots__ = ("_arguments", "_executor", "_pause", "_program", "call")
+
+    def __init__(self, executor: Executor, program: Program, call: Call, pause: Pause | None) -> None:
+        self._executor, self._program, self.call, self._pause = executor, program, call, pause
+        self._arguments = self._bound()
+
+    def __call__(self) -> None:
+        self._executor.run(self._program, self._arguments, self.call.closing, None, self._resumed)
+
+    def pinned(self) -> Pinned:
+        """Returns what runs it again on the same memory. It must have no copies."""
+        pauses = Allreduce in map(type, self._program.runners)
+        return Pinned(self._executor, self._program, self.call, pauses)
+
+    def _bound(self) -> Any:
+        resources, call = self._executor.resources, self.call
+        return resources.bind(call.arrays, addresses_of(call.arrays), parameters_of(resources, call.expressions))
+
+    def _resumed(self, stage: int) -> Any:
+        if self._pause:
+            self._pause(stage)
+        return self._bound()
 
 
 class Task:
@@ -147,7 +174,7 @@ class Task:
 
     def prepare(
         self, arrays: list[Any], signatures: Hashable, expressions: list[Expression | None], pause: Pause | None = None
-    ) -> Prepared:
+    ) -> "Run":
         """Does all that can fail, and changes none of the caller's data. Local.
 
         The lists have an entry for each operand, and `signatures` are the back end's for the arrays.
@@ -167,21 +194,12 @@ class Task:
             program = self._programs[key] = self._build(call, in_place)
             if len(self._programs) > KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-        resume = pause and partial(self._resumed, call, pause)
-        return partial(self._executor.run, program, self._bound(call), call.closing, call, resume)
+        return Run(self._executor, program, call, pause)
 
     def replay(self, arrays: list[Any], signatures: Hashable, given: int) -> Replay:
         """Returns a quicker `prepare` for arrays like the first `given` of these. The others are None."""
         model = Call(self._operands, self._outputs, arrays + self._own_arrays, signatures, self._own_expressions)
         return Replay(self._executor, self._programs, self._hazards, model, given)
-
-    def _bound(self, call: Call) -> Any:
-        addresses = [0 if array is None else address_of(array) for array in call.arrays]
-        return self._resources.bind(call.arrays, addresses, self._resources.pack(call.expressions))
-
-    def _resumed(self, call: Call, pause: Pause, stage: int) -> Any:
-        pause(stage)
-        return self._bound(call)
 
     def _protect(self, call: Call) -> Pairs:
         if any(call.expressions):

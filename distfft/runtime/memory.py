@@ -3,9 +3,10 @@
 import ctypes
 import itertools
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,18 @@ def layout_of(array: Any) -> NDArray[Any]:
 
 def address_of(array: Any) -> int:
     return host_address(array) if isinstance(array, ndarray) else array.address
+
+
+def addresses_of(arrays: Sequence[Any]) -> list[int]:
+    """The address of None is 0."""
+    return [0 if array is None else address_of(array) for array in arrays]
+
+
+def unowned(array: Any) -> Any:
+    """A stand-in that says where an array lies, without keeping its memory."""
+    if isinstance(array, ndarray):
+        return np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__))
+    return SimpleNamespace(address=array.address, shape=array.shape, strides=array.strides, ndim=array.ndim)
 
 
 def reach_of(array: Any) -> tuple[int, int]:

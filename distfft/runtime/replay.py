@@ -5,18 +5,18 @@ program.
 """
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from distfft.callbacks.expression import Expression, structure_of
 from distfft.runtime.aliasing import Hazard, Pairs
-from distfft.runtime.backend import Call
-from distfft.runtime.memory import address_of, reach_of
+from distfft.runtime.backend import Call, Resources
+from distfft.runtime.memory import address_of, addresses_of, reach_of, unowned
 
 if TYPE_CHECKING:
-    from distfft.runtime.executor import Executor, Prepared, Program
+    from distfft.runtime.executor import Executor, Pause, Prepared, Program
 
 
 @dataclass(slots=True)
@@ -43,7 +43,7 @@ class Replay:
         """The first `given` of the model's arrays are the caller's. Its expressions are the task's own."""
         self._run, self._resources, self._programs = executor.run, executor.resources, programs
         self._operands, self._signatures, self._own_expressions = model.operands, model.signatures, model.expressions
-        self._own_addresses = [0 if array is None else address_of(array) for array in model.arrays[given:]]
+        self._own_addresses = addresses_of(model.arrays[given:])
         reach = [(0, 0) if array is None else reach_of(array) for array in model.arrays]
         self._outputs = [number for number in model.outputs if number < given]
         self._written = [(number, *reach[number]) for number in self._outputs]
@@ -76,7 +76,7 @@ class Replay:
                             return None
         in_place = self._in_place(addresses + self._own_addresses)
         program = self._programs.get((self._signatures, structure_of(expressions), in_place))
-        return Packed(program, self._resources.pack(expressions), expressions, in_place or ()) if program else None
+        return Packed(program, parameters_of(self._resources, expressions), expressions, in_place or ()) if program else None
 
     def fits(self, packed: Packed, addresses: list[int]) -> bool:
         """Whether it also serves arrays at these addresses. It must have none of the caller's tables."""
@@ -97,6 +97,44 @@ class Replay:
                     return None
                 in_place += ((one, other),)
         return in_place
+
+
+class Pinned:
+    """A call without copies, which can run again while its arrays and tables lie where they did.
+
+    It shares the constants of the call's expressions, and keeps none of the caller's memory.
+    """
+
+    def __init__(self, executor: "Executor", program: "Program", call: Call, pauses: bool) -> None:
+        self._run, self._resources, self._program, self.pauses = executor.run, executor.resources, program, pauses
+        self._arrays = [None if array is None else unowned(array) for array in call.arrays]
+        self._addresses, self._uploads = addresses_of(call.arrays), call.uploads
+        self._expressions = [
+            each and Expression(each.nodes, each.constants, list(map(unowned, each.tables))) for each in call.expressions
+        ]
+        self._parameters = parameters_of(self._resources, self._expressions)
+
+    def repack(self, numbers: Iterable[int]) -> None:
+        """Takes the constants of these operands afresh."""
+        parameters = list(self._parameters)
+        for number in numbers:
+            parameters[number] = self._resources.pack(self._expressions[number])  # type: ignore[arg-type]
+        self._parameters = tuple(parameters)
+
+    def prepare(self, arrays: Sequence[Any], outputs: Sequence[int], pause: "Pause") -> "Prepared":
+        """`arrays` are the caller's, and it writes those at the places `outputs`."""
+        closing = self._resources.restage(arrays, outputs)
+        arguments = self._resources.bind(self._arrays, self._addresses, self._parameters)
+        resume = partial(self._resumed, pause) if self.pauses else None
+        return partial(self._run, self._program, arguments, closing, arrays, resume)
+
+    def _resumed(self, pause: "Pause", stage: int) -> Any:
+        pause(stage)
+        return self._resources.bind(self._arrays, self._addresses, parameters_of(self._resources, self._expressions))
+
+
+def parameters_of(resources: Resources, expressions: Sequence[Expression | None]) -> tuple[Any, ...]:
+    return tuple([each and resources.pack(each) for each in expressions])
 
 
 def _alike(call: Call, one: int, other: int) -> bool:
