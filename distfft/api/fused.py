@@ -1,7 +1,7 @@
 """A fused function. A call traces it or replays its trace, finds its program, checks with the other ranks, and runs."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import update_wrapper
 from typing import TYPE_CHECKING, Any

@@ -110,7 +110,7 @@ class BoundTrace:
 class FusedCall:
     """One call's values and arrays."""
 
-    __slots__ = ("_context", "_fusion", "_known", "_model", "new", "outs", "values", "edges", "pending", "traced")
+    __slots__ = ("_context", "_fusion", "_known", "_model", "edges", "new", "outs", "pending", "traced", "values")
 
     def __init__(self, fusion: Fusion, context: Context, traced: BoundTrace, values: list[Any], model: Any) -> None:
         """`model` is an argument in whose framework the results are wanted, or None."""
@@ -151,7 +151,9 @@ class FusedCall:
         assert self.traced.binding
         number = ~self.traced.trace.returned[place]
         result, site = self.traced.trace.graph.results[number], self.traced.binding.program.result_sites[number]
-        return partial(self._context.spec.backend.empty, result.shape, result.dtype, _order(site, len(result.shape)), site.device)
+        return partial(
+            self._context.spec.backend.empty, result.shape, result.dtype, _order(site, len(result.shape)), site.device
+        )
 
     def reduce(self, time: int | None) -> None:
         """Completes the reductions of the visits up to that one, or of all. Collective."""

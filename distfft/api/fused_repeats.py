@@ -17,7 +17,7 @@ from distfft.api.tracer import adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.codegen.cache import recalled
 from distfft.frameworks import framework_of
-from distfft.fusion.graph import SHELL_SUM, Computation, kind_of
+from distfft.fusion.graph import SHELL_SUM, Computation
 from distfft.fusion.program import Binding
 from distfft.fusion.trees import flatten
 from distfft.runtime.executor import Prepared, Run
@@ -91,8 +91,7 @@ class Repeats:
             if not (values := _with_numbers(family, kept.values, form.numbers, numbers)):
                 return None
             kept.numbers = [None]  # in case of an error
-            family.binding.assign(values)
-            kept.pinned.repack(family.binding.varying)
+            kept.pinned.repack(family.binding.assign(values))
             kept.values, kept.numbers = values, numbers
         model = None if form.model is None else leaves[form.model]
         call = FusedCall(self._fusion, self._context, family.traced, kept.values.copy(), model)
@@ -229,4 +228,4 @@ def _has_array(value: Any) -> bool:
 def _is_view(value: Any, arrays: Sequence[Any], side: LocalSide) -> bool:
     if not is_array(value) or len(arrays) != 1 or not is_array(arrays[0]):
         return False
-    return np.may_share_memory(*(layout_of(adopted(side, each)) for each in (value, arrays[0])))
+    return np.may_share_memory(layout_of(adopted(side, value)), layout_of(adopted(side, arrays[0])))

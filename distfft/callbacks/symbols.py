@@ -121,6 +121,8 @@ class Symbol:
             raise CallbackError(f"np.{ufunc.__name__} can only be called plainly on single elements; {SUPPORTED}")
         if ufunc is np.divmod:
             return np.floor_divide(*inputs), np.remainder(*inputs)
+        if len(inputs) > 2:
+            _resolve(ufunc)  # which refuses it
         return apply(self.expression, ufunc, *inputs)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, options: Any) -> Any:
@@ -184,6 +186,18 @@ class Symbol:
     __setitem__ = __getitem__
 
 
+class _Alone:
+    """The second operand of a ufunc that has none."""
+
+
+_ALONE = _Alone()
+# The operands whose type, or for a symbol whose node, decides what a ufunc adds to an expression.
+_BY_TYPE = _WEAK | {Symbol, _Alone, np.float32, np.float64, np.complex64, np.complex128, np.int64}
+# Those nodes, and the type of the constant among them.
+_added: dict[Any, tuple[list[Node], Any]] = {}
+_MOST_ADDED = 2**14
+
+
 def left_behind() -> CallbackError:
     """Returns the error for a symbol that is used after its callback has returned."""
     return CallbackError(
@@ -243,30 +257,56 @@ def _promotion_type(operand: Any) -> Any:
     return type(operand) if type(operand) in _WEAK else compiled_dtype(as_scalar(operand).dtype)
 
 
-def apply(expression: Expression, ufunc: np.ufunc, *inputs: Any) -> Any:
-    """Records a ufunc of one or two operands."""
-    first = inputs[0]
-    if len(inputs) == 1:
+def apply(expression: Expression, ufunc: np.ufunc, first: Any, second: Any = _ALONE) -> Any:
+    """Records a ufunc of one or two operands. The nodes that it adds depend only on the key, and are remembered."""
+    nodes, constants = expression.nodes, expression.constants
+    key = (
+        ufunc,
+        (first.node, first.dtype) if type(first) is Symbol and first.expression is expression else type(first),
+        (second.node, second.dtype) if type(second) is Symbol and second.expression is expression else type(second),
+        len(nodes),
+        len(constants),
+    )
+    if (known := _added.get(key)) and not expression.is_finished:
+        added, convert = known
+        try:
+            if convert:
+                constants.append(convert(second if type(first) is Symbol else first))
+        except OverflowError:
+            pass
+        else:
+            nodes += added
+            return Symbol(expression, len(nodes) - 1)
+    try:
+        result = _applied(expression, ufunc, first, second)
+    except OverflowError:
+        if ufunc.__name__ not in _COMPARISONS:
+            raise
+        # NumPy compares with any Python integer, in or out of the other operand's range.
+        return apply(expression, ufunc, as_scalar(first), as_scalar(second))
+    if _BY_TYPE.issuperset(kinds := {type(first), type(second)}) and Symbol in kinds and ufunc is not np.power:
+        if len(_added) >= _MOST_ADDED:
+            _added.clear()
+        _added[key] = nodes[key[-2] :], type(constants[-1]) if len(constants) > key[-1] else None
+    return result
+
+
+def _applied(expression: Expression, ufunc: np.ufunc, first: Any, second: Any) -> Any:
+    if second is _ALONE:
         name, result, first_type = _resolve(ufunc, first.dtype)
         return record(expression, name, result, (lift(expression, first, first_type),))
-    second = inputs[1]
     try:
         name, result, first_type, second_type = _resolve(ufunc, _promotion_type(first), _promotion_type(second))
     except CallbackError:
-        if not any(isinstance(operand, np.ndarray) and operand.dtype.kind == "O" for operand in inputs):
+        if not any(isinstance(operand, np.ndarray) and operand.dtype.kind == "O" for operand in (first, second)):
             raise
         return _apply_to_each(expression, ufunc, first, second)
     if name == "power" and isinstance(second, int | np.integer) and _is_multiplied_out(int(second), result):
         exponent = expression.add(Node("literal", INT64, slot=int(second)))
         return record(expression, name, result, (lift(expression, first, first_type), exponent))
-    try:
-        args = lift(expression, first, first_type), lift(expression, second, second_type)
-    except OverflowError:
-        if name not in _COMPARISONS:
-            raise
-        # NumPy compares with any Python integer, in or out of the other operand's range.
-        return apply(expression, ufunc, as_scalar(first), as_scalar(second))
-    return record(expression, name, result, args)
+    return record(
+        expression, name, result, (lift(expression, first, first_type), lift(expression, second, second_type))
+    )
 
 
 def _apply_to_each(expression: Expression, ufunc: np.ufunc, first: Any, second: Any) -> Any:

@@ -117,14 +117,15 @@ class Graph:
         """Returns the values for other arguments of the same types, or None if the trace does not hold for them."""
         values = self.values.copy()
         values[: len(arguments)] = arguments
-        for slot, function, args, kind, _ in self.early:
+        return values if self.holds_for(values, self.early) else None
+
+    def holds_for(self, values: list[Any], computations: Sequence[Computation]) -> bool:
+        """Does these computations on the values, and says whether the trace holds for what they give."""
+        for slot, function, args, kind, _ in computations:
             values[slot] = value = function(*[values[arg] for arg in args])
             if kind is not None and kind_of(value) != kind:
-                return None
-        for slot, seen in self.fixed:
-            if values[slot] != seen:
-                return None
-        return values
+                return False
+        return not (self.fixed and any(values[slot] != seen for slot, seen in self.fixed))
 
     def forget(self, slots: Sequence[int]) -> None:
         """Lets go of these values, and of those that the host computes from the arguments."""

@@ -155,6 +155,9 @@ class Binding:
         self._expressions: list[Expression | None] = [None] * len(program.arrays)  # those that all calls share
         # Where each number goes, and in what type, by the collectives that it waits for.
         self._numbers: defaultdict[int, list[tuple[list[Any], int, int, Any]]] = defaultdict(list)
+        self._with_numbers = [
+            number for number, (_, sources, _) in program.formulas if any(each.op == "number" for each in sources)
+        ]
         own: dict[Operand, Any] = {}
         for number, (nodes, sources, operands) in program.formulas:
             constants = [_constant(graph, source) for source in sources]
@@ -195,8 +198,7 @@ class Binding:
             for place, operand in others:
                 tables[place] = values[operand.number] if operand.role == "value" else program.temporaries[operand]
             expressions[number] = Expression(nodes, constants, tables)
-        for constants, place, slot, convert in self._numbers[0]:
-            constants[place] = convert(values[slot])
+        self.assign(values)
         return program.prepare(arrays, tuple(signatures), expressions, pause)
 
     def reset(self) -> None:
@@ -223,6 +225,12 @@ class Binding:
     def unreduced(self, collective: int) -> list[tuple[int, Any]]:
         """Returns the arrays that passes have left for a reduction, each with the number of its brick."""
         return [(brick, array) for number, brick, array in self.program.reduced if number == collective]
+
+    def assign(self, values: Sequence[Any]) -> list[int]:
+        """Gives the passes the numbers that wait for no collective. Returns the operands that have any."""
+        for constants, place, slot, convert in self._numbers[0]:
+            constants[place] = convert(values[slot])
+        return self._with_numbers
 
 
 def _digest(graph: Graph, timeline: Timeline) -> int:

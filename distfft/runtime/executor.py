@@ -8,7 +8,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -53,7 +52,7 @@ class Executor:
         self.resources, self._communicator, self._device = resources, communicator, device
         self.remarks: list[str] = []
         self._ready = self._running = False
-        self.supplied: Supplied = {}
+        self._supplied: Supplied = {}
         self._clock: tuple[Sequence[list[str]], Sequence[float]] = (), ()
 
     @property
@@ -68,14 +67,14 @@ class Executor:
         self.resources.allocate()
         if four_step := self.spec.four_step:
             with self._communicator.check_collectively("preparing a long line"):
-                self.supplied = four_step_operands(four_step, self.spec.rank, self.spec.backend, self._device)
-                setup = Task(self, self.spec.schedule.setup, [], self.supplied).prepare([], (), [])
+                self._supplied = four_step_operands(four_step, self.spec.rank, self.spec.backend, self._device)
+                setup = Task(self, self.spec.schedule.setup, [], self._supplied).prepare([], (), [])
             setup()
         self._ready = True
 
     def task(self, direction: Direction, operands: Sequence[Operand | None], upper: Shape) -> "Task":
         """Returns the task whose calls bring these operands. `upper` is as for `PlanSpec.steps`."""
-        return Task(self, self.spec.steps(direction, upper), operands, self.supplied)
+        return Task(self, self.spec.steps(direction, upper), operands, self._supplied)
 
     def borrow(self, workspace: Any) -> None:
         self.resources.borrow(workspace)
@@ -123,7 +122,7 @@ class Executor:
         self.resources.synchronize()
 
     def release(self) -> None:
-        self.supplied = {}
+        self._supplied = {}
         self.resources.release()
 
 

@@ -76,7 +76,11 @@ class Replay:
                             return None
         in_place = self._in_place(addresses + self._own_addresses)
         program = self._programs.get((self._signatures, structure_of(expressions), in_place))
-        return Packed(program, parameters_of(self._resources, expressions), expressions, in_place or ()) if program else None
+        return (
+            Packed(program, parameters_of(self._resources, expressions), expressions, in_place or ())
+            if program
+            else None
+        )
 
     def fits(self, packed: Packed, addresses: list[int]) -> bool:
         """Whether it also serves arrays at these addresses. It must have none of the caller's tables."""
@@ -110,7 +114,8 @@ class Pinned:
         self._arrays = [None if array is None else unowned(array) for array in call.arrays]
         self._addresses, self._uploads = addresses_of(call.arrays), call.uploads
         self._expressions = [
-            each and Expression(each.nodes, each.constants, list(map(unowned, each.tables))) for each in call.expressions
+            each and Expression(each.nodes, each.constants, list(map(unowned, each.tables)))
+            for each in call.expressions
         ]
         self._parameters = parameters_of(self._resources, self._expressions)
 

@@ -111,3 +111,37 @@ def test_nothing_of_the_callers_is_kept(fft):
     references = [weakref.ref(getattr(each, "storage", each)) for each in (x, y, table)]
     del x, y, table
     assert [each() for each in references] == [None] * 3
+
+
+def test_a_static_function_sees_new_contents_numbers_and_arrays(fft):
+    own, row = fft.space.scatter(draw(1)), np.arange(8.0)
+
+    def step(u, dt, name):
+        v = fft.inverse(fft.forward(u[0] * row + u[1] * own) * (dt / 2 if name == "half" else dt))
+        size = fft.space.sum(abs(v) ** 2)
+        return np.stack([v / size**0.5, u[0]]), dt + 1, size
+
+    fused, u, whole = fft.fuse(step, static=True), fft.space.empty(fields=2), np.stack([draw(2), draw(3)])
+    u[0], u[1] = whole[0][fft.space.slices], whole[1][fft.space.slices]
+    weights = draw(1)
+    for count, dt in enumerate([2.0] * 12 + [3.0, 2.0, -1.0, -1.0, 2.0] * 3):
+        name = "half" if count % 7 else "whole"
+        if count % 5 == 4:
+            row[count % 8], weights = -count, draw(count)
+            own[...] = weights[fft.space.slices]
+        v = (whole[0] * row + whole[1] * weights) * (dt / 2 if name == "half" else dt)
+        whole = np.stack([v / np.linalg.norm(v), whole[0]])
+        u, later, size = fused(u, dt, name, out=(u, None, None)) if count < 20 else fused(u, dt, name)
+        np.testing.assert_allclose(np.asarray(u), whole[:, *fft.space.slices], atol=1e-12)
+        assert (later, size) == (dt + 1, pytest.approx(np.linalg.norm(v) ** 2))
+    reference = weakref.ref(getattr(u, "storage", u))
+    del u
+    assert reference() is None
+
+
+def test_a_static_function_reads_afresh_what_the_host_computes_from_arrays(fft):
+    fused = fft.fuse(lambda u, pair, flag: fft.forward(u * pair[0] if flag > 0 else u), static=True)
+    x, y, pair = fft.space.scatter(draw(0)), fft.spectrum.empty(), np.zeros(())
+    for factor, flag in enumerate([1.0] * 5 + [-1.0] * 4 + [1.0, -1.0]):
+        pair[()] = factor
+        check(fft, fused(x, [pair], flag, out=y), np.fft.fftn(draw(0)) * (factor if flag > 0 else 1))
