@@ -89,9 +89,9 @@ class Program(Task):
         self.is_released, self.signature = False, executor.spec.backend.signature
         self.digest = _digest(graph, timeline)
         uses = _Uses(lowering, placement, timeline)
-        ports = [each for each in dict.fromkeys([*uses.loads, *uses.writes]) if each not in executor._supplied]
+        ports = [each for each in dict.fromkeys([*uses.loads, *uses.writes]) if each not in executor.supplied]
         operands = [*ports, *lowering.formulas]
-        super().__init__(executor, lowering.steps, operands, executor._supplied)
+        super().__init__(executor, lowering.steps, operands, executor.supplied)
         numbers = self._numbers
         self.temporaries, self._reused = _allocate(uses, placement, pool, numbers)
         self.arrays = [self.temporaries.get(operand) for operand in operands]

@@ -52,7 +52,7 @@ class Executor:
         self.resources, self._communicator, self._device = resources, communicator, device
         self.remarks: list[str] = []
         self._ready = self._running = False
-        self._supplied: Supplied = {}
+        self.supplied: Supplied = {}
         self._clock: tuple[Sequence[list[str]], Sequence[float]] = (), ()
 
     @property
@@ -67,14 +67,14 @@ class Executor:
         self.resources.allocate()
         if four_step := self.spec.four_step:
             with self._communicator.check_collectively("preparing a long line"):
-                self._supplied = four_step_operands(four_step, self.spec.rank, self.spec.backend, self._device)
-                setup = Task(self, self.spec.schedule.setup, [], self._supplied).prepare([], (), [])
+                self.supplied = four_step_operands(four_step, self.spec.rank, self.spec.backend, self._device)
+                setup = Task(self, self.spec.schedule.setup, [], self.supplied).prepare([], (), [])
             setup()
         self._ready = True
 
     def task(self, direction: Direction, operands: Sequence[Operand | None], upper: Shape) -> "Task":
         """Returns the task whose calls bring these operands. `upper` is as for `PlanSpec.steps`."""
-        return Task(self, self.spec.steps(direction, upper), operands, self._supplied)
+        return Task(self, self.spec.steps(direction, upper), operands, self.supplied)
 
     def borrow(self, workspace: Any) -> None:
         self.resources.borrow(workspace)
@@ -122,7 +122,7 @@ class Executor:
         self.resources.synchronize()
 
     def release(self) -> None:
-        self._supplied = {}
+        self.supplied = {}
         self.resources.release()
 
 
