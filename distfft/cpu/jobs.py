@@ -207,9 +207,11 @@ class Pass:
 
     def _tiled(self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int) -> Iterator[_Tasks]:
         columns, target, along = Columns(sweep), (sweep.targets or sweep.sources)[0], tiling.lanes
-        rows, *outer = tiling.outer or [Dimension(1, columns.along(0, 0))]
         moves = columns.between_blocks(sweep.folding, len(block_steps))
-        strides = np.vstack([*(each.strides for each in (rows, *outer)), moves * np.array(block_steps)[:, None]])
+        to_blocks = [tuple((row * step).tolist()) for row, step in zip(moves, block_steps, strict=True) if step]
+        # What follows a lone row, and is prefetched, is the next block's.
+        rows, *outer = tiling.outer or [Dimension(1, to_blocks[-1] if to_blocks else columns.along(0, 0))]
+        strides = np.array([*(each.strides for each in (rows, *outer)), *to_blocks])
 
         def on_cache_lines(first_lane: int, column: int, offset: int) -> bool:
             start = offset + first_lane * along.strides[column]
