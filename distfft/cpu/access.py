@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from distfft.cpu.expressions import Element, convert, scalar_type
-from distfft.cpu.ir import I32, I64, POINTER, VOID, Value
+from distfft.cpu.ir import I32, I64, POINTER, VOID, Value, joined
 from distfft.cpu.records import STEP, Frame, field
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.strides import CACHE_LINE
@@ -137,7 +137,7 @@ class Transfer:
     def _load_transposed(self, access: Elements, turn: Value) -> list[Value]:
         address, run = self._element_address(access, turn, 0), access.elements * self._parts
         pieces = [(address + line).load(self._scalar.times(run)) for line in self._lines]
-        return _transposed([_joined(pieces[first::run]) for first in range(run)])
+        return _transposed([joined(pieces[first::run]) for first in range(run)])
 
     def _store_transposed(self, access: Elements, turn: Value, reals: list[Value]) -> None:
         address, run, rows = self._element_address(access, turn, 0), len(reals), _transposed(reals)
@@ -145,13 +145,6 @@ class Transfer:
         for lane, line in reversed(list(enumerate(self._lines))):
             first = lane // run * run
             self._store(access, address + line, rows[lane % run].shuffle(range(first, first + run)))
-
-
-def _joined(pieces: Sequence[Value]) -> Value:
-    if len(pieces) == 1:
-        return pieces[0]
-    low, high = _joined(pieces[: len(pieces) // 2]), _joined(pieces[len(pieces) // 2 :])
-    return low.shuffle(range(2 * low.type.lanes), high)
 
 
 def _zipped(first: int, count: int, lanes: int) -> list[int]:

@@ -7,6 +7,7 @@ numbers of nodes reach the code; none of the user's text does.
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from distfft.callbacks.tables import host_address
 from distfft.codegen.operations import cast, compute
 from distfft.codegen.scalars import Number, Numbers, Scalar, from_parts, literal, parts, where
 from distfft.cpu import ir, jit, vector_math
-from distfft.cpu.ir import I32, I64, POINTER, Function, Value, Variable
+from distfft.cpu.ir import I32, I64, POINTER, Function, Value, Variable, joined
 from distfft.geometry.dtypes import DType, complex32, float16, part_of
+from distfft.geometry.strides import CACHE_LINE
 
 # One vector for a real number, an integer or a bool, or the real and the imaginary parts.
 Element = tuple[Value, ...]
@@ -96,6 +98,7 @@ def render(
     indices: Mapping[int, Index],
     parameters: Value,
     valid: Value,
+    turn: Value,
 ) -> list[Element]:
     """Emits the nodes for one vector of elements, and returns the results.
 
@@ -107,6 +110,7 @@ def render(
         indices: The global index along each of `index_axes(nodes)`.
         parameters: A pointer to the bytes of `pack_parameters`.
         valid: How many lanes hold elements, at least one. The others may hold anything, and never fault.
+        turn: Counts the turns of the loop round the code.
     """
     target, tables, axes = _Lanes(function), _table_offsets(nodes), index_axes(nodes)
     results: list[Any] = []
@@ -122,7 +126,7 @@ def render(
             elif node.op == "constant":
                 result = target.wrap(_load(parameters + _CONSTANT_BYTES * node.slot, node.dtype), node.dtype)
             elif node.op == "lookup":
-                table = _Table(parameters + tables[node.slot], node.dtype, len(args))
+                table = _Table(parameters + tables[node.slot], node.dtype, len(args), turn)
                 element = table.read([arg.code for arg in args], [ramps[arg] for arg in node.args], lanes, valid)
                 result = target.wrap(element, node.dtype)
             elif node.op not in ("index", "results"):
@@ -217,15 +221,15 @@ def _follow(node: Node, args: Sequence[Any], ramps: Sequence[_Ramp | None], vali
 class _Table:
     """Reads a table whose address, shape and strides lie at `header`."""
 
-    def __init__(self, header: Value, dtype: DType, axes: int) -> None:
+    def __init__(self, header: Value, dtype: DType, axes: int, turn: Value) -> None:
         words = [(header + 8 * word).load(I64, constant=True) for word in range(1, 1 + 2 * axes)]
         self._address = header.load(POINTER, constant=True)
         self._shape = words[:axes]
         self._strides = words[axes:]
-        self._function, self._dtype = header.function, dtype
+        self._function, self._dtype, self._turn = header.function, dtype, turn
 
     def read(self, indices: Sequence[Value], ramps: Sequence[_Ramp | None], lanes: int, valid: Value) -> Element:
-        """Emits one load if all lanes read the same entry or neighbouring ones, and otherwise a gather."""
+        """Emits one load if all lanes read the same entry or neighbouring ones, and a gather only as a last resort."""
         address, varying = self._address, []
         for index, ramp, length, stride in zip(indices, ramps, self._shape, self._strides, strict=True):
             if index.type.lanes:
@@ -253,10 +257,14 @@ class _Table:
         forwards, backwards = (is_straight & step.equals(sign * self._dtype.itemsize) for sign in (1, -1))
         zero = self._function.constant(scalar_type(self._dtype).times(lanes), 0)
         results = [Variable(zero) for _ in range(1 + _is_complex(self._dtype))]
-        for condition, direction in (forwards, 1), (backwards, -1), (~(forwards | backwards), 0):
+        for condition, read in (
+            (forwards, partial(self._load_run, start, lanes, valid, backwards=False)),
+            (backwards, partial(self._load_run, start, lanes, valid, backwards=True)),
+            (is_straight & ~(forwards | backwards), partial(self._load_strided, start, step, lanes, valid)),
+            (~is_straight, gather),
+        ):
             with self._function.when(condition):
-                element = self._load_run(start, lanes, valid, backwards=direction < 0) if direction else gather()
-                for result, part in zip(results, element, strict=True):
+                for result, part in zip(results, read(), strict=True):
                     result.set(part)
         return tuple(result.get() for result in results)
 
@@ -278,8 +286,22 @@ class _Table:
         order = range(lanes)[:: -1 if backwards else 1]
         owners = self._function.constant(type.of("i32"), [lane for lane in order for _ in range(count)])
         lowest = start + (1 - lanes) * self._dtype.itemsize if backwards else start
+        self._prefetch(lowest + (-lanes if backwards else lanes) * self._dtype.itemsize, lanes)
         run = self._masked(f"llvm.masked.load.{type.suffix}.p0", type, lowest, owners < valid.convert("trunc", I32))
         return tuple(run.shuffle(lane * count + part for lane in order) for part in range(count))
+
+    def _load_strided(self, start: Value, step: Value, lanes: int, valid: Value) -> Element:
+        """A load for each lane is several times as fast as a gather. Turns take turns to prefetch each lane's line."""
+        count = 1 + _is_complex(self._dtype)
+        self._prefetch(start + ((self._turn & (lanes - 1)) + lanes) * step, lanes)
+        places = (self._function.intrinsic("smin", valid - 1, valid.like(lane)) for lane in range(lanes))
+        run = joined([(start + place * step).load(scalar_type(self._dtype).times(count)) for place in places])
+        return tuple(run.shuffle(range(part, lanes * count, count)) for part in range(count))
+
+    def _prefetch(self, start: Value, entries: int) -> None:
+        """Of the next tile's entries, since the processor cannot follow as many streams as a tile has."""
+        for offset in range(0, entries * self._dtype.itemsize, CACHE_LINE):
+            (start + (offset + min(CACHE_LINE, entries * self._dtype.itemsize) - 1)).prefetch()
 
     def _masked(self, name: str, type: ir.Type, address: Value, mask: Value) -> Value:
         constant = self._function.constant

@@ -175,8 +175,20 @@ class Value:
     def store(self, value: "Value") -> None:
         self.function.emit(VOID, f"store {value}, {self}, align 1")
 
+    def prefetch(self) -> None:
+        """Asks for this pointer's cache line, into the second level. It may point anywhere."""
+        self.function.call("llvm.prefetch.p0", VOID, self, *(self.function.constant(I32, flag) for flag in (0, 2, 1)))
+
 
 Operand = Value | float
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """One vector with the lanes of all these, whose number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return low.shuffle(range(2 * low.type.lanes), high)
 
 
 class Variable:

@@ -18,7 +18,7 @@ from distfft.cpu import jit, records
 from distfft.cpu.access import Access, Elements, Slots, Transfer
 from distfft.cpu.arithmetic import Complex, Load, Sums, Term
 from distfft.cpu.expressions import Index, convert, render, scalar_type
-from distfft.cpu.ir import DOUBLE, I32, I64, POINTER, VOID, Function, Value, Variable
+from distfft.cpu.ir import DOUBLE, I64, POINTER, Function, Value, Variable
 from distfft.cpu.records import STEP, field
 from distfft.geometry.dtypes import DType
 from distfft.planner.steps import Reduction
@@ -131,7 +131,7 @@ class Elementwise(NamedTuple):
             row = table if axis in self.fixed else table + turn.number * (8 * len(self.steps))
             indices[axis] = Index(frame.first_index(place) + (row + 8 * place).load(I64, constant=True), step)
         parameters = frame.parameters("parameters")
-        results = render(frame.function, self.nodes, turn.lanes, values, indices, parameters, frame.valid)
+        results = render(frame.function, self.nodes, turn.lanes, values, indices, parameters, frame.valid, turn.number)
         dtypes = [self.nodes[number].dtype for number in result_nodes(self.nodes)]
         kept = len(results) - len(self.reductions)
         for name, total, result, dtype in zip(self.reductions, turn.totals, results[kept:], dtypes[kept:], strict=True):
@@ -208,14 +208,13 @@ def _reduce_into(address: Value, name: Reduction, total: Value, valid: Value) ->
 
 def _prefetcher(frame: records.Frame, name: str, count: int) -> Callable[[Value], None]:
     """Each turn requests a few cache lines of the next tile, so that memory is busy while the arithmetic runs."""
-    function, address = frame.function, frame.following().address(name)
+    address = frame.following().address(name)
     table = field(frame.step, STEP, f"{name}_table", POINTER)
 
     def prefetch(number: Value) -> None:
         row = table + number * (8 * count)
         for place in range(count):
-            line = address + (row + 8 * place).load(I64)
-            function.call("llvm.prefetch.p0", VOID, line, *(function.constant(I32, flag) for flag in (0, 2, 1)))
+            (address + (row + 8 * place).load(I64)).prefetch()
 
     return prefetch
 
