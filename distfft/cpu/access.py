@@ -1,6 +1,6 @@
 """Generates the loads and stores of a kernel: between vectors and scratch slots, or the arrays in memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
