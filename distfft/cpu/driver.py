@@ -49,6 +49,11 @@ def runner(job: int, threads: int, owner: object) -> Callable[[tuple[bytes, Any]
     return run
 
 
+def entry(threads: int) -> tuple[int, int]:
+    """The addresses of what a `runner` calls, and of the pool that it passes. Only a runner starts workers."""
+    return ctypes.cast(_run_function(threads > 1), ctypes.c_void_p).value or 0, _POOL_ADDRESS  # type: ignore[arg-type]
+
+
 @cache
 def _run_function(threaded: bool) -> Callable[..., None]:
     function = Function([POINTER] * 3)

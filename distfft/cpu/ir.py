@@ -211,6 +211,7 @@ class Function:
     def __init__(self, parameters: Sequence[Type], *, fuses: bool = False) -> None:
         """With `fuses`, a product and a sum may become one instruction."""
         self.parameters = [Value(self, type, f"%p{number}") for number, type in enumerate(parameters)]
+        self.result: Value | None = None  # what it returns
         self.float_flags = " contract" * fuses
         self._declarations: dict[str, str] = {}
         self._allocations: list[str] = []
@@ -219,8 +220,10 @@ class Function:
     def __str__(self) -> str:
         # Without these attributes, LLVM halves 64-byte vectors on Intel's processors.
         attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-        head = f"define void @entry({', '.join(map(str, self.parameters))}) {attributes} {{"
-        return "\n".join([*self._declarations.values(), head, *self._allocations, *self._lines, "ret void", "}"])
+        returned = self.result.type if self.result else VOID
+        head = f"define {returned} @entry({', '.join(map(str, self.parameters))}) {attributes} {{"
+        body = [*self._allocations, *self._lines, f"ret {self.result or VOID}"]
+        return "\n".join([*self._declarations.values(), head, *body, "}"])
 
     def emit(self, type: Type, instruction: str) -> Value:
         """Appends any instruction, and returns its result."""

@@ -61,9 +61,9 @@ class MachineCode(NamedTuple):
     address: int
     owner: Any
 
-    def callable(self, *parameters: type) -> Any:
+    def callable(self, *parameters: type, result: type | None = None) -> Any:
         """Returns it as a Python function, which runs without the interpreter's lock."""
-        function: Any = ctypes.CFUNCTYPE(None, *parameters)(self.address)
+        function: Any = ctypes.CFUNCTYPE(result, *parameters)(self.address)
         function.owner = self.owner
         return function
 

@@ -26,13 +26,14 @@ from distfft.cpu.tiles import best_method
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import Order, round_up
+from distfft.geometry.strides import Order, lay_out, round_up
 from distfft.planner.four_step import Factors
 from distfft.planner.problem import Operation
 from distfft.runtime.four_step import twiddles
+from distfft.runtime.memory import aligned_bytes
 
 # In complex points. A tile of longer lines outgrows a core's cache.
-MOST_TILE_POINTS = 4096
+MOST_TILE_POINTS = 3072
 # A shorter line takes less time in one lane than the calls of several sweeps do.
 LEAST_FOLDED_POINTS = 160
 _ZEROS = np.zeros(4)
@@ -245,6 +246,11 @@ class _Line:
 
 
 def _fixed(expression: Expression) -> Mapping:
+    """A map whose parameters never change, with the rows of its tables on cache lines."""
+    for number, table in enumerate(expression.tables):
+        strides, size = lay_out(table.shape, tuple(range(table.ndim)), table.itemsize, pad=True)
+        expression.tables[number] = np.ndarray(table.shape, table.dtype, aligned_bytes(size), 0, strides)
+        expression.tables[number][...] = table
     parameters = np.frombuffer(pack_parameters(expression), np.uint8)
     return Mapping(tuple(expression.nodes), NULL, host_address(parameters), (expression, parameters))
 
