@@ -97,7 +97,7 @@ class FirstCalls:
         self._sends += [self._comm.isend(None, rank) for rank in range(self._comm.size)]
 
     def start_next_phase(self) -> None:
-        """Call it once all ranks have announced the end of this one."""
+        """Drops this phase's messages. All ranks must have announced its end."""
         for rank, heard in enumerate(self._heard):
             while None not in heard:
                 heard.append(self._comm.recv(source=rank))

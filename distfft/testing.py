@@ -105,7 +105,7 @@ def assert_matches(side: Side, local: Any, expected: ArrayLike | None, comm: Any
 
 
 class Limits(NamedTuple):
-    """On the L2 error over the expected norm, and on the largest error over the largest expected element."""
+    """The limits on the L2 error over the expected norm, and on the largest error over the largest element."""
 
     l2: float
     largest: float
@@ -115,7 +115,7 @@ class Limits(NamedTuple):
 
 
 def limits_for(dtype: np.dtype[Any], points: int) -> Limits:
-    """What rounding explains in a transform of that type and that many points."""
+    """Returns the errors that rounding explains in a transform of that type and that many points."""
     epsilon, stages = EPSILON[dtype.itemsize // (1 if dtype.kind == "f" else 2)], max(1, math.log2(points))
     return Limits(epsilon * math.sqrt(stages), epsilon * stages)
 
@@ -123,7 +123,7 @@ def limits_for(dtype: np.dtype[Any], points: int) -> Limits:
 def mismatch(
     got: NDArray[Any], expected: NDArray[Any], bricks_by_rank: Sequence[Sequence[tuple[slice, ...]]], limits: Limits
 ) -> tuple[str | None, float, float]:
-    """What is wrong, if anything, with the L2 error and the largest error."""
+    """Compares two arrays. Returns a message or None, the L2 error and the largest error."""
     got, (l2_limit, linf_limit) = distfft.from_half(got), limits
     difference = np.abs(got - expected)
     l2, linf = norm_ratio(difference, expected), _ratio(float(difference.max()), float(np.abs(expected).max()))
@@ -148,7 +148,7 @@ def norm_ratio(one: NDArray[Any], other: NDArray[Any]) -> float:
 
 
 def l2_norm(array: NDArray[Any]) -> float:
-    """Scaled first, since squares overflow and underflow long before the values do."""
+    """Returns the L2 norm. It scales first, since squares overflow and underflow long before the values do."""
     sizes = np.abs(array)
     largest = float(sizes.max())
     if not 0 < largest < math.inf:

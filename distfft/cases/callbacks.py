@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 
 import distfft
 from distfft import Callback, CaseError, Position, Side, SourceCallback
-from distfft.cases.case import ArithmeticCallback, Case, CaseCallback, CppCallback, PythonCallback, Shape
+from distfft.cases.case import ArithmeticCallback, Case, CaseCallback, CppCallback, PythonCallback
+from distfft.geometry.box import Shape
+from distfft.geometry.portions import Slices
 from distfft.testing import op_callback
 
 Array = NDArray[Any]
-Slices = tuple[slice, ...]
 # In steps from zero, for the kinds that do not begin there.
 _FIRST_POINT = {"dct2": 0.5, "dct4": 0.5, "dst1": 1, "dst2": 0.5, "dst3": 1, "dst4": 0.5}
 _FIRST_MODE = {"dct3": 0.5, "dct4": 0.5, "dst1": 1, "dst2": 1, "dst3": 0.5, "dst4": 0.5}
@@ -45,7 +46,7 @@ class CaseCallbacks:
         self._cleanup.close()
 
     def make(self, callback: CaseCallback | None, direction: str, side: Side | None, *, undo: bool = False) -> Any:
-        """The library's form of a callback. Without a side it is for validation, where an op is always in Python."""
+        """Returns the library's form of a callback. Without a side it is for validation, and an op is in Python."""
         if callback is None:
             return None
         if isinstance(callback, ArithmeticCallback):
@@ -104,7 +105,7 @@ class CaseCallbacks:
 
 
 def _without_exit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A case's code that calls `sys.exit` must fail that case, not end the run or the service."""
+    """Wraps a case's function so that `sys.exit` in it fails that case, rather than end the run or the service."""
 
     @wraps(function)
     def guarded(*arguments: Any) -> Any:
@@ -118,7 +119,7 @@ def _without_exit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _neighbours_importable(folder: Path, *, first: bool) -> Iterator[None]:
-    """Afterwards they are forgotten, since they may be edited, and another case's may have the same names."""
+    """Lets a block import from a folder. Those modules are then forgotten, so that edits to them take effect."""
     known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
     sys.path.insert(0 if first else len(sys.path), str(folder))
     # Bytecode would hide an edit within the same second.
@@ -150,11 +151,10 @@ def _position(case: Case, brick: PlacedBrick, part: Slices, spectral: bool) -> P
         freq.append((plain + length // 2) % length - length // 2 if axis in signed else plain)
         local.append(plain - brick.slices[axis].start)
     x, k = [each.astype(float) for each in index], [0.0 * each for each in freq]
-    for each in case.transformed:
-        # The box is 2 pi long. A cosine or sine transform's period is that of its mirrored line.
-        spacing = (
-            (2 if each.is_fourier else 4) * np.pi / max(each._replace(length=each.points).period, 2 - each.is_fourier)
-        )
+    for each, size in zip(case.transformed, case.box or [math.tau] * len(case.axes), strict=True):
+        # A cosine or sine transform's period is that of its mirrored line, which is twice as long as the box.
+        mirrors = 1 if each.is_fourier else 2
+        spacing = mirrors * size / max(each._replace(length=each.points).period, mirrors)
         x[each.number] = (index[each.number] + _FIRST_POINT.get(each.kind, 0)) * spacing
         k[each.number] = (freq[each.number] + _FIRST_MODE.get(each.kind, 0)) * (2 * np.pi / (each.period * spacing))
     return Position(*(tuple(np.broadcast_arrays(*np.ix_(*axes))) for axes in (index, freq, local, x, k)))
@@ -163,7 +163,7 @@ def _position(case: Case, brick: PlacedBrick, part: Slices, spectral: bool) -> P
 def _through_cpp(
     values: Array, callback: SourceCallback, direction: str, strides: Shape, dtype: np.dtype[Any], earlier: Array | None
 ) -> Array:
-    """On the CPU, in the case's precision and with the brick's strides, by a plan that transforms nothing."""
+    """Applies a C++ callback on the CPU, in the case's precision and strides, by a plan of length 1."""
     from mpi4py import MPI
 
     def stored(array: Array) -> Array:

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from distfft import Brick, CaseError, Grid, LayoutError, complex32
+from distfft.geometry.box import Shape
 from distfft.testing import Limits, limits_for
 
 if TYPE_CHECKING:
     from distfft.files.names import ArrayName
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -155,6 +154,7 @@ class Case:
     kinds: tuple[str, ...] | None = None
     modes: Shape | None = None
     s: Shape | None = None
+    box: tuple[float, ...] | None = None
     engine: str | None = None
     tolerance: float | None = None
 
@@ -242,13 +242,13 @@ class Case:
         return max([math.lcm(*(abs(math.prod(side.grid or ())) for side in sides)), *by_bricks])
 
     def opposite(self) -> "Case":
-        """The transform that undoes this one, on the same plan. Its callbacks are still to be undone."""
+        """Returns the case that undoes this transform on the same plan. The caller undoes its callbacks."""
         transform = f"{'real' if self.real else 'complex'}_{'forward' if self.inverse else 'inverse'}"
         scale = 1 / self.scale / (self.points if self.norm == "none" else 1)
         return replace(self, transform=transform, scale=scale, input=self.output, output=self.input)
 
     def folded(self, ranks: int, gpus: int | None) -> "Case":
-        """With the ranks and devices that it names wrapped onto those of a job. `gpus` is None on the CPU."""
+        """Returns the case with its ranks and devices wrapped onto those of a job. `gpus` is None on the CPU."""
         return replace(
             self,
             input=self.input.folded(self.input_shape, self.where, ranks, gpus),
@@ -263,7 +263,7 @@ class Case:
                 f"{self.where}: the case needs {self.ranks_named} ranks, but the job has {ranks}; --fold wraps them"
             )
         space, spectrum = (self.output, self.input) if self.inverse else (self.input, self.output)
-        names = ["shape", "axes", "norm", "kinds", "modes", "s", "engine", "wire"]
+        names = ["shape", "axes", "norm", "kinds", "modes", "s", "box", "engine", "wire"]
         names += ["devices", "workspace"] * (rank is not None)
         return {name: getattr(self, name) for name in names} | {
             "dtype": self.dtype(spectral=False),
@@ -273,7 +273,7 @@ class Case:
 
 
 class Unreadable(NamedTuple):
-    """Stands for a case that could not be read, so that the others still run."""
+    """A case that could not be read. It is reported in its turn, so that the others still run."""
 
     name: str
     message: str

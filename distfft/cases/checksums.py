@@ -12,11 +12,11 @@ import numpy as np
 
 import distfft
 from distfft import Planar
-from distfft.cases.callbacks import Array, PlacedBrick, Slices
+from distfft.cases.callbacks import Array, PlacedBrick
 from distfft.cases.case import Axis, Case, CppCallback
 from distfft.cases.prepared import LocalArrays, PreparedCase, input_values
 from distfft.cases.reference import HIDDEN_RESULT, Verdict, cosine_or_sine, padded, truncated, truncation_slack
-from distfft.geometry.portions import portions, within
+from distfft.geometry.portions import Slices, portions, within
 from distfft.testing import in_double, l2_norm
 
 CHECKSUMS = 2
@@ -35,7 +35,7 @@ _HALVED_ENDS = {
 
 
 class _Sums(NamedTuple):
-    """Over all ranks, of one end of a transform."""
+    """The checksums and norms of a transform's input or output, over all ranks."""
 
     checksums: Array
     norm: float
@@ -50,7 +50,7 @@ class _Sample(NamedTuple):
 
 
 class ChecksumCheck:
-    """Made before the transform, and asked for its verdict after. Collective."""
+    """Validates a transform by checksums. Make it before the transform, and call `verdict` after. Collective."""
 
     def __init__(self, prepared: PreparedCase) -> None:
         self._prepared, self._case, self._comm = prepared, prepared.case, prepared.comm
@@ -63,7 +63,7 @@ class ChecksumCheck:
             ]
 
     def verdict(self) -> Verdict:
-        """The checksums cannot see through a store callback, so the transform runs again without it."""
+        """Judges the result. With a store callback, which checksums cannot see through, it transforms again without."""
         prepared, case = self._prepared, self._case
         with distfft.together(self._comm):
             stored = [_read(sample.array, sample.brick, sample.part) for sample in self._samples]
@@ -92,7 +92,7 @@ class ChecksumCheck:
         return verdict._replace(message="validated by random checksums, without gathering")
 
     def _round_trip(self) -> tuple[_Sums, _Sums]:
-        """The sums of the opposite transform, between its callbacks."""
+        """Runs the opposite transform, and returns the sums of its input and output, without their callbacks."""
         prepared, (outward, inward) = self._prepared, _vectors(self._case.opposite())
         before = self._sums(_contents(prepared.output), inward, "store")
         prepared.undo()
@@ -104,7 +104,7 @@ class ChecksumCheck:
         vectors: Sequence[Sequence[Array]],
         direction: str = "",
     ) -> _Sums:
-        """With a direction, of the values as the transform sees them: after the load, or before the store."""
+        """Sums some portions. A direction first applies the load callback, or undoes the store callback."""
         terms, norms, offsets, apply = [], [], [], self._prepared.callbacks.apply
         with distfft.together(self._comm), np.errstate(all="ignore"):
             for brick, part, values in parts:
@@ -132,7 +132,7 @@ class ChecksumCheck:
 
 
 def _round_trip_slack(ends: Sequence[_Sums]) -> float:
-    """What a callback added is subtracted again, and takes digits of the rest with it."""
+    """Returns how much the limit grows because a callback's constant, added and subtracted, costs digits."""
     return 2 * max(1 + end.offset_norm / end.norm if end.norm else 1 for end in ends)
 
 
@@ -166,7 +166,7 @@ def _vectors(case: Case) -> tuple[list[list[Array]], list[list[Array]]]:
 
 
 def _random_vector(rng: Any, size: int, *, real: bool) -> Array:
-    """Of mean square 1. No entry is small, so no element goes unseen; no two are equal, so no exchange does."""
+    """Returns a vector of mean square 1 whose entries all differ and none is small, so that no error hides."""
     phases = rng.choice([-1, 1], size) if real else np.exp(2j * np.pi * rng.random(size))
     vector = phases * rng.uniform(0.75, 1.25, size)
     return vector * math.sqrt(size) / np.linalg.norm(vector)
@@ -209,12 +209,12 @@ def _contents(local: LocalArrays) -> Iterator[tuple[PlacedBrick, Slices, Array]]
 
 
 def _portions(brick: PlacedBrick) -> Iterator[Slices]:
-    """A C++ callback may read anywhere in its brick, so it gets the whole."""
+    """Cuts a brick into portions, unless it has a C++ callback, which may read anywhere in it."""
     return portions(brick.slices, math.inf if isinstance(brick.callback, CppCallback) else PORTION)
 
 
 def _sampled(brick: PlacedBrick, seed: int) -> list[Slices]:
-    """The first portion, the last, and some between."""
+    """Picks the portions in which a store callback is checked: the first, the last, and some between."""
     parts = list(_portions(brick))
     if len(parts) <= SAMPLED_PORTIONS:
         return parts
@@ -223,7 +223,7 @@ def _sampled(brick: PlacedBrick, seed: int) -> list[Slices]:
 
 
 def _read(array: Any, brick: PlacedBrick, part: Slices) -> Array:
-    """A copy on the host, in double."""
+    """Copies a part of a brick to the host, in double."""
     if isinstance(array, Planar):
         return _read(array.real, brick, part) + 1j * _read(array.imag, brick, part)
     return in_double(array[within(part, brick.slices)]).copy()

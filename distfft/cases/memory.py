@@ -15,7 +15,7 @@ _CGROUPS = {
 
 
 def shortage(comm: Any, size: int) -> str | None:
-    """Collective. What is lacking if each rank allocates its `size`, the same on all ranks."""
+    """Says what memory is lacking if each rank allocates its `size` bytes, or returns None. Collective."""
     needed: Counter[str] = Counter()
     available: dict[str, int] = {}
     for wanted, pools in comm.allgather((size, dict(_pools()))):

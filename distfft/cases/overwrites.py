@@ -76,7 +76,7 @@ def _resolved(path: Path) -> Path:
 
 
 def _identity(path: Path) -> Hashable:
-    """The same for all spellings of a file and all links to it, also before it exists."""
+    """Returns a key that is equal for all spellings of a file and all links to it, even before it exists."""
     path = _resolved(path)
     with suppress(OSError):
         return (status := path.stat()).st_dev, status.st_ino

@@ -9,11 +9,13 @@ import numpy as np
 
 import distfft
 from distfft import CallbackConflictError, CaseError, Plan, Planar, Side
-from distfft.cases.callbacks import Array, CaseCallbacks, PlacedBrick, Slices, span
-from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide, CppCallback, Shape
+from distfft.cases.callbacks import Array, CaseCallbacks, PlacedBrick, span
+from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide, CppCallback
 from distfft.cases.memory import shortage
 from distfft.files.reading import convert, open_array
+from distfft.geometry.box import Shape
 from distfft.geometry.noise import fill_random, uniform
+from distfft.geometry.portions import Slices, extents
 
 # A brick's device and number, and the plane.
 BufferKey = tuple[int | None, int, int]
@@ -22,7 +24,7 @@ BufferKey = tuple[int | None, int, int]
 def input_values(case: Case, part: Slices, array: Array | None = None) -> Array:
     """A part of the case's input, in its precision; written into `array` if there is one."""
     if array is None:
-        array = np.empty([each.stop - each.start for each in part], case.dtype(spectral=case.inverse))
+        array = np.empty(extents(part), case.dtype(spectral=case.inverse))
     if not case.input.file:
         return _random_values(case.input_shape, case.seed, _amplitude(case), part, array)
     with open_array(case.input.file) as stored:
@@ -68,7 +70,7 @@ class LocalArrays:
             if brick.rank == rank
             for _ in range(devices or 1 if brick.device is None else 1)
         ]
-        self._shapes = [tuple(part.stop - part.start for part in brick.slices) for brick in side.bricks]
+        self._shapes = [extents(brick.slices) for brick in side.bricks]
         self._strides = [brick.stride for brick in self._own] or [None] * len(self._shapes)
         self._offsets = (*described.offset, *described.offset, 0, 0)[: 1 + described.planar]
         self._itemsize = side.dtype.itemsize // len(self._offsets)
@@ -125,7 +127,7 @@ class LocalArrays:
 
     @property
     def bricks(self) -> list[PlacedBrick]:
-        """Worked out from the case, not from the library's callback map, so that validation checks the map too."""
+        """The bricks, with callbacks taken from the case and not from the library's map, which validation checks."""
         placed = self.side.bricks
         by_device = {at.device: brick.callback for brick, at in zip(self._own, placed, strict=False) if brick.callback}
         arrays = [array.real if isinstance(array, Planar) else array for array in self.arrays]
@@ -144,9 +146,9 @@ def _elements_collide(shape: Shape, strides: Shape) -> bool:
     axes = sorted(((step, extent) for step, extent in zip(strides, shape, strict=True) if extent > 1), reverse=True)
     if 0 in shape or not axes:
         return False
-    steps, extents = zip(*axes, strict=True)
+    steps, lengths = zip(*axes, strict=True)
     # Only its addresses are compared.
-    offsets = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), extents, steps)
+    offsets = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), lengths, steps)
     rests = (offsets[(0,) * axis] for axis in range(len(axes)))
     return any(np.shares_memory(rest[:1], rest[1:]) for rest in rests)
 
@@ -155,7 +157,7 @@ class PreparedCase:
     """A plan with a case's arrays and callbacks, ready to run. All its methods are collective."""
 
     def __init__(self, case: Case, fft: Plan, callbacks: CaseCallbacks, *, reserve_on_root: int = 0) -> None:
-        """`lacking_on_root` then says why rank 0 cannot have `reserve_on_root` bytes more, if so."""
+        """Allocates and fills the arrays. `lacking_on_root` says why rank 0 cannot spare `reserve_on_root` bytes."""
         self.case, self.fft, self.callbacks, self.comm = case, fft, callbacks, fft.comm
         source, target = (fft.spectrum, fft.space) if case.inverse else (fft.space, fft.spectrum)
         # Only a store in C++ can read what the output held before.

@@ -55,9 +55,8 @@ _OPTIONS: dict[str, Callable[[Entry], Any]] = {
     "workspace": lambda entry: entry.choice(("own", "caller")),
     "wire": lambda entry: entry.choice(("single",)),
     "kinds": lambda entry: tuple(item.choice(KINDS) for item in entry.items_or_one()),
-    "modes": lambda entry: entry.integers(least=1),
     "s": lambda entry: entry.integers(least=1),
-    "engine": lambda entry: entry.text("an engine's name").lower(),  # the back end knows its own
+    "engine": lambda entry: spelling(entry.text("an engine's name")),  # the back end knows its own
     "tolerance": Entry.number,
 }
 
@@ -78,7 +77,7 @@ def read_cases(paths: Sequence[Path]) -> Iterator[Case | Unreadable]:
 
 
 def matching(cases: Sequence[Case | Unreadable], pattern: str | None) -> list[Case | Unreadable]:
-    """Those whose names contain or match the pattern, and those that cannot be read, which might have."""
+    """Selects the cases whose names contain or match the pattern. Unreadable ones stay, since they might match."""
     return [
         case
         for case in cases
@@ -92,7 +91,7 @@ def check_selection(found: Sequence[object], selected: Sequence[object], pattern
 
 
 def files_in(folder: Path) -> list[Path]:
-    """A folder's case files. A file stands for itself."""
+    """Lists a folder's case files, or just the file if it is one."""
     if not folder.is_dir():
         return [folder]
     files = [file for file in folder.iterdir() if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")]
@@ -138,7 +137,7 @@ def content_of(file: Path) -> bytes:
 
 
 def _expanded(document: Entry) -> Iterator[tuple[Entry, str]]:
-    """A document for each combination of its matrix, with what to append to its name."""
+    """Yields a document for each combination in its matrix, with a label to append to its name."""
     matrix = next((entry for key, entry in document.mapping().items() if spelling(key) == "matrix"), None)
     if matrix is None:
         yield document, ""
@@ -178,7 +177,7 @@ def _label(node: yaml.Node) -> str:
 
 
 def read_case(document: Entry, default_name: str) -> Case:
-    keys = document.mapping(["name", "shape", "axes", "input", "output", "matrix", *_OPTIONS])
+    keys = document.mapping(["name", "shape", "axes", "modes", "box", "input", "output", "matrix", *_OPTIONS])
     shape = _required(document, keys, "shape").integers(least=1)
     if not shape:
         raise keys["shape"].error("expected at least one length")
@@ -195,7 +194,14 @@ def read_case(document: Entry, default_name: str) -> Case:
         **{name: read(keys[name]) for name, read in _OPTIONS.items() if name in keys},
         **sides,
     )
+    if "box" in keys:
+        lengths = tuple(item.number() for item in keys["box"].items_or_one())
+        if not all(length > 0 for length in lengths):
+            raise keys["box"].error("expected positive lengths")
+        case = replace(case, box=lengths * len(case.axes) if len(lengths) == 1 else lengths)
     _check_axes(case, keys)
+    if "modes" in keys:
+        _check_axes(case := replace(case, modes=_modes(keys["modes"], case)), keys)
     for name, spectral in ("input", case.inverse), ("output", not case.inverse):
         if getattr(case, name).planar and case.dtype(spectral=spectral).kind == "f":
             raise keys[name].error("only complex data can be planar")
@@ -206,8 +212,17 @@ def read_case(document: Entry, default_name: str) -> Case:
     return case
 
 
+def _modes(entry: Entry, case: Case) -> tuple[int, ...]:
+    if not isinstance(entry.node, yaml.ScalarNode) or spelling(entry.text()).replace("_", "") != "2/3":
+        return entry.integers(least=1)
+    return tuple(
+        2 * ((axis.length - 1) // 3) + 1 if axis.is_fourier else max(2 * axis.length // 3, 1)
+        for axis in case.transformed
+    )
+
+
 def _check_axes(case: Case, keys: dict[str, Entry]) -> None:
-    for name in "kinds", "modes", "s":
+    for name in "kinds", "modes", "s", "box":
         if (given := getattr(case, name)) is not None and len(given) != len(case.axes):
             raise keys[name].error(
                 f"expected {len(case.axes)} entries, one per transformed axis, but found {len(given)}"
@@ -319,7 +334,7 @@ def _callback(entry: Entry) -> CaseCallback:
 
 
 class _Source:
-    """C++ with the neighbours that it includes written into it, since a GPU's compiler is given only the text."""
+    """A C++ file with its `#include "..."` neighbours inlined, since a GPU's compiler gets only the text."""
 
     def __init__(self, entry: Entry) -> None:
         self._entry, self._room = entry, LARGEST_SOURCE

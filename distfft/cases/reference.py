@@ -90,7 +90,7 @@ def _kept_indices(axis: Axis) -> Array:
 
 
 def truncation_slack(case: Case, input_norm: float, output_norm: float) -> float:
-    """Rounding errors spread evenly over the full result, so they weigh more where the kept part is weak."""
+    """Returns how much the limits grow where the kept part is weak, since rounding errors spread over all modes."""
     if not case.drops or case.tolerance or not output_norm:
         return 1
     typical = input_norm * case.gain * math.sqrt(math.prod(case.output_shape) / math.prod(case.input_shape))
@@ -98,7 +98,7 @@ def truncation_slack(case: Case, input_norm: float, output_norm: float) -> float
 
 
 class GatheredCheck:
-    """Made before the transform, and asked for its verdict after. Collective."""
+    """Validates a transform on rank 0. Make it before the transform, and call `verdict` after. Collective."""
 
     def __init__(self, prepared: PreparedCase) -> None:
         self._prepared, output = prepared, prepared.output
@@ -128,7 +128,7 @@ class _Reference:
         self._slack = truncation_slack(case, l2_norm(loaded), l2_norm(self._before_store)) if case.drops else 1
 
     def judge(self, output: Array, returned: Array | None) -> Verdict:
-        """`returned` is the input as a round trip gave it back."""
+        """Compares the output with the reference, and the result of a round trip, `returned`, with the input."""
         expected = self._stored(self._before_store.copy())
         if not np.isfinite(expected).all():
             return Verdict("failed", "the reference has NaN or infinite values; check the callbacks and the scale")
@@ -155,7 +155,7 @@ class _Reference:
         return Verdict("failed" if message else "passed", message or "", l2, linf)
 
     def _round_trip(self) -> tuple[Array, float]:
-        """The input without what is dropped or is not Hermitian, and by how much its errors grow."""
+        """Returns what a round trip should give back, and the factor by which its errors may grow."""
         case = self._case
         if not (case.truncates or case.drops or (case.real and case.inverse)):
             return self._input(), 1

@@ -86,7 +86,7 @@ class Job:
     strict: bool = False
 
     def fitted(self, case: Case) -> Case:
-        """With `fold`, the case wrapped onto this job's ranks and GPUs."""
+        """Wraps the case onto this job's ranks and GPUs, if `fold` is set."""
         if not self.fold:
             return case
         with distfft.plan((1,), complex, comm=self.comm, backend=self.backend) as fft:

@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 import yaml
 
 from distfft import CaseError
-from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide, Shape, Unreadable
+from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide, Unreadable
 from distfft.cases.reading import content_of, read_case
 from distfft.cases.yaml_nodes import Entry
+from distfft.geometry.box import Shape
 
 LONGEST_NAME = 200
 SCALE = 0.1239
@@ -22,7 +23,7 @@ _CONTEXT_PARTS = 4
 
 
 def read_tokens(tokens: Sequence[str], files: Sequence[Path]) -> Iterator[tuple[str, str] | Unreadable]:
-    """Each token with where it stands. In a file, blank lines and what follows a # are skipped."""
+    """Yields each token with its file and line. Blank lines and what follows a # are skipped."""
     yield from ((token.strip(), f"--token:{number}") for number, token in enumerate(tokens, 1))
     for file in files:
         try:
@@ -95,7 +96,7 @@ class _Parts:
 
 
 def array_types(transform: str) -> list[tuple[str, ...]]:
-    """Of the input and the output. The second of a pair is planar."""
+    """Returns the names that the input's and the output's array type may have. The second of a pair is planar."""
     sides: list[tuple[str, ...]] = [("R",), ("HI", "HP")] if transform.startswith("real") else [("CI", "CP")] * 2
     return sides[::-1] if transform.endswith("inverse") else sides
 
@@ -206,7 +207,7 @@ def _inexpressible(case: Case, batched: int) -> str | None:
         and not on_sides,
         "`kinds` or `modes`": case.truncates or not all(axis.is_fourier for axis in case.transformed),
         "`s`": case.pads,
-        "`engine` or `tolerance`": case.engine or case.tolerance,
+        "`box`, `engine` or `tolerance`": case.box or case.engine or case.tolerance,
         "a file": any(side.file for side in sides),
         "`expect`": case.expect,
     }
@@ -214,7 +215,7 @@ def _inexpressible(case: Case, batched: int) -> str | None:
 
 
 def _strides(brick: CaseBrick, batched: int) -> Shape:
-    """With the batch's first."""
+    """Returns a brick's strides, with the batch's distance first."""
     extents = [high - low for low, high in zip(brick.lower, brick.upper, strict=True)]
     strides = brick.stride or tuple(math.prod(extents[axis + 1 :]) for axis in range(len(extents)))
     return strides if batched else (max(n * step for n, step in zip(extents, strides, strict=True)), *strides)

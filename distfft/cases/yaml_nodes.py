@@ -156,7 +156,7 @@ def _suggestion(word: str, options: Sequence[str]) -> str:
 
 
 def documents_in(file: Path, content: bytes) -> Iterator[Entry]:
-    """Those that are not blank. A syntax error is raised only after the documents before it."""
+    """Yields a file's documents, except blank ones. A syntax error is raised after the documents before it."""
     try:
         _check_limits(file, content)
         for node in yaml.compose_all(content, yaml.SafeLoader):

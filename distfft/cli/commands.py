@@ -72,7 +72,7 @@ def explain(options: Namespace) -> int:
 
 
 def convert(options: Namespace) -> int:
-    """Only results go to standard output, so that it can be saved as a file."""
+    """Prints cases as tokens and tokens as cases. Errors go to standard error, so the output can be saved."""
     from distfft.cases.reading import read_cases
     from distfft.cases.tokens import read_tokens, token_of, token_text
 

@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 
 
 def doctor(options: Namespace) -> int:
-    """Rank 0 prints what all have found. Collective."""
+    """Checks each host and the whole job, and prints the findings on rank 0. Collective."""
     comm = distfft.world()
     hosts = comm.allgather(host := socket.gethostname())
     findings = list(_of_host()) if hosts.index(host) == comm.rank else []

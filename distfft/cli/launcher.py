@@ -30,7 +30,7 @@ def relaunch(ranks: int, arguments: Sequence[str]) -> None:
 
 
 def launcher() -> list[str]:
-    """The command up to `-n`. Loads the MPI library, but does not start it."""
+    """Returns the launcher's command, up to `-n`. It loads the MPI library, but does not start it."""
     import mpi4py
 
     mpi4py.rc.initialize = False

@@ -66,7 +66,7 @@ def _ranks(count: int) -> str:
 
 
 def destinations(options: Namespace) -> list[tuple[str, Path]]:
-    """The option and file of each report that was asked for. Checked before the run, whose results would be lost."""
+    """Returns the option and file of each report. Raises now, before any work, if one cannot be written."""
     reports = [(f"--{name}", file) for name in ("json", "junit") if (file := getattr(options, name, None))]
     for option, file in reports:
         if file.is_dir() or not os.access(file if is_stream(file) else file.resolve().parent, os.W_OK):
@@ -75,7 +75,7 @@ def destinations(options: Namespace) -> list[tuple[str, Path]]:
 
 
 def json_text(records: list[dict[str, Any]]) -> str:
-    """JSON has no NaN, so an error that is not finite is null."""
+    """Formats records as JSON, with null for numbers that are not finite."""
     import json
 
     finite = [

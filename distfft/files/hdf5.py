@@ -20,7 +20,7 @@ MOST_LISTED = 20
 
 @contextmanager
 def open_file(path: Path) -> Iterator[Any]:
-    """An h5py file for reading, also where there is no `flock`. It waits while another job publishes a dataset."""
+    """Opens a file for reading, even without `flock`. It waits while another job publishes a dataset."""
     with path.open("rb") as stream:
         while (locked := try_lock(stream, fcntl.LOCK_SH)) is False and is_being_written(path):
             time.sleep(POLL_SECONDS)
@@ -32,7 +32,7 @@ def open_file(path: Path) -> Iterator[Any]:
 
 
 def dataset_names(file: Any) -> list[str]:
-    """The first few, without netCDF's coordinates unless there is nothing else."""
+    """Lists the first few datasets, leaving out netCDF's coordinates unless there is nothing else."""
     h5py, found = import_h5py(), dict[bool, list[str]]({False: [], True: []})
 
     def note(name: str, item: Any) -> bool | None:
@@ -76,7 +76,7 @@ def dataset_in(file: Any, name: str | None) -> Any:
 
 
 def as_raw(dataset: Any) -> RawArray | None:
-    """A dataset whose bytes on the disk are those of its NumPy array. Plain reads of a brick beat HDF5's own."""
+    """Returns a dataset for plain reads, which beat HDF5's own, or None unless it is stored as NumPy would."""
     file, offset = dataset.file, dataset.id.get_offset()
     if offset is None or not dataset.shape or dataset.id.get_storage_size() != dataset.nbytes:
         return None
@@ -92,7 +92,7 @@ def address_of(item: Any) -> int:
 
 
 def sources_of(dataset: Any, index: int | None = None, *, above: tuple[Source, ...] = ()) -> list[Source]:
-    """All that a dataset, or one entry of it, is read from. Raises where HDF5 would fill in for what is missing."""
+    """Lists the files and datasets that a dataset's values come from. Raises if any is missing or too short."""
     own = (Path(dataset.file.filename), address_of(dataset))
     title = f"{dataset.file.filename}:{dataset.name}"
     if (identity := (own[0].resolve(), own[1])) in above:
@@ -148,7 +148,7 @@ def _holds(source: Any, target: Any, selection: Any) -> bool:
 
 
 def _virtual_source(name: str, dataset: Any) -> Path:
-    """Looks where HDF5 does, in its order."""
+    """Finds a virtual dataset's source file, by HDF5's own order of search."""
     own, given = Path(dataset.file.filename), Path(name)
     if name == ".":
         return own

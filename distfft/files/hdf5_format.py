@@ -256,7 +256,7 @@ class _Copier:
         return self._moved[address]
 
     def _node(self, address: int) -> int:
-        """Every inner node is copied, since neighbours point to one another. There is one for some 60 members."""
+        """Copies a B-tree. Of its inner nodes, one for some 60 members, all move, since neighbours point to them."""
         self._nodes.append(block := self._copy(address, self._node_bytes))
         level, children = struct.unpack_from("<BH", block, 5)
         for at in range(32, 32 + 16 * children, 16):

@@ -174,7 +174,7 @@ class Update:
             raise DistFFTError(f"cannot add to {self._path}, since HDF5 cannot open it: {error}") from error
 
     def _replaced(self, file: Any, addition: Addition) -> dict[int, Extent]:
-        """By their headers' addresses, the plain datasets whose space the addition frees."""
+        """Returns the extents of the contiguous datasets that the addition frees, by their headers' addresses."""
         h5py, found = import_h5py(), {}
         try:
             group, missing = _deepest_group(file, addition.group)
@@ -255,7 +255,7 @@ def _check_shadow_suffices(file: Any, overlay: Overlay, addition: Addition) -> N
 
 
 def _groups_on_the_way(file: Any, overlay: Overlay, addition: Addition) -> dict[int, list[Link]]:
-    """What `hdf5_format.shadow` needs: the groups from the root to the addition's, as far as they are old."""
+    """Returns the old groups from the root down to the addition's, as `hdf5_format.shadow` takes them."""
     h5py, groups = import_h5py(), {}
     for group in itertools.accumulate(_hard_path(file, addition.group), operator.getitem, initial=file["/"]):
         if (info := h5py.h5o.get_info(group.id)).rc > 1:  # its other link would bypass the shadow

@@ -22,7 +22,7 @@ class ArrayName:
 
     @classmethod
     def parse(cls, name: str | os.PathLike[str], folder: Path = Path()) -> Self:
-        """A relative name is taken from `folder`. HDF5 is known by its suffix, its content or a `:/dataset`."""
+        """Splits a name, which is relative to `folder`. HDF5 is known by its suffix, its content or a `:/dataset`."""
         text = os.fspath(name)
         if "\0" in text:
             raise DistFFTError(f"a name cannot hold a null character, as {text!r} does")
@@ -49,7 +49,7 @@ class ArrayName:
 
 
 def import_h5py() -> Any:
-    """h5py, which is optional and slow to import."""
+    """Imports h5py, which is optional and slow to load."""
     try:
         import h5py
     except ImportError as error:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from distfft.files.storage import write_at
 from distfft.geometry.box import Shape
-from distfft.geometry.portions import Slices, portions, within
+from distfft.geometry.portions import Slices, extents, portions, within
 
 PORTION = 2**18  # elements
 # Reading over a gap of fewer bytes is quicker than another system call.
@@ -27,10 +27,6 @@ _libc = ctypes.CDLL(None)
 def reserve(descriptor: int, offset: int, size: int) -> None:
     """Allocates blocks in advance if the file system can, which shortens the time that each write locks the file."""
     _libc.fallocate(descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
-
-
-def extents(box: Slices) -> Shape:
-    return tuple(part.stop - part.start for part in box)
 
 
 def run_length(shape: Shape, box: Slices) -> int:
@@ -72,7 +68,7 @@ class RawArray:
                 target[within(common, box)] = values[within(common, part)]
 
     def widened(self, box: Slices) -> Slices:
-        """A box with the short gaps between its runs."""
+        """Returns the box that also holds the short gaps between this one's runs."""
         while axis := _last_cut(self.shape, box):
             gap = math.prod(self.shape[axis:]) - run_length(self.shape, box)
             if gap * self.dtype.itemsize >= SHORTEST_GAP:

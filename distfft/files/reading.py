@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from distfft import DistFFTError
 from distfft.files import hdf5
 from distfft.files.names import ArrayName
-from distfft.files.raw import PORTION, RawArray, extents
-from distfft.geometry.portions import Slices, portions, within
+from distfft.files.raw import PORTION, RawArray
+from distfft.geometry.portions import Slices, extents, portions, within
 
 # The fields of a complex number, as various programs name them.
 COMPLEX_PAIRS = (("r", "i"), ("re", "im"), ("real", "imag"), ("real", "imaginary"))
@@ -105,7 +105,7 @@ class StoredArray:
             array[within(part, brick)] = convert(self._unpacked(values, part), array.dtype)
 
     def elements_read(self, brick: Slices) -> int:
-        """How many `read_into` takes from a C-ordered file for a brick, with gaps. 0 for other files."""
+        """Counts the elements, gaps included, that reading a brick takes from a raw file in C order; else 0."""
         if not self._raw or self._in_fortran_order or 0 in extents(brick):
             return 0
         return math.prod(extents(self._raw.widened(self._in_file(brick))))
@@ -124,7 +124,7 @@ class StoredArray:
                 array[within(part, box)] = self._source[(*self.entry, *part)]
 
     def _portions(self, brick: Slices) -> Iterator[Slices]:
-        """In the file's order, and without cutting a chunk, which would be decompressed once for each piece."""
+        """Cuts a brick in the file's order. Chunks stay whole, or they would be decompressed once for each piece."""
         if self._in_fortran_order:
             return (part[::-1] for part in portions(brick[::-1], PORTION))
         chunks = getattr(self._source, "chunks", None)

@@ -6,7 +6,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -60,7 +60,7 @@ def only_writer(file: Path) -> Iterator[None]:
 
 
 def _wait_for_holder(lock: Path, file: Path) -> None:
-    """Ends when the lock is gone. If its holder was killed, this removes it, with that job's drafts."""
+    """Waits until the lock is gone. If its holder was killed, it removes the lock and that job's drafts."""
     last_sign, since = None, 0.0
     while True:
         with lock.open("rb") as stream:
@@ -106,12 +106,20 @@ class Draft:
         with suppress(FileNotFoundError):
             self.path.chmod(self._destination.stat().st_mode)
         os.fsync(self.stream.fileno())
-        self.path.replace(self._destination)
+        rename_durably(self.path, self._destination)
 
     def close(self) -> None:
         """Removes it, unless it was published."""
         self.path.unlink(missing_ok=True)
         self.stream.close()
+
+
+def rename_durably(file: Path, destination: Path) -> None:
+    """Renames a file and syncs its new folder, so that a power cut cannot bring the old file back."""
+    file.replace(destination)
+    with suppress(OSError), ExitStack() as cleanup:  # not every file system can, and the file is in place already
+        cleanup.callback(os.close, folder := os.open(destination.parent, os.O_RDONLY))
+        os.fsync(folder)
 
 
 def is_stream(file: Path) -> bool:

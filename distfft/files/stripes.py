@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.files.raw import PORTION, extents
+from distfft.files.raw import PORTION
 from distfft.files.reading import convert
 from distfft.geometry.box import Shape
-from distfft.geometry.portions import Slices, within
+from distfft.geometry.portions import Slices, extents, within
 
 _PRIME = 2**127 - 1
 
@@ -147,7 +147,7 @@ class _Message:
 
 
 def _overlaps(box: Slices, corners: NDArray[Any]) -> Iterator[tuple[int, Slices]]:
-    """The number of each of some boxes that meets `box`, and where in that."""
+    """Yields the index of each box in `corners` that meets `box`, and the part of `box` that they share."""
     lower = np.maximum(corners[..., 0], [part.start for part in box])
     upper = np.minimum(corners[..., 1], [part.stop for part in box])
     for number in np.flatnonzero((lower < upper).all(axis=1)).tolist():
@@ -155,7 +155,7 @@ def _overlaps(box: Slices, corners: NDArray[Any]) -> Iterator[tuple[int, Slices]
 
 
 def box_hash(*boxes: Slices) -> int:
-    """A polynomial with a term for each element, so boxes tile an array if their hashes add up to the array's."""
+    """Sums a polynomial with a term for each element, so boxes tile an array if their hashes add up to its own."""
     return sum(
         math.prod(
             pow(x := _base(axis), part.stop, _PRIME) - pow(x, part.start, _PRIME) for axis, part in enumerate(box)

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 import distfft
 from distfft import DistFFTError, Planar, Side
 from distfft.files.names import DEFAULT_DATASET, ArrayName
-from distfft.files.raw import PORTION, RawArray, extents, reserve, run_length
+from distfft.files.raw import PORTION, RawArray, reserve, run_length
 from distfft.files.reading import convert, converts
 from distfft.files.storage import Draft, only_writer, write_at
 from distfft.files.stripes import Stripes, box_hash, tile
-from distfft.geometry.portions import Slices, portions, within
+from distfft.geometry.portions import Slices, extents, portions, within
 
 # Bricks whose runs in the file have fewer bytes, on average, are exchanged for stripes.
 SHORTEST_WRITE = 2**18
@@ -78,7 +78,7 @@ class PendingWrite:
                 raise DistFFTError(f"cannot write {self._name}: {getattr(error, 'strerror', 0) or error}") from error
 
     def _checked(self, key: str, local: Any, *, any_type: bool) -> list[Any]:
-        """An array for each brick."""
+        """Checks one dataset's local data, and returns an array for each brick."""
         side, title = self._side, f"the array {key!r}" if self._grouped else "the array"
         arrays = local if isinstance(side.slices, list) else [local]
         if not isinstance(arrays, list | tuple) or len(arrays) != len(side.bricks):
@@ -117,7 +117,7 @@ class PendingWrite:
         return all_bricks
 
     def _make_room(self) -> tuple[Path, list[int], tuple[int, bytes]]:
-        """The file to fill, each array's offset in it, and some bytes by which the ranks can recognise it."""
+        """Returns the file to fill, each array's offset in it, and bytes by which the ranks recognise that file."""
         destination, shape = self._destination, tuple(self._side.shape)
         if not destination.parent.is_dir():
             raise DistFFTError(f"cannot write {self._name}: there is no such folder")
@@ -217,7 +217,7 @@ def _attributes(given: Any, name: ArrayName) -> dict[str, Any]:
 
 
 def _datasets(local: Any, name: ArrayName) -> tuple[list[str], Mapping[str, Any]]:
-    """The path to the group, and what goes into it by name."""
+    """Returns the path of the group to write into, and the local data by dataset name."""
     if not isinstance(local, Mapping):
         if not (parts := name.parts(DEFAULT_DATASET)):
             raise DistFFTError(f"{name} names no dataset; write {name.path}:/u, or pass a dict of arrays")

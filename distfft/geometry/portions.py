@@ -10,16 +10,21 @@ CACHED_PORTION = 2**16
 
 def portions(slices: Slices, most: float, grain: tuple[int, ...] | None = None) -> Iterator[Slices]:
     """Cuts a box, in C order, into boxes of at most `most` elements, as far as cuts at multiples of `grain` can."""
-    extents = [part.stop - part.start for part in slices]
+    shape = extents(slices)
     for axis, (part, step) in enumerate(zip(slices, grain or [1] * len(slices), strict=True)):
         first, last = part.start // step, (part.stop - 1) // step
-        if math.prod(extents) > most and first < last:
+        if math.prod(shape) > most and first < last:
             middle = (first + last + 1) // 2 * step
             for half in slice(part.start, middle), slice(middle, part.stop):
                 yield from portions((*slices[:axis], half, *slices[axis + 1 :]), most, grain)
             return
-    if all(extents):
+    if all(shape):
         yield slices
+
+
+def extents(slices: Slices) -> tuple[int, ...]:
+    """A box's shape."""
+    return tuple(part.stop - part.start for part in slices)
 
 
 def within(part: Slices, brick: Slices) -> Slices:

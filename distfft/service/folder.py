@@ -18,6 +18,7 @@ from typing import IO, Any
 
 from distfft import DistFFTError
 from distfft.cases.running import Result
+from distfft.files.storage import rename_durably
 
 FORMAT = b"distfft service folder 1\n"
 PARTS = ("queue", "results", "services")
@@ -198,8 +199,4 @@ class Folder:
             draft.write(content)
             draft.flush()
             os.fsync(draft.fileno())
-        parent = os.open((self.path / "draft").replace(self.path / name).parent, os.O_RDONLY)
-        try:
-            os.fsync(parent)
-        finally:
-            os.close(parent)
+        rename_durably(self.path / "draft", self.path / name)

@@ -9,7 +9,7 @@ import time
 import h5py
 import numpy as np
 import pytest
-from launching import PYTHON, is_alive, mpiexec, run, succeed, until
+from launching import PYTHON, is_alive, mpiexec, run, slow, succeed, until
 
 # Adds steps to a series, and replaces a checkpoint beside it. Given a seed, each write has a random limit on size.
 WRITER = """
@@ -68,22 +68,23 @@ def test_a_disk_that_fills_at_a_random_byte_keeps_every_earlier_step(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_large_brick_is_never_copied(tmp_path):
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_a_large_brick_is_never_copied(tmp_path, ranks):
     program = """
 import pathlib, h5py, numpy as np, distfft, distfft.files as files
-side = distfft.plan((256, 256, 128), float).space
+files.MOST_REREADS = 1
+side = distfft.plan((256, 256, 128 * distfft.world().size), float, space=distfft.Grid(1, 1, -1)).space
 def peak():
     return 1024 * int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-u = np.ones(side.shape[::-1]).T
+u = np.ones(side.local_shape[::-1]).T
 before, stored = peak(), {"u.npy": None, "single.npy": "f4", "u.h5": "f4"}
 for name, dtype in stored.items():
     files.write(side, u, name, dtype=dtype)
-print((peak() - before) / u.nbytes)
+writing = (peak() - before) / u.nbytes
 assert all(files.read(side, name).min() == 1 for name in stored)
-print((peak() - before) / u.nbytes - 1)
+print(f"{max(writing, (peak() - before) / u.nbytes - 1)} ", end="")
 """
-    writing, reading = map(float, succeed([PYTHON, "-c", program], cwd=tmp_path).split())
-    assert max(writing, reading) < 0.3
+    assert max(map(float, succeed([PYTHON, "-c", program], ranks=ranks, cwd=tmp_path).split())) < 0.3
 
 
 def test_taylor_green_restarts_on_other_ranks(tmp_path):

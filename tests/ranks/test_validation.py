@@ -187,6 +187,16 @@ def test_the_wrong_kind_of_transform_fails(comm, tmp_path, monkeypatch, keys, mi
     assert [result.status for result in run_text(comm, tmp_path, text)] == ["failed"] * 2
 
 
+def test_the_box_and_the_two_thirds_rule(comm, tmp_path):
+    text = f"shape: [9, 10]\nkinds: [fft, dst2]\nmodes: 2/3\nbox: [3, 0.5]\n{BOTH_WAYS}"
+    text += "input: {load: {python: 'f.py:f'}}\noutput: {store: {python: 'f.py:g'}}"
+    code = "f = lambda value, at, data: value * sum(at.x)\ng = lambda value, at, data: value * sum(at.k)"
+    assert [result.status for result in run_text(comm, tmp_path, text, **{"f.py": code})] == ["passed"] * 2
+    if comm.rank == 0:
+        case = next(read_cases([tmp_path]))
+        assert (case.modes, case.plan_options(1, 0)["box"]) == ((5, 6), (3, 0.5))
+
+
 def test_a_callback_imports_its_neighbours_afresh(comm, tmp_path):
     files = {
         "own.py": "import gains\ndef f(value, at, data):\n    from later import one\n"

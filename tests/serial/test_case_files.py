@@ -73,6 +73,8 @@ def test_a_case_as_people_type_it(read, typed):
         ("shape: [4]\nkinds: [dtc2]", ":2: kinds[0]: expected one of fft, dct1"),
         ("shape: [1]\nkinds: dct1", ":2: kinds: a dct1 needs a length of at least 2"),
         ("shape: [4]\nmodes: [5]", ":2: modes: axis 0 has 4 points"),
+        ("shape: [4]\nbox: 0", ":2: box: expected positive"),
+        ("shape: [4]\nbox: [1, 2]", ":2: box: expected 1 entries"),
         ("shape: [4]\ns: [3]", ":2: s: axis 0 has 4 points"),
         ("shape: [4]\ntolerance: 0", ":2: tolerance: expected a positive"),
         ("shape: [4]\ntransform: real_forward\nkinds: dct2\noutput: {planar: true}", "only complex data"),

@@ -39,7 +39,7 @@ MAY_IMPORT = {
     "files": {PUBLIC, "geometry", "h5py"},
     "cases": {PUBLIC, "geometry", "testing", "files", "yaml", "mpi4py", "scipy"},
     "compat": {PUBLIC, "files", "mpi4py"},
-    "service": {PUBLIC, "cases"},
+    "service": {PUBLIC, "files", "cases"},
     "cli": {PUBLIC, "transport", "testing", "files", "cases", "service", "mpi4py"},
 }
 

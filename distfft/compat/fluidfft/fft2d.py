@@ -1,6 +1,6 @@
 """The method `fft2d.with_distfft`."""
 
-from distfft.compat.fluidfft.base import FluidFFT
+from distfft.compat.fluidfft import FluidFFT
 
 
 class FFT2DWithDistFFT(FluidFFT):

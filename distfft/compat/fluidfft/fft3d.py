@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from distfft import LayoutError
-from distfft.compat.fluidfft.base import Array, FluidFFT
+from distfft.compat.fluidfft import Array, FluidFFT
 
 
 class FFT3DWithDistFFT(FluidFFT):

@@ -226,5 +226,5 @@ def _pencil_of(shape: Shape, subcomm: Any, alignment: int | None) -> Pencil:
 
 @cache
 def _grid_of_world(dims: Shape) -> Subcomm:
-    """Arrays share it, since nothing frees an array's communicators and MPI has only so many."""
+    """Returns a grid that all arrays share, since nothing frees an array's communicators and MPI has few."""
     return Subcomm(distfft.world(), dims)

@@ -168,7 +168,7 @@ def _grouped(axes: Any, dimensions: int) -> tuple[Shape, ...]:
 
 
 def _padded(shape: Shape, padding: Any, groups: Sequence[Shape]) -> Shape:
-    """Only an axis that is a group of its own is padded."""
+    """Returns the shape in space. Only an axis that is a group of its own is padded."""
     factors = list(padding) if np.ndim(padding) else [padding or 1] * len(shape)
     if len(factors) != len(shape) or min(factors) < 1 - 1e-6:
         raise DistFFTError(f"padding needs a factor of at least 1 for each of {len(shape)} axes, not {padding}")
@@ -189,7 +189,7 @@ def _dims(dimensions: int, first: Shape, grid: Any, slab: Any) -> list[int]:
 
 
 def _collapsed(groups: Sequence[Shape], lines: Sequence[Any]) -> tuple[Shape, ...]:
-    """A group of whole axes joins the one after it."""
+    """Joins each group whose axes are not cut to the group after it."""
     joined = [groups[-1]]
     for group in reversed(groups[:-1]):
         if all(lines[axis].size == 1 for axis in group):

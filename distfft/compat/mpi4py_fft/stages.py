@@ -107,7 +107,7 @@ class Chain:
             self._add(_Truncation([group], shape), group.after.subshape, group.dtypes[1])
 
     def _add_plan(self, space: Pencil, run: Sequence[Group]) -> None:
-        """A plan's `modes` would zero a Nyquist mode, so it keeps both halves of that, on the rank that adds them."""
+        """Adds one plan for some groups. It keeps both halves of a Nyquist mode, which `modes` would zero."""
         after, dtype = run[-1].after, run[-1].dtypes[1]
         modes, slices, folded = dict(enumerate(space.shape)), list(after.slices), []
         for group in (group for group in run if group.padded):
@@ -207,7 +207,7 @@ class _Truncation:
         self._blocks = [tuple(zip(*block, strict=True)) for block in itertools.product(*spans)]
 
     def forward(self, x: Any, out: Any, *, scale: float) -> None:
-        """It is never the first stage, so `x` is not the program's and `scale` is 1."""
+        """Truncates `x`, and changes it. This is never the first stage, so `x` is ours and `scale` is 1."""
         for plus, minus in self._nyquist:
             x[plus] += x[minus]
         if self._last:

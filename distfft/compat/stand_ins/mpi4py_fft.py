@@ -8,7 +8,7 @@ from types import ModuleType
 
 
 def _alias(name: str, *, is_package: bool = False) -> ModuleType:
-    """A module of its own, since programs tell FFT libraries apart by their `__name__`."""
+    """Copies one of distfft's modules under a new name, since programs tell FFT libraries apart by `__name__`."""
     alias = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=is_package))
     for key, value in vars(import_module(f"distfft.compat.{name}")).items():
         if not key.startswith("_") or key in ("__all__", "__doc__", "__version__"):
