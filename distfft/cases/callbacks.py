@@ -89,39 +89,40 @@ class CaseCallbacks:
         return values
 
     def _function(self, callback: PythonCallback) -> Any:
-        file = callback.file
+        file, folder = callback.file, callback.file.resolve().parent
         if file not in self._files:
             try:
-                with _neighbours_importable(folder := file.resolve().parent, first=True):
-                    self._files[file] = _without_exit(runpy.run_path)(str(file))
+                with _forgetting_imports(folder):
+                    self._files[file] = _as_script(runpy.run_path, folder)(str(file))
             except Exception as error:
                 raise CaseError(f"{callback.where}: cannot load {file}: {type(error).__name__}: {error}") from error
-            # For imports within its functions. Last, so that no neighbour hides a module which distfft loads later.
-            self._cleanup.enter_context(_neighbours_importable(folder, first=False))
+            self._cleanup.enter_context(_forgetting_imports(folder))  # those within its functions
         function = self._files[file].get(callback.function)
         if not callable(function):
             raise CaseError(f"{callback.where}: {file} has no function {callback.function!r}")
-        return _without_exit(function)
+        return _as_script(function, folder)
 
 
-def _without_exit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a case's function so that `sys.exit` in it fails that case, rather than end the run or the service."""
+def _as_script(function: Callable[..., Any], folder: Path) -> Callable[..., Any]:
+    """Wraps a case's code so that it imports from its own folder first, and its `sys.exit` fails only that case."""
 
     @wraps(function)
     def guarded(*arguments: Any) -> Any:
+        sys.path.insert(0, str(folder))
         try:
             return function(*arguments)
         except SystemExit as error:
             raise CaseError(f"the callback's code called sys.exit({error.code!r})") from None
+        finally:
+            sys.path.remove(str(folder))
 
     return guarded
 
 
 @contextmanager
-def _neighbours_importable(folder: Path, *, first: bool) -> Iterator[None]:
-    """Lets a block import from a folder. Those modules are then forgotten, so that edits to them take effect."""
+def _forgetting_imports(folder: Path) -> Iterator[None]:
+    """Forgets what a block imports from a folder, since that may be edited, or named like another case's modules."""
     known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
-    sys.path.insert(0 if first else len(sys.path), str(folder))
     # Bytecode would hide an edit within the same second.
     sys.dont_write_bytecode = True
     importlib.invalidate_caches()
@@ -134,7 +135,6 @@ def _neighbours_importable(folder: Path, *, first: bool) -> Iterator[None]:
             if name.partition(".")[0] in neighbours:
                 del sys.modules[name]
         sys.dont_write_bytecode = no_bytecode
-        sys.path.remove(str(folder))
 
 
 def _lies_in(module: Any, folder: Path) -> bool:

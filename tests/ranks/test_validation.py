@@ -199,9 +199,10 @@ def test_the_box_and_the_two_thirds_rule(comm, tmp_path):
 
 def test_a_callback_imports_its_neighbours_afresh(comm, tmp_path):
     files = {
-        "own.py": "import gains\ndef f(value, at, data):\n    from later import one\n"
+        "own.py": "import gains\ndef f(value, at, data):\n    from wave import one\n"
         "    return value * gains.GAIN * one.ONE * (at.freq[0] + 2 * at.freq[1] + 0.5)",
-        "later/one.py": "ONE = 1",
+        "wave/__init__.py": "",  # which the standard library has too
+        "wave/one.py": "ONE = 1",
     }
     text = f"shape: [9, 8]\n{BOTH_WAYS}kinds: [fft, dct2]\nmodes: [5, 7]\noutput: {{store: {{python: 'own.py:f'}}}}"
     for gain, status in (2, "passed"), (0, "unchecked"):
