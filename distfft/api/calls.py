@@ -1,7 +1,7 @@
 """The local part of a call: it checks the caller's arrays, traces the callbacks, and hands both to the executor."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Expression, Place
-from distfft.callbacks.forms import FixedFunction, Function
+from distfft.callbacks.forms import Function
 from distfft.callbacks.tracing import trace
 from distfft.codegen.cache import recalled
 from distfft.errors import CallbackError
@@ -21,7 +21,6 @@ from distfft.planner.steps import Direction, Operand
 from distfft.runtime.executor import Executor, Prepared
 from distfft.runtime.memory import address_of
 from distfft.runtime.replay import Packed, Replay
-from distfft.transport.communicator import Span
 
 # Each device's function and data, for loading or for storing.
 Entries = Mapping[int, tuple[Any, Any]]
@@ -32,20 +31,7 @@ _NO_ENTRIES: Entries = {}
 _NO_ENTRY = None, None
 _NO_REPLAY = None, ()
 _ONE_BRICK = [(Box((), ()), 0)]
-# The types of `load` and `store` that do the same at every call.
-FIXED = frozenset({type(None), FixedFunction})
 _PLANAR_REFUSAL = "callbacks cannot be used with planar data, as in rocFFT"
-
-
-@dataclass(slots=True)
-class Repeat:
-    """All that a call from one array to another needs, beside their addresses."""
-
-    replay: Replay
-    packed: Packed
-    empty: Callable[[], Any]  # makes a result
-    call: Span | None
-    check: Span
 
 
 class Transform:
@@ -98,7 +84,7 @@ class Transform:
         return partial(_run_all, [run, *splits]) if splits else run
 
     def repeatable(self, x: Any, out: Any, scale: float, load: Any, store: Any) -> tuple[Replay, Packed] | None:
-        """Returns what repeats a prepared call from one array to another, whose callbacks are `FIXED`."""
+        """Returns what repeats a prepared call from one array to another, whose callbacks cannot change."""
         facts, addresses = self._locate((x, out))
         replay, units = self._replays.get(facts, _NO_REPLAY)
         if not replay or not self._is_single or self.source.has_idle_ranks:

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import update_wrapper
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from distfft.api.dispatcher import Dispatcher
 from distfft.api.fused_calls import KEPT, BoundTrace, FusedCall, Fusion
 from distfft.api.fused_repeats import Repeats
 from distfft.api.tracer import Tracer, adopted, is_number
@@ -26,9 +27,6 @@ from distfft.geometry.box import Shape
 from distfft.runtime.executor import Prepared
 from distfft.transport.mpi import mpi, wait
 
-if TYPE_CHECKING:
-    from distfft.api.plan import Plan
-
 _MADE_INSIDE = "it computes an array with NumPy from one that is neither an argument nor a variable that it captures"
 _PLAIN = frozenset({np.ndarray, float, int})
 
@@ -39,12 +37,12 @@ class Fused:
     `out` is nested as the results are, with None for any to be allocated. It may be or overlap the arguments.
     """
 
-    def __init__(self, plan: "Plan", fusion: Fusion, function: Callable[..., Any], static: bool) -> None:
+    def __init__(self, calls: Dispatcher, fusion: Fusion, function: Callable[..., Any], static: bool) -> None:
         if not callable(function):
             raise DistFFTError(f"fuse takes a function, not {type(function).__name__}")
         update_wrapper(self, function, updated=())
-        self._plan, self._function, self._static = plan, function, static
-        self._context, self._fusion, self._space = plan._context, fusion, plan._space
+        self._calls, self._function, self._static = calls, function, static
+        self._context, self._fusion, self._space = calls.context, fusion, calls.space
         self._name = (
             f"the fused function {getattr(function, '__name__', type(function).__name__)} on {self._context.name}"
         )
@@ -59,10 +57,10 @@ class Fused:
     def __call__(self, *args: Any, out: Any = None, **options: Any) -> Any:
         if tracer := TRACER.get():
             return tracer.inline(self._function, args, options, out)
-        plan, context = self._plan, self._context
-        with context.call(self._name), plan._lock:
+        calls, context = self._calls, self._context
+        with context.call(self._name), calls.lock:
             call, run = self._prepared(args, options, out)
-            plan._latest, plan._had_callbacks = self._fusion.executor, True  # type: ignore[assignment]
+            calls.latest, calls.had_callbacks = self._fusion.executor, True  # type: ignore[assignment]
             run()
             if call.pending:
                 call.reduce(None)
@@ -79,7 +77,7 @@ class Fused:
             *args: As for a call.
             **options: As for a call.
         """
-        with self._context.call(self._name), self._plan._lock:
+        with self._context.call(self._name), self._calls.lock:
             traced = self._prepared(args, options, options.pop("out", None))[0].traced
             assert traced.binding and self._fusion.executor
             text = report(traced.binding.program, traced.trace.graph, self._fusion.executor.spec)
@@ -131,7 +129,7 @@ class Fused:
 
     def _begun(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:
         """Traces, and prepares the call if this rank has a program for it. Local."""
-        self._plan._check_call()
+        self._calls.check_call()
         if self._traces and (repeat := self._repeats.prepare(args, options, out)):
             return repeat
         tree, leaves, key, model = self._arguments(args, options)

@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from distfft.api.arrays import Array, by_planes, is_array
-from distfft.api.bricks import LocalBrick, LocalSide
+from distfft.api.arrays import Array, by_planes, check_device, in_buffer, is_array
+from distfft.api.bricks import Context, LocalBrick, LocalSide
 from distfft.api.side import view_of
+from distfft.callbacks.tables import in_device_memory
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, name_of
 from distfft.planner.problem import Problem
+from distfft.runtime.executor import Executor
+from distfft.runtime.memory import address_of, layout_of
+from distfft.runtime.specification import WORKSPACE_ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,9 @@ class Pack:
 
     def __init__(self, buffers: Any, overrides: Any, sides: Sequence[LocalSide], problem: Problem) -> None:
         self._bricks = {brick.uid: brick for side in sides for brick in side.bricks}
-        self.upper = problem.padded_shape  # where this rank's overrides end the batch
-        self.used: list[Array] = []
+        self._whole = problem.padded_shape
+        self.upper = self._whole  # where this rank's overrides end the batch
+        self._used: list[Array] = []
         if not isinstance(buffers, Mapping):
             raise DistFFTError(f"a variant pack maps unique ids to buffers; got {type(buffers).__name__}")
         self._buffers = buffers
@@ -82,13 +87,31 @@ class Pack:
         """Returns the buffers as a transform takes them, given where the batch ends on all ranks."""
         return side.each(lambda brick: self._array(side, brick, upper))
 
+    def lend(self, workspace: Any, executor: Executor, context: Context) -> None:
+        """Checks the caller's workspace, and gives it to an executor that borrows one. `arrays` comes first."""
+        borrows, backend = executor.spec.borrows, context.spec.backend
+        if workspace is None and not borrows:
+            return
+        size = executor.workspace_bytes
+        if workspace is None:
+            raise DistFFTError(f"this plan needs the caller's workspace, of {size} bytes")
+        memory = in_buffer("the workspace", backend.adopt(workspace), (size,), np.dtype(np.uint8), (1,))
+        check_device("the workspace", memory, context.capabilities.devices[0])
+        if not layout_of(memory).flags.writeable or (size and in_device_memory(memory) != (backend.name != "cpu")):
+            raise DistFFTError("the workspace must be writable, and where the back end computes; fft.buffer makes one")
+        if borrows:
+            if any(np.may_share_memory(layout_of(memory), layout_of(array)) for array in self._used):
+                raise DistFFTError("the workspace overlaps a buffer of the pack")
+            executor.borrow(memory[-address_of(memory) % WORKSPACE_ALIGNMENT :])
+
     def _array(self, side: LocalSide, brick: LocalBrick, upper: Shape) -> Any:
-        uid, wanted = brick.uid, (brick.box & Box.whole(upper)).shape
+        uid, whole = brick.uid, brick.box.shape
+        wanted = whole if upper == self._whole else (brick.box & Box.whole(upper)).shape
         if 0 in wanted:
             return side.new_array(brick, wanted)
         if uid not in self._buffers:
             raise DistFFTError(f"the pack has no buffer for id {uid}, the {side.name} brick {brick.box}")
-        shape, strides = self._overrides.get(uid, (brick.box.shape, None))
+        shape, strides = self._overrides.get(uid, (whole, None))
         if shape != wanted:
             raise DistFFTError(
                 f"the overrides disagree on the batch: id {uid} has shape {shape}, but another makes it {wanted}"
@@ -96,7 +119,7 @@ class Pack:
 
         def shaped(buffer: Any, dtype: DType) -> Array:
             array, name = side.backend.adopt(buffer), f"the buffer of id {uid}"
-            if strides is None and is_array(array) and array.shape in (shape, brick.box.shape):
+            if strides is None and is_array(array) and array.shape in (shape, whole):
                 array = array if array.shape == shape else array[tuple(map(slice, shape))]
             elif getattr(array, "dtype", dtype) in (dtype, np.uint8):
                 array = view_of(side, brick, name, array, shape, strides, dtype)
@@ -104,7 +127,7 @@ class Pack:
                 raise DistFFTError(
                     f"{name} must be of the brick's shape, or hold {name_of(dtype)} or bytes, not {array.dtype}"
                 )
-            self.used.append(array)
+            self._used.append(array)
             return array
 
         return by_planes(shaped, self._buffers[uid], side.dtype)

@@ -63,8 +63,8 @@ class PlanCall:
         if self.is_adjoint:
             return self._filter_adjoint(x, out) if self.direction == "filter" else self._transform_adjoint(x, out)
         if self.direction == "filter":
-            return self.plan._run_filter(x, self.store, out)
-        return self.plan._transform(self.direction, x, out, self.scale, self.load, self.store)
+            return self.plan._calls.filter(x, self.store, out)
+        return self.plan._calls.transform(self.direction, x, out, self.scale, self.load, self.store)
 
     def adjoint(self) -> "PlanCall":
         """The callbacks must have been recorded."""
@@ -97,7 +97,7 @@ class PlanCall:
         if self.direction == "filter":
             store = self._recorded_filter()
         elif load is not None or store is not None:
-            load, store = map(_recorded_on, self.plan._sides(self.direction), (load, store))
+            load, store = map(_recorded_on, self.plan._calls.sides(self.direction), (load, store))
         return PlanCall(self.plan, self.direction, scale, load, store, self.is_adjoint)
 
     def result_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
@@ -108,7 +108,7 @@ class PlanCall:
 
     def check(self, arrays: Sequence[Any]) -> None:
         """Checks the shapes and types of inputs that have no values yet. Local."""
-        self.plan._check_call()
+        self.plan._calls.check_call()
         fields = len(arrays[0].shape) == len(self.source.shape) + 1
         blanks = [np.broadcast_to(np.zeros((), array.dtype), array.shape[fields:]) for array in arrays]
         self.source.check("x", blanks, writing=False)
@@ -127,14 +127,16 @@ class PlanCall:
         load, store, ratio = _adjoint_parts(self.plan, of_inverse)
         if self.load is not None or self.store is not None:
             load, store = _then_adjoint(load, self.store), _then_adjoint(store, self.load)
-        return self.plan._transform("forward" if of_inverse else "inverse", x, out, self.scale * ratio, load, store)
+        return self.plan._calls.transform(
+            "forward" if of_inverse else "inverse", x, out, self.scale * ratio, load, store
+        )
 
     def _filter_adjoint(self, x: Any, out: Any) -> Any:
         """The spectrum's weights cancel, and so do the norms."""
         if not (weights := adjoint_weights(self.plan._problem, "space")):
-            return self.plan._run_filter(x, self.store.adjoint, out)
-        spectrum = self.plan._transform("forward", x, None, 1.0, _weighing(weights, -1), self.store.adjoint)
-        return self.plan._transform("inverse", spectrum, out, 1.0, None, _weighing(weights, 1))
+            return self.plan._calls.filter(x, self.store.adjoint, out)
+        spectrum = self.plan._calls.transform("forward", x, None, 1.0, _weighing(weights, -1), self.store.adjoint)
+        return self.plan._calls.transform("inverse", spectrum, out, 1.0, None, _weighing(weights, 1))
 
     def _recorded_filter(self) -> Recording:
         spectrum = self.plan._spectrum
@@ -172,7 +174,7 @@ def _recorded_on(side: LocalSide, callback: Any) -> Any:
 def _adjoint_parts(plan: "Plan", of_inverse: bool) -> tuple[Function | None, Function | None, float]:
     """Returns the load, store and scale with which the other direction is this one's adjoint."""
     if of_inverse not in plan._adjoints:
-        problem, sides = plan._problem, plan._sides("forward" if of_inverse else "inverse")
+        problem, sides = plan._problem, plan._calls.sides("forward" if of_inverse else "inverse")
         load, store = (_weighing(adjoint_weights(problem, side.name), -1 if of_inverse else 1) for side in sides)
         plan._adjoints[of_inverse] = load, store, problem.norm_factor(of_inverse) / problem.norm_factor(not of_inverse)
     return plan._adjoints[of_inverse]

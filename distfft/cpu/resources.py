@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy import ndarray
@@ -17,6 +18,7 @@ from distfft.cpu.chains import LibraryCall
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.kernels import IDENTITIES
 from distfft.cpu.records import FIRST_OPERAND, WORKSPACE
+from distfft.cpu.shortcuts import Shortcut
 from distfft.cpu.sweeps import Mapping, Piece, Sweep, View
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
@@ -49,6 +51,7 @@ class HostResources:
         self._requests: list[Any] = []
         self._progress = Progress(communicator.comm)
         self._offsets: dict[Arena, int] = {}
+        self._jobs: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # of the runners that are one native call
         self.release()
         if spec.shares:
             node = communicator.node
@@ -142,6 +145,12 @@ class HostResources:
         block = self._first_arguments + _packer(len(addresses))(*addresses)
         return block, (arrays, self._scratch, parameters, self.memory)
 
+    def shortcut(self, runners: Sequence[Any], arguments: Any, x: Any, out: Any, earlier: object) -> Shortcut | None:
+        if max(x.nbytes, out.nbytes) >= ALIGNMENT_MATTERS_FROM or not all(each in self._jobs for each in runners):
+            return None
+        jobs = [self._jobs[each] for each in runners]
+        return Shortcut(jobs, self.spec.backend.threads, (arguments[0], (arguments[1], runners)), x, out, earlier)
+
     def start(self, step: Start) -> None:
         sends, receives = map(self._region, step.sends), map(self._region, step.receives)
         if self._overlaps:
@@ -223,6 +232,7 @@ class HostResources:
                 del runners[len(runners) - bool(following) :]
                 following = work.record(action, 0, len(action.starts) - 1, following)
                 runners.append(driver.runner(following, work.threads, work))
+                self._jobs[runners[-1]] = following
         return runners[::-1]
 
     def _library_runner(self, call: LibraryCall, threads: int) -> Runner:

@@ -255,6 +255,9 @@ class GpuResources:
         self._measured = []
         return tuple.__new__(Arguments, (tuple(addresses), parameters, self._borrowed))
 
+    def shortcut(self, runners: Sequence[Any], arguments: Any, x: Any, out: Any, earlier: object) -> None:
+        return None
+
     def _close_call(self) -> None:
         if not self._is_alone:
             self.synchronize()  # the next call's check can then vouch that nobody still reads a peer's arena

@@ -71,6 +71,15 @@ class BoundPass(NamedTuple):
     in_place: bool  # each line is stored where it was loaded
 
 
+class Shortcut(Protocol):
+    """Runs whole calls without Python's help, and knows for which arrays it may."""
+
+    stamps: Sequence[float]  # the times round the steps of its last call
+
+    def run(self, x: Any, out: Any) -> bool:
+        """Returns whether it could. If not, it has changed nothing."""
+
+
 class Backend(Protocol):
     """A kind of hardware, with the choices that were made for a plan."""
 
@@ -160,6 +169,11 @@ class Resources(Protocol):
 
     def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: tuple[Any, ...]) -> Any:
         """Returns the runners' arguments. Nothing after it may fail before data moves."""
+
+    def shortcut(
+        self, runners: Sequence[Any], arguments: Any, x: Any, out: Any, earlier: Shortcut | None
+    ) -> Shortcut | None:
+        """Returns one that serves arrays like these two, and those that `earlier` does. None if it cannot be made."""
 
     def start(self, step: Start) -> None:
         """Posts a round of messages."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from distfft.callbacks.expression import Expression, structure_of
 from distfft.runtime.aliasing import Hazard, Pairs
-from distfft.runtime.backend import Call, Resources
+from distfft.runtime.backend import Call, Resources, Shortcut
 from distfft.runtime.memory import address_of, addresses_of, reach_of, unowned
 
 if TYPE_CHECKING:
@@ -91,6 +91,11 @@ class Replay:
         closing = self._resources.restage(arrays, self._outputs)
         arguments = self._resources.bind(arrays, addresses + self._own_addresses, packed.parameters)
         return partial(self._run, packed.program, arguments, closing, (arrays, packed), None)
+
+    def shortcut(self, packed: Packed, x: Any, out: Any, earlier: Shortcut | None) -> Shortcut | None:
+        """As `Resources.shortcut`, for a call from one array to another."""
+        arguments = self._resources.bind((), addresses_of([x, out]) + self._own_addresses, packed.parameters)
+        return self._resources.shortcut(packed.program.runners, arguments, x, out, earlier)
 
     def _in_place(self, addresses: list[int]) -> Pairs | None:
         """Returns the inputs that coincide with their outputs, or None if any arrays overlap otherwise."""

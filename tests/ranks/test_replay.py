@@ -89,6 +89,21 @@ def test_every_overlap_after_calls_without_any(step):
             check(fft, fft.forward(x, rows[start : start + 6]), np.fft.fft(draw(start)))
 
 
+def test_arrays_that_differ_in_one_way_after_many_equal_calls():
+    with distfft.plan((8, 8), complex, comm=distfft.NO_MPI, threads=2) as fft:
+        whole, out = draw_values(np.random.default_rng(0), (8, 16), complex), np.empty((8, 8), complex)
+        x = whole[:, :8].copy()
+        for given in x, x.T, x[::-1], whole[:, ::2], x.astype(">c16"), x.astype("F"), x.tolist(), x.view(np.matrix):
+            for _ in range(4):
+                check(fft, fft.forward(x, out), np.fft.fftn(x))
+                check(fft, fft.forward(given, out), np.fft.fftn(np.asarray(given, complex)))
+                check(fft, fft.forward(x, out.T), np.fft.fftn(x))
+        assert 0 < sum(fft.timings.values()) < 1
+        for wrong in (x[:7], out), (x, out[:7]), (x, out.view("f8")[:, ::2]), (x[0], out), (None, out):
+            with pytest.raises(distfft.DistFFTError):
+                fft.forward(*wrong)
+
+
 def test_what_is_refused_stays_so_after_calls_that_were_fine(fft):
     x, y = np.zeros(fft.space.empty().shape, complex), np.zeros(fft.spectrum.empty().shape, complex)
     for _ in range(3):

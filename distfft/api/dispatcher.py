@@ -1,0 +1,249 @@
+"""Takes a plan's calls. Each prepares locally, checks with the other ranks that all could, and then runs.
+
+A call from one array to another whose callbacks cannot change is repeated: only its addresses are found anew.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from distfft.api.arguments import scale_from
+from distfft.api.bricks import Context, LocalSide
+from distfft.api.calls import Filter, Transform, filter_callback, filter_executor, locator
+from distfft.api.packs import Pack
+from distfft.api.stacks import field_by_field
+from distfft.callbacks.forms import FixedFunction
+from distfft.codegen.cache import recalled
+from distfft.errors import DistFFTError
+from distfft.fusion.active import TRACER
+from distfft.geometry.box import Shape
+from distfft.planner.steps import Direction
+from distfft.runtime.backend import Shortcut
+from distfft.runtime.executor import Executor
+from distfft.runtime.memory import address_of
+from distfft.runtime.replay import Packed, Replay
+from distfft.transport.communicator import Span
+from distfft.transport.mpi import mpi, wait
+
+KEPT_CALLS = 64
+# The types of `load` and `store` that do the same at every call.
+_FIXED = frozenset({type(None), FixedFunction})
+_dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
+
+
+@dataclass(slots=True)
+class _Repeat:
+    """All that a call needs beside its arrays."""
+
+    replay: Replay
+    packed: Packed
+    empty: Callable[[], Any]  # makes a result
+    call: Span | None
+    check: Span
+    options: Hashable  # until it has been offered for a shortcut
+
+
+class Dispatcher:
+    def __init__(self, context: Context, executor: Executor, space: LocalSide, spectrum: LocalSide) -> None:
+        self.context, self.executor, self.space, self.spectrum = context, executor, space, spectrum
+        # What ran the last call, and whether that had callbacks.
+        self.latest, self.had_callbacks = executor, False
+        # Calls share the plan's memory, and run without the interpreter's lock.
+        self.lock = threading.RLock()
+        self.is_closed = False
+        self._communicator, self._filtering = context.communicator, executor
+        self._locate, self._spans = locator(executor), lru_cache(KEPT_CALLS)(partial(_spans, context))
+        self._transforms: dict[Direction, Transform] = {}
+        self._shortened: dict[tuple[Direction, Shape], Transform] = {}
+        self._repeats: dict[Hashable, _Repeat] = {}
+        self._shortcuts: dict[Hashable, tuple[Shortcut, _Repeat]] = {}
+        _dispatchers.add(self)
+
+    def sides(self, direction: Direction) -> tuple[LocalSide, LocalSide]:
+        return (self.spectrum, self.space) if direction == "inverse" else (self.space, self.spectrum)
+
+    def check_call(self, factor: float | None = 1.0, scale: Any = 1.0) -> None:
+        if self.is_closed:
+            raise DistFFTError("the plan is closed")
+        if factor is None:
+            raise DistFFTError(f"scale must be a finite real number, not {scale!r}")
+
+    def close(self) -> None:
+        """Belongs within the lock."""
+        self.is_closed = True
+        self._transforms, self._shortened, self._repeats, self._shortcuts = {}, {}, {}, {}
+        for executor in {self.executor, self._filtering}:
+            executor.release()
+
+    def transform(
+        self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any, is_field: bool = False
+    ) -> Any:
+        """Takes the shortest way that it knows for the call. A filter's callback is `store`."""
+        if tracer := TRACER.get():
+            return tracer.transform(self.sides(direction)[0], x, out, scale, load, store)
+        if type(scale) is not float or type(load) not in _FIXED or type(store) not in _FIXED:
+            return self._prepare_and_run(direction, x, out, scale, load, store, is_field, None)
+        if known := self._shortcuts.get(options := (direction, scale, load, store)):
+            shortcut, repeat = known
+            result = repeat.empty() if out is None else out
+            with self.lock:
+                is_open = self._communicator.is_open and not self.is_closed
+                if is_open and self.executor.take(shortcut, repeat.packed.program, x, result):
+                    self.latest, self.had_callbacks = self.executor, False
+                    return result
+        facts, addresses = self._locate((x,) if out is None else (x, out))
+        found = self._repeats.get(key := facts and (options, x is out, facts))
+        if not found or not (out is None or found.replay.fits(found.packed, addresses)):
+            return self._prepare_and_run(direction, x, out, scale, load, store, is_field, key)
+        if not found.call:
+            return self._repeat(found, x, out, addresses)
+        with found.call:
+            return self._repeat(found, x, out, addresses)
+
+    def filter(self, x: Any, callback: Any, out: Any) -> Any:
+        if tracer := TRACER.get():
+            return tracer.filter(self.space, x, callback, out)
+        if not self.context.spec.four_step:
+            return self._prepare_and_run("filter", x, out, 1.0, None, callback, False, None)
+        name = f"filter on {self.context.name}"
+        with self.context.call(name), self.lock:
+            with self.context.check_collectively(name):
+                filter_callback(callback, self.space)
+            return self.transform(
+                "inverse", self.transform("forward", x, None, 1.0, None, callback), out, 1.0, None, None
+            )
+
+    def execute(
+        self, direction: Direction, buffers: Any, workspace: Any, overrides: Any, scale: Any, load: Any, store: Any
+    ) -> None:
+        context, sides = self.context, self.sides(direction)
+        if workspace is None and overrides is None and (arrays := self._as_they_are(buffers, *sides)):
+            self.transform(direction, *arrays, scale, load, store)
+            return
+        factor = scale_from(scale)
+        name = f"execute with inverse={direction == 'inverse'} and scale {factor} on {context.name}"
+        with context.call(name), self.lock:
+            with context.check_collectively(name):
+                self.check_call(factor, scale)
+                pack = Pack(buffers, overrides, sides, context.spec.problem)
+            upper = self._least_on_all_ranks(pack.upper)
+            if not self.executor.is_ready(direction):
+                self.executor.make_ready(direction)
+            with context.check_collectively(name):
+                x, out = (pack.arrays(side, upper) for side in sides)
+                pack.lend(workspace, self.executor, context)
+                clipped = (side.clipped(upper) for side in sides)
+                transform = recalled(
+                    self._shortened,
+                    (direction, upper),
+                    lambda: Transform(self.executor, direction, next(clipped), next(clipped), upper),
+                )
+                run = transform.prepare(x, out, factor or 0.0, load, store)
+            self.latest, self.had_callbacks = self.executor, load is not None or store is not None
+            run()
+
+    def _as_they_are(self, buffers: Any, source: LocalSide, target: LocalSide) -> tuple[Any, Any] | None:
+        """Returns a pack's input and output if a transform can take them. Several ranks would have to agree."""
+        is_plain = self._communicator.size == 1 and source.is_single and target.is_single and not TRACER.get()
+        if not is_plain or self.context.spec.borrows or type(buffers) is not dict or len(buffers) != 2:
+            return None
+        x, out = buffers.get(source.bricks[0].uid), buffers.get(target.bricks[0].uid)
+        fits = self._locate((x, out))[0] and [x.shape] == source.shapes and [out.shape] == target.shapes  # type: ignore[union-attr]
+        return (x, out) if fits else None
+
+    def _repeat(self, repeat: _Repeat, x: Any, out: Any, addresses: list[int]) -> Any:
+        with self.lock:
+            with repeat.check:
+                if self.is_closed:
+                    self.check_call()
+                if out is None:
+                    addresses.append(address_of(out := repeat.empty()))
+                if repeat.options:
+                    self._find_shortcut(repeat, x, out)
+                run = repeat.replay.prepare(repeat.packed, (x, out), addresses)
+            self.latest, self.had_callbacks = self.executor, False
+            run()
+        return out
+
+    def _find_shortcut(self, repeat: _Repeat, x: Any, out: Any) -> None:
+        options, repeat.options = repeat.options, None
+        earlier = self._shortcuts.get(options, (None,))[0]
+        if shortcut := repeat.replay.shortcut(repeat.packed, x, out, earlier):
+            self._shortcuts.pop(options, None)
+            recalled(self._shortcuts, options, lambda: (shortcut, repeat), KEPT_CALLS)
+
+    def _prepare_and_run(
+        self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any, is_field: bool, key: Any
+    ) -> Any:
+        """With a key, it keeps the call for repeating."""
+        factor = scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
+        name, call, check = self._spans(direction, factor)
+        with call or self.lock, self.lock:
+            if factor is None or not (transform := self._transforms.get(direction)):
+                transform = self._first_transform(direction, name, factor, scale)
+            if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
+                again = partial(self._prepare_and_run, key=None) if direction == "filter" else self.transform
+                one_field = partial(again, direction, scale=scale, load=load, store=store, is_field=True)
+                return field_by_field(one_field, transform.source, transform.target, x, out, name)
+            with check:
+                out = transform.target.empty() if out is None else out
+                run = transform.prepare(x, out, factor or 0.0, load, store)
+                # Zeros are equal whatever their signs, so a scale of zero is not kept.
+                if key and factor and (found := transform.repeatable(x, out, factor, load, store)):
+                    repeat = _Repeat(*found, transform.target.empty, call, check, None if call else key[0])
+                    self._repeats.pop(key, None)
+                    recalled(self._repeats, key, lambda: repeat, KEPT_CALLS)
+            self.latest, self.had_callbacks = transform.executor, load is not None or store is not None
+            run()
+        return out
+
+    def _first_transform(self, direction: Direction, name: str, factor: float | None, scale: Any) -> Transform:
+        context, executor, is_filter = self.context, self.executor, direction == "filter"
+        with context.check_collectively(name):
+            self.check_call(factor, scale)
+            if executor.spec.borrows and is_filter:
+                raise DistFFTError("a filter needs a plan with its own workspace")
+            if executor.spec.borrows:
+                raise DistFFTError("this plan needs the caller's workspace; call execute(pack, workspace=...)")
+        if is_filter:
+            executor = self._filtering = filter_executor(executor, self.spectrum)
+        if not executor.is_ready(direction):
+            executor.make_ready(direction)
+        with context.check_collectively(name):
+            transform = (
+                Filter(executor, self.space, self.spectrum)
+                if is_filter
+                else Transform(executor, direction, *self.sides(direction), context.spec.problem.padded_shape)
+            )
+        self._transforms[direction] = transform
+        return transform
+
+    def _least_on_all_ranks(self, shape: Shape) -> Shape:
+        if self._communicator.size == 1 or len(self.context.spec.problem.axes) == len(shape):
+            return shape
+        least = np.array(shape)
+        wait([self._communicator.comm.Iallreduce(mpi().IN_PLACE, least, mpi().MIN)])
+        return tuple(least.tolist())
+
+
+def _spans(context: Context, direction: Direction, scale: float | None) -> tuple[str, Span | None, Span]:
+    """Returns a call's name, and the communicator's spans for it."""
+    # Adding zero drops its sign, which a cache would not tell apart.
+    name = "filter" if direction == "filter" else f"{direction} with scale {None if scale is None else scale + 0.0}"
+    name += f" on {context.name}"
+    return name, *context.communicator.spans(name, context.timeout)
+
+
+def _renew_in_child() -> None:
+    """A forked child has none of the threads that may have held the locks, nor those that shortcuts share work with."""
+    for each in _dispatchers:
+        each.lock, each._repeats, each._shortcuts = threading.RLock(), {}, {}
+
+
+os.register_at_fork(after_in_child=_renew_in_child)
