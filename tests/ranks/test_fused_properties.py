@@ -1,6 +1,7 @@
 """Random fused functions on random layouts, against NumPy and SciPy on the whole arrays."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -72,7 +73,7 @@ def jitter(monkeypatch, comm):
         return lambda arguments: (time.sleep(0.001 * (rng.random() < 0.2)), runner(arguments))
 
     def run_late(self, program, *rest):
-        run(self, program._replace(runners=map(late, program.runners)), *rest)
+        run(self, replace(program, runners=map(late, program.runners)), *rest)
 
     monkeypatch.setattr(Executor, "run", run_late)
 

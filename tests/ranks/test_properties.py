@@ -1,6 +1,7 @@
 """Random problems, layouts, views and callbacks against NumPy."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -71,7 +72,7 @@ def jitter(monkeypatch, comm):
         return lambda arguments: (time.sleep(0.002 * (rng.random() < 0.2)), runner(arguments))
 
     def run_late(self, program, *rest):
-        run(self, program._replace(runners=map(late, program.runners)), *rest)
+        run(self, replace(program, runners=map(late, program.runners)), *rest)
 
     monkeypatch.setattr(Executor, "run", run_late)
 
