@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from distfft.callbacks.cpp import CppCallback, packed
 from distfft.callbacks.forms import Callback, Function, as_callback
@@ -111,7 +112,7 @@ def _adopted(data: Data, adopt: Adopt) -> Data:
         return data
     adopted = dict(data)
     for name, value in adopted.items():
-        if type(value) is np.ndarray or type(value) in NUMBERS:
+        if type(value) is ndarray or type(value) in NUMBERS:
             continue
         adopted[name] = value = _adopted_value(value, adopt)
         # A list of arrays stays a list, since it may hold a table per brick.

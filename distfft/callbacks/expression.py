@@ -13,6 +13,7 @@ from distfft.geometry.box import Box, Shape
 from distfft.geometry.rulers import Rulers
 
 INT64 = np.dtype(np.int64)
+MOST_NOTES = 256
 
 
 # What goes in or comes out where a C++ callback does the loading or storing.
@@ -125,3 +126,10 @@ class Place:
     negative_from: Shape
     rulers: Rulers = Rulers()  # noqa: RUF009
     is_callers: bool = True  # a filter may meet the spectrum in bricks that the caller does not know
+    # What tracing has found out for this brick, and need not work out again.
+    notes: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def note(self, key: Hashable, finding: Any) -> None:
+        if len(self.notes) >= MOST_NOTES:
+            self.notes.clear()
+        self.notes[key] = finding

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from distfft.array_libraries import has_tangent, namespace_of
@@ -146,7 +147,7 @@ def _is_table(item: Any) -> bool:
 
 
 def _wrapped(name: Any, value: Any, place: Place) -> Any:
-    if type(value) is not np.ndarray:
+    if type(value) is not ndarray:
         if type(value) in NUMBERS or hasattr(value, "is_traced"):  # a fused function's stand-in
             return value
         if isinstance(value, list | tuple):
@@ -193,6 +194,9 @@ def _lookup(expression: Expression, table: Any, key: tuple[Any, ...]) -> Symbol:
         raise CallbackError(f"a table of shape {table.shape} takes {table.ndim} indices in one [], not {len(key)}")
     indices = []
     for index in key:
+        if type(index) is Symbol and index.dtype is INT64 and index.expression is expression:
+            indices.append(index.node)
+            continue
         if (index if type(index) is Symbol else as_scalar(index)).dtype.kind not in "iu":
             raise CallbackError("a table's indices must be integers; write x.astype(int), or x // 2 for x / 2")
         indices.append(lift(expression, index, INT64))

@@ -1,7 +1,7 @@
 """Runs a callback on symbols, at every call, to learn what it computes."""
 
-from collections.abc import Mapping
-from functools import cache, lru_cache
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,8 +31,8 @@ def trace(
     expression = Expression([*start], [real(scale)], [])
     if function is not None:
         _call(function, data, place, expression)
-        check_ranges(expression, place.box)
-        key = hash((getattr(function, "__qualname__", None), *expression.nodes, *expression.constants))
+        check_ranges(expression, place)
+        key = hash((getattr(function, "__qualname__", None), b"".join(expression.constants), *expression.nodes))  # type: ignore[arg-type]
         if key not in _reproduced:
             again = Expression([*start], expression.constants[:1], [])
             _call(function, data, place, again)
@@ -52,71 +52,71 @@ def _start(dtype: DType) -> tuple[list[Node], Any]:
     return expression.nodes, real
 
 
-@cache
-def _index_nodes(axes: int) -> list[Node]:
-    return [Node("index", INT64, slot=axis) for axis in range(axes)]
+def _recorded_once(build: Callable[[Any], Iterable[Symbol]]) -> Any:
+    """Makes an attribute of the position. What it adds to an expression depends only on the key, and is noted."""
+    name = build.__name__
+
+    def get(self: "_TracedPosition") -> tuple[Symbol, ...]:
+        if name in self._symbols:
+            return self._symbols[name]
+        expression = self._expression
+        if expression.is_finished:
+            raise left_behind()
+        nodes, constants = expression.nodes, expression.constants
+        if name not in self._nodes:
+            key = self._key, name, len(nodes), len(constants)
+            if known := self._place.notes.get(key):
+                nodes += known[0]
+                constants += known[1]
+            else:
+                own = [symbol.node for symbol in build(self)]
+                self._place.note(key, known := (nodes[key[2] :], constants[key[3] :], self._nodes | {name: own}))
+            self._key, self._nodes = key, known[2]
+        symbols = self._symbols[name] = tuple([Symbol(expression, node) for node in self._nodes[name]])
+        return symbols
+
+    return property(get)
 
 
 class _TracedPosition:
     """`Position`, recording only what the callback asks for."""
 
-    __slots__ = ("_expression", "_freq", "_index", "_k", "_local", "_place", "_x")
+    __slots__ = ("_expression", "_key", "_nodes", "_place", "_symbols")
 
     def __init__(self, expression: Expression, place: Place) -> None:
         self._expression, self._place = expression, place
-        self._index: tuple[Symbol, ...] = ()
-        self._freq: tuple[Symbol, ...] = ()
-        self._local: tuple[Symbol, ...] = ()
-        self._x: tuple[Symbol, ...] = ()
-        self._k: tuple[Symbol, ...] = ()
+        self._key: Hashable = None  # says what has been recorded, and where
+        self._nodes: dict[str, list[int]] = {}
+        self._symbols: dict[str, tuple[Symbol, ...]] = {}
 
-    @property
-    def index(self) -> tuple[Symbol, ...]:
-        if not self._index:
-            expression, first = self._expression, len(self._expression.nodes)
-            if expression.is_finished:
-                raise left_behind()
-            expression.nodes += _index_nodes(len(self._place.lengths))
-            self._index = tuple([Symbol(expression, node) for node in range(first, len(expression.nodes))])
-        return self._index
+    @_recorded_once
+    def index(self) -> Iterable[Symbol]:
+        return [record(self._expression, "index", INT64, (), axis) for axis in range(len(self._place.lengths))]
 
-    @property
-    def freq(self) -> tuple[Symbol, ...]:
-        if not self._freq:
-            self._freq = tuple(map(_wave_number, self.index, self._place.negative_from, self._place.lengths))
-        return self._freq
+    @_recorded_once
+    def freq(self) -> Iterable[Symbol]:
+        return map(_wave_number, self.index, self._place.negative_from, self._place.lengths)
 
-    @property
-    def local(self) -> tuple[Symbol, ...]:
+    @_recorded_once
+    def local(self) -> Iterable[Symbol]:
         if not self._place.is_callers:
             raise CallbackError('at.local in a filter needs a plan with spectrum="any"; otherwise use at.index')
-        if not self._local:
-            self._local = tuple(map(_less, self.index, self._place.box.lower))
-        return self._local
+        return map(_less, self.index, self._place.box.lower)
 
-    @property
-    def x(self) -> tuple[Symbol, ...]:
-        if not self._x:
-            self._x = tuple(map(Ruler.measure, self._place.rulers.x, self.index))
-        return self._x
+    @_recorded_once
+    def x(self) -> Iterable[Symbol]:
+        return map(Ruler.measure, self._place.rulers.x, self.index)
 
-    @property
-    def k(self) -> tuple[Symbol, ...]:
-        if not self._k:
-            self._k = tuple(map(Ruler.measure, self._place.rulers.k, self.freq))
-        return self._k
+    @_recorded_once
+    def k(self) -> Iterable[Symbol]:
+        return map(Ruler.measure, self._place.rulers.k, self.freq)
 
 
 def _wave_number(index: Symbol, negative_from: int, length: int) -> Symbol:
-    expression, (turn, size) = index.expression, _narrowed(negative_from, length)
-    return record(expression, "frequency", INT64, (index.node, expression.constant(turn), expression.constant(size)))
-
-
-@lru_cache(maxsize=256)
-def _narrowed(negative_from: int, length: int) -> tuple[np.generic, np.generic]:
-    """Wave numbers are computed in this type. A product or conversion of 32-bit integers is one instruction."""
-    integer = np.int32 if length < 2**31 else np.int64
-    return integer(negative_from), integer(length)
+    # A product or conversion of 32-bit integers is one instruction.
+    expression, integer = index.expression, np.int32 if length < 2**31 else np.int64
+    turn, size = expression.constant(integer(negative_from)), expression.constant(integer(length))
+    return record(expression, "frequency", INT64, (index.node, turn, size))
 
 
 def _less(index: Symbol, lower: int) -> Symbol:
