@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from distfft.api.arrays import Planar, check_disjoint, is_addressable
@@ -18,8 +18,9 @@ from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import converts_safely
 from distfft.planner.route import with_free_end
 from distfft.planner.steps import Direction, Operand
-from distfft.runtime.executor import Executor, Prepared
+from distfft.runtime.executor import Executor, Prepared, Task
 from distfft.runtime.memory import address_of
+from distfft.runtime.mirror import is_mirrored, mirrored_steps
 from distfft.runtime.replay import Packed, Replay
 
 # Each device's function and data, for loading or for storing.
@@ -51,7 +52,8 @@ class Transform:
         self._norm_factor = executor.spec.problem.norm_factor(inverse=direction != "forward")
         role = "result" if direction == "filter" else target.name
         outputs = [brick.operand and replace(brick.operand, role=role) for brick in target.bricks]
-        self._task = executor.task(direction, [*(brick.operand for brick in source.bricks), *outputs, *further], upper)
+        self._request = direction, [*(brick.operand for brick in source.bricks), *outputs, *further], upper
+        self._task = executor.task(*self._request)
         self._is_single = source.is_single and target.is_single
         is_replayed = len(source.bricks) + len(outputs) <= MOST_REPLAYED_ARRAYS
         self._locate = locator(executor) if is_replayed else _nowhere
@@ -75,12 +77,13 @@ class Transform:
         if (loads or stores or further) and Planar in map(type, given):
             raise CallbackError(_PLANAR_REFUSAL)
         signatures, padded = tuple(map(self._backend.signature, arrays)), arrays + [None] * len(further)
+        task = self._task_for(arrays)
         if not replay:
             expressions = self._traced(units := _units(arrays), loads, stores, scale, further)
             if facts and addresses == list(map(address_of, arrays)) and self._suit_any_load(arrays):
-                entry = self._task.replay(padded, signatures, len(arrays)), units
+                entry = task.replay(padded, signatures, len(arrays)), units
                 recalled(self._replays, facts, lambda: entry, KEPT_REPLAYS)
-        run = self._task.prepare(padded, signatures, expressions)
+        run = task.prepare(padded, signatures, expressions)
         return partial(_run_all, [run, *splits]) if splits else run
 
     def repeatable(self, x: Any, out: Any, scale: float, load: Any, store: Any) -> tuple[Replay, Packed] | None:
@@ -92,6 +95,16 @@ class Transform:
         entries = self.source.callbacks("load", load), self.target.callbacks("store", store)
         packed = replay.pack(addresses, self._traced(units, *entries, scale, ()))
         return (replay, packed) if packed else None
+
+    def _task_for(self, arrays: Sequence[Any]) -> Task:
+        space = arrays[:1] if self.source.name == "space" else arrays[-1:]
+        return self._mirrored_task if any(map(is_mirrored, space)) else self._task
+
+    @cached_property
+    def _mirrored_task(self) -> Task:
+        direction, operands, upper = self._request
+        steps = mirrored_steps(self.executor.spec, direction, upper)
+        return Task(self.executor, steps, operands, {}) if steps else self._task
 
     def _arrays(self, x: Any, out: Any, loads: Entries, is_checked: bool) -> tuple[list[Any], list[Callable[[], None]]]:
         """Returns the inputs and then the outputs, and what copies planar results to where they belong."""

@@ -41,7 +41,7 @@ class Shortcut:
         self, jobs: Sequence[int], threads: int, arguments: tuple[bytes, Any], x: Any, out: Any, earlier: Any
     ) -> None:
         """`arguments` are those of a call from `x` to `out`, with what they and the jobs need kept alive."""
-        earlier = earlier if earlier and earlier.cases < MOST_CASES else None
+        earlier = earlier if earlier and earlier.cases < MOST_CASES and len(earlier.stamps) == len(jobs) + 1 else None
         self.cases: int = earlier.cases + 1 if earlier else 1
         self.stamps: Any = earlier.stamps if earlier else np.zeros(len(jobs) + 1)
         parts = [_described(x), _described(out), np.frombuffer(arguments[0], np.int64).copy(), np.array([*jobs, 0])]
