@@ -5,6 +5,19 @@ struct distfft_call { int64 buffer, function, data; distfft_real scale; };
 // As `pack_parameters` lays out the expression's constants and its table.
 struct distfft_parameters { int64 function, padding; distfft_real scale; alignas(16) int64 data; int64 data_length; };
 
+__forceinline__ void distfft_visit(const distfft_call& call, int64 offset, int64 step, int64 lines, distfft_real* __restrict real, distfft_real* __restrict imag) {
+    for (int64 line = 0; line < lines; line++, offset += step) {
+        distfft_element value;
+        distfft_real* parts = (distfft_real*)&value;
+        if (!distfft_loads) parts[0] = real[line];
+        if (!distfft_loads && distfft_parts == 2) parts[1] = imag[line];
+        DISTFFT_VISIT;
+        if (distfft_loads) real[line] = parts[0];
+        if (distfft_loads && distfft_parts == 2) imag[line] = parts[1];
+    }
+    for (int64 line = lines; distfft_loads && line < distfft_lanes; line++) real[line] = (distfft_parts == 2 ? imag : real)[line] = 0;
+}
+
 extern "C" void distfft_kernel(const distfft_step* step, const char* task, char* scratch, int64 lane, int64 row, int64 valid) {
     const int64* arguments = *(const int64**)(scratch - distfft_header_bytes);
     const auto& given = *(const distfft_parameters*)(arguments[step->parameters] + step->parameters_offset);
@@ -15,17 +28,12 @@ extern "C" void distfft_kernel(const distfft_step* step, const char* task, char*
     const int64* offsets = (const int64*)(distfft_loads ? step->reader_table : step->writer_table);
     const unsigned* slots = (const unsigned*)(distfft_loads ? step->writer_table : step->reader_table);
     for (int64 element = 0; element < count; element++, slots += distfft_parts) {
-        distfft_real reals[distfft_parts][distfft_lanes] = {};
+        distfft_real *real = (distfft_real*)(scratch + slots[0]), *imag = (distfft_real*)(scratch + slots[distfft_parts - 1]);
         const int64 first = (start + offsets[element]) / distfft_itemsize;
-        if (!distfft_loads) for (int part = 0; part < distfft_parts; part++) memcpy(reals[part], scratch + slots[part], sizeof reals[0]);
-        for (int64 line = 0; line < valid; line++) {
-            const int64 offset = first + line * next_lane;
-            distfft_element value;
-            for (int part = 0; part < distfft_parts; part++) ((distfft_real*)&value)[part] = reals[part][line];
-            DISTFFT_VISIT;
-            for (int part = 0; part < distfft_parts; part++) reals[part][line] = ((distfft_real*)&value)[part];
-        }
-        if (distfft_loads) for (int part = 0; part < distfft_parts; part++) memcpy(scratch + slots[part], reals[part], sizeof reals[0]);
+        // A constant count lets the compiler unroll, and a constant step lets it use vectors.
+        if (valid < distfft_lanes) distfft_visit(call, first, next_lane, valid, real, imag);
+        else if (next_lane == 1) distfft_visit(call, first, 1, distfft_lanes, real, imag);
+        else distfft_visit(call, first, next_lane, distfft_lanes, real, imag);
     }
 }
 
