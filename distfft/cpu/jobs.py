@@ -24,10 +24,10 @@ from distfft.cpu.sweeps import (
     Sweep,
     Tiling,
     View,
-    best_tiling,
     cells,
     evenly_divided,
     tile_width,
+    tiled_parts,
 )
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.partition import Integers
@@ -197,12 +197,8 @@ class Pass:
         item_bytes = max(item_bytes, LEAST_THREAD_BYTES // 4) if shared else sys.maxsize
         found: list[_Tasks] = []
         for cell in cells(sweep.box, sweep.views, sweep.axes):
-            whole = sweep.within(cell)
-            tiling = best_tiling(whole, self._processor)
-            for part, extents in evenly_divided(cell, tiling.extents):
-                within = whole.within(part)
-                own = tiling if part == cell else best_tiling(within, self._processor, extents)
-                found += self._tiled(within, own, block_steps, item_bytes)
+            for part, tiling in tiled_parts(sweep.within(cell), self._processor):
+                found += self._tiled(part, tiling, block_steps, item_bytes)
         return found
 
     def _tiled(self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int) -> Iterator[_Tasks]:

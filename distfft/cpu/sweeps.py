@@ -141,6 +141,7 @@ class Dimension(NamedTuple):
 
     extent: int
     strides: Shape
+    axis: int | None = None  # if it is only one
 
 
 class Tiling(NamedTuple):
@@ -238,6 +239,23 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
     return min(tilings, key=lambda tiling: tiling.cost)
 
 
+def tiled_parts(sweep: Sweep, processor: Processor) -> list[tuple[Sweep, Tiling]]:
+    """Cuts a sweep into parts that one tile divides exactly.
+
+    A few lines beyond the last full vector, such as the Nyquist modes, may take their lanes along another axis.
+    """
+    tiling, lanes = best_tiling(sweep, processor), processor.vector_bytes // sweep.real.itemsize
+    axis, left_over = tiling.lanes.axis, tiling.lanes.extent % lanes
+    if axis is not None and not tiling.extents and 0 < left_over <= lanes // 2:
+        parts = [sweep.within(box) for box, _ in evenly_divided(sweep.box, {axis: lanes})]
+        if sum(best_tiling(part, processor).cost for part in parts) < 0.95 * tiling.cost:
+            return [each for part in parts for each in tiled_parts(part, processor)]
+    return [
+        (sweep, tiling) if box == sweep.box else (part := sweep.within(box), best_tiling(part, processor, extents))
+        for box, extents in evenly_divided(sweep.box, tiling.extents)
+    ]
+
+
 def tile_width(elements: int, lines: int, lanes: int) -> int:
     """How many vectors of lines a tile takes, if each line has that many elements."""
     return max(1, min(LEAST_TILE_ELEMENTS // elements, lines // lanes))
@@ -266,9 +284,9 @@ def _dimensions(sweep: Sweep, columns: Columns, taken: dict[int, int]) -> list[D
         if axis in sweep.axes or extent == 1:
             continue
         if found and strides == tuple(stride * found[-1].extent for stride in found[-1].strides):
-            found[-1] = found[-1]._replace(extent=found[-1].extent * extent)
+            found[-1] = found[-1]._replace(extent=found[-1].extent * extent, axis=None)
         else:
-            found.append(Dimension(extent, strides))
+            found.append(Dimension(extent, strides, axis))
     return found
 
 
