@@ -28,7 +28,7 @@ from distfft.runtime.backend import Shortcut
 from distfft.runtime.executor import Executor
 from distfft.runtime.memory import address_of
 from distfft.runtime.replay import Packed, Replay
-from distfft.transport.communicator import Span
+from distfft.transport.checks import Span
 from distfft.transport.mpi import mpi, wait
 
 KEPT_CALLS = 64
