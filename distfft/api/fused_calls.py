@@ -17,7 +17,7 @@ from distfft.callbacks.tables import is_array
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.frameworks import framework_of
-from distfft.frameworks.results import like, without_gradient
+from distfft.frameworks.results import allocator_like, like, without_gradient
 from distfft.fusion.graph import SHELL_SUM, TRANSFORM, Graph, Site
 from distfft.fusion.groups import GroupSpec
 from distfft.fusion.passes import Lowering
@@ -134,7 +134,8 @@ class FusedCall:
             if given is None:
                 if slot < 0:
                     self.new.append(place)
-                    self.outs[place] = outputs[~slot] = self.maker(place)()
+                    self.outs[place] = self.maker(place)()
+                    outputs[~slot] = self._context.spec.backend.adopt(self.outs[place])
             elif slot < 0:
                 outputs[~slot] = given if type(given) is np.ndarray else self._writable(given)
             else:
@@ -151,9 +152,10 @@ class FusedCall:
         assert self.traced.binding
         number = ~self.traced.trace.returned[place]
         result, site = self.traced.trace.graph.results[number], self.traced.binding.program.result_sites[number]
-        return partial(
-            self._context.spec.backend.empty, result.shape, result.dtype, _order(site, len(result.shape)), site.device
-        )
+        backend, order = self._context.spec.backend, _order(site, len(result.shape))
+        theirs = backend.name != "cpu" and order == tuple(sorted(order))
+        make = allocator_like(self._model, result.shape, result.dtype, site.device) if theirs else None
+        return make or partial(backend.empty, result.shape, result.dtype, order, site.device)
 
     def reduce(self, time: int | None) -> None:
         """Completes the reductions of the visits up to that one, or of all. Collective."""

@@ -15,20 +15,17 @@ def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     target = call.target
     if out is None and target.dtype != distfft.complex32:
         try:
-            shapes = call.result_shapes(
-                [x.shape]
-                if type(x) is cupy.ndarray
-                else [cupy.asarray(entry).shape for entry in call.source.flat("x", x)[:1]]
-            )
-            out = target.nested(
-                [_empty(shape, target.dtype, brick.device) for brick, shape in zip(target.bricks, shapes, strict=True)]
-            )
+            first = x if type(x) is cupy.ndarray else cupy.asarray(call.source.flat("x", x)[0])
+            shapes, arrays = call.result_shapes([first.shape]), []
+            for brick, shape in zip(target.bricks, shapes, strict=True):
+                arrays.append(empty(shape, target.dtype, brick.device))
+            out = target.nested(arrays)
         except Exception:
             call.fail()
     return call(x, out)
 
 
-def _empty(shape: tuple[int, ...], dtype: Any, device: int) -> Any:
+def empty(shape: tuple[int, ...], dtype: Any, device: int) -> Any:
     if cupy.cuda.runtime.getDevice() == device:
         return cupy.ndarray(shape, dtype)
     with cupy.cuda.Device(device):

@@ -1,6 +1,8 @@
 """A fused function's arrays in the type of its arguments. No gradient flows through it."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -12,9 +14,23 @@ from distfft.array_libraries import has_tangent, namespace_of
 _DLPACK_HOST = 1
 
 
+def allocator_like(model: Any, shape: tuple[int, ...], dtype: np.dtype[Any], device: int) -> Callable[[], Any] | None:
+    """Returns what makes a C-ordered array on that GPU, if the model is on one and is CuPy's or PyTorch's.
+
+    Handing them an array of distfft's would take longer, and make the host wait before its memory is used again.
+    """
+    library = namespace_of(model)
+    if library == "cupy" and dtype != distfft.complex32:
+        return partial(import_module("distfft.frameworks.cupy_arrays").empty, shape, dtype, device)
+    if library == "torch" and dtype != distfft.complex32 and model.is_cuda:
+        torch = sys.modules["torch"]
+        return partial(torch.empty, shape, dtype=getattr(torch, dtype.name), device=torch.device("cuda", device))
+    return None
+
+
 def like(model: Any, array: Any) -> Any:
     """Returns a new array as one of the model's framework, on the model's kind of device."""
-    if array.dtype == distfft.complex32:
+    if namespace_of(array) == namespace_of(model) or array.dtype == distfft.complex32:
         return array
     on_host = model.__dlpack_device__()[0] == _DLPACK_HOST
     return import_module(str(namespace_of(model))).from_dlpack(np.asarray(array) if on_host else array)

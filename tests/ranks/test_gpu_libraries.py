@@ -8,6 +8,7 @@ from stand_in import ACTIVE
 
 import distfft
 from distfft import Callback, DistFFTError
+from distfft.gpu.graphs import CALLS_BEFORE_GRAPH
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("gpu"), pytest.mark.skipif(ACTIVE, reason="needs a real GPU")]
 WHOLE = draw_values(np.random.default_rng(5), (32, 24, 20), np.complex64)
@@ -93,6 +94,23 @@ def test_a_slow_kernel_on_each_of_two_streams_in_turn(fft, library, own_arrays):
             assert_holds(fft.spectrum, library.download(y + 0), factor * SPECTRUM)
 
 
+def test_graphs_keep_in_order_with_the_callers_streams(fft, library):
+    source = library.upload(parts(fft.space, WHOLE))
+    x, y = source * 1, fft.forward(source)
+    step = fft.fuse(lambda u, factor: fft.forward(u) * factor, static=True)
+    for _ in range(2 * CALLS_BEFORE_GRAPH):
+        fft.forward(x, y)
+        assert type(step(x, 1.0)) is type(x)
+    library.download(y)
+    for factor in 2.0, 3.0:
+        with library.new_stream():
+            library.stall()
+            x[...] = factor * source
+            results = fft.forward(x, y) + 0, step(x, factor) / factor
+            for result in results:
+                assert_holds(fft.spectrum, library.download(result), factor * SPECTRUM)
+
+
 def test_tables_are_read_in_place_and_never_stale(fft, library):
     table, x = library.upload(np.ones(20, np.float32)), fft.space.scatter(WHOLE)
     load = Callback(lambda value, at, data: value * data["w"][at.index[2]], {"w": table})
@@ -123,6 +141,7 @@ def test_autograd_hears_of_each_write_to_a_tensor_that_it_saved(comm, fft, way):
         saved = torch.ones(shape, dtype=torch.float32 if way == "plane" else torch.complex64, device="cuda")
         loss = (torch.ones_like(saved, requires_grad=True) * saved).abs().sum()
         pack = {borrower.space.uids: x, borrower.spectrum.uids: borrower.spectrum.empty()}
+        fft.forward(x, torch.empty(x.shape, dtype=torch.complex64, device="cuda"))  # so that "out" is replayed
         {
             "out": lambda: fft.forward(x, saved),
             "view": lambda: fft.forward(x, fft.spectrum.view(saved)),
