@@ -165,16 +165,16 @@ class Dispatcher:
                 if out is None:
                     addresses.append(address_of(out := repeat.empty()))
                 if repeat.options:
-                    self._find_shortcut(repeat, x, out)
+                    self._find_shortcut(repeat, x, out, addresses)
                 run = repeat.replay.prepare(repeat.packed, (x, out), addresses)
             self.latest, self.had_callbacks = self.executor, False
             run()
         return out
 
-    def _find_shortcut(self, repeat: _Repeat, x: Any, out: Any) -> None:
+    def _find_shortcut(self, repeat: _Repeat, x: Any, out: Any, addresses: list[int]) -> None:
         options, repeat.options = repeat.options, None
         earlier = self._shortcuts.get(options, (None,))[0]
-        if shortcut := repeat.replay.shortcut(repeat.packed, x, out, earlier):
+        if shortcut := repeat.replay.shortcut(repeat.packed, x, out, addresses, earlier):
             self._shortcuts.pop(options, None)
             recalled(self._shortcuts, options, lambda: (shortcut, repeat), KEPT_CALLS)
 
