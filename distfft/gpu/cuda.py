@@ -73,7 +73,7 @@ class Nvrtc:
 
 # Flags of cuda.h.
 _STREAM_NON_BLOCKING, _EVENT_DISABLE_TIMING, _HOST_ALLOC_PORTABLE, _IPC_LAZY_PEER_ACCESS = 1, 2, 1, 1
-_IPC_HANDLE_BYTES = 64
+_EVENT_INTERPROCESS, _IPC_HANDLE_BYTES = 4, 64
 _HIGHEST_PRIORITY = -100  # the driver clamps it
 # The default stream of all threads. An environment variable can make cuda-bindings take 0 for the calling thread's own.
 _LEGACY_STREAM = 1
@@ -197,6 +197,16 @@ class CudaRuntime:
 
     def new_event(self, timed: bool) -> Any:
         return self._call("cuEventCreate", 0 if timed else _EVENT_DISABLE_TIMING)
+
+    def new_shared_event(self) -> tuple[Any, bytes]:
+        event = self._call("cuEventCreate", _EVENT_INTERPROCESS | _EVENT_DISABLE_TIMING)
+        handle = self._call("cuIpcGetEventHandle", event)
+        return event, ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
+
+    def open_event(self, handle: bytes) -> Any:
+        given = self._driver.CUipcEventHandle()
+        ctypes.memmove(given.getPtr(), handle, _IPC_HANDLE_BYTES)
+        return self._call("cuIpcOpenEventHandle", given)
 
     def destroy_event(self, event: Any) -> None:
         self._call("cuEventDestroy", event)

@@ -14,6 +14,7 @@ from distfft.errors import DistFFTError
 from distfft.geometry.strides import round_up
 from distfft.gpu.device import Device, finish_releases
 from distfft.gpu.memory import Block, Pool
+from distfft.gpu.vendor import DEFAULT_STREAM, SharedEventRuntime
 from distfft.planner.steps import Arena
 from distfft.runtime.memory import end_to_end
 from distfft.transport.communicator import Communicator
@@ -27,6 +28,7 @@ class _Ledger:
         self.numbers = itertools.count()
         self.exported: dict[int, Block] = {}
         self.closed: set[int] = set()
+        self.barriers: dict[tuple[int, ...], StreamBarrier] = {}  # by each rank's device
 
 
 _ledgers: weakref.WeakKeyDictionary[Communicator, _Ledger] = weakref.WeakKeyDictionary()
@@ -91,3 +93,38 @@ def _close(device: Device, opened: list[int], closed: set[Any], number: int) -> 
     for address in opened:
         device.runtime.close_memory(address)
     closed.add(number)
+
+
+class StreamBarrier:
+    """Holds each rank's later work until the node's earlier work is done, without making the host wait for a GPU."""
+
+    @classmethod
+    def of(cls, communicator: Communicator, device: Device) -> "StreamBarrier | None":
+        """Collective. A node's ranks make one for each choice of devices, which then serves all their plans."""
+        if communicator.size == 1 or not isinstance(device.runtime, SharedEventRuntime):
+            return None
+        barriers = _ledgers.setdefault(communicator, _Ledger()).barriers
+        devices = tuple(communicator.comm.allgather(device.number))
+        if devices not in barriers:
+            barriers[devices] = cls(communicator, device, device.runtime)
+        return barriers[devices] if communicator.node.size > 1 else None
+
+    def __init__(self, communicator: Communicator, device: Device, runtime: SharedEventRuntime) -> None:
+        self._device, node = device, communicator.node
+        with communicator.check_collectively("sharing an event"), device:
+            self._own, handle = runtime.new_shared_event()
+            device.when_dropped(self, device.runtime.destroy_event, self._own)
+        handles = node.allgather(handle)
+        with communicator.check_collectively("opening the other ranks' events"), device:
+            self._others = [runtime.open_event(each) for rank, each in enumerate(handles) if rank != node.rank]
+            for event in self._others:
+                device.when_dropped(self, device.runtime.destroy_event, event)
+
+    def issue(self, communicator: Communicator) -> None:
+        """A wait is for an event's latest record, so the hosts meet both before and after they issue their waits."""
+        with self._device as runtime:
+            runtime.record(self._own, DEFAULT_STREAM)
+            communicator.node_barrier()
+            for event in self._others:
+                runtime.wait(DEFAULT_STREAM, event)
+            communicator.node_barrier()

@@ -17,12 +17,13 @@ from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, Event
+from distfft.gpu.exchanges import Exchanges
 from distfft.gpu.graphs import Starter
 from distfft.gpu.interop import locate
-from distfft.gpu.ipc import DeviceArenas, free_closed_exports
+from distfft.gpu.ipc import DeviceArenas, StreamBarrier, free_closed_exports
 from distfft.gpu.memory import Block, StreamOrder, count_write
 from distfft.gpu.passes import Arguments, Parameters, PassBuilder, parameters_of
-from distfft.gpu.transports import Exchange, Transport, open_transport
+from distfft.gpu.transports import Transport, open_transport
 from distfft.planner.steps import Arena, Operand, Pass, Start
 from distfft.runtime.backend import BoundPass, Call, Closing, Runner
 from distfft.runtime.memory import address_of, end_to_end, span_of, twin
@@ -47,10 +48,11 @@ class GpuResources:
     ) -> None:
         self.spec, self._communicator, self._backend, self._devices = spec, communicator, backend, devices
         self.arenas: DeviceArenas | None = None
+        self._barrier: StreamBarrier | None = None
         self._builders: dict[int, PassBuilder] = {}
         self._offsets: Mapping[Arena, int] = {}
         self._packing: list[Block] = []  # kept alive for the exchanges, which hold only addresses
-        self._exchanges: dict[Start, Exchange] = {}
+        self._exchanges: Exchanges | None = None
         self._small_tables: dict[tuple[Any, ...], DeviceArray] = {}  # by device and content
         self._workspace: DeviceArray | None = None  # the caller's, for the call that is being prepared
         self._borrowed = self._scratch_offset = 0  # its address, and a place within it
@@ -73,6 +75,8 @@ class GpuResources:
             free_closed_exports(communicator)
             self.spec = self.spec.unshared(NO_ACCESS)
             arenas = self._new_arenas()
+        if self.spec.shares:
+            self._barrier = StreamBarrier.of(communicator, self._devices[communicator.rank])
         if self.spec.topology.groups > 1:
             transport = open_transport(self.spec.links.messages, communicator, self._devices[communicator.rank])
         with communicator.check_collectively("the allocation of a plan's buffers"):
@@ -83,7 +87,8 @@ class GpuResources:
             self._lay_out(arenas, transport)
         self.arenas = arenas
         passes = [step for step in self.spec.schedule.forward if isinstance(step, Pass)]
-        self._timed |= any(step.inputs[0].box.volume * step.inputs[0].dtype.itemsize >= TIMED_BYTES for step in passes)
+        sizes = (step.inputs[0].box.volume * step.inputs[0].dtype.itemsize * step.chunks for step in passes)
+        self._timed |= max(sizes, default=0) >= TIMED_BYTES
 
     def _new_arenas(self) -> DeviceArenas:
         with self._communicator.check_collectively("the allocation of a plan's memory"):
@@ -91,20 +96,16 @@ class GpuResources:
 
     def _lay_out(self, arenas: DeviceArenas | None, transport: Transport | None) -> None:
         """Places arenas and packed messages: at their addresses, or at offsets into any workspace of the caller's."""
-        schedule, sizes = self.spec.schedule, self.spec.packing_bytes
+        sizes = self.spec.packing_bytes
         if arenas:
             blocks = {worker: self._backend.pool.allocate(self._devices[worker], sizes[worker]) for worker in sizes}
             self._offsets, self._packing = arenas.addresses, list(blocks.values())
             packing = {worker: block.address for worker, block in blocks.items()}
         else:
-            self._offsets, size = end_to_end(schedule.arenas)
+            self._offsets, size = end_to_end(self.spec.schedule.arenas)
             packing, self._scratch_offset = {self._communicator.rank: size}, size + sizes.total()
         if transport:
-            self._exchanges = {
-                step: Exchange(step, self.spec, self._devices, self._offsets, packing, transport)
-                for step in schedule.forward + schedule.inverse + schedule.setup
-                if isinstance(step, Start)
-            }
+            self._exchanges = Exchanges(self.spec, self._devices, self._offsets, packing, transport)
 
     def borrow(self, workspace: DeviceArray) -> None:
         self._workspace, offset = workspace, self._scratch_offset
@@ -264,12 +265,20 @@ class GpuResources:
         self._last = self._measured
 
     def start(self, step: Start) -> None:
-        self._after_passes("messages", partial(self._exchanges[step].start, self._builders[self.spec.rank].bases))
+        assert self._exchanges
+        self._on_the_clock("messages", partial(self._exchanges.start, step, self._builders[self.spec.rank].bases))
 
     def wait(self, step: Start) -> None:
-        self._on_the_clock("messages", partial(self._exchanges[step].wait, self._builders[self.spec.rank].bases))
+        assert self._exchanges
+        self._exchanges.wait_for_passes_before(step)  # their time is not the messages'
+        self._on_the_clock("messages", partial(self._exchanges.wait, step, self._builders[self.spec.rank].bases))
 
     def barrier(self) -> None:
+        if self._barrier:
+            self._on_the_clock("barriers", partial(self._barrier.issue, self._communicator))
+            return
+        if self._exchanges:
+            self._exchanges.finish_passes()
         self._after_passes("barriers", self._communicator.node_barrier)
 
     def _after_passes(self, phase: str, action: Callable[[], object]) -> None:
@@ -298,7 +307,7 @@ class GpuResources:
             device.finish()
 
     def release(self) -> None:
-        self.arenas, self._builders, self._packing, self._exchanges, self._workspace = None, {}, [], {}, None
+        self.arenas, self._builders, self._packing, self._exchanges, self._workspace = None, {}, [], None, None
         self._small_tables = {}
 
 

@@ -1,36 +1,35 @@
-"""Carries rounds of messages between GPUs: by a GPU-aware MPI, by NCCL, or through pinned host memory."""
+"""Carries rounds of messages between GPUs: by a GPU-aware MPI, by NCCL, or through pinned host memory.
+
+Rounds travel beside the passes, on streams of their own or in MPI's hands. The host moves them on whenever it waits.
+"""
 
 import ctypes
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from distfft.errors import DistFFTError
-from distfft.geometry.box import Box
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import lay_out, round_up
+from distfft.geometry.strides import round_up
 from distfft.gpu.cuda import nccl
 from distfft.gpu.device import Device, Event
-from distfft.gpu.ends import Base, End, Piece
-from distfft.gpu.kernels.copies import copy_launches
-from distfft.gpu.launching import copier
 from distfft.gpu.memory import Block
-from distfft.gpu.vendor import DEFAULT_STREAM, Vendor
-from distfft.planner.steps import Arena, Message, Start
-from distfft.runtime.specification import Capabilities, PlanSpec
+from distfft.gpu.vendor import CopyKind, Vendor
+from distfft.runtime.specification import Capabilities
 from distfft.transport import messages
 from distfft.transport.communicator import Communicator
-from distfft.transport.messages import Region
-from distfft.transport.mpi import each_completed, mpi, wait
+from distfft.transport.mpi import mpi
 
 GPU_AWARE_MPI = "GPU-aware MPI"
 NCCL = "NCCL"
 HOST_STAGING = "MPI through pinned host memory"
-# Staged messages travel in pieces of this size, so that copies and sends overlap.
-STAGING_CHUNK_BYTES = 4 * 2**20
+# Staged messages travel in slices, so that copies and sends overlap. Each way, all peers share this many pinned slots.
+SLICE_BYTES, SLOTS = 4 * 2**20, 8
 
 
 def mpi_takes_device_pointers(vendor: Vendor) -> bool:
@@ -80,196 +79,212 @@ class Span(NamedTuple):
     offset: int
     size: int
 
-    def chunks(self, most: int) -> Iterator["Span"]:
+    def slices(self, most: int) -> Iterator["Span"]:
         for start in range(0, self.size, most):
             yield self._replace(offset=self.offset + start, size=min(most, self.size - start))
 
-    def at(self, address: int) -> Region:
-        return Region(self.peer, address, (), (), self.size)
 
+@dataclass(eq=False)
+class Round:
+    """Messages that start together, once the passes before them have reached `ready` on each device."""
 
-# Starts a round, given the address that offsets count from, and returns what completes it.
-Round = Callable[[int], Callable[[], None]]
+    sends: Sequence[Span]
+    receives: Sequence[Span]
+    ready: Sequence[Event]
+    base: int = 0  # the address that offsets count from, in this call
+
+    def is_ready(self) -> bool:
+        return all(event.is_reached() for event in self.ready)
 
 
 class Transport(Protocol):
-    def prepare(self, sends: Sequence[Span], receives: Sequence[Span]) -> Round:
-        """The round begins after the work on the devices' streams, and their work after its completion sees it."""
+    """Between two ranks, rounds and their messages match in the order in which they start."""
+
+    def prepare(self, rounds: Sequence[Round]) -> None:
+        """Takes the memory that any of these need. Local."""
+
+    def start(self, round: Round) -> None:
+        """Returns at once. The round's events have been recorded."""
+
+    def advance(self) -> None:
+        """Moves on whatever is under way, without waiting."""
+
+    def is_complete(self, round: Round) -> bool:
+        """Whether passes may now read what it has received, and overwrite what it has sent."""
 
 
 def open_transport(kind: str, communicator: Communicator, device: Device) -> Transport:
     """Collective."""
     if kind == NCCL:
-        return _Nccl.of(communicator, device)
-    return (_GpuAwareMpi if kind == GPU_AWARE_MPI else _HostStaging)(communicator)
+        return _Nccl(_NcclCommunicator.of(communicator, device))
+    return _Mpi(communicator.comm, device, staged=kind == HOST_STAGING)
 
 
-class Exchange:
-    """One round of messages: packing, copies between a rank's own devices, and the transport."""
-
-    def __init__(
-        self,
-        step: Start,
-        spec: PlanSpec,
-        devices: Mapping[int, Device],
-        arenas: Mapping[Arena, int],
-        packing: Mapping[int, int],
-        transport: Transport,
-    ) -> None:
-        """`arenas` and each worker's `packing` room are offsets from `Base.ARENAS`."""
-        self._devices, self._arenas, self._topology, self._free = devices, arenas, spec.topology, dict(packing)
-        # Both ranks of a pair then list their messages alike, however many devices each has.
-        sends, self._packs = self._spans(sorted(step.sends, key=lambda m: (m.arena.owner, m.peer)), sending=True)
-        receives, self._unpacks = self._spans(sorted(step.receives, key=lambda m: (m.peer, m.arena.owner)))
-        own, remote = (
-            [[span for span in spans if (span.peer == spec.rank) == local] for spans in (sends, receives)]
-            for local in (True, False)
-        )
-        self._own = list(zip(*own, strict=True))
-        self._round = transport.prepare(*remote) if any(remote) else None
-        self._complete: Callable[[], None] | None = None
-
-    def _spans(
-        self, messages: Sequence[Message], *, sending: bool = False
-    ) -> tuple[list[Span], list[Callable[[Sequence[int]], None]]]:
-        spans, copies = [], []
-        for message in messages:
-            worker, offset = message.arena.owner, self._arenas[message.arena] + message.offset
-            if not message.is_span:
-                box = Box.whole(message.shape)
-                dtype = np.dtype({4: "f4", 8: "f8", 16: "c16"}[message.itemsize])
-                dense = lay_out(message.shape, tuple(range(len(message.shape))), message.itemsize, pad=False)[0]
-                strided = End.of(Piece(box, Base.ARENAS, offset, message.strides), dtype)
-                offset = self._free[worker]
-                self._free[worker] += round_up(message.size)
-                packed = End.of(Piece(box, Base.ARENAS, offset, dense), dtype)
-                launches = copy_launches(strided, packed) if sending else copy_launches(packed, strided)
-                copies.append(copier(launches, self._devices[worker]))
-            spans.append(Span(self._topology.rank_of(message.peer), self._devices[worker], offset, message.size))
-        return spans, copies
-
-    def start(self, bases: Sequence[int]) -> None:
-        for pack in self._packs:
-            pack(bases)
-        _finish([span for pair in self._own for span in pair])
-        for source, target in self._own:  # a rank with several devices borrows no workspace
-            with source.device as runtime:
-                ends = target.offset, target.device.number, source.offset, source.device.number
-                runtime.copy_between(*ends, source.size, DEFAULT_STREAM)
-        self._complete = self._round(bases[Base.ARENAS]) if self._round else None
-
-    def wait(self, bases: Sequence[int]) -> None:
-        if self._complete:
-            self._complete()
-        _finish([source for source, _ in self._own])
-        for unpack in self._unpacks:
-            unpack(bases)
+@cache
+def _stream(device: Device, purpose: str) -> int:
+    with device as runtime:
+        return runtime.new_stream()
 
 
-class _GpuAwareMpi:
-    def __init__(self, communicator: Communicator) -> None:
-        self._comm = communicator.comm
+class _Slot(NamedTuple):
+    """Pinned memory for one slice."""
 
-    def prepare(self, sends: Sequence[Span], receives: Sequence[Span]) -> Round:
-        # Plain counts only: MPI libraries are slow, or wrong, with derived types on devices.
-        chunks = [
-            [chunk for span in each for chunk in span.chunks(messages.LARGEST_COUNT)] for each in (sends, receives)
+    address: int
+    copied: dict[Device, Event]
+
+
+# Begins one leg of a slice's way, given its address on the device and its slot. Returns what says whether that is done.
+Leg = Callable[[Span, int, Any], Callable[[], bool]]
+
+
+class _Lane:
+    """The slices that go to one peer, or that come from one. They pass each leg in order, and hold a slot meanwhile."""
+
+    def __init__(self, legs: Sequence[Leg], slots: Sequence[_Slot | None]) -> None:
+        self._legs, self._free = legs, deque(slots)
+        self.waiting: deque[tuple[Round, Span]] = deque()
+        self._under_way: list[deque[tuple[Callable[[], bool], Round, Span, _Slot | None]]] = [deque() for _ in legs]
+
+    def advance(self, unfinished: Counter[Round]) -> bool:
+        """Returns whether any slice is left."""
+        for leg, queue in enumerate(self._under_way, 1):
+            while queue and queue[0][0]():
+                _, round, span, slot = queue.popleft()
+                if leg < len(self._legs):
+                    self._begin(leg, round, span, slot)
+                else:
+                    unfinished[round] -= 1
+                    self._free.append(slot)
+        while self.waiting and self._free:
+            self._begin(0, *self.waiting.popleft(), self._free.popleft())
+        return any(self._under_way)
+
+    def _begin(self, leg: int, round: Round, span: Span, slot: _Slot | None) -> None:
+        self._under_way[leg].append((self._legs[leg](span, round.base + span.offset, slot), round, span, slot))
+
+
+class _Mpi:
+    """Sends plain counts only: MPI libraries are slow, or wrong, with derived types on devices."""
+
+    def __init__(self, comm: Any, device: Device, *, staged: bool) -> None:
+        self._comm, self._device, self._staged = comm, device, staged
+        self._slices: dict[Round, list[tuple[_Lane, Span]]] = {}
+        self._started: deque[Round] = deque()  # and not yet ready
+        self._busy: list[_Lane] = []
+        self._unfinished: Counter[Round] = Counter()  # slices
+
+    def prepare(self, rounds: Sequence[Round]) -> None:
+        comm, most = self._comm, SLICE_BYTES if self._staged else messages.LARGEST_COUNT
+        by_lane: defaultdict[tuple[bool, int], list[tuple[Round, Span]]] = defaultdict(list)
+        for round in rounds:
+            self._slices[round] = []
+            for sending, spans in (False, round.receives), (True, round.sends):
+                for span in spans:
+                    by_lane[sending, (span.peer - comm.rank) % comm.size] += ((round, s) for s in span.slices(most))
+        # Receives come first, and each rank begins with its neighbour, so that they do not all send to rank 0 first.
+        keys = sorted(by_lane)
+        slices = [[span for _, span in by_lane[key]] for key in keys]
+        slots = self._pin(slices) if self._staged and slices else [[None] * len(each) for each in slices]
+        for key, own in zip(keys, slots, strict=True):
+            lane = _Lane(self._legs(sending=key[0]), own)
+            for round, span in by_lane[key]:
+                self._slices[round].append((lane, span))
+
+    def _legs(self, *, sending: bool) -> list[Leg]:
+        message = partial(_post, self._comm.Isend if sending else self._comm.Irecv)
+        if not self._staged:
+            return [message]
+        return [partial(_copy, "to host"), message] if sending else [message, partial(_copy, "to device")]
+
+    def _pin(self, lanes: Sequence[Sequence[Span]]) -> list[list[Any]]:
+        """Returns each lane's slots. With fewer than two, its copies and messages would take turns."""
+        share = max(2, 2 * SLOTS // len(lanes))
+        sizes = [[round_up(max(span.size for span in spans))] * min(share, len(spans)) for spans in lanes]
+        self._pinned = Block(self._device, sum(map(sum, sizes)), pinned=True)
+        places = accumulate((size for each in sizes for size in each), initial=self._pinned.address)
+        return [
+            [_Slot(next(places), {device: Event(device) for device in {span.device for span in spans}}) for _ in each]
+            for spans, each in zip(lanes, sizes, strict=True)
         ]
-        device = [*sends, *receives][0].device  # MPI needs a current device to recognise its pointers
 
-        def start(base: int) -> Callable[[], None]:
-            _finish([*sends, *receives])
-            with device:
-                requests = messages.start(
-                    self._comm, *([each.at(base + each.offset) for each in some] for some in chunks)
-                )
+    def start(self, round: Round) -> None:
+        self._unfinished[round] = len(self._slices[round])
+        self._started.append(round)
+        self.advance()
 
-            def complete() -> None:
-                with device:
-                    wait(requests)
+    def advance(self) -> None:
+        while self._started and self._started[0].is_ready():
+            round = self._started.popleft()
+            for lane, span in self._slices[round]:
+                lane.waiting.append((round, span))
+                self._busy.append(lane)
+        with self._device:  # MPI needs a current device to recognise its pointers
+            self._busy = [lane for lane in dict.fromkeys(self._busy) if lane.advance(self._unfinished)]
 
-            return complete
-
-        return start
-
-
-class _HostStaging:
-    def __init__(self, communicator: Communicator) -> None:
-        self._comm = communicator.comm
-        self._pinned: Block | None = None
-
-    def prepare(self, sends: Sequence[Span], receives: Sequence[Span]) -> Round:
-        comm = self._comm
-        staggered = sorted(sends, key=lambda span: (span.peer - comm.rank) % comm.size)
-        outgoing, incoming = (
-            [chunk for span in spans for chunk in span.chunks(STAGING_CHUNK_BYTES)] for spans in (staggered, receives)
-        )
-        size = sum(round_up(chunk.size) for chunk in outgoing + incoming)
-        if self._pinned is None or self._pinned.size < size:
-            self._pinned = Block([*sends, *receives][0].device, size, pinned=True)
-        pinned, places = self._pinned, [self._pinned.address]
-        for chunk in outgoing + incoming:
-            places.append(places[-1] + round_up(chunk.size))
-        leaving = [(chunk, place, Event(chunk.device)) for chunk, place in zip(outgoing, places, strict=False)]
-        arriving = list(zip(incoming, places[len(outgoing) :], strict=False))
-
-        def start(base: int, _: object = pinned) -> Callable[[], None]:
-            requests = messages.start(comm, [], [chunk.at(place) for chunk, place in arriving])
-            sent = []
-            for chunk, place, copied in leaving:
-                with chunk.device as runtime:
-                    runtime.copy(place, base + chunk.offset, chunk.size, "to host", DEFAULT_STREAM)
-                    copied.record()
-            for chunk, place, copied in leaving:
-                copied.finish()
-                sent += messages.start(comm, [chunk.at(place)], [])
-
-            def complete() -> None:
-                for number in each_completed(requests):
-                    chunk, place = arriving[number]
-                    chunk.device.copy(base + chunk.offset, place, chunk.size, "to device")
-                wait(sent)
-                _finish(receives)  # the next round reuses the pinned memory
-
-            return complete
-
-        return start
+    def is_complete(self, round: Round) -> bool:
+        return not self._unfinished[round]
 
 
-class _Nccl:
+def _post(function: Any, span: Span, address: int, slot: _Slot | None) -> Callable[[], bool]:
+    region = messages.Region(span.peer, slot.address if slot else address, (), (), span.size)
+    return messages.post(function, region).Test
+
+
+def _copy(kind: CopyKind, span: Span, address: int, slot: _Slot) -> Callable[[], bool]:
+    ends = (slot.address, address) if kind == "to host" else (address, slot.address)
+    copied, stream = slot.copied[span.device], _stream(span.device, kind)
+    with span.device as runtime:
+        runtime.copy(*ends, span.size, kind, stream)
+        copied.record(stream)
+    return copied.is_reached
+
+
+class _NcclCommunicator:
     """Joining takes about a second, so a communicator's ranks do it once for each choice of devices."""
 
-    _joined: weakref.WeakKeyDictionary[Communicator, dict[Any, "_Nccl"]] = weakref.WeakKeyDictionary()  # noqa: RUF012
-
     @classmethod
-    def of(cls, communicator: Communicator, device: Device) -> "_Nccl":
-        joined = cls._joined.setdefault(communicator, {})
+    def of(cls, communicator: Communicator, device: Device) -> "_NcclCommunicator":
+        joined = _joined.setdefault(communicator, {})
         devices = tuple(communicator.comm.allgather(device.number))
         if devices not in joined:
             joined[devices] = cls(communicator, device)
         return joined[devices]
 
     def __init__(self, communicator: Communicator, device: Device) -> None:
-        self._device = device
+        self.device = device
         with communicator.check_collectively("naming an NCCL communicator"):
             name = nccl().new_name() if communicator.rank == 0 else None
         name = communicator.comm.bcast(name)
         with communicator.check_collectively("joining an NCCL communicator"), device:
-            self._comm = nccl().join(name or b"", communicator.size, communicator.rank)
-            device.when_dropped(self, nccl().leave, self._comm)
-
-    def prepare(self, sends: Sequence[Span], receives: Sequence[Span]) -> Round:
-        def start(base: int) -> Callable[[], None]:
-            outgoing, incoming = (
-                [(each.peer, base + each.offset, each.size) for each in some] for some in (sends, receives)
-            )
-            with self._device:
-                nccl().exchange(self._comm, outgoing, incoming, DEFAULT_STREAM)
-            return self._device.finish
-
-        return start
+            self.handle = nccl().join(name or b"", communicator.size, communicator.rank)
+            device.when_dropped(self, nccl().leave, self.handle)
 
 
-def _finish(spans: Sequence[Span]) -> None:
-    for device in {span.device for span in spans}:
-        device.finish()
+_joined: weakref.WeakKeyDictionary[Communicator, dict[Any, _NcclCommunicator]] = weakref.WeakKeyDictionary()
+
+
+class _Nccl:
+    """NCCL runs one round after another, so a round's receives must start with its sends."""
+
+    def __init__(self, communicator: _NcclCommunicator) -> None:
+        self._communicator, self._device = communicator, communicator.device
+
+    def prepare(self, rounds: Sequence[Round]) -> None:
+        self._stream = _stream(self._device, NCCL)
+        self._complete = {round: Event(self._device) for round in rounds}
+
+    def start(self, round: Round) -> None:
+        sends, receives = (
+            [(span.peer, round.base + span.offset, span.size) for span in spans]
+            for spans in (round.sends, round.receives)
+        )
+        with self._device:
+            round.ready[0].hold(self._stream)
+            nccl().exchange(self._communicator.handle, sends, receives, self._stream)
+            self._complete[round].record(self._stream)
+
+    def advance(self) -> None:
+        pass
+
+    def is_complete(self, round: Round) -> bool:
+        return self._complete[round].is_reached()

@@ -111,6 +111,16 @@ class GraphRuntime(Protocol):
         """Returns what tells whether the calling thread is in that device already."""
 
 
+@runtime_checkable
+class SharedEventRuntime(Protocol):
+    """A runtime whose streams can wait for another process's."""
+
+    def new_shared_event(self) -> tuple[Any, bytes]:
+        """Returns an event, and the handle by which other processes open it."""
+
+    def open_event(self, handle: bytes) -> Any: ...
+
+
 class Transform(NamedTuple):
     """A batch of transforms of up to three axes. Strides are in elements, the batch's first; a real axis is last."""
 

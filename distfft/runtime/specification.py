@@ -11,12 +11,12 @@ import numpy as np
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import round_up
-from distfft.planner.delivery import Delivery, stays, usual_delivery
+from distfft.planner.delivery import Delivery, chunks_on_gpus, packing_places, stays, usual_delivery
 from distfft.planner.four_step import FourStep
 from distfft.planner.problem import Problem, Topology
 from distfft.planner.route import Route, find_route
 from distfft.planner.schedule import Schedule, build_schedule
-from distfft.planner.steps import Direction, Pass, Start, Step, clipped
+from distfft.planner.steps import Direction, Pass, Step, clipped
 from distfft.runtime.backend import Backend
 
 WORKSPACE_ALIGNMENT = 256
@@ -86,7 +86,9 @@ class PlanSpec:
         moves = any(not stays(*stages) for route in self.stages for stages in itertools.pairwise(route))
         narrow = self.single_on_wire and moves and not self.four_step and self.problem.spectrum_dtype.itemsize == 16
         if self.backend.dense:
-            return Delivery(narrow=narrow)
+            # Copies between a rank's own devices do not overlap.
+            chunks = self.choices.chunks or (1 if self.topology.further else chunks_on_gpus(self.stages))
+            return Delivery(chunks, narrow=narrow, paired=True)
         # Within a node the cores themselves move the messages, so there is nothing to overlap.
         usual = usual_delivery(self.stages, self.topology) if self.nodes > 1 else Delivery()
         combined = usual.combined if self.choices.combined is None else self.choices.combined
@@ -130,12 +132,8 @@ class PlanSpec:
     def packing_bytes(self) -> Counter[int]:
         """By worker. A GPU packs the messages that are not one span; on the host, MPI does."""
         most: Counter[int] = Counter()
-        for step in self.schedule.forward:
-            if isinstance(step, Start) and self.backend.dense:
-                packed: Counter[int] = Counter()
-                for message in step.sends + step.receives:
-                    packed[message.arena.owner] += 0 if message.is_span else round_up(message.size)
-                most |= packed
+        for (_, message), place in packing_places(self.schedule.forward if self.backend.dense else ()).items():
+            most[message.arena.owner] = max(most[message.arena.owner], place + round_up(message.size))
         return most
 
     @cached_property

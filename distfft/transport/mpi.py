@@ -7,7 +7,7 @@ import sys
 import termios
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial, reduce
 from typing import Any, NoReturn
@@ -105,23 +105,10 @@ def wait_until(done: Callable[[], object]) -> None:
     if not done():
         began = time.monotonic()
         while not done():
-            _pause(began)
-
-
-def each_completed(requests: Sequence[Any]) -> Iterator[int]:
-    """The requests' indices, as they complete."""
-    began = time.monotonic()
-    while (completed := mpi().Request.Testsome(requests)) is not None:
-        yield from completed
-        if not completed:
-            _pause(began)
-
-
-def _pause(began: float) -> None:
-    os.sched_yield()
-    if (waited := time.monotonic() - began) > LONG_WAIT_SECONDS:
-        for watcher in watchers.copy():
-            watcher(waited)
+            os.sched_yield()
+            if (waited := time.monotonic() - began) > LONG_WAIT_SECONDS:
+                for watcher in watchers.copy():
+                    watcher(waited)
 
 
 class Watchdog:

@@ -22,6 +22,7 @@ struct Event {
     uint64_t number;
     std::shared_ptr<Clock::time_point> reached;
     long delay;  // the queries that it has yet to refuse
+    bool overtaken;  // meanwhile, the streams that are not ordered with the null one run ahead
 };
 
 static auto& streams = *new std::map<const void*, std::shared_ptr<Stream>>;
@@ -119,7 +120,7 @@ hipError_t hipEventRecord(hipEvent_t handle, hipStream_t stream) {
     enqueue(stream, [reached = event.reached] { *reached = Clock::now(); });
     event.stream = find(stream), event.number = issued;
     static std::minstd_rand draw;
-    event.delay = draw() % (setting("HIP_ON_CPU_DELAY", 8) + 1);
+    event.delay = draw() % (setting("HIP_ON_CPU_DELAY", 8) + 1), event.overtaken = draw() % 4 == 0;
     return hipSuccess;
 }
 
@@ -132,8 +133,10 @@ hipError_t hipEventSynchronize(hipEvent_t handle) {
 hipError_t hipEventQuery(hipEvent_t handle) {
     LOCKED;
     Event& event = find(handle);
-    if (event.stream && *event.reached == Clock::time_point() && event.delay-- > 0) return hipErrorNotReady;
-    return hipEventSynchronize(handle);
+    if (!event.stream || *event.reached != Clock::time_point() || event.delay-- <= 0) return hipEventSynchronize(handle);
+    for (auto& [other_handle, other] : streams)
+        if (event.overtaken && !other->blocking && other != event.stream) run_until(*other, issued);
+    return hipErrorNotReady;
 }
 
 hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void* data) {

@@ -17,6 +17,7 @@ from distfft.transport import communicator
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
 WORDS = {"ipc": "IPC", "nccl": "NCCL", "host": "pinned host memory"}
+SPIN = 'extern "C" __global__ void kernel(long long ticks) { for (long long t = clock64(); clock64() - t < ticks;); }'
 
 
 def check_layouts(words, **options):
@@ -30,7 +31,7 @@ def check_layouts(words, **options):
 def transport(request, backend, monkeypatch):
     if request.param == "nccl" and (backend != "cuda" or "NCCL_HOSTID" not in os.environ):
         pytest.skip("NCCL takes ranks that share a GPU only if each has its own NCCL_HOSTID")
-    monkeypatch.setattr(transports, "STAGING_CHUNK_BYTES", 512)
+    monkeypatch.setattr(transports, "SLICE_BYTES", 512)
     return request.param
 
 
@@ -114,10 +115,36 @@ def test_exported_memory_is_freed_once_every_rank_has_closed(comm):
 
 
 @pytest.mark.parametrize(("transport", "words"), [("ipc", "peer access"), ("mpi", "copies between")])
-def test_one_rank_with_several_devices(comm, devices, transport, words):
+@pytest.mark.parametrize("alone", [None, distfft.NO_MPI], ids=["in a job", "without MPI"])
+def test_one_rank_with_several_devices(comm, devices, transport, words, alone):
     if comm.size > 1 or devices < 2:
         pytest.skip("needs one rank with two GPUs")
     space = [Brick(np.s_[:5], 1), Brick(np.s_[5:, :, :3], 0), Brick(np.s_[5:, :, 3:], 1)]
-    with distfft.plan((12, 6, 8), float, space=space, spectrum="any", transport=transport) as fft:
+    with distfft.plan((12, 6, 8), float, space=space, spectrum="any", transport=transport, comm=alone) as fft:
         check_both_ways(fft)
         assert words in fft.explain()
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.backends("cuda")
+def test_a_gpu_that_falls_behind_holds_up_the_others(comm, monkeypatch):
+    """The hosts pass a barrier before their GPUs reach it. Without the streams' waits, the result is wrong."""
+    rng = np.random.default_rng(0)
+    with distfft.plan((12, 6, 8), complex, spectrum="any", transport="ipc") as fft:
+        check_both_ways(fft)
+        x, y = fft.space.empty(), fft.spectrum.empty()
+        device = x.storage.device
+        spin = device.launcher(device.kernel(SPIN), 1, 1)
+
+        def is_right():
+            whole = draw_values(rng, fft.space.shape, complex)
+            x[...] = whole[fft.space.slices]
+            comm.Barrier()
+            with device:
+                spin(np.int64(10**8 * (comm.rank == 0)).tobytes())
+            result = np.asarray(fft.forward(x, y))
+            return comm.allreduce(np.allclose(result, np.fft.fftn(whole)[fft.spectrum.slices]), min)
+
+        assert all(is_right() for _ in range(3))
+        monkeypatch.setattr(fft._executor.resources._barrier, "_others", [])
+        assert not all(is_right() for _ in range(3))

@@ -11,6 +11,7 @@ from shrinking import shrink_thresholds
 
 import distfft
 from distfft.gpu import sweeps, transports
+from distfft.planner import delivery
 from distfft.runtime.executor import Executor
 
 pytestmark = pytest.mark.mpi
@@ -84,7 +85,9 @@ def test_random_transforms(comm, devices, engine, jitter, monkeypatch, seed):
     if rng.random() < 0.6:
         shrink_thresholds(monkeypatch, rng)
         monkeypatch.setattr(sweeps, "LEAST_CHUNK_BYTES", 4000)
-        monkeypatch.setattr(transports, "STAGING_CHUNK_BYTES", 4096)
+        monkeypatch.setattr(transports, "SLICE_BYTES", 4096)
+        monkeypatch.setattr(delivery, "LEAST_GPU_MESSAGE_BYTES", 64)
+        monkeypatch.setattr(delivery, "LEAST_GPU_PASS_BYTES", 512)
     shape, dtype = draw_shape(rng, 60_000), draw(rng, DTYPES)
     axes, norm = draw_axes(rng, len(shape)), draw(rng, ["backward", "ortho", "forward", "none"])
     spectrum_shape = numpy_forward(np.zeros(shape, dtype), axes).shape
