@@ -20,6 +20,8 @@ LONG_WAIT_SECONDS = 0.05
 watchers: list[Callable[[float], None]] = []
 # Called when distfft first uses MPI.
 on_start: list[Callable[[], None]] = []
+# Called before a job is ended, while it can still print.
+before_ending: list[Callable[[], None]] = []
 # Set in a child forked after MPI was started. It shares its parent's connections, and must not use them.
 forked = threading.Event()
 
@@ -158,6 +160,8 @@ def _naming(silent: list[int]) -> str:
 def end_job(reason: str, details: str = "", status: int = 1) -> NoReturn:
     """Prints the reason, and ends every rank of the job."""
     try:
+        for hook in before_ending:
+            hook()
         with suppress(OSError):
             # Past sys.stderr, which the program may have replaced with a buffer.
             os.write(2, f"distfft: {reason}; ending the job\n{details}".encode(errors="backslashreplace"))
