@@ -102,10 +102,8 @@ class GpuBackend:
         return step.inputs[0].box.volume * step.inputs[0].dtype.itemsize * max(len(step.operations), 1) / AXIS_RATE
 
     def fusion(self, passes: Sequence[Pass], stages: int) -> str:
-        fused = [(step.stage, fused_ends(usual_ends(step)[0], step.operations, self.policy)) for step in passes]
-        load, store = (
-            all(ends[end] for number, ends in fused if number == stage) for end, stage in enumerate((0, stages - 1))
-        )
+        fused = [(step.stage, fused_ends(*usual_ends(step), step.operations, self.policy)) for step in passes]
+        load, store = (all(ends for number, ends in fused if number == stage) for stage in (0, stages - 1))
         if load and store:
             return f"compiled and fused, load into stage 1 and store into stage {stages}"
         apart = f"in a copying kernel next to {self.vendor.library}"

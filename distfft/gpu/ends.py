@@ -74,6 +74,11 @@ class End(NamedTuple):
         return max(self.pieces, key=lambda piece: piece.box.volume)
 
     @property
+    def cut_axes(self) -> set[int]:
+        lower = self.box.lower
+        return {axis for piece in self.pieces for axis, low in enumerate(piece.box.lower) if low != lower[axis]}
+
+    @property
     def plain(self) -> "End":
         return self._replace(nodes=())
 

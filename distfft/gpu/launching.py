@@ -13,8 +13,9 @@ from distfft.gpu.device import Device, Kernel
 from distfft.gpu.ends import End
 from distfft.gpu.kernels.expressions import NO_PARAMETERS, parameter_bytes
 from distfft.gpu.kernels.launch import Launch
-from distfft.gpu.kernels.lines import Pair, piece_table
+from distfft.gpu.kernels.lines import piece_table
 from distfft.gpu.kernels.maps import MapLaunch
+from distfft.gpu.kernels.pairs import Pair
 from distfft.gpu.memory import Block
 
 # Starts a sweep within its device, given an address for each `Base` and the parameters of the load and the store.
@@ -28,6 +29,7 @@ class Loader:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._tables: dict[bytes, Block] = {}
+        self._counters: list[Block] = []
         self._kernels: dict[tuple[str, int], Kernel] = {}
 
     def launcher(self, launch: Launch | Pair) -> Launcher:
@@ -36,21 +38,10 @@ class Loader:
         first, *others = map(self._packer, parts)
         if isinstance(launch, Launch):
             return lambda bases, load, store: start(first(bases, load, store))
-        zeros = np.zeros(1 + launch.slices, np.uint32)
-        counters, launches = self._uploaded(zeros), 0
-
-        def start_pair(bases: Sequence[int], load: bytes, store: bytes) -> None:
-            # The counters grow with each launch. If an exception leaves it unknown whether one began, they start again.
-            nonlocal launches
-            if launches < 0:
-                self.device.copy(counters.address, zeros.ctypes.data, zeros.nbytes, "to device")
-            earlier, launches = max(launches, 0), -1
-            start(
-                first(bases, load, store) + others[0](bases, load, store) + launch.progress(counters.address, earlier)
-            )
-            launches = earlier + 1
-
-        return start_pair
+        counters = self._uploaded(np.zeros(1 + launch.slices, np.uint64))
+        self._counters.append(counters)
+        progress = launch.progress(counters.address)
+        return lambda bases, load, store: start(first(bases, load, store) + others[0](bases, load, store) + progress)
 
     def map_launcher(self, launch: MapLaunch) -> Callable[[bytes, Sequence[int]], None]:
         """Returns what starts it, given its parameters and the bases of its arrays, its totals and its fields."""

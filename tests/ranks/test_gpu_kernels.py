@@ -3,13 +3,23 @@
 import numpy as np
 import pytest
 from callback_samples import DATA, EXTREMES, FUNCTIONS, sample_values, ufunc_cases, ufunc_sample
-from drawing import assert_close, draw_values, numpy_forward
+from drawing import (
+    DTYPES,
+    assert_close,
+    draw,
+    draw_axes,
+    draw_spectral_options,
+    draw_values,
+    numpy_forward,
+    seeds,
+    spectral,
+)
 from holding import check_both_ways
 
 import distfft
 from distfft import Callback, Position
-from distfft.gpu import sweeps
-from distfft.gpu.kernels import launch, lines
+from distfft.gpu import folding, sweeps
+from distfft.gpu.kernels import launch, lines, pairs, tiles
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
 
@@ -94,10 +104,12 @@ def times_position(value, at, data):
         *(((length, 19), dtype, (0,)) for length, dtype in [(16, "D"), (256, "F"), (360, "D")]),
         *(((3, length), dtype, (1,)) for length, dtype in [(1, "f"), (2, "d"), (6, "f"), (75, "d"), (512, "f")]),
         ((100, 9), "d", (0,)),
-        ((4096, 5), "F", (0,)),  # split in two
+        ((4096, 5), "F", (0,)),  # folded
         ((2, 30000), "D", (1,)),
         ((4096, 6), "f", (0, 1)),
-        ((17, 20, 12), "d", (0, 1, 2)),  # the library takes the middle step
+        ((17, 20, 12), "d", (0, 1, 2)),
+        ((2, 67), "D", (1,)),  # as a convolution
+        ((1, 40000), "d", (1,)),  # with its modes mirrored
     ],
     ids=str,
 )
@@ -105,47 +117,68 @@ def test_generated_transforms(shape, dtype, axes):
     whole = draw_values(np.random.default_rng(0), shape, dtype)
     with distfft.plan(shape, dtype, axes=axes, engine="generated") as fft:
         check_both_ways(fft, axes)
-        assert "compiled and fused" in fft.explain() or shape == (4096, 6)
+        assert "compiled and fused" in fft.explain()
         result = np.asarray(fft.forward(np.asfortranarray(whole), load=times_position, store=times_position))
     expected = numpy_forward(times_position(whole, Position(np.indices(shape), (), ()), {}), axes)
     assert_close(result, times_position(expected, Position(np.indices(expected.shape), (), ()), {}))
 
 
+def axis_by_axis(source, target, operations, **_):
+    return folding.Tiling(source, target, [tiles.Tile((tiles.Factor(each),)) for each in operations])
+
+
 @pytest.mark.parametrize(("shape", "dtype"), [((7, 64, 64), "F"), ((3, 5, 64, 128), "F"), ((11, 36, 36), "D")], ids=str)
 def test_two_axes_in_one_kernel(monkeypatch, shape, dtype):
     for name, value in {"UNCACHED_BYTES": 0, "LAG_BYTES": 2**15, "LEAST_SLICE_BYTES": 2**14}.items():
-        monkeypatch.setattr(lines, name, value)
+        monkeypatch.setattr(pairs, name, value)
     made = []
-    monkeypatch.setattr(sweeps, "paired", lambda *arguments: made.append(lines.paired(*arguments)) or made[-1])
+    monkeypatch.setattr(sweeps, "tiling", axis_by_axis)
+    monkeypatch.setattr(sweeps, "paired", lambda *arguments: made.append(pairs.paired(*arguments)) or made[-1])
     with distfft.plan(shape, dtype, engine="generated") as fft:
         for _ in range(2):
             check_both_ways(fft)
     assert sum(pair is not None for pair in made) == 2
 
 
-@pytest.mark.parametrize("launched", [False, True])
-def test_an_interrupted_launch_of_two_axes_leaves_the_next_right(monkeypatch, launched):
-    for name, value in {"UNCACHED_BYTES": 0, "LAG_BYTES": 2**15, "LEAST_SLICE_BYTES": 2**14}.items():
-        monkeypatch.setattr(lines, name, value)
-    with distfft.plan((7, 64, 64), "F", axes=(1, 2), engine="generated") as fft:
-        x, interrupts = fft.space.scatter(np.ones(fft.space.shape, "F")), []
-        runtime = type(x.storage.device.runtime)
+@pytest.fixture
+def any_shape(monkeypatch, seed):
+    """Tiles, radices and blocks are drawn by lot, and even short lines are folded."""
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(tiles, "_cycles", lambda *arguments: rng.lognormal(0, 3))
+    monkeypatch.setattr(folding, "LONG_LINE", 4)
+    monkeypatch.setattr(folding, "LEAST_FACTOR", 2)
+    monkeypatch.setattr(lines, "LONGEST_TABLE", draw(rng, [0, 2**14]))
+    tiles.best_shape.cache_clear()
+    yield rng
+    tiles.best_shape.cache_clear()
 
-        def launcher(*arguments, make=runtime.launcher):
-            def launch(argument, start=make(*arguments)):  # noqa: B008
-                if launched or not interrupts:
-                    start(argument)
-                if interrupts:
-                    raise interrupts.pop()
 
-            return launch
+def times_sum_of_indices(value, at, data):
+    return value * (1 + sum(index / (64 * (axis + 1)) for axis, index in enumerate(at.index)))
 
-        monkeypatch.setattr(runtime, "launcher", launcher)
-        check_both_ways(fft, (1, 2))
-        interrupts.append(KeyboardInterrupt)
-        with pytest.raises(KeyboardInterrupt):
-            fft.forward(x)
-        check_both_ways(fft, (1, 2))
+
+@seeds(150, 4)
+def test_random_tiles(any_shape, seed):
+    rng, shape = any_shape, (10**5,)
+    lengths = [1, 2, 3, 6, 8, 15, 16, 17, 30, 36, 64, 67, 74, 105, 134, 240, 1024]
+    while np.prod(shape) > 20_000:
+        shape = tuple(draw(rng, lengths) for _ in range(rng.integers(1, 4)))
+    dtype, axes, norm = draw(rng, DTYPES), draw_axes(rng, len(shape)), draw(rng, ["backward", "ortho"])
+    options = {"kinds": ("fft",) * len(axes), "modes": tuple(shape[axis] for axis in axes)}
+    if seed % 2:
+        options = draw_spectral_options(rng, shape, axes)
+
+    def called_back(values):
+        return times_sum_of_indices(values, Position(np.indices(values.shape), (), ()), {})
+
+    with distfft.plan(shape, dtype, axes=axes, norm=norm, engine="generated", **options) as fft:
+        for run, side, inverse in (fft.forward, fft.space, False), (fft.inverse, fft.spectrum, True):
+            x = np.asarray(draw_values(rng, side.shape, side.dtype), order=draw(rng, "CCF"))
+            callbacks = dict.fromkeys(draw(rng, [(), ("load", "store")]), times_sum_of_indices)
+            expected = spectral(
+                called_back(x) if callbacks else x, shape, dtype, axes, norm, inverse=inverse, **options
+            )
+            assert_close(np.asarray(run(x, **callbacks)), called_back(expected) if callbacks else expected)
 
 
 def test_boxes_with_more_items_than_a_launch_can_number(monkeypatch):

@@ -100,13 +100,15 @@ def test_converting_transposing_and_tables(target, stored, computed):
         ((8192, 13), "F", 0, "always"),
         ((7, 480), "d", 0, "always"),
         ((360, 75), "f", 1, "always"),
+        ((1, 2**20), "f", None, "always"),
+        ((74, 67), "D", None, "always"),
         ((16, 16), "d", None, "never"),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("inverse", [False, True])
 def test_transforms(target, shape, dtype, cut, generates, inverse):
-    problem = Problem(shape, np.dtype(dtype), (0, 1), "none")
+    problem = Problem(shape, np.dtype(dtype), (0, 1)[shape[0] == 1 :], "none")
     bases = [Base.SOURCE, Base.TARGET][:: -1 if inverse else 1]
     space = end(shape, dtype, bases[0], nodes=nodes_of(FUNCTIONS["wave numbers"], dtype))
     spectrum = end(problem.spectrum_shape, problem.spectrum_dtype, bases[1], cut=cut)
@@ -118,10 +120,11 @@ def test_transforms(target, shape, dtype, cut, generates, inverse):
 
 @pytest.mark.parametrize(("kind", "dtype"), [("fft", "F"), ("rfft", "d"), ("dct2", "f"), ("dst4", "D")])
 @pytest.mark.parametrize("inverse", [False, True])
-def test_padded_truncated_and_mirrored_transforms(target, kind, dtype, inverse):
+@pytest.mark.parametrize("generates", ["always", "never"])
+def test_padded_truncated_and_mirrored_transforms(target, kind, dtype, inverse, generates):
     operation = Operation(1, kind, 48, 32, np.dtype(dtype), inverse, padding=11)
     source = end((6, operation.length_in), operation.dtype_in, Base.SOURCE)
-    check(target, source, end((6, operation.length_out), operation.dtype_out, Base.TARGET), (operation,))
+    check(target, source, end((6, operation.length_out), operation.dtype_out, Base.TARGET), (operation,), generates)
 
 
 @pytest.mark.parametrize("length", [8, 512])
@@ -148,7 +151,7 @@ def test_the_kernels_of_a_fused_function(target, kind, dtype, cut):
 
 
 def test_two_axes_in_one_kernel(target):
-    shape, order = (128, 256, 256), (0, 1, 2)
+    shape, order = (128, 512, 512), (0, 1, 2)
     source, goal = (end(shape, "F", base, order=order) for base in (Base.SOURCE, Base.TARGET))
     assert "second::transform" in "".join(
         check(target, source, goal, Problem(shape, source.dtype, (1, 2), "none").operations)

@@ -10,8 +10,8 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK, LEAST_BLOCKS) ke
 struct Arguments {
     first::Arguments a;
     second::Arguments b;
-    uint32* counters;  // tasks drawn, then each slice's finished blocks of the first sweep; they only ever grow
-    uint32 launches, slices, lag, unused, lines[2], blocks[2], padding[2];
+    uint64* counters;  // tasks drawn, then each slice's finished blocks of the first sweep; they only ever grow
+    uint32 slices, lag, lines[2], blocks[2];
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK, LEAST_BLOCKS) kernel(const Arguments p) {
@@ -19,10 +19,11 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK, LEAST_BLOCKS) ke
     __shared__ uint32 drawn;
     const uint32 round = p.blocks[0] + p.blocks[1];
     if (threadIdx.x == 0) {
-        uint32 task = drawn = atomicAdd(p.counters, 1u) - p.launches * gridDim.x;
+        const uint64 ticket = atomicAdd(p.counters, 1ull), launches = ticket / gridDim.x;
+        const uint32 task = drawn = ticket - launches * gridDim.x;
         if (task % round >= p.blocks[0] && task / round >= p.lag) {
-            const volatile uint32* finished = p.counters + 1 + task / round - p.lag;
-            while (*finished != (p.launches + 1) * p.blocks[0]) {}
+            const volatile uint64* finished = p.counters + 1 + task / round - p.lag;
+            while (*finished != (launches + 1) * p.blocks[0]) {}
             __threadfence();
         }
     }
@@ -33,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK, LEAST_BLOCKS) ke
         if (slice >= p.slices) return;
         if ((start += block * first::LINES_PER_BLOCK) < end) first::transform(p.a, {start, end}, shared);
         __syncthreads();
-        if (threadIdx.x == 0) __threadfence(), atomicAdd(p.counters + 1 + slice, 1u);
+        if (threadIdx.x == 0) __threadfence(), atomicAdd(p.counters + 1 + slice, 1ull);
     } else if (slice >= p.lag) {
         uint32 start = (slice - p.lag) * p.lines[1], end = np::minimum(start + p.lines[1], uint32(p.b.count));
         if ((start += (block - p.blocks[0]) * second::LINES_PER_BLOCK) < end) second::transform(p.b, {start, end}, shared);

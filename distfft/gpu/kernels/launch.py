@@ -64,16 +64,21 @@ class Launch:
         return packed.ljust(round_up(len(packed), SLOT_BYTES), b"\0")
 
 
+def most_threads(registers: int) -> int:
+    """On a multiprocessor. Each of its quarters holds whole warps, with registers in eights."""
+    return min(1024, REGISTERS // round_up(registers, 8) // 128 * 128)
+
+
 def _bounds(launches: Sequence[Launch]) -> dict[str, int]:
     """Left alone, the compiler takes so many registers that only one block fits on a multiprocessor."""
     threads = round_up(launches[0].threads, 32)
-    by_registers = REGISTERS // (threads * max(each.registers for each in launches))
+    by_registers = most_threads(max(each.registers for each in launches)) // threads
     if any(code.source is None for code in _cpp_callbacks(launches)):
         by_registers = 1  # a function that is called by pointer may take any number
     by_memory = MOST_SHARED_BYTES // max(each.shared_bytes for each in launches)
     return {
         "THREADS_PER_BLOCK": launches[0].threads,
-        "LEAST_BLOCKS": max(1, min(by_registers, by_memory, 1024 // threads, 16)),
+        "LEAST_BLOCKS": max(1, min(by_registers, by_memory, 16)),
     }
 
 

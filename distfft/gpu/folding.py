@@ -1,0 +1,181 @@
+"""Shares out the axes of a pass among as few tiles as pay, folding an axis in two or three where a tile ends within it.
+
+A folded axis becomes several axes of both ends. Its points count from the last of them and its modes from the first,
+so the two ends order it differently, and some sweep must work out of place.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from distfft.callbacks.expression import NOTHING
+from distfft.codegen.butterflies import divisors
+from distfft.geometry.box import Box, with_length
+from distfft.gpu.ends import End, Piece
+from distfft.gpu.kernels.tiles import Factor, Tile, best_shape, bystanders, reach
+from distfft.planner.four_step import Factors
+from distfft.planner.problem import Operation
+from distfft.runtime.four_step import in_folded_indices
+
+# A longer line may have a sweep for just a factor of it, and a shorter one is only folded to fill up tiles.
+LONG_LINE = 1024
+LEAST_FACTOR = 16
+MOST_FACTORS = 1024
+
+
+class Tiling(NamedTuple):
+    """The ends, folded, and the tiles in the order of their sweeps."""
+
+    source: End
+    target: End
+    tiles: list[Tile]
+
+    @property
+    def space(self) -> End:
+        return self.target if self.tiles[0].operations[0].inverse else self.source
+
+    @property
+    def spectrum(self) -> End:
+        return self.source if self.tiles[0].operations[0].inverse else self.target
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether the spectrum's end stands for more modes than it stores, and so cannot be worked in."""
+        return any(factor.mirrored for tile in self.tiles for factor in tile.factors)
+
+
+class _Share(NamedTuple):
+    """A factor of an operation's length that a tile takes."""
+
+    operation: Operation
+    length: int
+
+
+Shares = tuple[_Share, ...]
+
+
+def tiling(
+    source: End, target: End, operations: Sequence[Operation], shared_limit: int, *, folds: bool
+) -> Tiling | None:
+    """For plain Fourier transforms. Returns None if one does not fit. The inverse is the forward way backwards."""
+    inverse = operations[0].inverse
+    space, spectrum = (target, source) if inverse else (source, target)
+    order = space.main.order
+    chain = sorted(operations, key=lambda each: (not each.is_real, -order.index(each.axis)))
+    real = chain[0].is_real
+    # Modes past the middle of a folded real line are found by their mirror images, and some twice.
+    folds_real = len(chain) == 1 and len(spectrum.pieces) == 1 and not (inverse and spectrum.dtype == NOTHING)
+    volume = math.prod(max(extents) for extents in zip(space.box.shape, spectrum.box.shape, strict=True))
+
+    def may_fold(operation: Operation) -> bool:
+        return folds and (folds_real or not operation.is_real)
+
+    def cycles(shares: Shares, first: bool, last: bool) -> float:
+        own = tuple(_shortened(share, is_first=first and not number) for number, share in enumerate(shares))
+        whole = [share.operation.axis for share in shares if share.length == share.operation.length]
+        ends = space if first else spectrum, spectrum
+        axes = {share.operation.axis for share in shares}
+        if any(outer and len(end.cut_axes & axes) > 1 for end, outer in zip(ends, (first, last), strict=True)):
+            return math.inf
+        beside = [axis for axis in bystanders(ends, whole) if axis not in {each.axis for each in chain}]
+        reaches = reach(ends[0], whole + beside, own[0].axis), reach(ends[1], whole + beside, own[-1].axis)
+        extent = math.prod(space.box.shape[axis] for axis in beside)
+        count = max(1, volume // extent // math.prod(share.length for share in shares) // (1 + (real and not first)))
+        if inverse:
+            own, reaches = own[::-1], reaches[::-1]
+        shape = best_shape(own, extent, count, reaches, shared_limit)
+        return shape.cycles if shape else math.inf
+
+    def next_tiles(number: int, left: int) -> Iterator[tuple[Shares, int, int]]:
+        """Each with the operation at which the next tile begins, and what is left of that one's length."""
+        operation = chain[number]
+        shares: Shares = (_Share(operation, left),)
+        fresh = left == operation.length
+        if left > LONG_LINE and may_fold(operation):
+            for factor in divisors(left):
+                if LEAST_FACTOR <= factor <= min(left // LEAST_FACTOR, 4 * MOST_FACTORS):
+                    yield (_Share(operation, factor),), number, left // factor
+        for later, following in enumerate(chain[number + 1 :], number + 1):
+            yield shares, later, following.length
+            for factor in divisors(following.length)[1:-1] if fresh and may_fold(following) else ():
+                yield (*shares, _Share(following, factor)), later, following.length // factor
+            shares = (*shares, _Share(following, following.length))
+        yield shares, len(chain), 1
+
+    @cache
+    def cheapest(number: int, left: int) -> tuple[float, tuple[Shares, ...]]:
+        best: tuple[float, tuple[Shares, ...]] = (0.0 if number == len(chain) else math.inf), ()
+        for shares, *rest in next_tiles(number, left) if number < len(chain) else ():
+            if (own := cycles(shares, (number, left) == (0, chain[0].length), rest[0] == len(chain))) < best[0]:
+                later, tiles = cheapest(*rest)
+                best = min(best, (own + later, (shares, *tiles)), key=lambda each: each[0])
+        return best
+
+    _, chosen = cheapest(0, chain[0].length)
+    if not chosen:
+        return None
+    space, spectrum, tiles = _folded(space, spectrum, chosen)
+    if inverse:
+        return Tiling(spectrum, space, [Tile(tile.factors[::-1]) for tile in reversed(tiles)])
+    return Tiling(space, spectrum, tiles)
+
+
+def _shortened(share: _Share, *, is_first: bool) -> Operation:
+    """Only the first factor of a real line is real."""
+    operation, length = share
+    if not is_first:
+        operation = replace(operation, kind="fft", dtype=operation.spectrum_dtype)
+    return replace(operation, length=length, modes=length)
+
+
+def _folded(space: End, spectrum: End, chosen: Sequence[Shares]) -> tuple[End, End, list[Tile]]:
+    """A factor keeps its axis's number, and what is left of the line becomes a new last axis."""
+    tiles, done = list[Tile](), dict[int, tuple[Operation, ...]]()
+    newest: dict[int, int] = {}
+    for shares in chosen:
+        factors = []
+        for share in shares:
+            whole = share.operation
+            earlier, axis = done.get(whole.axis, ()), newest.get(whole.axis, whole.axis)
+            operation = replace(_shortened(share, is_first=not earlier), axis=axis)
+            done[whole.axis] = (*earlier, operation)
+            if (left := whole.length // Factor(operation, earlier).period) > 1:
+                newest[whole.axis], halves = len(space.box.shape), Factors(axis, share.length, left)
+                space = _fold(space, halves, spectral=False)
+                spectrum = _fold(_as_rows(spectrum, operation, halves), halves, spectral=True)
+                spectrum = spectrum.along(axis, 0, operation.spectrum_length)
+            factors.append(Factor(operation, earlier, whole.is_real and bool(earlier) and left == 1))
+        tiles.append(Tile(tuple(factors)))
+    return space, spectrum, tiles
+
+
+def _as_rows(spectrum: End, operation: Operation, halves: Factors) -> End:
+    """A real line's spectrum with the modes that are not stored."""
+    if not operation.is_real:
+        return spectrum
+    box = Box(spectrum.box.lower, with_length(spectrum.box.upper, halves.axis, halves.length))
+    return End.of(spectrum.main._replace(box=box), spectrum.dtype, spectrum.nodes)
+
+
+def _fold(end: End, halves: Factors, *, spectral: bool) -> End:
+    axis, ndim = halves.axis, len(end.box.shape)
+    multiples = (1, halves.rows) if spectral else (halves.columns, 1)
+
+    def appended(values: Sequence[int]) -> tuple[int, ...]:
+        return (*values[: axis + 1], *values[axis + 2 :], values[axis + 1])
+
+    pieces = []
+    for piece in end.pieces:
+        stride = piece.strides[axis]
+        strides = appended(halves.with_axis_as(piece.strides, multiples[0] * stride, multiples[1] * stride))
+        for box in halves.pieces(piece.box, spectral):
+            start = int(np.dot(box.lower[axis : axis + 2], multiples)) - piece.box.lower[axis]
+            folded = Box(appended(box.lower), appended(box.upper))
+            pieces.append(Piece(folded, piece.base, piece.offset + start * stride, strides, piece.near))
+    box = Box((*end.box.lower, 0), (*with_length(end.box.upper, axis, halves.rows), halves.columns))
+    folding = [(each, multiples[0] if each == axis else 1) for each in range(ndim)] + [(axis, multiples[1])]
+    return End(box, tuple(pieces), end.dtype, in_folded_indices(end.nodes, tuple(folding)))
