@@ -4,22 +4,16 @@ import numpy as np
 import pytest
 from callback_samples import DATA, EXTREMES, FUNCTIONS, sample_values, ufunc_cases, ufunc_sample
 from drawing import (
-    DTYPES,
     assert_close,
-    draw,
-    draw_axes,
-    draw_spectral_options,
     draw_values,
     numpy_forward,
-    seeds,
-    spectral,
 )
 from holding import check_both_ways
 
 import distfft
 from distfft import Callback, Position
 from distfft.gpu import folding, sweeps
-from distfft.gpu.kernels import launch, lines, pairs, tiles
+from distfft.gpu.kernels import launch, pairs, tiles
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
 
@@ -138,47 +132,6 @@ def test_two_axes_in_one_kernel(monkeypatch, shape, dtype):
         for _ in range(2):
             check_both_ways(fft)
     assert sum(pair is not None for pair in made) == 2
-
-
-@pytest.fixture
-def any_shape(monkeypatch, seed):
-    """Tiles, radices and blocks are drawn by lot, and even short lines are folded."""
-    rng = np.random.default_rng(seed)
-    monkeypatch.setattr(tiles, "_cycles", lambda *arguments: rng.lognormal(0, 3))
-    monkeypatch.setattr(folding, "LONG_LINE", 4)
-    monkeypatch.setattr(folding, "LEAST_FACTOR", 2)
-    monkeypatch.setattr(lines, "LONGEST_TABLE", draw(rng, [0, 2**14]))
-    tiles.best_shape.cache_clear()
-    yield rng
-    tiles.best_shape.cache_clear()
-
-
-def times_sum_of_indices(value, at, data):
-    return value * (1 + sum(index / (64 * (axis + 1)) for axis, index in enumerate(at.index)))
-
-
-@seeds(150, 4)
-def test_random_tiles(any_shape, seed):
-    rng, shape = any_shape, (10**5,)
-    lengths = [1, 2, 3, 6, 8, 15, 16, 17, 30, 36, 64, 67, 74, 105, 134, 240, 1024]
-    while np.prod(shape) > 20_000:
-        shape = tuple(draw(rng, lengths) for _ in range(rng.integers(1, 4)))
-    dtype, axes, norm = draw(rng, DTYPES), draw_axes(rng, len(shape)), draw(rng, ["backward", "ortho"])
-    options = {"kinds": ("fft",) * len(axes), "modes": tuple(shape[axis] for axis in axes)}
-    if seed % 2:
-        options = draw_spectral_options(rng, shape, axes)
-
-    def called_back(values):
-        return times_sum_of_indices(values, Position(np.indices(values.shape), (), ()), {})
-
-    with distfft.plan(shape, dtype, axes=axes, norm=norm, engine="generated", **options) as fft:
-        for run, side, inverse in (fft.forward, fft.space, False), (fft.inverse, fft.spectrum, True):
-            x = np.asarray(draw_values(rng, side.shape, side.dtype), order=draw(rng, "CCF"))
-            callbacks = dict.fromkeys(draw(rng, [(), ("load", "store")]), times_sum_of_indices)
-            expected = spectral(
-                called_back(x) if callbacks else x, shape, dtype, axes, norm, inverse=inverse, **options
-            )
-            assert_close(np.asarray(run(x, **callbacks)), called_back(expected) if callbacks else expected)
 
 
 def test_boxes_with_more_items_than_a_launch_can_number(monkeypatch):

@@ -1,0 +1,69 @@
+"""Generated transforms against SciPy, in every shape that the model of their time might pick."""
+
+import numpy as np
+import pytest
+from drawing import DTYPES, draw, draw_axes, draw_spectral_options, draw_values, seeds, spectral
+from holding import assert_holds
+
+import distfft
+from distfft import Position
+from distfft.gpu import folding
+from distfft.gpu.kernels import lines, tiles
+from distfft.testing import op_callback
+
+pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
+
+
+@pytest.fixture
+def any_shape(monkeypatch, seed):
+    """Tiles, radices and blocks are drawn by lot, and even short lines are folded."""
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(tiles, "_cycles", lambda *arguments: rng.lognormal(0, 3))
+    monkeypatch.setattr(folding, "LONG_LINE", 4)
+    monkeypatch.setattr(folding, "LEAST_FACTOR", 2)
+    monkeypatch.setattr(lines, "LONGEST_TABLE", draw(rng, [0, 2**14]))
+    tiles.best_shape.cache_clear()
+    yield
+    tiles.best_shape.cache_clear()
+
+
+def times_sum_of_indices(value, at, data):
+    return value * (1 + sum(index / (64 * (axis + 1)) for axis, index in enumerate(at.index)))
+
+
+@seeds(150, 4)
+def test_random_tiles(any_shape, seed, backend):
+    rng, shape = np.random.default_rng(seed), (10**5,)
+    lengths = [1, 2, 3, 6, 8, 15, 16, 17, 30, 36, 64, 67, 74, 105, 134, 240, 1024]
+    while np.prod(shape) > 20_000:
+        shape = tuple(draw(rng, lengths) for _ in range(rng.integers(1, 4)))
+    dtype, axes, norm = draw(rng, DTYPES), draw_axes(rng, len(shape)), draw(rng, ["backward", "ortho"])
+    options = {"kinds": ("fft",) * len(axes), "modes": tuple(shape[axis] for axis in axes)}
+    if seed % 2:
+        options = draw_spectral_options(rng, shape, axes)
+
+    def called_back(values):
+        return times_sum_of_indices(values, Position(np.indices(values.shape), (), ()), {})
+
+    choices = {"engine": "generated", "transport": draw(rng, ["ipc", "host"]), "spectrum": draw(rng, [None, "any"])}
+    with distfft.plan(shape, dtype, axes=axes, norm=norm, **choices, **options) as fft:
+        for inverse, run in enumerate([fft.forward, fft.inverse]):
+            source, target = (fft.space, fft.spectrum)[:: -1 if inverse else 1]
+            whole, form = (
+                draw_values(rng, source.shape, source.dtype),
+                draw(rng, ["plain", "in place", "python", "C++"]),
+            )
+            x, keywords, changed = np.asarray(whole[source.slices], order=draw(rng, "CCF")), {}, np.asarray
+            if form == "python":
+                keywords, changed = dict.fromkeys(["load", "store"], times_sum_of_indices), called_back
+            elif form == "C++":
+                for name, side in ("load", source), ("store", target):
+                    keywords[name] = op_callback("multiply", -1, "source", direction=name, side=side, backend=backend)
+            elif (
+                form == "in place"
+                and (source.shape, source.dtype) == (target.shape, target.dtype)
+                and not choices["spectrum"]
+            ):
+                x = keywords["out"] = source.scatter(whole)
+            expected = spectral(changed(whole), shape, dtype, axes, norm, inverse=inverse, **options)
+            assert_holds(target, run(x, **keywords), changed(expected))
