@@ -36,6 +36,8 @@ from distfft.runtime.memory import aligned_bytes
 MOST_TILE_POINTS = 3072
 # A shorter line takes less time in one lane than the calls of several sweeps do.
 LEAST_FOLDED_POINTS = 160
+# Up to here, a table of all twiddles is faster than a product for each.
+MOST_LISTED_TWIDDLES = 2**17
 _ZEROS = np.zeros(4)
 
 
@@ -173,7 +175,9 @@ class _Line:
         order = [each for each in chain.sources[0].order if each != first]
         # The axis that has been transformed is where the second sweep's lanes run, unless a batch axis is faster.
         order.insert(order.index(second) + 1, first)
-        expression = twiddles(factors, inverse, Box(with_length(box.lower, axis + 1, 0), box.upper), self._complex)
+        expression = twiddles(
+            factors, inverse, Box(with_length(box.lower, axis + 1, 0), box.upper), self._complex, MOST_LISTED_TWIDDLES
+        )
         assert expression
         chain.body += (
             Operation(first, "fft", box.shape[first], box.shape[first], self._complex, inverse),

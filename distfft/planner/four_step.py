@@ -62,26 +62,27 @@ class Factors(NamedTuple):
 class FourStep:
     """A long line's routes and steps.
 
-    A complex line of just the right length is transformed in the caller's bricks. Any other is embedded in a complex
+    A whole complex line that factors well is transformed in the caller's bricks. Any other is embedded in a complex
     buffer, to and from which it is moved.
     """
 
     problem: Problem
     factors: Factors
-    callers: dict[SideName, Partition]
+    callers: tuple[dict[SideName, Partition], ...]  # by field
     topology: Topology
 
     @classmethod
-    def of(cls, problem: Problem, route: Route, topology: Topology) -> "FourStep | None":
-        """Returns None unless the route would leave most workers idle on a line that the caller has spread."""
+    def of(cls, problem: Problem, routes: Sequence[Route], topology: Topology) -> "FourStep | None":
+        """Returns None unless a field's route would leave most workers idle on a line that the caller has spread."""
         line, *others = problem.operations or [None]
-        if line is None or others or not line.is_fourier or line.truncates or line.length < LEAST_LENGTH:
+        if line is None or others or not line.is_fourier or line.length < LEAST_LENGTH:
             return None
-        callers = dict(zip(SIDES, (route[0].before, route[-1].after), strict=True))
-        busy = next(stage.before.busy_ranks for stage in route if stage.operations)
-        if 2 * busy > max(side.busy_ranks for side in callers.values()):
-            return None
-        return cls(problem, _factors(line, topology.workers), callers, topology)
+        callers = tuple(dict(zip(SIDES, (route[0].before, route[-1].after), strict=True)) for route in routes)
+        for route, sides in zip(routes, callers, strict=True):
+            busy = next(stage.before.busy_ranks for stage in route if stage.operations)
+            if 2 * busy <= max(side.busy_ranks for side in sides.values()):
+                return cls(problem, _factors(line, topology.workers), callers, topology)
+        return None
 
     @property
     def is_padded(self) -> bool:
@@ -90,34 +91,29 @@ class FourStep:
 
     @property
     def is_embedded(self) -> bool:
-        return self.factors.length > self.problem.shape[self.factors.axis] or self.problem.halved_axis is not None
+        return self.is_padded or self.problem.operations[0].reshapes
 
     @cached_property
-    def lines(self) -> dict[SideName, Partition]:
-        """The bricks of the complex line, before folding."""
-        if not self.is_embedded:
-            return self.callers
+    def buffer(self) -> Partition:
+        """The bricks of an embedded line."""
         shape = with_length(self.problem.shape, self.factors.axis, self.factors.length)
-        return dict.fromkeys(SIDES, spread(shape, [self.factors.axis], self.topology.workers).occupied)
+        return spread(shape, [self.factors.axis], self.topology.workers).occupied
 
     @cached_property
     def routes(self) -> tuple[Route, ...]:
-        """The folded transform's and, for an embedded line, those from each side to the buffer."""
-        axis, dtype, topology = self.factors.axis, self.problem.spectrum_dtype, self.topology
-        stages = [Stage(start := self._folded("space"), dtype, ())]
-        for whole, cut in (axis, axis + 1), (axis + 1, axis):
-            boxes = spread(start.shape, [cut], topology.workers).dealt_to(topology.workers_by_group).occupied
-            operation = Operation(whole, "fft", start.shape[whole], start.shape[whole], dtype)
-            stages.append(Stage(boxes, dtype, (operation,), twiddled=whole == axis))
-        if not self.is_padded:
-            stages.append(Stage(self._folded("spectrum"), dtype, ()))
-        sides = zip(self.callers.items(), (self.problem.dtype, dtype), strict=True)
-        moves = [moving_route(side, self.lines[name].within(side.shape), own) for (name, side), own in sides]
-        return tuple(stages), *(moves if self.is_embedded else ())
+        """Each field's folded transform and, for embedded lines, then its moves from each side to the buffer."""
+        dtypes = self.problem.dtype, self.problem.spectrum_dtype
+        moves = [
+            moving_route(sides[side], self._in_buffer(side), dtype)
+            for side, dtype in zip(SIDES, dtypes, strict=True)
+            for sides in self.callers * self.is_embedded
+        ]
+        return *map(self._folded_route, range(len(self.callers))), *moves
 
-    def schedule(self, build: Callable[[int], Schedule]) -> Schedule:
-        """Joins the routes' steps. `build` gives the schedule of one route, by its number."""
-        parts = [build(number) for number in range(len(self.routes))]
+    def schedule(self, build: Callable[[slice], Schedule]) -> Schedule:
+        """Joins the routes' steps. `build` gives the schedule of some of them, with their numbers as the fields'."""
+        fields = len(self.callers)
+        parts = [build(slice(first, first + fields)) for first in range(0, len(self.routes), fields)]
         inner = parts[0]
         arenas = {arena: size for part in parts for arena, size in part.arenas.items()}
         if not self.is_embedded:
@@ -131,25 +127,56 @@ class FourStep:
                 self._moving(parts[target].inverse, SIDES[target - 1]),
             )
 
-        setup = self._unfolded(inner.forward, "setup ") if self.is_padded else ()
+        setup = self._unfolded(build(slice(0, 1)).forward, "setup ") if self.is_padded else ()
         return Schedule(embedded(1, 2, ""), embedded(2, 1, "inverse "), arenas, setup)
 
     def buffer_bytes(self, rank: int) -> int:
-        """The size of the buffer, and of the chirp's spectrum."""
-        elements = sum(box.volume for box in self.lines["space"].boxes_of(rank))
-        return elements * self.problem.spectrum_dtype.itemsize * (self.is_embedded + self.is_padded)
+        """The size of the buffers, and of the chirp's spectrum."""
+        elements = sum(box.volume for box in self.buffer.boxes_of(rank))
+        return elements * self.problem.spectrum_dtype.itemsize * (self.is_embedded * len(self.callers) + self.is_padded)
 
-    def _folded(self, side: SideName) -> Partition:
-        line, workers = self.lines[side], range(self.topology.workers)
-        boxes = [[piece for _, _, piece in self._pieces(side, worker)] for worker in workers]
-        return Partition.of(self.factors.with_axis_as(line.shape, self.factors.rows, self.factors.columns), boxes)
+    def _folded_route(self, field: int) -> Route:
+        axis, dtype, topology = self.factors.axis, self.problem.spectrum_dtype, self.topology
+        stages = [Stage(start := self._folded("space", field), dtype, ())]
+        for whole, cut in (axis, axis + 1), (axis + 1, axis):
+            boxes = spread(start.shape, [cut], topology.workers).dealt_to(topology.workers_by_group).occupied
+            operation = Operation(whole, "fft", start.shape[whole], start.shape[whole], dtype)
+            stages.append(Stage(boxes, dtype, (operation,), twiddled=whole == axis))
+        return *stages, *[Stage(self._folded("spectrum", field), dtype, ())] * (not self.is_padded)
 
-    def _pieces(self, side: SideName, worker: int) -> list[tuple[int, Box, Box]]:
+    def _line(self, side: SideName, field: int) -> Partition:
+        """The bricks of the complex line, before folding."""
+        return self.buffer if self.is_embedded else self.callers[field][side]
+
+    def _folded(self, side: SideName, field: int) -> Partition:
+        boxes = [[each for _, _, each in self._pieces(side, field, worker)] for worker in range(self.topology.workers)]
+        shape = self.factors.with_axis_as(self.problem.shape, self.factors.rows, self.factors.columns)
+        return Partition.of(shape, boxes)
+
+    def _pieces(self, side: SideName, field: int, worker: int) -> list[tuple[int, Box, Box]]:
         """Each folded piece of the worker's bricks, after that brick's number and box."""
-        bricks = enumerate(self.lines[side].boxes_of(worker))
+        bricks = enumerate(self._line(side, field).boxes_of(worker))
         return [
             (number, box, piece) for number, box in bricks for piece in self.factors.pieces(box, side == "spectrum")
         ]
+
+    def _in_buffer(self, side: SideName) -> Partition:
+        boxes = [[box for box, _ in self._parts(side, worker)] for worker in range(self.topology.workers)]
+        return Partition.of(self.callers[0][side].shape, boxes)
+
+    def _parts(self, side: SideName, worker: int) -> Iterator[tuple[Box, Shape]]:
+        """The boxes of a side that a worker's buffer holds, each with that side's index of the buffer's start.
+
+        A truncated spectrum's negative modes lie at the end of the whole one.
+        """
+        (line,), axis, shape = self.problem.operations, self.factors.axis, self.callers[0][side].shape
+        negative = self.problem.negative_from(True)[axis] if side == "spectrum" and line.truncates else shape[axis]
+        for brick in self.buffer.boxes_of(worker):
+            for low, high, shift in (0, negative, 0), (negative, shape[axis], line.length - shape[axis]):
+                origin = with_length(brick.lower, axis, brick.lower[axis] - shift)
+                low, high = max(low, origin[axis]), min(high, brick.upper[axis] - shift)
+                if low < high:
+                    yield Box(with_length(brick.lower, axis, low), with_length(brick.upper, axis, high)), origin
 
     def _unfolded(self, steps: Sequence[Step], prefix: str = "") -> tuple[Step, ...]:
         """The folded transform's steps, with its pieces found in the bricks of the line.
@@ -161,8 +188,8 @@ class FourStep:
             if piece.role not in ("space", "spectrum", "result") or (self.is_padded and piece.role == "spectrum"):
                 return None
             side: SideName = "spectrum" if piece.role == "spectrum" else "space"
-            number, brick, _ = self._pieces(side, piece.worker)[piece.number]
-            operand = Operand("buffer" if self.is_embedded else side, piece.worker, 0, number)
+            number, brick, _ = self._pieces(side, piece.field, piece.worker)[piece.number]
+            operand = Operand("buffer" if self.is_embedded else side, piece.worker, piece.field, number)
             return operand, brick.lower, self.factors.folding(len(brick.lower), side == "spectrum")
 
         def unfold_port(port: Port) -> Port:
@@ -174,8 +201,10 @@ class FourStep:
 
         def unfold_body(step: Pass) -> Iterator[Operation | Map]:
             for place, item in enumerate(step.body):
-                if isinstance(item, Operation) or "twiddle" in item.operand.role:
+                if isinstance(item, Operation):
                     yield item
+                elif "twiddle" in item.operand.role:
+                    yield Map(replace(item.operand, field=0))
                 elif not (found := find(item.operand)):
                     yield Map(Operand(prefix + item.operand.role, item.operand.worker))
                 elif self.is_embedded:
@@ -195,13 +224,18 @@ class FourStep:
         """The steps of a move between one side and the buffer, under those names."""
         buffer = "real buffer" if side == "space" and self.problem.dtype.kind == "f" else "buffer"
 
+        def operand(old: Operand) -> Operand:
+            role, number = (side, old.number) if old.role == "space" else (buffer, 0)
+            return Operand(role, old.worker, old.field % len(self.callers), number)
+
+        def port(old: Port) -> Port:
+            if not isinstance(piece := old.memory, Operand):
+                return old
+            parts = list(self._parts(side, piece.worker))
+            origin = old.origin if piece.role == "space" else parts[piece.number][1]
+            return replace(old, memory=operand(piece), origin=origin)
+
         def renamed(step: Pass) -> Pass:
-            def operand(old: Operand) -> Operand:
-                return Operand(side if old.role == "space" else buffer, old.worker, 0, old.number)
-
-            def port(old: Port) -> Port:
-                return replace(old, memory=operand(old.memory)) if isinstance(old.memory, Operand) else old
-
             body = tuple(Map(operand(item.operand)) for item in step.body if isinstance(item, Map))
             return replace(step.with_ports(port), body=body)
 

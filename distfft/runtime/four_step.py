@@ -26,7 +26,8 @@ def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device:
     (line,) = four_step.problem.operations
     dtype = four_step.problem.spectrum_dtype
     columns, rows = (stage.before.boxes_of(rank) for stage in four_step.routes[0][1:3])
-    arrays: dict[str, Any] = {}
+    bricks = four_step.buffer.boxes_of(rank) if four_step.is_embedded else []
+    arrays: dict[Operand, Any] = {}
     expressions: dict[str, Expression | None] = {}
 
     def empty(box: Box) -> Any:
@@ -40,23 +41,25 @@ def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device:
             table[...] = values
         return replace(expression, tables=tables)
 
-    for box in four_step.lines["space"].boxes_of(rank) if four_step.is_embedded else ():
-        arrays["buffer"] = buffer = empty(box)
-        arrays["real buffer"] = buffer.real
+    for box in bricks:
+        for field in range(len(four_step.callers)):
+            arrays[Operand("buffer", rank, field)] = buffer = empty(box)
+            arrays[Operand("real buffer", rank, field)] = buffer.real
         expressions["setup embed"] = traced(_Embedding(factors, line).kernel, {}, box, dtype)
     for box in rows if four_step.is_padded else ():
-        arrays["chirp spectrum"] = empty(box)
+        arrays[Operand("chirp spectrum", rank)] = chirp = empty(box)
     for prefix, operation in ("", line), ("inverse ", line.reversed()):
         embedding = _Embedding(factors, operation)
         for box in columns:
             expressions[prefix + "twiddle"] = placed(twiddles(factors, operation.inverse, box, dtype))
-        for box in four_step.lines["space"].boxes_of(rank) if four_step.is_embedded else ():
+        for box in bricks:
             expressions[prefix + "embed"] = traced(embedding.embed, {}, box, dtype)
-            if four_step.is_padded:
+            if four_step.is_padded or (operation.truncates and not operation.inverse):
                 expressions[prefix + "extract"] = traced(embedding.extract, {}, box, dtype)
         for box in rows if four_step.is_padded else ():
-            expressions[prefix + "filter"] = traced(embedding.convolve, {"chirp": arrays["chirp spectrum"]}, box, dtype)
-    return {Operand(role, rank): (arrays.get(role), expressions.get(role)) for role in [*arrays, *expressions]}
+            expressions[prefix + "filter"] = traced(embedding.convolve, {"chirp": chirp}, box, dtype)
+    supplied: Supplied = {Operand(role, rank): (None, expression) for role, expression in expressions.items()}
+    return supplied | {operand: (array, None) for operand, array in arrays.items()}
 
 
 def in_folded_indices(nodes: Sequence[Node], folding: Folding) -> tuple[Node, ...]:
@@ -84,13 +87,14 @@ def traced(function: Function, data: dict[str, Any], box: Box, dtype: DType) -> 
     return trace(function, data, Place(box, 0, 1, box.upper, box.upper), dtype)
 
 
-def twiddles(factors: Factors, inverse: bool, box: Box, dtype: DType) -> Expression | None:
-    """A table of them all would be as large as the box, so each is a product from two short rows for its column."""
-    axis, bits = factors.axis, factors.rows.bit_length() // 2
+def twiddles(factors: Factors, inverse: bool, box: Box, dtype: DType, most_listed: int = 0) -> Expression | None:
+    """Where they are more than `most_listed`, each is a product from two short rows for its column."""
+    axis, bits = factors.axis, 0 if factors.length <= most_listed else factors.rows.bit_length() // 2
 
     def twiddle(value: Any, at: Position, data: Any) -> Any:
         row, column = at.index[axis], at.local[axis + 1]
-        return value * (data["coarse"][row >> bits, column] * data["fine"][row & (2**bits - 1), column])
+        coarse = data["coarse"][row >> bits, column]
+        return value * (coarse * data["fine"][row & (2**bits - 1), column] if bits else coarse)
 
     columns = np.arange(box.lower[axis + 1], box.upper[axis + 1]) * (-1 if inverse else 1)
     rows = {"coarse": np.arange(0, factors.rows, 2**bits), "fine": np.arange(2**bits)}
@@ -113,6 +117,10 @@ class _Embedding:
         angle = np.pi / length * np.where(square > length, square - 2 * length, square)
         return np.exp((1j if self._operation.inverse else -1j) * angle)
 
+    def _is_kept(self, index: Any) -> Any:
+        (head, tail), length = self._operation.kept, self._operation.length
+        return (index < head) | ((index >= length - tail) & (index < length))
+
     def embed(self, value: Any, at: Position, data: Any) -> Any:
         operation, index = self._operation, at.index[self._axis]
         if operation.is_real and operation.inverse:
@@ -122,10 +130,13 @@ class _Embedding:
             value = value.real
         if self._length > operation.length:
             value = value * self._chirp(index)
-        return np.where(index < operation.length_in, value, 0)
+        return np.where(self._is_kept(index) if operation.inverse else index < operation.length_in, value, 0)
 
     def extract(self, value: Any, at: Position, data: Any) -> Any:
-        return value * self._chirp(at.index[self._axis])
+        operation, index = self._operation, at.index[self._axis]
+        if self._length > operation.length:
+            value = value * self._chirp(index)
+        return value if operation.inverse else np.where(self._is_kept(index), value, 0)
 
     def kernel(self, value: Any, at: Position, data: Any) -> Any:
         """What the line is convolved with, divided by the factor of the round trip."""

@@ -72,8 +72,8 @@ class PlanSpec:
     @cached_property
     def four_step(self) -> FourStep | None:
         """How a long line stays spread, if this is one."""
-        suitable = len(self.routes) == 1 and not self.topology.further and not self.borrows
-        return FourStep.of(self.problem, self.routes[0], self.topology) if suitable and not self.auxiliary else None
+        suitable = not self.topology.further and not self.borrows and not self.auxiliary
+        return FourStep.of(self.problem, self.routes, self.topology) if suitable else None
 
     @cached_property
     def nodes(self) -> int:
@@ -105,7 +105,7 @@ class PlanSpec:
             build_schedule, topology=self.topology, rank=self.rank, dense=self.backend.dense, delivery=self.delivery
         )
         if self.four_step:
-            return self.four_step.schedule(lambda number: build([self.stages[number]], first_field=number))
+            return self.four_step.schedule(lambda some: build(self.stages[some], first_field=some.start))
         return build(self.stages)
 
     def steps(self, direction: Direction, upper: Shape) -> tuple[Step, ...]:

@@ -1,8 +1,9 @@
 import re
+from functools import partial
 
 import numpy as np
 import pytest
-from drawing import DTYPES, draw, draw_values, numpy_forward, numpy_inverse
+from drawing import DTYPES, draw, draw_values, numpy_forward, numpy_inverse, spectral
 from holding import assert_holds, check_both_ways, parts
 
 import distfft
@@ -69,3 +70,25 @@ def test_in_place_strided_and_filtered(length):
 def test_memory_stays_distributed(length, dtype, shares):
     text = distfft.explain((length,), dtype, ranks=256, ranks_per_node=16)
     assert float(re.search(r"workspace per rank: ([\d.]+) MiB", text)[1]) <= shares * 64
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_truncated_lines_and_fields_stay_spread(seed, comm):
+    rng = np.random.default_rng([seed, comm.size])
+    length, dtype = draw(rng, [1024, 1009, 30 * 37]), DTYPES[seed % 4]
+    modes = draw(rng, [length, length - 1, length // 2, 2 * length // 3 + 1, 2, 1])
+    layouts = [None, random_bricks((length,), seed), None][: 1 + seed % 3]
+    wholes = [1 + draw_values(rng, (length,), dtype) for _ in layouts]  # so that a lone zero mode is not small
+    options = {"space": distfft.Fields(*layouts), "transport": draw(rng, [None, "mpi"])}
+    expected = partial(spectral, shape=(length,), dtype=dtype, axes=(0,), norm="backward", kinds=["fft"], modes=[modes])
+    with distfft.plan((length,), dtype, modes=[modes], **options) as fft:
+        assert "stays spread" in fft.explain()
+        spectra = [draw_values(rng, fft.spectrum.shape, fft.spectrum.dtype) for _ in layouts]
+        for transform, source, target, givens in (
+            (fft.forward, fft.space, fft.spectrum, wholes),
+            (fft.inverse, fft.spectrum, fft.space, spectra),
+        ):
+            results = transform(list(map(parts, source.fields, givens)), load=ramp)
+            for side, result, given in zip(target.fields, results, givens, strict=True):
+                ramped = given * (1 + np.arange(len(given)) % 3)
+                assert_holds(side, result, expected(ramped, inverse=source is fft.spectrum))
