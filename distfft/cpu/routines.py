@@ -72,6 +72,13 @@ class _Loop:
     scale: Mapping | None = None
     prefetches: dict[str, tuple[_Group, Integers]] = field(default_factory=dict)
 
+    @property
+    def reals(self) -> int:
+        """How many vectors it reads, as a measure of its time."""
+        access = self.reader.access
+        each = access.reals if isinstance(access, Slots) else access.elements * parts_in(access.computed)
+        return len(self.reader.table) * max(1, each)
+
 
 class Routine:
     """`address` is that of the first step's record. The routine owns all that its records point to."""
@@ -283,21 +290,29 @@ class Routine:
         return counts[line] * size == CACHE_LINE
 
     def _add_prefetches(self, loops: Sequence[_Loop], name: str, groups: Sequence[_Group]) -> None:
-        """Spreads the next tile's cache lines over the turns of the butterflies."""
-        butterflies = [loop for loop in loops if isinstance(loop.body, Butterfly | RealButterfly)]
-        geometry = self._geometry
+        """Spreads the next tile's cache lines evenly over the work on this one, in the order of their use."""
         cold = sorted((group for group in groups if group.view.cold), key=lambda group: -len(group.offsets))
-        for place, group in enumerate(cold[: len(butterflies)]):
-            lines = _cache_lines(group, geometry, self._lanes)
-            sharing = butterflies[place :: min(len(cold), len(butterflies))]
-            for loop, share in zip(sharing, np.array_split(lines, len(sharing)), strict=True):
-                if len(share):
-                    turns = len(loop.reader.table)
-                    each = -(-len(share) // turns)
-                    loop.prefetches[name] = (
-                        group,
-                        share[np.arange(turns * each) * len(share) // (turns * each)].reshape(turns, each),
-                    )
+        ends = [end for loop in loops for end in (loop.reader, loop.writer) if end.group]
+        able = [
+            loop for loop in loops if not any(end.group and end.group.view.cpp for end in (loop.reader, loop.writer))
+        ]
+        # The processor follows a plain copy's few streams by itself.
+        able *= any(isinstance(loop.body, Butterfly | RealButterfly) for loop in loops)
+        for place, group in enumerate(cold[: len(able)]):
+            lines = _cache_lines(group, self._geometry, self._lanes)
+            for end in ends:
+                if end.group is group and self._is_direct(group):
+                    used = np.argsort(end.table, axis=None)
+                    lines = lines[np.argsort(used[np.searchsorted(end.table.flat[used], lines, "right") - 1])]
+            sharing = able[place :: min(len(cold), len(able))]
+            work = np.cumsum([loop.reals for loop in sharing])
+            first = 0
+            for loop, last in zip(sharing, work * len(lines) // work[-1], strict=True):
+                turns = len(loop.reader.table)
+                each = -((first - last) // turns) if loop is sharing[-1] else round((last - first) / turns)
+                if each > 0 and first < len(lines):
+                    table = lines[np.minimum(first + np.arange(turns * each), len(lines) - 1)]
+                    loop.prefetches[name], first = (group, table.reshape(turns, each)), first + table.size
 
     def _record(self, loop: _Loop) -> list[int]:
         in_place = loop.reader.access == loop.writer.access and not (loop.reader.group or loop.writer.group)
