@@ -61,7 +61,7 @@ class Dispatcher:
         self._locate, self._spans = locator(executor), lru_cache(KEPT_CALLS)(partial(_spans, context))
         self._transforms: dict[Direction, Transform] = {}
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
-        self._repeats: dict[Hashable, _Repeat] = {}
+        self._repeats: dict[Hashable, _Repeat | None] = {}  # None for a call that has come only once
         self._shortcuts: dict[Hashable, tuple[Shortcut, _Repeat]] = {}
         _dispatchers.add(self)
 
@@ -97,6 +97,7 @@ class Dispatcher:
                 if is_open and self.executor.take(shortcut, repeat.packed.program, x, result):
                     self.latest, self.had_callbacks = self.executor, False
                     return result
+            del result
         facts, addresses = self._locate((x,) if out is None else (x, out))
         found = self._repeats.get(key := facts and (options, x is out, facts))
         if not found or not (out is None or found.replay.fits(found.packed, addresses)):
@@ -195,8 +196,13 @@ class Dispatcher:
                 out = transform.target.empty() if out is None else out
                 run = transform.prepare(x, out, factor or 0.0, load, store)
                 # Zeros are equal whatever their signs, so a scale of zero is not kept.
-                if key and factor and (found := transform.repeatable(x, out, factor, load, store)):
-                    repeat = _Repeat(*found, transform.target.empty, call, check, None if call else key[0])
+                if key and factor:
+                    found = key in self._repeats and transform.repeatable(x, out, factor, load, store)
+                    repeat = (
+                        _Repeat(*found, transform.target.empty, call, check, None if call else key[0])
+                        if found
+                        else None
+                    )
                     self._repeats.pop(key, None)
                     recalled(self._repeats, key, lambda: repeat, KEPT_CALLS)
             self.latest, self.had_callbacks = transform.executor, load is not None or store is not None

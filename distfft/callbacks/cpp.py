@@ -106,7 +106,8 @@ def cpp_expression(
     if callback.shared_bytes:
         raise CallbackError("callbacks get no shared memory, as in rocFFT; shared_bytes must be 0")
     if isinstance(callback, SourceCallback):
-        check_source(callback.source, callback.symbol)
+        if type(callback.source) is not str or type(callback.symbol) is not str:
+            check_source(callback.source, callback.symbol)  # or it comes when they are first seen
         source, symbol, function = callback.source, callback.symbol, 0
     else:
         source, symbol, function = None, "", address_on(callback, device)
@@ -119,12 +120,13 @@ def cpp_expression(
 
 def _expression(code: tuple[Any, ...], function: int, content: bytes, scale: float) -> Expression:
     cpp = CppCode(*code)
+    if cpp.source is not None:
+        check_source(cpp.source, cpp.symbol)
     computed = computed_as(cpp.element)
     # Doubles, so that the data is aligned for any of its members.
     table = np.frombuffer(bytearray(content.ljust(round_up(len(content), 16), b"\0")), np.complex128)
-    return Expression(
-        [Node("cpp", computed, code=cpp)], [np.int64(function), np.finfo(computed).dtype.type(scale)], [table]
-    )
+    constants = [np.int64(function), np.finfo(computed).dtype.type(scale)]
+    return Expression([Node("cpp", computed, code=cpp)], constants, [table], is_shared=True)
 
 
 _remembered = lru_cache(maxsize=32)(_expression)

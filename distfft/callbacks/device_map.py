@@ -64,6 +64,8 @@ def by_device(direction: str, given: Any, bricks: Placed, rank: int, adopt: Adop
         function, data = given, None
     elif type(given) is Callback and type(given.function) is FunctionType and type(given.data) is dict:
         function, data = given.function, _adopted(given.data, adopt)
+    elif isinstance(given, CppCallback):
+        function, data = given, _adopted(given.data, adopt)
     elif isinstance(given, list | tuple):
         return _fold(direction, given, bricks, rank, adopt)
     else:

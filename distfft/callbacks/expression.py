@@ -80,6 +80,7 @@ class Expression:
     constants: list[np.generic] = field(default_factory=list)
     tables: list[Any] = field(default_factory=list)  # host or device arrays
     is_finished: bool = False  # its callback has returned, so symbols can no longer add to it
+    is_shared: bool = False  # equal calls get this same object, and neither it nor its tables ever change
 
     @property
     def cpp(self) -> CppCode | None:

@@ -25,8 +25,7 @@ def recorded(function: Function, data: Any, place: Place, dtype: DType) -> Expre
     """Traces a function, and copies its tables."""
     expression = trace(function, data, place, dtype)
     assert expression is not None
-    expression.tables = [table.copy() for table in expression.tables]
-    return expression
+    return Expression(expression.nodes, expression.constants, [table.copy() for table in expression.tables])
 
 
 class Recording:

@@ -246,7 +246,7 @@ def as_scalar(operand: Any) -> Any:
 
 def unmasked(array: Any) -> Any:
     """Returns its argument, unless that hides elements under a mask."""
-    if np.any(getattr(array, "_mask", False)):
+    if (mask := getattr(array, "_mask", None)) is not None and np.any(mask):
         raise CallbackError("an array has masked elements, whose values mean nothing; pass array.filled(0)")
     return array
 

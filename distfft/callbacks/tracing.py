@@ -31,15 +31,21 @@ def trace(
     expression = Expression([*start], [real(scale)], [])
     if function is not None:
         _call(function, data, place, expression)
+    key = getattr(function, "__qualname__", None), b"".join(expression.constants), *expression.nodes  # type: ignore[arg-type]
+    if not expression.tables and (shared := place.notes.get(key)):
+        return shared
+    if function is not None:
         check_ranges(expression, place)
-        key = hash((getattr(function, "__qualname__", None), b"".join(expression.constants), *expression.nodes))  # type: ignore[arg-type]
-        if key not in _reproduced:
+        if (digest := hash(key)) not in _reproduced:
             again = Expression([*start], expression.constants[:1], [])
             _call(function, data, place, again)
             _check_alike(function, expression, again)
             if len(_reproduced) >= _MOST_REPRODUCED:
                 _reproduced.clear()
-            _reproduced.add(key)
+            _reproduced.add(digest)
+    if not expression.tables:
+        expression.is_shared = True
+        place.note(key, expression)
     return expression
 
 

@@ -23,7 +23,7 @@ from distfft.cpu.sweeps import Mapping, Piece, Sweep, View
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Arena, Message, Operand, Pass, Port, Start
-from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Runner
+from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Distances, Runner
 from distfft.runtime.memory import end_to_end, workspace_memory
 from distfft.runtime.specification import PlanSpec
 from distfft.transport import messages, shared_memory
@@ -145,11 +145,15 @@ class HostResources:
         block = self._first_arguments + _packer(len(addresses))(*addresses)
         return block, (arrays, self._scratch, parameters, self.memory)
 
-    def shortcut(self, runners: Sequence[Any], arguments: Any, x: Any, out: Any, earlier: object) -> Shortcut | None:
+    def shortcut(
+        self, runners: Sequence[Any], arguments: Any, x: Any, out: Any, meeting: Distances, earlier: object
+    ) -> Shortcut | None:
         if max(x.nbytes, out.nbytes) >= ALIGNMENT_MATTERS_FROM or not all(each in self._jobs for each in runners):
             return None
         jobs = [self._jobs[each] for each in runners]
-        return Shortcut(jobs, self.spec.backend.threads, (arguments[0], (arguments[1], runners)), x, out, earlier)
+        return Shortcut(
+            jobs, self.spec.backend.threads, (arguments[0], (arguments[1], runners)), x, out, meeting, earlier
+        )
 
     def start(self, step: Start) -> None:
         sends, receives = map(self._region, step.sends), map(self._region, step.receives)

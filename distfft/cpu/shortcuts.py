@@ -17,7 +17,7 @@ from distfft.callbacks.tables import host_address
 from distfft.cpu import driver, jit
 from distfft.cpu.ir import BOOL, DOUBLE, I32, I64, POINTER, VOID, Function, Value, Variable
 from distfft.cpu.records import FIRST_OPERAND
-from distfft.runtime.memory import reach_of
+from distfft.runtime.backend import Distances
 
 MOST_CASES = 8
 # The fields of NumPy's array object, which its binary interface fixes.
@@ -38,16 +38,22 @@ class Shortcut:
     __slots__ = ("_address", "_function", "_kept", "cases", "stamps")
 
     def __init__(
-        self, jobs: Sequence[int], threads: int, arguments: tuple[bytes, Any], x: Any, out: Any, earlier: Any
+        self,
+        jobs: Sequence[int],
+        threads: int,
+        arguments: tuple[bytes, Any],
+        x: Any,
+        out: Any,
+        meeting: Distances,
+        earlier: Any,
     ) -> None:
         """`arguments` are those of a call from `x` to `out`, with what they and the jobs need kept alive."""
         earlier = earlier if earlier and earlier.cases < MOST_CASES and len(earlier.stamps) == len(jobs) + 1 else None
         self.cases: int = earlier.cases + 1 if earlier else 1
         self.stamps: Any = earlier.stamps if earlier else np.zeros(len(jobs) + 1)
         parts = [_described(x), _described(out), np.frombuffer(arguments[0], np.int64).copy(), np.array([*jobs, 0])]
-        (x_start, x_end), (out_start, out_end) = reach_of(x), reach_of(out)
         x_at, out_at, arguments_at, jobs_at = map(host_address, parts)
-        distances = x_start - out_end, x_end - out_start, host_address(x) == host_address(out)
+        distances = *meeting, host_address(x) == host_address(out)
         words = [earlier._address if earlier else 0, x_at, out_at, *distances, arguments_at, jobs_at]
         case = np.array([*words, *driver.entry(threads), host_address(self.stamps)], np.int64)
         self._address, self._function = host_address(case), _function()

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _TICKET = jax.ShapeDtypeStruct((), np.int32)
 # The effect that JAX keeps in program order.
 _ORDERED = jax.make_jaxpr(lambda: io_callback(print, None, ordered=True))().effects
+# One that it only waits for in `effects_barrier`.
+_UNORDERED = jax.make_jaxpr(lambda: buffer_callback(print, _TICKET, has_side_effect=True)())().effects
 
 primitive = Primitive("distfft")
 primitive.multiple_results = True
@@ -76,22 +78,30 @@ def _evaluate(*arrays: Any, call: "PlanCall") -> list[Any]:
 @primitive.def_effectful_abstract_eval
 def _results(*arrays: Any, call: "PlanCall") -> tuple[list[Any], Any]:
     shapes = call.result_shapes([array.shape for array in arrays])
-    return [jax.core.ShapedArray(shape, call.target.dtype) for shape in shapes], _ORDERED
+    return [jax.core.ShapedArray(shape, call.target.dtype) for shape in shapes], _UNORDERED if _is_alone(
+        call
+    ) else _ORDERED
 
 
 def _compiled(*arrays: Any, call: "PlanCall", on_gpu: bool) -> list[Any]:
     """Only a buffer callback sees XLA's own memory, and only an I/O callback is ordered. So it runs between two."""
 
-    def run(context: Any, outputs: Any, inputs: Any, ticket: Any) -> None:
+    def run(context: Any, outputs: Any, inputs: Any, *ticket: Any) -> None:
         view = partial(_in_stream, stream=context.stream) if on_gpu else np.asarray
-        call(
-            call.source.nested([view(each) for each in inputs]), call.target.nested([view(each) for each in outputs[0]])
-        )
+        call(call.source.nested(list(map(view, inputs))), call.target.nested(list(map(view, outputs[0]))))
 
+    wanted = _results(*arrays, call=call)[0]
+    if _is_alone(call):
+        return buffer_callback(run, (wanted,), has_side_effect=True)(arrays)[0]
     ticket = io_callback(lambda: np.int32(0), _TICKET, ordered=True)
-    results, ticket = buffer_callback(run, (_results(*arrays, call=call)[0], _TICKET))(arrays, ticket)
+    results, ticket = buffer_callback(run, (wanted, _TICKET))(arrays, ticket)
     io_callback(lambda _: None, None, ticket, ordered=True)
     return results
+
+
+def _is_alone(call: "PlanCall") -> bool:
+    """A single rank needs no order among its calls, which would make the host wait for the device twice in each."""
+    return call.plan.comm.size == 1
 
 
 def _in_stream(buffer: Any, stream: int) -> Any:

@@ -1,7 +1,7 @@
 """Arrays in device memory: what `empty`, `scatter` and the transforms return on a GPU."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Integral
 from operator import attrgetter
 from types import SimpleNamespace
@@ -69,6 +69,9 @@ def _described(*description: Any) -> tuple[NDArray[Any], int, bool, tuple[Any, .
     return _facts(Description(*description).layout())
 
 
+_dense = lru_cache(maxsize=256)(partial(lay_out, pad=False))
+
+
 class DeviceArray:
     """An array in a GPU's memory, as `empty`, `scatter` and the transforms return it.
 
@@ -95,7 +98,7 @@ class DeviceArray:
 
     @classmethod
     def empty(cls, device: Device, pool: Pool, shape: Shape, dtype: DType, order: Order) -> "DeviceArray":
-        strides, size = lay_out(shape, order, dtype.itemsize, pad=False)
+        strides, size = _dense(shape, order, dtype.itemsize)
         storage = pool.storage(device, size)
         return cls(storage, (storage.owner.address, shape, dtype, strides))
 

@@ -357,6 +357,7 @@ class CufftPlan:
     def __init__(self, library: Cufft, transform: Transform) -> None:
         self._call = library.call
         self._plan = c_int()
+        self._work: int | None = None
         self._direction = 1 if transform.inverse else -1
         kind = ((_C2R if transform.inverse else _R2C) if transform.real else _C2C) | _DOUBLE * transform.double
         layouts = [
@@ -375,8 +376,10 @@ class CufftPlan:
         self.work_bytes = work.value
 
     def run(self, source: int, target: int, work: int) -> None:
-        if self.work_bytes:
+        if self.work_bytes and work != self._work:
+            self._work = None  # in case of an interruption
             self._call("SetWorkArea", self._plan, work)
+            self._work = work
         self._call("XtExec", self._plan, source, target, self._direction)
 
     def destroy(self) -> None:

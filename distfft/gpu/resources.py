@@ -23,9 +23,10 @@ from distfft.gpu.interop import locate
 from distfft.gpu.ipc import DeviceArenas, StreamBarrier, free_closed_exports
 from distfft.gpu.memory import Block, StreamOrder, count_write
 from distfft.gpu.passes import Arguments, Parameters, PassBuilder, parameters_of
+from distfft.gpu.shortcuts import Shortcut
 from distfft.gpu.transports import Transport, open_transport
 from distfft.planner.steps import Arena, Operand, Pass, Start
-from distfft.runtime.backend import BoundPass, Call, Closing, Runner
+from distfft.runtime.backend import BoundPass, Call, Closing, Distances, Runner
 from distfft.runtime.memory import address_of, end_to_end, span_of, twin
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT, PlanSpec
 from distfft.transport.communicator import Communicator
@@ -57,7 +58,7 @@ class GpuResources:
         self._workspace: DeviceArray | None = None  # the caller's, for the call that is being prepared
         self._borrowed = self._scratch_offset = 0  # its address, and a place within it
         self._timed, self._is_alone = False, spec.topology.workers == 1
-        self._starters: weakref.WeakSet[Starter] = weakref.WeakSet()
+        self._starters: weakref.WeakKeyDictionary[Runner, Starter] = weakref.WeakKeyDictionary()
         self._events: dict[Pass, tuple[Event, Event]] = {}
         # What the call under way has measured so far, and what the last one did: passes, and seconds on the host.
         self._measured: list[Pass | tuple[str, float]] = []
@@ -219,13 +220,13 @@ class GpuResources:
         return written
 
     def compile(self, bound: BoundPass) -> Runner:
-        for starter in self._starters:
+        for starter in self._starters.values():
             starter.forget()  # this may move the scratch memory
         return self._builders[bound.step.worker].build(bound, self._offsets)
 
     def link(self, passes: Sequence[Pass], runners: Sequence[Runner]) -> Runner:
         device = self._devices[passes[0].worker]
-        self._starters.add(starter := Starter(device, runners))
+        starter = Starter(device, runners)
 
         def run(arguments: Arguments) -> None:
             if not self._timed:
@@ -235,6 +236,7 @@ class GpuResources:
                     self._run_timed(step, runner, arguments)
             return None
 
+        self._starters[run] = starter
         return run
 
     def _run_timed(self, step: Pass, start: Runner, arguments: Arguments) -> None:
@@ -256,8 +258,21 @@ class GpuResources:
         self._measured = []
         return tuple.__new__(Arguments, (tuple(addresses), parameters, self._borrowed))
 
-    def shortcut(self, runners: Sequence[Any], arguments: Any, x: Any, out: Any, earlier: object) -> None:
-        return None
+    def shortcut(
+        self, runners: Sequence[Any], arguments: Arguments, x: Any, out: Any, meeting: Distances, earlier: Any
+    ) -> Shortcut | None:
+        if self._timed or not self._is_alone or len(runners) != 1:
+            return None
+        shortcut: Shortcut = earlier or Shortcut(self._may_start)
+        shortcut.add(self._starters[runners[0]], arguments, x, out, meeting)
+        return shortcut
+
+    def _may_start(self) -> bool:
+        """Whether a call needs nothing but its launches. It then has no measurements."""
+        if self._timed or self._devices[0].callers_streams():
+            return False
+        self._last = []
+        return True
 
     def _close_call(self) -> None:
         if not self._is_alone:

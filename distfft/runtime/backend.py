@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Runs one step, given what `Resources.bind` made of a call.
 Runner = Callable[[Any], object]
+# Two arrays overlap if the second's address less the first's lies between these.
+Distances = tuple[int, int]
 # What runs after a call's last step.
 Closing = Sequence[Callable[[], object]]
 
@@ -72,9 +74,11 @@ class BoundPass(NamedTuple):
 
 
 class Shortcut(Protocol):
-    """Runs whole calls without Python's help, and knows for which arrays it may."""
+    """Runs whole calls of a lone worker from one array to another, in the back end's quickest way."""
 
-    stamps: Sequence[float]  # the times round the steps of its last call
+    @property
+    def stamps(self) -> Sequence[float]:
+        """The times round the steps of its last call."""
 
     def run(self, x: Any, out: Any) -> bool:
         """Returns whether it could. If not, it has changed nothing."""
@@ -171,9 +175,12 @@ class Resources(Protocol):
         """Returns the runners' arguments. Nothing after it may fail before data moves."""
 
     def shortcut(
-        self, runners: Sequence[Any], arguments: Any, x: Any, out: Any, earlier: Shortcut | None
+        self, runners: Sequence[Any], arguments: Any, x: Any, out: Any, meeting: Distances, earlier: Shortcut | None
     ) -> Shortcut | None:
-        """Returns one that serves arrays like these two, and those that `earlier` does. None if it cannot be made."""
+        """Returns one for arrays like these two and for those that `earlier` serves, or None if it cannot.
+
+        They must coincide if these do, and otherwise lie apart.
+        """
 
     def start(self, step: Start) -> None:
         """Posts a round of messages."""

@@ -11,8 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from distfft.callbacks.expression import Expression, structure_of
+from distfft.codegen.cache import recalled
 from distfft.runtime.aliasing import Hazard, Pairs
-from distfft.runtime.backend import Call, Resources, Shortcut
+from distfft.runtime.backend import Call, Distances, Resources, Shortcut
 from distfft.runtime.memory import address_of, addresses_of, reach_of, unowned
 
 if TYPE_CHECKING:
@@ -44,26 +45,23 @@ class Replay:
         self._run, self._resources, self._programs = executor.run, executor.resources, programs
         self._operands, self._signatures, self._own_expressions = model.operands, model.signatures, model.expressions
         self._own_addresses = addresses_of(model.arrays[given:])
-        reach = [(0, 0) if array is None else reach_of(array) for array in model.arrays]
+        self._reach = reach = [(0, 0) if array is None else reach_of(array) for array in model.arrays]
+        # By the identities of shared expressions, which each entry keeps.
+        self._shared: dict[Hashable, tuple[Packed, object]] = {}
         self._outputs = [number for number in model.outputs if number < given]
         self._written = [(number, *reach[number]) for number in self._outputs]
         pairs = [(each.source, target, target in each.own_targets) for each in hazards for target in each.targets]
         pairs += [(*pair, False) for pair in itertools.combinations(self._outputs, 2)]
-        # Two arrays meet if the distance between their addresses lies between the two bounds.
         self._pairs = [
-            (
-                one,
-                other,
-                reach[one][0] - reach[other][1],
-                reach[one][1] - reach[other][0],
-                own and _alike(model, one, other),
-            )
-            for one, other, own in pairs
+            (one, other, *self._meeting(one, other), own and _alike(model, one, other)) for one, other, own in pairs
         ]
 
     def pack(self, addresses: list[int], expressions: list[Expression | None]) -> Packed | None:
         """Finds the program for these expressions, given where the caller's arrays lie."""
-        expressions = expressions + self._own_expressions
+        in_place = self._in_place(addresses + self._own_addresses)
+        if known := self._shared.get(key := (in_place, *map(id, expressions))):
+            return known[0]
+        given, expressions = expressions, expressions + self._own_expressions
         for number, expression in enumerate(expressions):
             if expression and expression.tables and (operand := self._operands[number]):
                 if not (usable := self._resources.with_usable_tables(expression, operand)):
@@ -74,13 +72,13 @@ class Replay:
                     for output, low, high in self._written:
                         if low - end < address - addresses[output] < high - start:
                             return None
-        in_place = self._in_place(addresses + self._own_addresses)
         program = self._programs.get((self._signatures, structure_of(expressions), in_place))
-        return (
-            Packed(program, parameters_of(self._resources, expressions), expressions, in_place or ())
-            if program
-            else None
-        )
+        if not program or in_place is None:
+            return None
+        packed = Packed(program, parameters_of(self._resources, expressions), expressions, in_place)
+        if all(each is None or each.is_shared for each in given):
+            recalled(self._shared, key, lambda: (packed, given))
+        return packed
 
     def fits(self, packed: Packed, addresses: list[int]) -> bool:
         """Whether it also serves arrays at these addresses. It must have none of the caller's tables."""
@@ -97,7 +95,10 @@ class Replay:
     ) -> Shortcut | None:
         """As `Resources.shortcut`, for a call from one array to another."""
         arguments = self._resources.bind((), addresses + self._own_addresses, packed.parameters)
-        return self._resources.shortcut(packed.program.runners, arguments, x, out, earlier)
+        return self._resources.shortcut(packed.program.runners, arguments, x, out, self._meeting(0, 1), earlier)
+
+    def _meeting(self, one: int, other: int) -> Distances:
+        return self._reach[one][0] - self._reach[other][1], self._reach[one][1] - self._reach[other][0]
 
     def _in_place(self, addresses: list[int]) -> Pairs | None:
         """Returns the inputs that coincide with their outputs, or None if any arrays overlap otherwise."""
