@@ -31,6 +31,7 @@ class Elements(NamedTuple):
     transposed: bool
     masked: bool = False  # some lanes may lie beyond the array
     streaming: bool = False  # stores go past the cache, which saves reading their lines first
+    backwards: bool = False  # each line lies just before the last
 
 
 Access = Slots | Elements
@@ -49,13 +50,17 @@ class Transfer:
             return
         self._start, self._parts = frame.address(name), parts_in(access.stored)
         self._scalar, self._mask = scalar_type(access.stored), None
+        # The lane of each real in memory.
+        self._owners = [lane for lane in range(lanes)[:: -1 if access.backwards else 1] for _ in range(self._parts)]
+        if access.backwards:
+            self._start += (1 - lanes) * access.stored.itemsize
         if access.transposed:
             # Lanes beyond the last line repeat it.
             last, stride = frame.valid - 1, frame.lane_stride(name)
             self._lines = [frame.function.intrinsic("smin", last, last.like(lane)) * stride for lane in range(lanes)]
         elif access.masked:
-            numbers = [number // self._parts for number in range(lanes * self._parts)]
-            self._mask = frame.function.constant(I32.times(len(numbers)), numbers) < frame.valid.convert("trunc", I32)
+            owners = frame.function.constant(I32.times(len(self._owners)), self._owners)
+            self._mask = owners < frame.valid.convert("trunc", I32)
 
     def read(self, turn: Value) -> list[Callable[[], Value]]:
         """Returns a function for each real, which emits its load."""
@@ -71,7 +76,8 @@ class Transfer:
                 stored = tuple(rows[place * self._parts : (place + 1) * self._parts])
             else:
                 whole = self._load(self._element_address(access, turn, place))
-                stored = tuple(whole.shuffle(range(part, whole.type.lanes, self._parts)) for part in range(self._parts))
+                firsts = list(map(self._owners.index, range(self._lanes)))
+                stored = tuple(whole.shuffle(first + part for first in firsts) for part in range(self._parts))
             return stored if access.stored == access.computed else convert(stored, access.stored, access.computed)
 
         places = [(place, part) for place in range(access.elements) for part in range(parts_in(access.computed))]
@@ -89,7 +95,8 @@ class Transfer:
             self._store_transposed(access, turn, [part for _, element in sorted(elements) for part in element])
             return
         for place, (first, *second) in elements:
-            whole = first.shuffle(_zipped(0, self._lanes, self._lanes), *second) if second else first
+            picks = (lane + number % self._parts * self._lanes for number, lane in enumerate(self._owners))
+            whole = first.shuffle(picks, *second)
             self._store(access, self._element_address(access, turn, place), whole)
 
     def _stored_elements(self, access: Elements, results: Iterable[tuple[int, Value]]) -> Iterator[tuple[int, Element]]:

@@ -38,7 +38,6 @@ MOST_TILE_POINTS = 3072
 LEAST_FOLDED_POINTS = 160
 # Up to here, a table of all twiddles is faster than a product for each.
 MOST_LISTED_TWIDDLES = 2**17
-_ZEROS = np.zeros(4)
 
 
 def is_long(operation: Operation, lines: int, lanes: int) -> bool:
@@ -154,7 +153,8 @@ class _Line:
                 total += (
                     (best_method(points, processor.registers).cost + 15) * crowding * points * round_up(lines, lanes)
                 )
-            return total
+            # The stages' costs miss that the longer tile is the slower, for each element.
+            return total * (1 + 0.05 * abs(math.log2(rows**2 / length)))
 
         rows = min(divisors(length), key=cost)
         return Factors(self._axis, rows, length // rows), cost(rows)
@@ -230,7 +230,7 @@ class _Line:
         for first, step, count in runs:
             box = Box(with_length(dense.box.lower, axis, done), with_length(dense.box.upper, axis, done + count))
             if count and first == ZERO:
-                pieces.append(Piece(box, NULL, host_address(_ZEROS), (0,) * len(box.shape), moves=False))
+                pieces.append(Piece(box, NULL, 0, (0,) * len(box.shape), moves=False))
             elif count:
                 strides = with_length(piece.strides, axis, step * dtype.itemsize)
                 pieces.append(piece._replace(box=box, offset=piece.offset + first * dtype.itemsize, strides=strides))

@@ -102,8 +102,8 @@ class Routine:
         if isinstance(last, Mapping) and last.nodes == only_scales:
             scale, body = last, body[:-1]
         given = [self._tile.allocate((*self._shape(view.box.shape), parts_in(view.computed))) for view in sweep.sources]
-        loops, results = self._body_loops(body, given)
         sources = list(map(self._groups, sweep.sources, given))
+        loops, results = self._body_loops(body, given)
         targets = list(map(self._groups, sweep.targets, results))
         for groups, value in zip(sources, given, strict=True):
             place = next((place for place, loop in enumerate(loops) if _touches(loop.reader, value)), 0)
@@ -111,9 +111,10 @@ class Routine:
                 loops[place:place] = [_Loop(COPY, *ends) for group in groups for ends in self._copies(group, False)]
         for groups, value in zip(targets, results, strict=True):
             # Nothing is stored before all has been loaded, since the two may be the same memory.
-            place = max(place for place, loop in enumerate(loops) if loop.reader.group or _touches(loop.writer, value))
-            stores = [loops[place]]
-            if not (len(groups) == 1 and self._fuse_store(groups[0], loops[place])):
+            places = [place for place, loop in enumerate(loops) if loop.reader.group or _touches(loop.writer, value)]
+            place = max(places, default=-1)
+            stores = [loops[place]] if places else []
+            if not (len(groups) == 1 and places and self._fuse_store(groups[0], loops[place])):
                 stores = [_Loop(COPY, *ends[::-1]) for group in groups for ends in self._copies(group, True)]
                 loops[place + 1 : place + 1] = stores
             for loop in stores:
@@ -153,6 +154,7 @@ class Routine:
         return self._geometry.width, *(self._geometry.extents.get(axis, lengths[axis]) for axis in self._axes)
 
     def _groups(self, view: View, value: Integers) -> list[_Group]:
+        """Also gives the value the zero slots where the view is zeros."""
         found: dict[tuple[int, int], list[tuple[Integers, Integers]]] = defaultdict(list)
         for piece in view.pieces:
             column, spans = self._columns.of(piece), [slice(None)]
@@ -164,7 +166,10 @@ class Routine:
                 count = self._geometry.extents.get(axis, piece.box.shape[axis])
                 offsets = offsets[..., None] + np.arange(count) * piece.strides[axis]
                 spans.append(slice(first, first + count))
-            found[piece.base, column].append((offsets.ravel(), value[tuple(spans)].reshape(offsets.size, -1)))
+            if piece.is_zeros:
+                value[tuple(spans)] = np.arange(value.shape[-1])
+            else:
+                found[piece.base, column].append((offsets.ravel(), value[tuple(spans)].reshape(offsets.size, -1)))
         return [_Group(view, *key, *map(np.concatenate, zip(*parts, strict=True))) for key, parts in found.items()]
 
     def _elementwise(self, mapping: Mapping, values: Sequence[Integers], shape: Shape) -> tuple[_Loop, list[Integers]]:
@@ -189,16 +194,17 @@ class Routine:
         return _Loop(body, reads, writes, mapping=mapping, indices=np.stack(indices, 1) if steps else None), results
 
     def _is_direct(self, group: _Group) -> bool:
-        return not group.view.cpp and self._geometry.lanes.strides[group.column] == group.view.stored.itemsize
+        return not group.view.cpp and abs(self._geometry.lanes.strides[group.column]) == group.view.stored.itemsize
 
     def _direct(self, group: _Group, offsets: Integers, storing: bool) -> _End:
         view, first = group.view, int(offsets.flat[0])
-        streaming = storing and view.streams and self._geometry.streams(group.column, first + view.misalignment)
+        backwards = self._geometry.lanes.strides[group.column] < 0
+        access = Elements(view.stored, view.computed, offsets.shape[1], transposed=False, backwards=backwards)
         size = min(CACHE_LINE, self._lanes * view.stored.itemsize)
-        streaming = streaming and not ((offsets - first) % size).any() and size * self._geometry.width >= CACHE_LINE
-        return _End(
-            Elements(view.stored, view.computed, offsets.shape[1], False, streaming=bool(streaming)), offsets, group
-        )
+        if storing and view.streams and not backwards and size * self._geometry.width >= CACHE_LINE:
+            is_aligned = self._geometry.streams(group.column, first + view.misalignment)
+            access = access._replace(streaming=bool(is_aligned) and not ((offsets - first) % size).any())
+        return _End(access, offsets, group)
 
     def _offsets_for(self, group: _Group, end: _End) -> Integers | None:
         """Where the elements lie that are in a loop's slots, or None unless all are whole and the group's."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from distfft.callbacks.expression import Node, index_axes, result_nodes
 from distfft.cpu.jit import Processor
+from distfft.cpu.records import NULL
 from distfft.cpu.tiles import PRODUCT_COST, STEP_COST, best_method, best_real_method
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
@@ -28,13 +29,20 @@ L1_BYTES = 48 * 1024
 
 
 class Piece(NamedTuple):
-    """A box in one strided array. Its lower corner lies `offset` bytes after the address in argument `base`."""
+    """A box in one strided array. Its lower corner lies `offset` bytes after the address in argument `base`.
+
+    With the base `NULL` it is all zeros, and has no memory.
+    """
 
     box: Box
     base: int
     offset: int
     strides: Shape
     moves: bool = True  # with the block that is being worked on, unlike a block's buffer
+
+    @property
+    def is_zeros(self) -> bool:
+        return self.base == NULL
 
     def part(self, box: Box) -> "Piece":
         steps = map(operator.sub, box.lower, self.box.lower)
@@ -227,6 +235,7 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
                 * math.prod(view.box.shape[axis] for axis in sweep.axes)
                 / line
                 for view, run in zip(sweep.views, runs, strict=True)
+                if not view.main.is_zeros
             )
             width = tile_width(elements, along.extent, lanes)
             per_vector = (work + access) * crowding + 3 * CALL_COST / (elements * width)
@@ -258,7 +267,9 @@ def tiled_parts(sweep: Sweep, processor: Processor) -> list[tuple[Sweep, Tiling]
 
 def tile_width(elements: int, lines: int, lanes: int) -> int:
     """How many vectors of lines a tile takes, if each line has that many elements."""
-    return max(1, min(LEAST_TILE_ELEMENTS // elements, lines // lanes))
+    widest = max(1, min(LEAST_TILE_ELEMENTS // elements, lines // lanes))
+    # The vectors that are left over go one at a time.
+    return min(range(widest, widest // 2, -1), key=lambda width: lines // lanes // width + lines // lanes % width)
 
 
 def _tile_extents(sweep: Sweep, line: int) -> Iterator[dict[int, int]]:
@@ -301,7 +312,7 @@ def _run_length(view: View, extents: dict[int, int]) -> int:
 
 def _access_cost(view: View, lane_stride: int, run: int, lanes: int) -> float:
     parts = parts_in(view.stored)
-    if lane_stride == view.stored.itemsize:
+    if abs(lane_stride) == view.stored.itemsize:
         return parts
     reals = min(run * parts, lanes)
     # Where neither lanes nor elements are neighbours, most of each cache line goes unused.
