@@ -74,6 +74,8 @@ def read(side: Side, file: str | PathLike[str], comm: Any = None, *, index: int 
             with step():
                 for brick, array in zip(bricks, arrays, strict=True):
                     stored.read_into(array, brick)
+        with step():  # so that on return no rank's lock keeps HDF5 from writing the file
+            cleanup.close()
     return local
 
 

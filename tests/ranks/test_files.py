@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import re
+import time
 from pathlib import Path
 
 import h5py
@@ -187,6 +188,16 @@ def test_each_rank_alone_adds_its_own_side_to_one_file(comm, folder):
     comm.Barrier()
     with h5py.File(folder / "all.h5") as file:
         assert [len(file[str(rank)]) for rank in range(comm.size)] == [3 + rank for rank in range(comm.size)]
+
+
+def test_after_a_read_any_rank_may_write_the_file(comm, folder, monkeypatch):
+    close = h5py.File.close
+    monkeypatch.setattr(h5py.File, "close", lambda file: (time.sleep(0.05 * bool(comm.rank)), close(file)))
+    with distfft.plan(WHOLE.shape, complex) as fft:
+        files.read(fft.space, folder / "two.h5:pairs")
+    if comm.rank == 0:
+        with h5py.File(folder / "two.h5", "a") as file:
+            assert "pairs" in file
 
 
 def test_a_checkpoint_keeps_the_rest_of_its_file(comm, folder):
