@@ -116,6 +116,10 @@ class Ranks:
 
     def __init__(self, config: pytest.Config, world: Any) -> None:
         from distfft.transport.communicator import before_connecting
+        from distfft.transport.mpi import before_ending
+
+        if capture := config.pluginmanager.get_plugin("capturemanager"):
+            before_ending.append(capture.suspend)  # or the reason for ending a job would stay in pytest's buffer
 
         self._first_calls = FirstCalls(world)
         before_connecting.append(hook := self._first_calls.wait_for_members)

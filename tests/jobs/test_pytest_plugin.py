@@ -124,6 +124,13 @@ def test_a_rank_that_waits_in_mpi_itself_ends_the_job_with_the_traceback(tmp_pat
     assert (status != 0, "AssertionError: the cause" in output, "rank 1 failed" in output) == (True, True, True)
 
 
+@pytest.mark.slow
+def test_the_reason_for_ending_a_job_is_not_captured(tmp_path):
+    text = "import scipy.fft\nif last: scipy.fft.fft = lambda *_, **__: 1 / 0\ndef test_midway(): transform()"
+    status, output = run_suite(tmp_path, text)
+    assert (status != 0, "rank 1 failed during" in output, "ZeroDivisionError" in output) == (True, True, True), output
+
+
 LATER = "\ndef test_later():\n    transform()"
 
 
