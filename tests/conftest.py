@@ -24,7 +24,10 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_itemcollected(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "seed" in parameters:
+        item.extra_keyword_matches.add("seeded")  # for -k
     if parameters.get("engine") in ("mkl", "scipy"):
+        item.extra_keyword_matches.add("other_engine")
         is_slow = parameters.get("seed", QUICK_SEEDS_OF_LIBRARIES) >= QUICK_SEEDS_OF_LIBRARIES
     else:
         is_slow = parameters.get("seed", 0) >= QUICK_SEEDS.get(item.path.parent.name, 1)

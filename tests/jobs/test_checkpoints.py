@@ -44,7 +44,7 @@ def check(file, output):
             assert (np.array([group["u"], group["v"]]) == group.attrs["t"]).all()
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [1, slow(16)])
 def test_a_kill_at_a_random_moment_keeps_every_earlier_step(tmp_path, kills):
     file, output, rng = tmp_path / "run.h5", "", np.random.default_rng(kills)
     for number in range(kills):

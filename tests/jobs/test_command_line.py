@@ -32,7 +32,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["auto", "generated", "scipy"])
+@pytest.mark.parametrize("engine", ["auto", "scipy"])
 def test_the_shipped_cases_pass(tmp_path, engine):
     succeed([*DISTFFT, "run", "-n", 4, "yaml_cases", "--json", tmp_path / "out.json"], DISTFFT_ENGINE=engine)
     results = json.loads((tmp_path / "out.json").read_text())

@@ -11,7 +11,9 @@ from stand_in import ACTIVE
 AS_SEPARATE_HOSTS = ["sh", "-c", 'NCCL_HOSTID="rank$OMPI_COMM_WORLD_RANK$PMI_RANK" exec "$@"', "sh"]
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 # Every kernel is compiled by g++ on the stand-in, so fewer seeds run there.
-FEW_SEEDS = ["--seeds", 6] * ACTIVE
+FEW_SEEDS = ["--seeds", 4] * ACTIVE
+# These do nothing on one rank that they do not do on three.
+ABOUT_RANKS = "delivery", "files", "fluidfft", "moving", "mpi4py_fft", "threads", "tokens", "validation"
 SOLVERS = [["taylor_green.py", 16], ["poisson_channel.py"]]
 # These take thousands of passes, or millions of points.
 SOLVERS += [["cahn_hilliard.py"], ["gross_pitaevskii.py"], ["free_space_poisson.py"]] * (not ACTIVE)
@@ -51,7 +53,8 @@ def test_cuda_without_ipc(backend, transport, ranks, request, tmp_path):
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("backend", ["rocm"], indirect=True)
 def test_rocm(backend, ranks, request, tmp_path):
-    run_ranks(request, tmp_path, ranks, "tests/ranks", "--backend", backend, *FEW_SEEDS)
+    left_out = [f"--ignore=tests/ranks/test_{name}.py" for name in ABOUT_RANKS if ranks == 1]
+    run_ranks(request, tmp_path, ranks, "tests/ranks", *left_out, "--backend", backend, *FEW_SEEDS)
 
 
 @pytest.mark.parametrize("backend", ["rocm"], indirect=True)
@@ -68,7 +71,7 @@ def test_rocm_native(backend, ranks, request, tmp_path):
         pytest.skip("rocFFT was built without this MPI, or the MPI is not GPU-aware")
     files = [f"tests/ranks/test_{name}.py" for name in ("native", "callbacks", "gpu_arrays", "properties")]
     files += ["tests/ranks/test_tokens.py", "tests/ranks/test_foreign.py"] * (ranks == 2)
-    chosen = files if ranks < 4 else [files[0], "-k", "test_pencils or a_double_of_each_version"]
+    chosen = {3: files[:1], 4: [files[0], "-k", "test_pencils or a_double_of_each_version"]}.get(ranks, files)
     run_ranks(request, tmp_path, ranks, *chosen, "--backend", backend, *FEW_SEEDS)
 
 

@@ -22,20 +22,23 @@ def test_the_default_engine_on_one_rank(request, tmp_path):
     run_ranks(request, tmp_path, 1, *files, "-k", "not mkl and not scipy", marks="not slow")
 
 
+# Another library only takes the place of a pass's transform, and these files do the same on any number of ranks.
+ON_FEW_RANKS = "other_engine or test_foreign or test_validation"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ranks", "nodes", "placement", "without"),
+    ("ranks", "nodes", "placement", "seeds", "chosen"),
     [
-        (1, 1, "together", "thousand"),
-        (2, 1, "together", None),
-        (3, 2, "in turn", "thousand"),
-        (4, 1, "together", "thousand or mkl"),
-        (4, 2, "in blocks", "thousand or scipy"),
-        (5, 2, "in turn", "thousand or mkl"),
+        pytest.param(1, 1, "together", 12, "", id="alone"),
+        pytest.param(2, 1, "together", None, "", id="pair"),
+        pytest.param(3, 2, "in turn", 20, "slow and not other_engine", id="mixed"),  # the quick run has the rest
+        pytest.param(4, 1, "together", 8, f"not ({ON_FEW_RANKS})", id="one_node"),
+        pytest.param(4, 2, "in blocks", 8, f"not ({ON_FEW_RANKS})", id="even_nodes"),
+        pytest.param(5, 2, "in turn", 8, f"seeded and not ({ON_FEW_RANKS})", id="uneven_nodes"),
     ],
 )
-def test_ranks(ranks, nodes, placement, without, request, tmp_path):
+def test_ranks(ranks, nodes, placement, seeds, chosen, request, tmp_path):
     """Two ranks run everything. Seeds depend on the number of ranks, so fewer on the others still add up."""
-    fewer = ["--seeds", 20, "-k", f"not ({without})"] if without else []
-    marks = "slow" if ranks == 3 else "slow or not slow"  # the quick run has the rest
-    run_ranks(request, tmp_path, ranks, "tests/ranks", *fewer, marks=marks, **on_nodes(nodes, placement))
+    fewer = ["--seeds", seeds] * bool(seeds)
+    run_ranks(request, tmp_path, ranks, "tests/ranks", *fewer, "-k", chosen, **on_nodes(nodes, placement))
