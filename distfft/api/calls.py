@@ -7,6 +7,7 @@ from typing import Any
 
 from distfft.api.arrays import Planar, check_disjoint, is_addressable
 from distfft.api.bricks import LocalBrick, LocalSide
+from distfft.api.stacks import Stacks
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Expression, Place
@@ -18,6 +19,7 @@ from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import converts_safely
 from distfft.planner.route import with_free_end
 from distfft.planner.steps import Direction, Operand
+from distfft.runtime.backend import Locate, nowhere
 from distfft.runtime.executor import Executor, Prepared, Task
 from distfft.runtime.memory import address_of
 from distfft.runtime.mirror import is_mirrored, mirrored_steps
@@ -56,7 +58,8 @@ class Transform:
         self._task = executor.task(*self._request)
         self._is_single = source.is_single and target.is_single
         is_replayed = len(source.bricks) + len(outputs) <= MOST_REPLAYED_ARRAYS
-        self._locate = locator(executor) if is_replayed else _nowhere
+        self._locate = locator(executor) if is_replayed else nowhere
+        self.stacks = Stacks(source, target, self._locate)
         # For arrays that have passed the checks, by what `locate` says of them. With each go their `_units`.
         self._replays: dict[Hashable, tuple[Replay, list[int]]] = {}
 
@@ -176,13 +179,9 @@ class Filter(Transform):
         return super().prepare(x, out, scale, load, None, traced)
 
 
-def locator(executor: Executor) -> Callable[[Sequence[Any]], tuple[Hashable, list[int]]]:
+def locator(executor: Executor) -> Locate:
     """Returns `Resources.locate`. An adapter for another library's plan replays nothing."""
-    return executor.resources.locate if isinstance(executor, Executor) else _nowhere
-
-
-def _nowhere(arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
-    return None, []
+    return executor.resources.locate if isinstance(executor, Executor) else nowhere
 
 
 def filter_executor(plain: Executor, spectrum: LocalSide) -> Executor:

@@ -17,7 +17,6 @@ from distfft.api.arguments import scale_from
 from distfft.api.bricks import Context, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
-from distfft.api.stacks import field_by_field
 from distfft.callbacks.forms import FixedFunction
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
@@ -87,6 +86,8 @@ class Dispatcher:
         """Takes the shortest way that it knows for the call. A filter's callback is `store`."""
         if tracer := TRACER.get():
             return tracer.transform(self.sides(direction)[0], x, out, scale, load, store)
+        if type(scale) is not float and (factor := scale_from(scale)) is not None:
+            scale = factor
         if type(scale) is not float or type(load) not in _FIXED or type(store) not in _FIXED:
             return self._prepare_and_run(direction, x, out, scale, load, store, is_field, None)
         if known := self._shortcuts.get(options := (direction, scale, load, store)):
@@ -191,7 +192,7 @@ class Dispatcher:
             if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
                 again = partial(self._prepare_and_run, key=None) if direction == "filter" else self.transform
                 one_field = partial(again, direction, scale=scale, load=load, store=store, is_field=True)
-                return field_by_field(one_field, transform.source, transform.target, x, out, name)
+                return transform.stacks.run(one_field, x, out, name)
             with check:
                 out = transform.target.empty() if out is None else out
                 run = transform.prepare(x, out, factor or 0.0, load, store)

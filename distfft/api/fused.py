@@ -25,7 +25,6 @@ from distfft.fusion.report import report
 from distfft.fusion.trees import Tree, flatten, positional
 from distfft.geometry.box import Shape
 from distfft.runtime.executor import Prepared
-from distfft.transport.mpi import mpi, wait
 
 _MADE_INSIDE = "it computes an array with NumPy from one that is neither an argument nor a variable that it captures"
 _PLAIN = frozenset({np.ndarray, float, int})
@@ -122,10 +121,8 @@ class Fused:
 
     def _is_same_on_all_ranks(self, call: FusedCall) -> bool:
         """Whether all have a program, with the same collectives in the same order."""
-        own = call.traced.binding.program.digest ^ call.edges if call.traced.binding else -1
-        extremes = np.array([own, -own])
-        wait([self._context.communicator.comm.Iallreduce(mpi().IN_PLACE, extremes, mpi().MAX)])
-        return bool(extremes[0] == -extremes[1] >= 0)
+        own = (call.traced.binding.program.digest ^ call.edges or 1) if call.traced.binding else 0
+        return self._context.communicator.are_equal(own) and own != 0
 
     def _begun(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:
         """Traces, and prepares the call if this rank has a program for it. Local."""

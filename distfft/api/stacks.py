@@ -1,48 +1,70 @@
 """Arrays with a leading axis of fields, which a plan transforms one field after another."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from distfft.api.arrays import Array, Planar, as_input, as_output, check_disjoint, check_input, check_output
 from distfft.api.bricks import LocalSide
+from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
-from distfft.runtime.memory import layout_of
+from distfft.runtime.backend import Locate, nowhere
+from distfft.runtime.memory import Distances, addresses_of, layout_of, meeting_of
 
 # One array, or the two of planar data.
 Planes = list[Array]
 
 
-def stacked_fields(side: LocalSide, x: Any) -> int | None:
-    """Returns the length of the leading axis that this rank's arrays have beside the side's own, if they have one."""
-    with suppress(DistFFTError):
-        for brick, entry in zip(side.bricks[:1], side.flat("x", x), strict=False):
-            if (shape := _shape_of(entry))[1:] == brick.box.shape:
-                return shape[0]
-    return None
+class Stacks:
+    """Runs a transform on each field of its arrays."""
 
+    def __init__(self, source: LocalSide, target: LocalSide, locate: Locate) -> None:
+        self._source, self._target = source, target
+        self._locate = locate if source.is_single and target.is_single else nowhere
+        # For pairs of arrays that have passed the checks, by what `locate` says of them.
+        self._meetings: dict[Hashable, Distances] = {}
 
-def field_by_field(
-    transform: Callable[[Any, Any], Any], source: LocalSide, target: LocalSide, x: Any, out: Any, call: str
-) -> Any:
-    """Runs `transform(x, out)` on each field, or once without a leading axis. It belongs within a collective call."""
-    count = stacked_fields(source, x)
-    if source.has_idle_ranks:
-        count = _told_to_idle_ranks(source, count, call)
-    if count is None:
-        return transform(x, out)
-    with source.context.check_collectively(f"{call}, for {count} fields"):
-        out = target.each(lambda brick: target.new_stack(brick, count)) if out is None else out
-        inputs, outputs = _planes(source, "x", x, count), _planes(target, "out", out, count)
+    def run(self, transform: Callable[[Any, Any], Any], x: Any, out: Any, call: str) -> Any:
+        """Runs `transform(x, out)` once if there is no leading axis. It belongs within a collective call."""
+        source, target = self._source, self._target
+        count = _stacked_fields(source, x)
+        if source.has_idle_ranks:
+            count = _told_to_idle_ranks(source, count, call)
+        if count is None:
+            return transform(x, out)
+        with source.context.check_collectively(f"{call}, for {count} fields"):
+            out = target.each(lambda brick: target.new_stack(brick, count)) if out is None else out
+            fields = self._fields(x, out, count)
+        for field in fields:
+            transform(*field)
+        return out
+
+    def _fields(self, x: Any, out: Any, count: int) -> list[tuple[Any, Any]]:
+        """Checks the arrays, and returns each field's input and output."""
+        facts, addresses = self._locate((x, out))
+        if (meeting := self._meetings.get(facts)) and (
+            x is out or not meeting[0] < addresses[1] - addresses[0] < meeting[1]
+        ):
+            return [(x[field], out[field]) for field in range(count)]
+        inputs, outputs = _planes(self._source, "x", x, count), _planes(self._target, "out", out, count)
+        if facts and addresses == addresses_of([*inputs[0], *outputs[0]]):
+            recalled(self._meetings, facts, partial(meeting_of, inputs[0][0], outputs[0][0]))
         written = [plane for planes in outputs for plane in planes]
         check_disjoint("out", written)
         inputs = [[each.copy() if _is_overwritten(each, written) else each for each in planes] for planes in inputs]
-    for field in range(count):
-        transform(_field(source, inputs, field), _field(target, outputs, field))
-    return out
+        return [(_field(self._source, inputs, field), _field(self._target, outputs, field)) for field in range(count)]
+
+
+def _stacked_fields(side: LocalSide, x: Any) -> int | None:
+    """Returns the length of the leading axis that this rank's arrays have beside the side's own, if they have one."""
+    try:
+        shape = _shape_of(side.flat("x", x)[0]) if side.bricks else ()
+    except DistFFTError:
+        return None
+    return shape[0] if shape and shape[1:] == side.shapes[0] else None
 
 
 def _told_to_idle_ranks(side: LocalSide, count: int | None, call: str) -> int | None:

@@ -23,8 +23,8 @@ from distfft.cpu.sweeps import Mapping, Piece, Sweep, View
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Arena, Message, Operand, Pass, Port, Start
-from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Distances, Runner
-from distfft.runtime.memory import end_to_end, workspace_memory
+from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Runner
+from distfft.runtime.memory import Distances, end_to_end, workspace_memory
 from distfft.runtime.specification import PlanSpec
 from distfft.transport import messages, shared_memory
 from distfft.transport.communicator import Communicator

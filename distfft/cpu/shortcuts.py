@@ -17,7 +17,7 @@ from distfft.callbacks.tables import host_address
 from distfft.cpu import driver, jit
 from distfft.cpu.ir import BOOL, DOUBLE, I32, I64, POINTER, VOID, Function, Value, Variable
 from distfft.cpu.records import FIRST_OPERAND
-from distfft.runtime.backend import Distances
+from distfft.runtime.memory import Distances
 
 MOST_CASES = 8
 # The fields of NumPy's array object, which its binary interface fixes.

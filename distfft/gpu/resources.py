@@ -26,8 +26,8 @@ from distfft.gpu.passes import Arguments, Parameters, PassBuilder, parameters_of
 from distfft.gpu.shortcuts import Shortcut
 from distfft.gpu.transports import Transport, open_transport
 from distfft.planner.steps import Arena, Operand, Pass, Start
-from distfft.runtime.backend import BoundPass, Call, Closing, Distances, Runner
-from distfft.runtime.memory import address_of, end_to_end, span_of, twin
+from distfft.runtime.backend import BoundPass, Call, Closing, Runner
+from distfft.runtime.memory import Distances, address_of, end_to_end, span_of, twin
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT, PlanSpec
 from distfft.transport.communicator import Communicator
 

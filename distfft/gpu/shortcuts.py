@@ -10,7 +10,7 @@ from distfft.gpu.graphs import Starter
 from distfft.gpu.interop import locate
 from distfft.gpu.memory import count_write
 from distfft.gpu.passes import Arguments
-from distfft.runtime.backend import Distances
+from distfft.runtime.memory import Distances
 
 
 class Shortcut:

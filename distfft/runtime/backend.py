@@ -11,6 +11,7 @@ from distfft.geometry.strides import Order
 from distfft.planner.problem import Operation
 from distfft.planner.route import Route
 from distfft.planner.steps import Operand, Pass, Reduction, Start
+from distfft.runtime.memory import Distances
 from distfft.transport.communicator import Communicator
 
 if TYPE_CHECKING:
@@ -20,10 +21,15 @@ if TYPE_CHECKING:
 
 # Runs one step, given what `Resources.bind` made of a call.
 Runner = Callable[[Any], object]
-# Two arrays overlap if the second's address less the first's lies between these.
-Distances = tuple[int, int]
+# The type of `Resources.locate`.
+Locate = Callable[[Sequence[Any]], tuple[Hashable, list[int]]]
 # What runs after a call's last step.
 Closing = Sequence[Callable[[], object]]
+
+
+def nowhere(arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
+    """A `Locate` for calls that are never replayed."""
+    return None, []
 
 
 class Call:

@@ -24,6 +24,8 @@ HUGE_PAGE = 2**21
 HUGE_FROM = 2**17
 # Aligning a smaller array takes longer than it saves.
 ALIGNED_FROM = 2**13
+# Two arrays overlap if the second's address less the first's lies between these.
+Distances = tuple[int, int]
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
@@ -95,6 +97,11 @@ def reach_of(array: Any) -> tuple[int, int]:
         return 0, layout.nbytes
     start, end = byte_bounds(layout)
     return start - host_address(layout), end - host_address(layout)
+
+
+def meeting_of(one: Any, other: Any) -> Distances:
+    (start, end), (other_start, other_end) = reach_of(one), reach_of(other)
+    return start - other_end, end - other_start
 
 
 def span_of(array: Any) -> Any:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from distfft.callbacks.expression import Expression, structure_of
 from distfft.codegen.cache import recalled
 from distfft.runtime.aliasing import Hazard, Pairs
-from distfft.runtime.backend import Call, Distances, Resources, Shortcut
-from distfft.runtime.memory import address_of, addresses_of, reach_of, unowned
+from distfft.runtime.backend import Call, Resources, Shortcut
+from distfft.runtime.memory import address_of, addresses_of, meeting_of, reach_of, unowned
 
 if TYPE_CHECKING:
     from distfft.runtime.executor import Executor, Pause, Prepared, Program
@@ -45,15 +45,16 @@ class Replay:
         self._run, self._resources, self._programs = executor.run, executor.resources, programs
         self._operands, self._signatures, self._own_expressions = model.operands, model.signatures, model.expressions
         self._own_addresses = addresses_of(model.arrays[given:])
-        self._reach = reach = [(0, 0) if array is None else reach_of(array) for array in model.arrays]
         # By the identities of shared expressions, which each entry keeps.
         self._shared: dict[Hashable, tuple[Packed, object]] = {}
         self._outputs = [number for number in model.outputs if number < given]
-        self._written = [(number, *reach[number]) for number in self._outputs]
+        self._written = [(number, *reach_of(model.arrays[number])) for number in self._outputs]
+        self._meeting = meeting_of(*model.arrays[:2]) if given == 2 else (0, 0)
         pairs = [(each.source, target, target in each.own_targets) for each in hazards for target in each.targets]
         pairs += [(*pair, False) for pair in itertools.combinations(self._outputs, 2)]
         self._pairs = [
-            (one, other, *self._meeting(one, other), own and _alike(model, one, other)) for one, other, own in pairs
+            (one, other, *meeting_of(model.arrays[one], model.arrays[other]), own and _alike(model, one, other))
+            for one, other, own in pairs
         ]
 
     def pack(self, addresses: list[int], expressions: list[Expression | None]) -> Packed | None:
@@ -95,10 +96,7 @@ class Replay:
     ) -> Shortcut | None:
         """As `Resources.shortcut`, for a call from one array to another."""
         arguments = self._resources.bind((), addresses + self._own_addresses, packed.parameters)
-        return self._resources.shortcut(packed.program.runners, arguments, x, out, self._meeting(0, 1), earlier)
-
-    def _meeting(self, one: int, other: int) -> Distances:
-        return self._reach[one][0] - self._reach[other][1], self._reach[one][1] - self._reach[other][0]
+        return self._resources.shortcut(packed.program.runners, arguments, x, out, self._meeting, earlier)
 
     def _in_place(self, addresses: list[int]) -> Pairs | None:
         """Returns the inputs that coincide with their outputs, or None if any arrays overlap otherwise."""

@@ -82,6 +82,17 @@ class Checks:
             return None, _CheckAlone(self, name)
         return self._named_calls(name, timeout), self._named_checks(name, timeout)
 
+    def are_equal(self, number: int) -> bool:
+        """Whether all ranks give the same, of up to `DIGEST_BITS` bits. It follows a check within a call."""
+        if self._comparison.matches(FINE, number):
+            return True
+        status, same = self._outcome(self._name, None)
+        if status == RAISING:
+            self._wait_for_abort(self._name)
+        if status == LEFT:
+            self._raise_agreed(self._name, LEFT, None)
+        return same
+
     # Calls from threads
 
     def _wait_for_turn(self) -> None:

@@ -89,6 +89,15 @@ def test_every_overlap_after_calls_without_any(step):
             check(fft, fft.forward(x, rows[start : start + 6]), np.fft.fft(draw(start)))
 
 
+def test_stacks_that_overlap_after_stacks_that_did_not(fft):
+    memory, whole = fft.space.empty(fields=6), np.stack([draw(seed) for seed in range(2)])
+    for start in 0, 0, 0, 1, 2, 3, 4:
+        memory[2:4] = whole[:, *fft.space.slices]
+        result = fft.forward(memory[2:4], memory[start : start + 2])
+        for field in range(2):
+            check(fft, result[field], np.fft.fftn(whole[field]))
+
+
 def test_arrays_that_differ_in_one_way_after_many_equal_calls():
     with distfft.plan((8, 8), complex, comm=distfft.NO_MPI, threads=2) as fft:
         whole, out = draw_values(np.random.default_rng(0), (8, 16), complex), np.empty((8, 8), complex)
