@@ -195,7 +195,9 @@ class HostResources:
         threads = self.spec.backend.threads
         own, shared = _cache_sizes()
         overwrites = storing and bound.in_place
-        cold = not overwrites and (size > own * threads // 2 or self.spec.shares)
+        cold = not overwrites and (
+            size > own * threads // 2 or (self.spec.shares and not isinstance(port.memory, Operand))
+        )
         kept = min(STREAMS_FROM * own * threads, shared // (2 * self._communicator.node.size))
         streams = storing and not overwrites and size > kept
         if not isinstance(port.memory, Operand):
