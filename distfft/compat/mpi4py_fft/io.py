@@ -233,9 +233,8 @@ def generate_xdmf(h5filename: Any, periodic: Any = True, order: str = "paraview"
             for label, steps in [("", group.get(f"{len(grid)}D", {})), *_slices_in(group)]:
                 keys = label.split("_") if label else ["slice"] * len(grid)
                 axes = [along if key == "slice" else along[[int(key)]] for along, key in zip(grid, keys, strict=True)]
-                axes = (
-                    axes if len(axes) <= 3 else [along for along, key in zip(axes, keys, strict=True) if key == "slice"]
-                )
+                if len(axes) > 3:  # there is no volume to place the slice in
+                    axes = [along for along, key in zip(axes, keys, strict=True) if key == "slice"]
                 for step in filter(str.isdecimal, steps):
                     if Description.can_show(steps[step]):
                         description = descriptions.setdefault(label, Description(path))
