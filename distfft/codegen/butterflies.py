@@ -50,11 +50,12 @@ def _odd_prime(inputs: Sequence[Value]) -> list[Value]:
     count, half = len(inputs), range(1, len(inputs) // 2 + 1)
     sums, differences = zip(*((inputs[j] + inputs[-j], inputs[j] - inputs[-j]) for j in half), strict=True)
     outputs = [sum(sums, inputs[0])] * count
-    for k in half:
-        roots = [_root(k * j % count, count) for j in half]
-        even = sum((value * root.real for value, root in zip(sums, roots, strict=True)), inputs[0])
+    roots = {k: [_root(k * j % count, count) for j in half] for k in half}
+    # All cosines come before any sine, so that half as many values and constants need registers at a time.
+    evens = {k: sum((value * root.real for value, root in zip(sums, roots[k], strict=True)), inputs[0]) for k in half}
+    for k, even in evens.items():
         # With the largest sine first, a back end may leave that factor to the last sum.
-        sines = sorted(zip(differences, roots, strict=True), key=lambda pair: -abs(pair[1].imag))
+        sines = sorted(zip(differences, roots[k], strict=True), key=lambda pair: -abs(pair[1].imag))
         odd = reduce(operator.add, (value * root.imag for value, root in sines)) * 1j
         outputs[k], outputs[-k] = even + odd, even - odd
     return outputs

@@ -20,7 +20,7 @@ from distfft.planner.problem import Operation
 
 # The first pair of slots is always zero.
 ZERO_SLOTS = 2
-LARGEST_RADIX, LARGEST_PRIME_RADIX = 16, 31
+LARGEST_RADIX, LARGEST_PRIME_RADIX = 20, 31
 # In vector operations for each element: a step's loads and stores, and a complex product.
 STEP_COST, PRODUCT_COST = 12.0, 4.0
 
@@ -211,8 +211,7 @@ def best_method(length: int, registers: int) -> Method:
     factors = prime_factors(length)
     methods = []
     if length <= (LARGEST_PRIME_RADIX if len(factors) == 1 else LARGEST_RADIX):
-        spills = max(0, 2 * length + 4 - registers) * STEP_COST / 2
-        methods.append(Method(STEP_COST * (length > 1) + (operations_in(length) + spills) / length, "butterfly"))
+        methods.append(Method(_butterfly_cost(length, registers), "butterfly"))
     for size in divisors(length)[1:-1]:
         one, other = best_method(size, registers), best_method(length // size, registers)
         twiddles = PRODUCT_COST * (1 - 1 / size) + STEP_COST * (one.name != "butterfly")
@@ -220,8 +219,8 @@ def best_method(length: int, registers: int) -> Method:
         methods.append(
             Method(one.cost + other.cost + twiddles * (not coprime), "coprime" if coprime else "twiddled", size)
         )
-    if len(factors) == 1 and length > LARGEST_RADIX:
-        methods.append(Method(2 * best_method(length - 1, registers).cost + STEP_COST + PRODUCT_COST, "rader"))
+    if len(factors) == 1 and length > 16:
+        methods.append(Method(2 * best_method(length - 1, registers).cost + 2 * STEP_COST + PRODUCT_COST, "rader"))
     if factors and max(factors) > LARGEST_PRIME_RADIX:
         for padded in smooth_lengths(2 * length - 1):
             cost = (2 * best_method(padded, registers).cost + 2 * (STEP_COST + PRODUCT_COST)) * padded / length
@@ -235,13 +234,19 @@ def best_real_method(length: int, registers: int) -> Method:
     methods = [best_method(length, registers)._replace(size=1)]
     for radix in divisors(length)[1:]:
         if radix <= LARGEST_PRIME_RADIX:
-            spills = max(0, radix + 4 - registers) * STEP_COST / 2
-            cost = (STEP_COST + (operations_in(radix) + spills) / radix) / 2
+            cost = _butterfly_cost(radix, 2 * registers) / 2
             if radix < length:
                 others = best_method(length // radix, registers).cost + PRODUCT_COST
                 cost += others * (radix + 1) / (2 * radix) + (STEP_COST + PRODUCT_COST) / 4
             methods.append(Method(cost, "real", radix))
     return min(methods)
+
+
+def _butterfly_cost(radix: int, registers: int) -> float:
+    """Fitted to timings. A prime factor takes about that many products a point, which have fewer ports than sums."""
+    spills = max(0, 2 * radix + 4 - registers) * STEP_COST / 2
+    products = sum(1.4 * max(0, factor - 4) + 2 * max(0, factor - 13) for factor in prime_factors(radix))
+    return STEP_COST * (radix > 1) + (operations_in(radix) + spills) / radix + products
 
 
 def _powers_of_primitive_root(prime: int) -> Integers:
