@@ -14,8 +14,9 @@ from distfft.cpu import records
 from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall, resized
 from distfft.cpu.jit import Processor
 from distfft.cpu.long_lines import is_long, transform_long_lines
+from distfft.cpu.loops import Geometry
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
-from distfft.cpu.routines import Geometry, Routine
+from distfft.cpu.routines import Routine
 from distfft.cpu.sweeps import (
     MOST_TILE_ELEMENTS,
     Columns,
@@ -209,7 +210,7 @@ class Pass:
         rows, *outer = tiling.outer or [Dimension(1, to_blocks[-1] if to_blocks else columns.along(0, 0))]
         strides = np.array([*(each.strides for each in (rows, *outer)), *to_blocks])
 
-        def on_cache_lines(first_lane: int, column: int, offset: int) -> bool:
+        def on_cache_lines(first_lane: int, column: int, offset: Any) -> Any:
             start = offset + first_lane * along.strides[column]
             return (start % CACHE_LINE == 0) & ~(strides[:, column] % CACHE_LINE).any()
 

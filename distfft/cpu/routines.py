@@ -6,10 +6,9 @@ Otherwise a step of its own transposes the lines into scratch or out of it.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +19,10 @@ from distfft.callbacks.tracing import trace
 from distfft.cpu import records
 from distfft.cpu.access import Access, Elements, Slots
 from distfft.cpu.jit import Processor
-from distfft.cpu.kernels import COPY, Body, Butterfly, Elementwise, Kernel, RealButterfly, compiled_kernel, slots_access
+from distfft.cpu.kernels import COPY, Elementwise, Kernel, compiled_kernel, slots_access
+from distfft.cpu.loops import End, Geometry, Group, Loop, add_prefetches
 from distfft.cpu.records import LOCATOR, STEP, TASK
-from distfft.cpu.sweeps import Columns, Dimension, Item, Join, Mapping, Sweep, View
+from distfft.cpu.sweeps import Columns, Item, Join, Mapping, Sweep, View
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
@@ -32,52 +32,6 @@ from distfft.planner.problem import Operation
 
 # Slots that lie a multiple of this apart share a set of the cache, so a pair is skipped each time.
 _CACHE_WAY_BYTES = 4096
-
-
-class Geometry(NamedTuple):
-    """A tile's shape and its way through the memory."""
-
-    extents: dict[int, int]  # along the axes that it takes but does not transform
-    width: int  # in vectors of lines
-    lanes: Dimension
-    rows: Dimension
-    ragged: bool  # the last tile of a row may lack lanes
-    streams: Callable[[int, int], bool]  # whether an offset in a column is on a cache line in all tiles
-
-
-class _Group(NamedTuple):
-    """Those of a tile's elements in one view that move alike: their byte offsets, and their slots."""
-
-    view: View
-    base: int
-    column: int
-    offsets: Integers
-    slots: Integers
-
-
-class _End(NamedTuple):
-    access: Access
-    table: Integers  # with a row for each turn
-    group: _Group | None = None
-
-
-@dataclass
-class _Loop:
-    body: Body
-    reader: _End
-    writer: _End
-    constants: NDArray[Any] | None = None
-    mapping: Mapping | None = None
-    indices: Integers | None = None
-    scale: Mapping | None = None
-    prefetches: dict[str, tuple[_Group, Integers]] = field(default_factory=dict)
-
-    @property
-    def reals(self) -> int:
-        """How many vectors it reads, as a measure of its time."""
-        access = self.reader.access
-        each = access.reals if isinstance(access, Slots) else access.elements * parts_in(access.computed)
-        return len(self.reader.table) * max(1, each)
 
 
 class Routine:
@@ -95,7 +49,7 @@ class Routine:
             self.address = self._own(np.array(self._record(loop), np.int64))
         del self._tile
 
-    def _plan(self) -> list[_Loop]:
+    def _plan(self) -> list[Loop]:
         sweep, body = self._sweep, list(self._sweep.body)
         last, scale = body[-1] if body else None, None
         only_scales = len(sweep.targets) == 1 and _scale_nodes(sweep.targets[0].computed)
@@ -108,28 +62,27 @@ class Routine:
         for groups, value in zip(sources, given, strict=True):
             place = next((place for place, loop in enumerate(loops) if _touches(loop.reader, value)), 0)
             if not (len(groups) == 1 and loops and self._fuse_load(groups[0], loops[place:], results)):
-                loops[place:place] = [_Loop(COPY, *ends) for group in groups for ends in self._copies(group, False)]
+                loops[place:place] = [Loop(COPY, *ends) for group in groups for ends in self._copies(group, False)]
         for groups, value in zip(targets, results, strict=True):
             # Nothing is stored before all has been loaded, since the two may be the same memory.
             places = [place for place, loop in enumerate(loops) if loop.reader.group or _touches(loop.writer, value)]
             place = max(places, default=-1)
             stores = [loops[place]] if places else []
             if not (len(groups) == 1 and places and self._fuse_store(groups[0], loops[place])):
-                stores = [_Loop(COPY, *ends[::-1]) for group in groups for ends in self._copies(group, True)]
+                stores = [Loop(COPY, *ends[::-1]) for group in groups for ends in self._copies(group, True)]
                 loops[place + 1 : place + 1] = stores
             for loop in stores:
                 loop.scale = scale
         streamed = {id(loop.writer.group) for loop in loops if getattr(loop.writer.access, "streaming", False)}
-        self._add_prefetches(loops, "next_input", [group for groups in sources for group in groups])
-        self._add_prefetches(
-            loops, "next_output", [group for groups in targets for group in groups if id(group) not in streamed]
-        )
+        for name, views in ("next_input", sources), ("next_output", targets):
+            fetched = [group for groups in views for group in groups if id(group) not in streamed]
+            add_prefetches(loops, name, fetched, self._geometry, self._lanes)
         return loops
 
-    def _body_loops(self, body: Sequence[Item], given: Sequence[Integers]) -> tuple[list[_Loop], list[Integers]]:
+    def _body_loops(self, body: Sequence[Item], given: Sequence[Integers]) -> tuple[list[Loop], list[Integers]]:
         """Returns the loops between slots, and the value for each target."""
         count = len(given) - sum(item.loads for item in body if isinstance(item, Mapping))
-        values, waiting, stored, loops = list(given[:count]), list(given[count:]), list[Integers](), list[_Loop]()
+        values, waiting, stored, loops = list(given[:count]), list(given[count:]), list[Integers](), list[Loop]()
         lengths = self._sweep.box.shape
         for item in reversed(body):
             lengths = with_length(lengths, item.axis, item.length_in) if isinstance(item, Operation) else lengths
@@ -143,7 +96,7 @@ class Routine:
             else:
                 values = [self._tile.transform(value, 1 + self._axes.index(item.axis), item) for value in values]
                 loops += [
-                    _Loop(body, _slots(reads), _slots(writes), constants)
+                    Loop(body, _slots(reads), _slots(writes), constants)
                     for body, reads, writes, constants in self._tile.steps
                 ]
                 self._tile.steps.clear()
@@ -153,7 +106,7 @@ class Routine:
     def _shape(self, lengths: Shape) -> Shape:
         return self._geometry.width, *(self._geometry.extents.get(axis, lengths[axis]) for axis in self._axes)
 
-    def _groups(self, view: View, value: Integers) -> list[_Group]:
+    def _groups(self, view: View, value: Integers) -> list[Group]:
         """Also gives the value the zero slots where the view is zeros."""
         found: dict[tuple[int, int], list[tuple[Integers, Integers]]] = defaultdict(list)
         for piece in view.pieces:
@@ -170,9 +123,9 @@ class Routine:
                 value[tuple(spans)] = np.arange(value.shape[-1])
             else:
                 found[piece.base, column].append((offsets.ravel(), value[tuple(spans)].reshape(offsets.size, -1)))
-        return [_Group(view, *key, *map(np.concatenate, zip(*parts, strict=True))) for key, parts in found.items()]
+        return [Group(view, *key, *map(np.concatenate, zip(*parts, strict=True))) for key, parts in found.items()]
 
-    def _elementwise(self, mapping: Mapping, values: Sequence[Integers], shape: Shape) -> tuple[_Loop, list[Integers]]:
+    def _elementwise(self, mapping: Mapping, values: Sequence[Integers], shape: Shape) -> tuple[Loop, list[Integers]]:
         """Returns the loop and its results, which take the slots of its values where they can."""
         spare, results = [value for value in values if value.min() >= ZERO_SLOTS], []
         for parts in map(parts_in, mapping.results):
@@ -191,29 +144,26 @@ class Routine:
         fixed = tuple(axis for axis, column in zip(steps, indices, strict=True) if (column == column[0]).all())
         parts_given = tuple(value.shape[-1] for value in values)
         body = Elementwise(mapping.nodes, parts_given, tuple(steps.items()), fixed, mapping.reductions)
-        return _Loop(body, reads, writes, mapping=mapping, indices=np.stack(indices, 1) if steps else None), results
+        return Loop(body, reads, writes, mapping=mapping, indices=np.stack(indices, 1) if steps else None), results
 
-    def _is_direct(self, group: _Group) -> bool:
-        return not group.view.cpp and abs(self._geometry.lanes.strides[group.column]) == group.view.stored.itemsize
-
-    def _direct(self, group: _Group, offsets: Integers, storing: bool) -> _End:
+    def _direct(self, group: Group, offsets: Integers, storing: bool) -> End:
         view, first = group.view, int(offsets.flat[0])
         backwards = self._geometry.lanes.strides[group.column] < 0
         access = Elements(view.stored, view.computed, offsets.shape[1], transposed=False, backwards=backwards)
         size = min(CACHE_LINE, self._lanes * view.stored.itemsize)
         if storing and view.streams and not backwards and size * self._geometry.width >= CACHE_LINE:
-            is_aligned = self._geometry.streams(group.column, first + view.misalignment)
+            is_aligned = self._geometry.is_aligned(group.column, first + view.misalignment)
             access = access._replace(streaming=bool(is_aligned) and not ((offsets - first) % size).any())
-        return _End(access, offsets, group)
+        return End(access, offsets, group)
 
-    def _offsets_for(self, group: _Group, end: _End) -> Integers | None:
+    def _offsets_for(self, group: Group, end: End) -> Integers | None:
         """Where the elements lie that are in a loop's slots, or None unless all are whole and the group's."""
         parts, slots = group.slots.shape[1], end.table
         if (
             end.group
             or not slots.size
             or slots.shape[1] % parts
-            or not self._is_direct(group)
+            or not self._geometry.is_direct(group)
             or group.view.stored != group.view.computed
         ):
             return None
@@ -223,7 +173,7 @@ class Routine:
         whole = found.min() >= 0 and (group.slots[found].reshape(slots.shape) == slots).all()
         return group.offsets[found] if whole else None
 
-    def _fuse_load(self, group: _Group, loops: list[_Loop], results: Sequence[Integers]) -> bool:
+    def _fuse_load(self, group: Group, loops: list[Loop], results: Sequence[Integers]) -> bool:
         """Makes the first loop load, unless something later needs a slot that it would then leave unfilled."""
         first = loops[0]
         if (offsets := self._offsets_for(group, first.reader)) is None:
@@ -237,7 +187,7 @@ class Routine:
         _in_memory_order(first, offsets)
         return True
 
-    def _fuse_store(self, group: _Group, last: _Loop) -> bool:
+    def _fuse_store(self, group: Group, last: Loop) -> bool:
         loading = last.reader.group
         if loading and loading.view.cpp:
             return False
@@ -252,15 +202,15 @@ class Routine:
         _in_memory_order(last, offsets)
         return True
 
-    def _copies(self, group: _Group, storing: bool) -> Iterator[tuple[_End, _End]]:
+    def _copies(self, group: Group, storing: bool) -> Iterator[tuple[End, End]]:
         """The ends in memory and in scratch of the loops that only load or store a group."""
         order = np.argsort(group.offsets, kind="stable")
         view, offsets, slots = group.view, group.offsets[order], group.slots[order]
         if view.cpp:
             access = Elements(view.stored, view.computed, 1, transposed=True)
-            yield _End(access, offsets[:, None], group), _End(Slots(slots.shape[1], paired=False), slots)
+            yield End(access, offsets[:, None], group), End(Slots(slots.shape[1], paired=False), slots)
             return
-        if self._is_direct(group):
+        if self._geometry.is_direct(group):
             yield self._direct(group, offsets[:, None], storing), _slots(slots)
             return
         size, streamed = view.stored.itemsize, np.zeros(len(offsets), bool)
@@ -277,16 +227,16 @@ class Routine:
                 runs = _runs(offsets[chosen], size, most, parts_in(view.stored), whole=streaming)
                 access = Elements(view.stored, view.computed, runs.shape[1], transposed=True, streaming=streaming)
                 yield (
-                    _End(access, offsets[chosen][runs[:, :1]], group),
+                    End(access, offsets[chosen][runs[:, :1]], group),
                     _slots(slots[chosen][runs].reshape(len(runs), -1)),
                 )
 
-    def _in_whole_cache_lines(self, group: _Group, offsets: Integers) -> NDArray[np.bool]:
+    def _in_whole_cache_lines(self, group: Group, offsets: Integers) -> NDArray[np.bool]:
         size = group.view.stored.itemsize
         shifts = [
             shift
             for shift in range(0, CACHE_LINE, size)
-            if self._geometry.streams(group.column, int(offsets[0]) + group.view.misalignment - shift)
+            if self._geometry.is_aligned(group.column, int(offsets[0]) + group.view.misalignment - shift)
         ]
         if not shifts or ((offsets - offsets[0]) % size).any():
             return np.zeros(len(offsets), bool)
@@ -295,32 +245,7 @@ class Routine:
         )
         return counts[line] * size == CACHE_LINE
 
-    def _add_prefetches(self, loops: Sequence[_Loop], name: str, groups: Sequence[_Group]) -> None:
-        """Spreads the next tile's cache lines evenly over the work on this one, in the order of their use."""
-        cold = sorted((group for group in groups if group.view.cold), key=lambda group: -len(group.offsets))
-        ends = [end for loop in loops for end in (loop.reader, loop.writer) if end.group]
-        able = [
-            loop for loop in loops if not any(end.group and end.group.view.cpp for end in (loop.reader, loop.writer))
-        ]
-        # The processor follows a plain copy's few streams by itself.
-        able *= any(isinstance(loop.body, Butterfly | RealButterfly) for loop in loops)
-        for place, group in enumerate(cold[: len(able)]):
-            lines = _cache_lines(group, self._geometry, self._lanes)
-            for end in ends:
-                if end.group is group and self._is_direct(group):
-                    used = np.argsort(end.table, axis=None)
-                    lines = lines[np.argsort(used[np.searchsorted(end.table.flat[used], lines, "right") - 1])]
-            sharing = able[place :: min(len(cold), len(able))]
-            work = np.cumsum([loop.reals for loop in sharing])
-            first = 0
-            for loop, last in zip(sharing, work * len(lines) // work[-1], strict=True):
-                turns = len(loop.reader.table)
-                each = -((first - last) // turns) if loop is sharing[-1] else round((last - first) / turns)
-                if each > 0 and first < len(lines):
-                    table = lines[np.minimum(first + np.arange(turns * each), len(lines) - 1)]
-                    loop.prefetches[name], first = (group, table.reshape(turns, each)), first + table.size
-
-    def _record(self, loop: _Loop) -> list[int]:
+    def _record(self, loop: Loop) -> list[int]:
         in_place = loop.reader.access == loop.writer.access and not (loop.reader.group or loop.writer.group)
         in_place = in_place and np.array_equal(loop.reader.table, loop.writer.table)
         words = {"next": self.address, "count": len(loop.reader.table), "row_lanes": self._geometry.lanes.extent}
@@ -349,7 +274,7 @@ class Routine:
         indices = [records.filled(LOCATOR, **self._locator(self._columns.of_index(axis))) for axis, _ in steps]
         return sum(indices, records.filled(STEP, full=codes[0].address, partial=codes[-1].address, **words))
 
-    def _kernels(self, loop: _Loop, in_place: bool) -> list[Any]:
+    def _kernels(self, loop: Loop, in_place: bool) -> list[Any]:
         """The kernel for full tiles and, if it is another, that for the others."""
         constants = 0 if loop.constants is None else loop.constants.shape[1]
         reader, writer = loop.reader.access, None if in_place else loop.writer.access
@@ -373,7 +298,7 @@ class Routine:
         )
         return [compiled_kernel(kernel, type(kernel.body).__name__, self._processor) for kernel in kernels]
 
-    def _place(self, name: str, group: _Group, table: Integers) -> dict[str, int]:
+    def _place(self, name: str, group: Group, table: Integers) -> dict[str, int]:
         words = {"table": self._own(table), "base": group.base, **self._locator(group.column)}
         return {f"{name}_{word}": value for word, value in words.items()}
 
@@ -395,8 +320,8 @@ class Routine:
         return host_address(self._owned[-1])
 
 
-def _slots(table: Integers) -> _End:
-    return _End(slots_access(table), table)
+def _slots(table: Integers) -> End:
+    return End(slots_access(table), table)
 
 
 def _side_by_side(values: Sequence[Integers], elements: int) -> Integers:
@@ -404,7 +329,7 @@ def _side_by_side(values: Sequence[Integers], elements: int) -> Integers:
     return np.hstack([np.empty((elements, 0), np.int64), *(value.reshape(elements, -1) for value in values)])
 
 
-def _touches(end: _End, value: Integers) -> bool:
+def _touches(end: End, value: Integers) -> bool:
     return not end.group and bool(np.isin(end.table, value[value >= ZERO_SLOTS], kind="table").any())
 
 
@@ -416,24 +341,10 @@ def _masked(access: Access) -> Access:
     )
 
 
-def _in_memory_order(loop: _Loop, offsets: Integers) -> None:
+def _in_memory_order(loop: Loop, offsets: Integers) -> None:
     order = np.argsort(offsets.min(axis=1), kind="stable")
     loop.reader, loop.writer = (end._replace(table=end.table[order]) for end in (loop.reader, loop.writer))
     loop.constants, loop.indices = (None if table is None else table[order] for table in (loop.constants, loop.indices))
-
-
-def _cache_lines(group: _Group, geometry: Geometry, lanes: int) -> Integers:
-    """An offset in each cache line that a tile takes and the one before has not, however the tile is aligned."""
-    size, stride = group.view.stored.itemsize, geometry.lanes.strides[group.column]
-    offsets = np.unique(group.offsets[:, None] + np.arange(min(lanes, geometry.lanes.extent)) * stride)
-    apart = np.diff(offsets) > CACHE_LINE
-    starts, ends = offsets[np.append(True, apart)], offsets[np.append(apart, True)] + size
-    counts = -(-(ends - starts) // CACHE_LINE)
-    step = stride * lanes * geometry.width
-    continues = (ends - starts == step) & (geometry.lanes.extent > lanes * geometry.width)
-    counts += ~continues & ~geometry.streams(group.column, starts + group.view.misalignment)
-    before_end = np.repeat(np.cumsum(counts), counts) - np.arange(counts.sum()) - 1
-    return np.maximum(np.repeat(ends, counts) - 1 - CACHE_LINE * before_end, np.repeat(starts, counts))
 
 
 def _runs(offsets: Integers, itemsize: int, most: int, parts: int, *, whole: bool) -> Integers:
