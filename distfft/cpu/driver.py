@@ -25,8 +25,9 @@ MOST_THREADS = 1024
 SPINS = 2**13
 IDLE, POSTED, WORKING, ASLEEP = range(4)
 # The pool is a mailbox for each thread. The first is the caller's, whose state says whether a job has the pool.
-_MAILBOX_BYTES = 256
+_MAILBOX_BYTES, _CPU_SET_BYTES = 512, 128
 _STATE, _JOB, _ARGUMENTS, _NUMBER, _POOL, _SEMAPHORE, _NEXT_ITEM, _LAST_ITEM = 0, 8, 16, 24, 32, 64, 128, 136
+_THREAD, _AVOIDED_CPU, _CPU_SET = 40, 48, 256
 
 _lock = threading.Lock()
 _pool = np.frombuffer(mmap.mmap(-1, MOST_THREADS * _MAILBOX_BYTES, mmap.MAP_PRIVATE), np.uint8)
@@ -123,7 +124,7 @@ def _share(function: Function, job: Value, arguments: Value) -> Value:
         with function.count(1, threads) as thread:
             mailbox = pool + thread * _MAILBOX_BYTES
             with function.when(_atomic("xchg", mailbox + _STATE, POSTED).equals(ASLEEP)):
-                function.call("sem_post", I32, mailbox + _SEMAPHORE)
+                _wake(function, mailbox)
         _work(function, pool, function.constant(I64, 0))
         with function.count(1, threads) as thread:
             state = pool + thread * _MAILBOX_BYTES + _STATE
@@ -133,6 +134,21 @@ def _share(function: Function, job: Value, arguments: Value) -> Value:
                 function.call("sched_yield", I32)
         _atomic("xchg", pool + _STATE, IDLE)
     return ~taken.get()
+
+
+def _wake(function: Function, mailbox: Value) -> None:
+    """Wakes a worker on another processor. In a virtual machine, Linux would queue it behind the caller."""
+    cpu = function.call("sched_getcpu", I32).convert("zext", I64) & (8 * _CPU_SET_BYTES - 1)
+    with function.when(~cpu.equals((mailbox + _AVOIDED_CPU).load(I64))):
+        word = mailbox + _CPU_SET + (cpu >> 6) * 8
+        allowed = word.load(I64)
+        word.store(allowed & ~(cpu.like(1) << (cpu & 63)))
+        # It refuses an empty set, and then changes nothing.
+        arguments = (mailbox + _THREAD).load(I64), cpu.like(_CPU_SET_BYTES), mailbox + _CPU_SET
+        function.call("pthread_setaffinity_np", I32, *arguments)
+        word.store(allowed)
+        (mailbox + _AVOIDED_CPU).store(cpu)
+    function.call("sem_post", I32, mailbox + _SEMAPHORE)
 
 
 def _work(function: Function, pool: Value, thread: Value) -> None:
@@ -177,9 +193,11 @@ def _start_workers(threads: int) -> None:
             mailbox = _pool[number * _MAILBOX_BYTES :][:_MAILBOX_BYTES]
             words, address = mailbox.view(np.int64), host_address(mailbox)
             words[_NUMBER // 8], words[_POOL // 8] = number, _POOL_ADDRESS
+            words[_AVOIDED_CPU // 8] = -1
+            libc.sched_getaffinity(0, _CPU_SET_BYTES, ctypes.c_void_p(address + _CPU_SET))
             libc.sem_init(ctypes.c_void_p(address + _SEMAPHORE), 0, 0)
             # Where the system refuses a thread, the others take its items.
-            libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, start, ctypes.c_void_p(address))
+            libc.pthread_create(ctypes.c_void_p(address + _THREAD), None, start, ctypes.c_void_p(address))
             _started = number + 1
 
 
