@@ -206,7 +206,7 @@ class Dispatcher:
                     )
                     self._repeats.pop(key, None)
                     recalled(self._repeats, key, lambda: repeat, KEPT_CALLS)
-            self.latest, self.had_callbacks = transform.executor, load is not None or store is not None
+            self.latest, self.had_callbacks = transform.executor, type(load) not in _FIXED or type(store) not in _FIXED
             run()
         return out
 

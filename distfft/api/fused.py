@@ -117,7 +117,8 @@ class Fused:
             told = [next((each for each in column if each is not None), ()) for column in columns]
             if told == self._told:
                 return
-            self._told, self._traces, self._repeats = told, {}, Repeats(self._fusion, self._context)
+            self._told, self._traces = told, {}
+            self._repeats.clear()
 
     def _is_same_on_all_ranks(self, call: FusedCall) -> bool:
         """Whether all have a program, with the same collectives in the same order."""

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,9 @@ from distfft.geometry.dtypes import DType, part_of
 from distfft.runtime.executor import Executor, Prepared
 from distfft.runtime.memory import layout_of
 
+if TYPE_CHECKING:
+    from distfft.api.fused_repeats import Repeats
+
 # Programs for each plan, and traces for each static function. The least recently used goes first.
 KEPT = 32
 
@@ -42,6 +45,7 @@ class Fusion:
         self.executor: Executor | None = None
         self.programs: dict[Hashable, Program] = {}
         self._in_use: weakref.WeakSet[Program] = weakref.WeakSet()  # traces keep some beyond those
+        self.repeats: weakref.WeakSet[Repeats] = weakref.WeakSet()
         self._temporaries: dict[Hashable, Any] = {}
 
     def program(self, graph: Graph, call: str, edges: int) -> Program:
@@ -65,6 +69,8 @@ class Fusion:
             self.executor.release()
         for program in self._in_use:
             program.release()
+        for repeats in self.repeats:
+            repeats.clear()
         self.executor, self.programs, self._temporaries = None, {}, {}
 
     def _executor_for(self, sizes: frozenset[int]) -> Executor:

@@ -65,11 +65,17 @@ class _Family:
 
 
 class Repeats:
+    """The calls of one function that it can repeat."""
+
     def __init__(self, fusion: Fusion, context: Context) -> None:
         self._fusion, self._context = fusion, context
         self._on_gpu = context.spec.backend.device_count() is not None
         self._forms: dict[Hashable, _Form] = {}
         self._families: dict[Hashable, _Family | None] = {}
+        fusion.repeats.add(self)
+
+    def clear(self) -> None:
+        self._families.clear()
 
     def prepare(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared] | None:
         """Returns the call, if it is like one that has been kept. Local."""
@@ -77,8 +83,7 @@ class Repeats:
         if not (form := self._forms.get(kinds)) or not self._fusion.executor:
             return None
         arrays, key, addresses = self._located(form, leaves, kinds)
-        family = self._families.get(key)
-        if not family or family.binding.program.is_released:
+        if not (family := self._families.get(key)):
             return None
         outs = [None if place is None else leaves[place] for place in family.outs]
         for place, make in family.makers:

@@ -8,6 +8,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
+from time import CLOCK_MONOTONIC
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,6 @@ _TYPE, _DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(
     object.__basicsize__ - 8, object.__basicsize__ + 56, 8
 )
 _WRITEABLE, _WARNS_ON_WRITE = 0x400, -(2**31)
-_CLOCK_MONOTONIC = 1
 # The words of a case. The arrays may not lie a distance apart that is between `LOW` and `HIGH`, unless it is in place,
 # when they must coincide. `X` and `OUT` point to a type, a dtype, a number of axes, and each axis's extent and stride.
 _NEXT, _X, _OUT, _LOW, _HIGH, _IN_PLACE, _ARGUMENTS, _JOBS, _RUN, _POOL, _STAMPS = range(0, 88, 8)
@@ -111,7 +111,7 @@ def _run(case: Value, source: Value, target: Value) -> None:
     jobs, stamps, time = (case + _JOBS).load(POINTER), (case + _STAMPS).load(POINTER), function.allocate(I64.times(2))
     place = Variable(function.constant(I64, 0))
     with function.repeat() as passes:
-        function.call("clock_gettime", I32, function.constant(I32, _CLOCK_MONOTONIC), time)
+        function.call("clock_gettime", I32, function.constant(I32, CLOCK_MONOTONIC), time)
         seconds, nanoseconds = ((time + part).load(I64).convert("sitofp", DOUBLE) for part in (0, 8))
         (stamps + place.get()).store(seconds + nanoseconds * 1e-9)
         passes.leave_if(_is_null(job := (jobs + place.get()).load(POINTER)))

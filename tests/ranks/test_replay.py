@@ -5,6 +5,7 @@ import weakref
 import numpy as np
 import pytest
 from drawing import draw_values
+from stand_in import live_allocations
 
 import distfft
 from distfft.gpu.graphs import CALLS_BEFORE_GRAPH
@@ -161,6 +162,19 @@ def test_a_static_function_sees_new_contents_numbers_and_arrays(fft):
     reference = weakref.ref(getattr(u, "storage", u))
     del u
     assert reference() is None
+
+
+@pytest.mark.backends("gpu")
+def test_closing_frees_what_repeated_calls_have_kept():
+    before, fft = live_allocations(), distfft.plan(SHAPE, complex, comm=distfft.NO_MPI)
+    row, x = np.arange(8.0), fft.space.scatter(draw(0))
+    fused = fft.fuse(lambda u: fft.inverse(fft.forward(u) * row), static=True)
+    for _ in OFTEN:
+        fused(x, out=x)
+        fft.forward(x, x)
+    del x
+    fft.close()
+    assert live_allocations() <= before
 
 
 def test_a_static_function_reads_afresh_what_the_host_computes_from_arrays(fft):
