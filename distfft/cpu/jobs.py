@@ -38,7 +38,7 @@ from distfft.planner.problem import Operation
 # A block is at least this large, and one for a library, which is called from Python, this large for each thread.
 LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES = 2**15, 2**19
 # Less is done before another thread has joined in.
-LEAST_THREAD_BYTES = 2**15
+LEAST_THREAD_BYTES = 56 * 2**10
 ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18
 
 

@@ -1,7 +1,7 @@
 """Generates the kernels of the CPU pass. A kernel is a loop that reads vectors, runs a body on them, and writes them.
 
 Each lane of a vector belongs to another line, with real and imaginary parts apart, so a body is its scalar formula.
-Lengths, strides and the direction come in tables at run time, so a few dozen kernels serve all shapes.
+Lengths, strides and the direction come in tables at run time, so shapes share their kernels.
 """
 
 import itertools
