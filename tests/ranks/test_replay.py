@@ -9,9 +9,11 @@ from stand_in import live_allocations
 
 import distfft
 from distfft.gpu.graphs import CALLS_BEFORE_GRAPH
+from distfft.runtime.memory import laid_over, span_of
 
+pytestmark = pytest.mark.mpi
 SHAPE = 6, 8
-OFTEN = range(CALLS_BEFORE_GRAPH + 2)
+OFTEN = range(CALLS_BEFORE_GRAPH + 4)
 
 
 @pytest.fixture
@@ -69,21 +71,33 @@ def test_new_numbers_tables_and_operations_after_many_equal_calls(fft):
         run(draw(0))
 
 
+@pytest.mark.parametrize("entry", ["shift", "order"])
+def test_an_index_that_leaves_its_table_after_many_that_did_not(fft, entry):
+    x, data = fft.space.scatter(draw(0)), {"table": np.ones(8), "shift": 0, "order": np.arange(8)}
+
+    def load(value, at, data):
+        return value * data["table"][data["order"][at.index[1]] if entry == "order" else at.index[1] + data["shift"]]
+
+    for _ in range(3):
+        fft.forward(x, load=distfft.Callback(load, data))
+    data[entry] += 1
+    with pytest.raises(distfft.CallbackError, match="index 8 is out of range"):
+        fft.forward(x, load=distfft.Callback(load, data))
+
+
 def test_a_table_that_the_result_overwrites_after_one_that_it_did_not(fft):
     x, y = fft.space.scatter(draw(0)), fft.spectrum.empty()
-    for table in fft.spectrum.scatter(draw(1)), y:
+    for table in [fft.spectrum.scatter(draw(1))] * 2 + [y]:
         y[...] = draw(1)[fft.spectrum.slices]
         store = distfft.Callback(lambda value, at, data: data["t"][at.local[0], 7 - at.local[1]] + value, {"t": table})
-        for _ in range(1 + (table is not y)):
-            check(fft, fft.forward(x, y, store=store), np.fft.fftn(draw(0)) + draw(1)[:, ::-1])
+        check(fft, fft.forward(x, y, store=store), np.fft.fftn(draw(0)) + draw(1)[:, ::-1])
 
 
 @pytest.mark.parametrize("step", [1, -1])
 def test_every_overlap_after_calls_without_any(step):
     with distfft.plan(SHAPE, complex, axes=(1,), comm=distfft.NO_MPI) as fft:
         memory = fft.space.empty(fields=4)
-        rows = memory.reshape(24, 8) if isinstance(memory, np.ndarray) else None
-        rows = memory.reinterpreted(memory.address, (24, 8), memory.dtype, (128, 16)) if rows is None else rows
+        rows = laid_over(span_of(memory), (24, 8), memory.dtype, (128, 16))
         x = rows[9:15][::step]
         for start in 0, 0, 0, *range(18), 9, 9, 0:
             x[...] = draw(start)
@@ -115,9 +129,10 @@ def test_arrays_that_differ_in_one_way_after_many_equal_calls():
 
 
 def test_what_is_refused_stays_so_after_calls_that_were_fine(fft):
-    x, y = np.zeros(fft.space.empty().shape, complex), np.zeros(fft.spectrum.empty().shape, complex)
-    for _ in range(3):
+    x, y = np.zeros(fft.space.local_shape, complex), np.zeros(fft.spectrum.local_shape, complex)
+    for _ in OFTEN:
         fft.forward(x, y)
+        fft.forward(x)
     with pytest.raises(distfft.DistFFTError, match="scale"):
         fft.forward(x, y, scale=1 + 0j)
     y.flags.writeable = False
@@ -126,6 +141,17 @@ def test_what_is_refused_stays_so_after_calls_that_were_fine(fft):
     fft.close()
     with pytest.raises(distfft.DistFFTError, match="closed"):
         fft.forward(x)
+
+
+def test_a_freed_communicator_is_noticed_after_many_calls(comm):
+    own = comm.Dup()
+    with distfft.plan(SHAPE, complex, comm=own) as fft:
+        x = fft.space.scatter(draw(0))
+        for _ in OFTEN:
+            fft.forward(x, x)
+        own.Free()
+        with pytest.raises(distfft.DistFFTError, match="freed"):
+            fft.forward(x, x)
 
 
 def test_nothing_of_the_callers_is_kept(fft):
