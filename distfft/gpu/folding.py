@@ -4,6 +4,7 @@ A folded axis becomes several axes of both ends. Its points count from the last 
 so the two ends order it differently, and some sweep must work out of place.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from distfft.callbacks.expression import NOTHING
 from distfft.codegen.butterflies import divisors
 from distfft.geometry.box import Box, with_length
 from distfft.gpu.ends import End, Piece
-from distfft.gpu.kernels.tiles import Factor, Tile, best_shape, bystanders, reach
+from distfft.gpu.kernels.tiles import Factor, Reach, Stretch, Tile, best_shape, bystanders
 from distfft.planner.four_step import Factors
 from distfft.planner.problem import Operation
 from distfft.runtime.four_step import in_folded_indices
@@ -35,12 +36,9 @@ class Tiling(NamedTuple):
     tiles: list[Tile]
 
     @property
-    def space(self) -> End:
-        return self.target if self.tiles[0].operations[0].inverse else self.source
-
-    @property
     def spectrum(self) -> End:
-        return self.source if self.tiles[0].operations[0].inverse else self.target
+        """The end that is laid out as the data is between the sweeps."""
+        return self.source if self.tiles[0].backwards else self.target
 
     @property
     def mirrors(self) -> bool:
@@ -53,6 +51,7 @@ class _Share(NamedTuple):
 
     operation: Operation
     length: int
+    done: int = 1  # the product of the earlier factors
 
 
 Shares = tuple[_Share, ...]
@@ -61,47 +60,46 @@ Shares = tuple[_Share, ...]
 def tiling(
     source: End, target: End, operations: Sequence[Operation], shared_limit: int, *, folds: bool
 ) -> Tiling | None:
-    """For plain Fourier transforms. Returns None if one does not fit. The inverse is the forward way backwards."""
-    inverse = operations[0].inverse
-    space, spectrum = (target, source) if inverse else (source, target)
+    """For plain Fourier transforms. Returns None if one does not fit. A real inverse goes the forward way backwards."""
+    backwards = operations[-1].is_real and operations[-1].inverse
+    space, spectrum = (target, source) if backwards else (source, target)
     order = space.main.order
     chain = sorted(operations, key=lambda each: (not each.is_real, -order.index(each.axis)))
     real = chain[0].is_real
     # Modes past the middle of a folded real line are found by their mirror images, and some twice.
-    folds_real = len(chain) == 1 and len(spectrum.pieces) == 1 and not (inverse and spectrum.dtype == NOTHING)
+    folds_real = len(chain) == 1 and len(spectrum.pieces) == 1 and not (backwards and spectrum.dtype == NOTHING)
     volume = math.prod(max(extents) for extents in zip(space.box.shape, spectrum.box.shape, strict=True))
 
     def may_fold(operation: Operation) -> bool:
         return folds and (folds_real or not operation.is_real)
 
     def cycles(shares: Shares, first: bool, last: bool) -> float:
-        own = tuple(_shortened(share, is_first=first and not number) for number, share in enumerate(shares))
+        own = tuple(map(_shortened, shares))
         whole = [share.operation.axis for share in shares if share.length == share.operation.length]
         ends = space if first else spectrum, spectrum
         axes = {share.operation.axis for share in shares}
         if any(outer and len(end.cut_axes & axes) > 1 for end, outer in zip(ends, (first, last), strict=True)):
             return math.inf
         beside = [axis for axis in bystanders(ends, whole) if axis not in {each.axis for each in chain}]
-        reaches = reach(ends[0], whole + beside, own[0].axis), reach(ends[1], whole + beside, own[-1].axis)
+        reaches = _reach(ends[0], shares, beside, 0, spectral=not first), _reach(spectrum, shares, beside, -1)
         extent = math.prod(space.box.shape[axis] for axis in beside)
         count = max(1, volume // extent // math.prod(share.length for share in shares) // (1 + (real and not first)))
-        if inverse:
+        if backwards:
             own, reaches = own[::-1], reaches[::-1]
         shape = best_shape(own, extent, count, reaches, shared_limit)
         return shape.cycles if shape else math.inf
 
     def next_tiles(number: int, left: int) -> Iterator[tuple[Shares, int, int]]:
         """Each with the operation at which the next tile begins, and what is left of that one's length."""
-        operation = chain[number]
-        shares: Shares = (_Share(operation, left),)
-        fresh = left == operation.length
+        operation, done = chain[number], chain[number].length // left
+        shares: Shares = (_Share(operation, left, done),)
         if left > LONG_LINE and may_fold(operation):
             for factor in divisors(left):
                 if LEAST_FACTOR <= factor <= min(left // LEAST_FACTOR, 4 * MOST_FACTORS):
-                    yield (_Share(operation, factor),), number, left // factor
+                    yield (_Share(operation, factor, done),), number, left // factor
         for later, following in enumerate(chain[number + 1 :], number + 1):
             yield shares, later, following.length
-            for factor in divisors(following.length)[1:-1] if fresh and may_fold(following) else ():
+            for factor in divisors(following.length)[1:-1] if done == 1 and may_fold(following) else ():
                 yield (*shares, _Share(following, factor)), later, following.length // factor
             shares = (*shares, _Share(following, following.length))
         yield shares, len(chain), 1
@@ -119,17 +117,34 @@ def tiling(
     if not chosen:
         return None
     space, spectrum, tiles = _folded(space, spectrum, chosen)
-    if inverse:
-        return Tiling(spectrum, space, [Tile(tile.factors[::-1]) for tile in reversed(tiles)])
+    if backwards:
+        return Tiling(spectrum, space, [Tile(tile.factors[::-1], backwards=True) for tile in reversed(tiles)])
     return Tiling(space, spectrum, tiles)
 
 
-def _shortened(share: _Share, *, is_first: bool) -> Operation:
+def _shortened(share: _Share) -> Operation:
     """Only the first factor of a real line is real."""
-    operation, length = share
-    if not is_first:
+    operation, length, done = share
+    if done > 1:
         operation = replace(operation, kind="fft", dtype=operation.spectrum_dtype)
     return replace(operation, length=length, modes=length)
+
+
+def _reach(end: End, shares: Shares, beside: Sequence[int], leading: int, *, spectral: bool = True) -> Reach:
+    """As it will be once that end is folded."""
+    strides, extents = [abs(stride) for stride in end.main.strides], end.box.shape
+    stretches = {axis: [Stretch(strides[axis], extent, axis in beside)] for axis, extent in enumerate(extents)}
+    for operation, length, done in shares:
+        axis, left = operation.axis, operation.length // length // done
+        slower, faster = (left, done) if spectral else (done, left)
+        stride, length = strides[axis] * faster, min(length, extents[axis])
+        stretches[axis] = [
+            Stretch(stride, length, True),
+            Stretch(strides[axis], faster, False),
+            Stretch(stride * length, slower, False),
+        ]
+    step = stretches[shares[leading].operation.axis][0].stride
+    return Reach.of(itertools.chain(*stretches.values()), end.dtype.itemsize, step)
 
 
 def _folded(space: End, spectrum: End, chosen: Sequence[Shares]) -> tuple[End, End, list[Tile]]:
@@ -141,7 +156,7 @@ def _folded(space: End, spectrum: End, chosen: Sequence[Shares]) -> tuple[End, E
         for share in shares:
             whole = share.operation
             earlier, axis = done.get(whole.axis, ()), newest.get(whole.axis, whole.axis)
-            operation = replace(_shortened(share, is_first=not earlier), axis=axis)
+            operation = replace(_shortened(share), axis=axis)
             done[whole.axis] = (*earlier, operation)
             if (left := whole.length // Factor(operation, earlier).period) > 1:
                 newest[whole.axis], halves = len(space.box.shape), Factors(axis, share.length, left)

@@ -90,7 +90,9 @@ def _generated(source: End, target: End, operations: Operations, overlapping: bo
     for ends in _chunks(source, target, operations, whole.spectrum.box.volume * dtype.itemsize):
         chunk = tiled(*ends, folds=True)
         assert chunk
-        sweeps += _tiled(chunk, _scratch(chunk.spectrum.box, chunk.space.main.order, dtype), limit)
+        # Half of a real line's first factor is an odd number, so it had better not lie fastest.
+        like = next(end for end in (chunk.source, chunk.target) if (end is chunk.spectrum) != chunk.mirrors)
+        sweeps += _tiled(chunk, _scratch(chunk.spectrum.box, like.main.order, dtype), limit)
         size = max(size, chunk.spectrum.box.volume * dtype.itemsize)
     return Sweeps(sweeps, size)
 

@@ -10,7 +10,8 @@ import numpy as np
 from distfft.geometry.partition import Integers
 
 BANK_BYTES = 128
-SAMPLED_THREADS = 192
+SAMPLED_THREADS, TRIALS, ROUNDS = 96, 64, 8
+NO_GAP = -1
 
 
 class Place(NamedTuple):
@@ -53,17 +54,23 @@ def lay_out_tile(
 ) -> Layout:
     """The axes and their places come in the order of memory, and a loop's indices in that of its threads."""
     places, banks = [place for axis in axes for place in axis.places], BANK_BYTES // slot_bytes
-    digits = np.concatenate([_sampled(loop, places) for loop in loops], axis=1)
-    groups = np.arange(banks * digits.shape[1]) // banks * banks
-    gaps = np.zeros(len(places), np.int64)
-    for number in [*range(1, len(places))] * 2:
-        trials = np.tile(gaps, (banks, 1))
-        trials[:, number] = np.arange(banks)
-        strides, slots = _strides(axes, trials)
-        hits = np.bincount(groups + (strides @ digits % banks).ravel(), minlength=len(groups))
-        costs = hits.reshape(banks, -1, banks).max(axis=2).mean(axis=1) + slots / slots[0] / 4
-        gaps = trials[np.where(slots > most_slots, np.inf, costs).argmin()]
-    strides, slots = _strides(axes, gaps[None])
+    digits = np.concatenate([_sampled(loop, places) for loop in loops], axis=1, dtype=np.float32)
+    # Only a stride's remainder matters. The search changes one or two at a time, from several starts.
+    rng, best = np.random.default_rng(0), (math.inf, np.full(len(places), NO_GAP))
+    for _ in range(ROUNDS):
+        trials = np.tile(best[1], (TRIALS, 1))
+        changed = rng.random(trials.shape) < 2 / len(places)
+        changed[0] = changed[:, 0] = False
+        trials[changed] = np.maximum(rng.integers(-banks // 2, banks, changed.sum()), NO_GAP)
+        strides, slots = _strides(axes, trials, banks)
+        hits = ((strides % banks).astype(np.float32) @ digits).astype(np.int64) & (banks - 1)
+        counts = np.bincount(np.arange(hits.size) // banks * banks + hits.ravel(), minlength=hits.size)
+        conflicts = counts.reshape(TRIALS, -1, banks).max(axis=2).mean(axis=1)
+        costs = np.where(slots > most_slots, np.inf, conflicts + slots / most_slots / 8)
+        best = costs.min(), trials[costs.argmin()]
+        if conflicts[costs.argmin()] == 1:
+            break
+    strides, slots = _strides(axes, best[1][None], banks)
     return Layout(dict(zip(places, strides[0].tolist(), strict=True)), int(slots[0]))
 
 
@@ -76,12 +83,13 @@ def _sampled(loop: Sequence[Index], places: Sequence[Place]) -> Integers:
     return digits
 
 
-def _strides(axes: Sequence[Index], gaps: Integers) -> tuple[Integers, Integers]:
-    """For each row of gaps, the strides of the places and the size of the tile."""
-    strides, size = list[Integers](), np.ones(len(gaps), np.int64)
+def _strides(axes: Sequence[Index], remainders: Integers, banks: int) -> tuple[Integers, Integers]:
+    """For each row of the remainders that they should leave, the strides of the places and the size of the tile."""
+    strides, size = list[Integers](), np.ones(len(remainders), np.int64)
     for axis in axes:
         for place in axis.places:
-            strides.append(size + gaps[:, len(strides)])
+            wanted = remainders[:, len(strides)]
+            strides.append(size + (wanted - size) % banks * (wanted != NO_GAP))
             size = strides[-1] * place.radix
         # A real line's Nyquist mode lies past its last place.
         beyond = axis.extent - math.prod(place.radix for place in axis.places)

@@ -20,7 +20,7 @@ from distfft.gpu.kernels.banks import Index, Layout, Place, lay_out_tile
 from distfft.gpu.kernels.launch import Digit, Launch, kernel_source
 from distfft.gpu.kernels.phases import TWIDDLE_RUN, Phase, Pointwise, Step, convolved, part_of, phases_of
 from distfft.gpu.kernels.symbols import Body, Real, Tables, Value
-from distfft.gpu.kernels.tiles import WIDE_RUN, Factor, Tile, is_copied, points_of, slot_bytes
+from distfft.gpu.kernels.tiles import WIDE_RUN, Factor, Reach, Stretch, Tile, is_copied, points_of, slot_bytes
 from distfft.planner.problem import Operation
 
 SOURCE, TARGET = range(2)
@@ -65,10 +65,7 @@ class Kernel:
         extents = ends[SOURCE].box.shape
         for beside in tiles.bystanders(ends, tile.axes), []:
             self.own_axes = (*tile.axes, *beside)
-            self.reaches = (
-                tiles.reach(ends[0], self.own_axes, tile.axes[0]),
-                tiles.reach(ends[1], self.own_axes, tile.axes[-1]),
-            )
+            self.reaches = self._reach(SOURCE), self._reach(TARGET)
             self.batch = [axis for axis, extent in enumerate(extents) if extent > 1 and axis not in self.own_axes]
             counts = (math.prod(extents[axis] for axis in axes) for axes in (beside, self.batch))
             if shape := tiles.best_shape(operations, next(counts), next(counts), self.reaches, shared_limit, threads):
@@ -112,16 +109,25 @@ class Kernel:
             count,
             blocks=-(-count // shape.lines),
             threads=shape.threads,
-            shared_bytes=self.layout.slots * slot_bytes(first),
+            shared_bytes=(self.layout.slots if len(self.loops) > 1 else 1) * slot_bytes(first),
             lines_per_block=shape.lines,
             registers=shape.registers,
             twiddles=np.concatenate([*self.tables.values, [0]]).astype(np.promote_types(scalar, np.complex64)),
         )
 
+    def _reach(self, end: int) -> Reach:
+        box, _, dtype, _ = self.ends[end]
+        strides = [abs(stride) for stride in self.ends[end].main.strides]
+        stretches = (Stretch(strides[axis], extent, axis in self.own_axes) for axis, extent in enumerate(box.shape))
+        return Reach.of(stretches, dtype.itemsize, strides[self.tile.axes[-end]])
+
     def _distance(self, end: int, axis: int) -> float:
         if axis == BATCH:
             return self._distance(end, self.batch[0]) if self.batch else math.inf
         return abs(self.ends[end].main.strides[axis]) if self.ends[end].box.shape[axis] > 1 else math.inf
+
+    def _in_order_of(self, end: int, indices: dict[int, Index]) -> dict[int, Index]:
+        return {axis: indices[axis] for axis in sorted(indices, key=partial(self._distance, end))}
 
     def _digits(self) -> list[Digit]:
         """Axes that follow each other in memory share a digit, unless something needs their indices."""
@@ -155,7 +161,7 @@ class Kernel:
         operation, length = factor.operation, math.prod(radices)
         steps: list[Step] = list(lower(operation))
         if factor.earlier:
-            steps.insert(len(steps) * operation.inverse, Pointwise(partial(self._twiddled, factor)))
+            steps.insert(len(steps) * self.tile.backwards, Pointwise(partial(self._twiddled, factor)))
         if self.tile.filters:
             steps += Pointwise(self._filtered), *lower(operation.reversed())
         steps = list(convolved(steps, length))
@@ -186,9 +192,9 @@ class Kernel:
         }
         for operation in self.tile.operations:
             extent, places = stored[operation.axis]
-            backwards = (operation.inverse and operation.is_fourier) or extent > points_of(operation)
+            backwards = (operation.inverse and operation.is_real) or extent > points_of(operation)
             stored[operation.axis] = Index(extent + (operation.kind != "fft"), places[:: -1 if backwards else 1])
-        return {axis: stored[axis] for axis in sorted(stored, key=partial(self._distance, SOURCE))}
+        return self._in_order_of(int(self.reaches[TARGET].run >= WIDE_RUN > self.reaches[SOURCE].run), stored)
 
     @cached_property
     def loops(self) -> list[_Loop]:
@@ -201,9 +207,8 @@ class Kernel:
                 indices[axis] = Index(phase.turns, tuple(self._places[axis][digit] for digit in phase.digits))
                 loops.append(_Loop(factor, phase, dict(indices)))
             indices[axis] = indices[axis]._replace(extent=factor.operation.length_out)
-        if len(loops) > 1:
-            last, order = loops.pop(), sorted(indices, key=partial(self._distance, TARGET))
-            loops.append(last._replace(indices={axis: last.indices[axis] for axis in order}))
+        for end in TARGET, SOURCE:
+            loops[-end] = loops[-end]._replace(indices=self._in_order_of(end, loops[-end].indices))
         return loops
 
     @cached_property

@@ -1,7 +1,7 @@
 """What a block of threads holds in shared memory, and a model of a launch's time that picks how it goes about it."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -26,25 +26,32 @@ FAR_STRIDE = 2**19
 
 
 class Model(NamedTuple):
-    """Fitted to an H100. Times are in clock cycles, and rates are those of one multiprocessor."""
+    """Fitted to an H200. Times are in clock cycles, and rates are bytes a cycle for one multiprocessor."""
 
     multiprocessors: int = 132
     launch: float = 3500
     cached_bytes: float = 2**24
-    memory_rate: float = 12.5
-    cache_rate: float = 22
-    own_rate: float = 50
-    run_bytes: float = 14
-    cached_run_bytes: float = 8
-    far_run_bytes: float = 24
-    memory_latency: float = 700
-    phase_latency: float = 80
-    instruction_latency: float = 2
-    issue: float = 0.3
-    access: float = 0.6
-    turn: float = 25
-    overlap: float = 2.5
-    spill: float = 1.3
+    memory_rate: float = 19
+    cache_rate: float = 28
+    own_rate: float = 170
+    read_run: float = 27
+    write_run: float = 4.5
+    read_sector: float = 0.19
+    write_sector: float = 2.2
+    far_run: float = 1.7
+    edge: float = 0.052
+    request: float = 0.79
+    memory_latency: float = 44
+    load_rounds: float = 420
+    phase_latency: float = 16
+    instruction_latency: float = 2.4
+    issue: float = 0.13
+    double: float = 2.2
+    access: float = 0.43
+    turn: float = 43
+    overlap: float = 1.7
+    block: float = 24
+    code: float = 0.45
 
 
 MODEL = Model()
@@ -53,7 +60,7 @@ MODEL = Model()
 class Factor(NamedTuple):
     """An operation, or one of the shorter ones into which it was folded, each along an axis of its own.
 
-    On the space side it is twiddled by the modes of the `earlier` factors. The last factor of a real line is
+    Its input is twiddled by the modes of the `earlier` factors. The last factor of a real line is
     `mirrored`: the modes past the middle stand for their conjugates.
     """
 
@@ -71,6 +78,7 @@ class Tile(NamedTuple):
 
     factors: tuple[Factor, ...]
     filters: bool = False  # goes on through the target's expression and the inverse operation
+    backwards: bool = False  # the factors of a line come in reverse, so it is their outputs that are twiddled
 
     @property
     def operations(self) -> tuple[Operation, ...]:
@@ -81,12 +89,32 @@ class Tile(NamedTuple):
         return tuple(operation.axis for operation in self.operations)
 
 
-class Reach(NamedTuple):
-    """How a tile lies in the memory of one end."""
+class Stretch(NamedTuple):
+    """An axis of one end, or a factor of one."""
 
-    run: int  # the bytes of one line or plane that lie together
-    step: int  # the bytes between the points of the operation at that end
-    far: bool
+    stride: int
+    extent: int
+    whole: bool  # in each tile
+
+
+class Reach(NamedTuple):
+    """How a tile lies in the memory of one end, in bytes."""
+
+    run: int = WIDE_RUN  # of one line or plane that lie together
+    step: int = WIDE_RUN  # between the points of the operation at that end
+    alignment: int = WIDE_RUN  # of the runs
+    far: bool = False
+
+    @classmethod
+    def of(cls, stretches: Iterable[Stretch], itemsize: int, step: int) -> "Reach":
+        run = span = itemsize
+        alignment, far = WIDE_RUN, False
+        for stride, extent, whole in sorted(each for each in stretches if each.extent > 1):
+            far |= whole and stride >= FAR_STRIDE
+            if stride > span or (whole and run != span):
+                span, alignment = 0, math.gcd(alignment, stride)
+            run, span = run * (extent if whole and run == span else 1), span * extent
+        return cls(min(run, 8 * WIDE_RUN), min(step, WIDE_RUN), alignment, far)
 
 
 class Shape(NamedTuple):
@@ -115,19 +143,8 @@ def points_of(operation: Operation) -> int:
 
 def fits(operation: Operation, shared_limit: int, run: int = 0) -> bool:
     """Whether a tile holds one line, or `run` bytes of them side by side."""
-    beside, reaches = max(1, run // slot_bytes(operation)), (Reach(WIDE_RUN, WIDE_RUN, False),) * 2
+    beside, reaches = max(1, run // slot_bytes(operation)), (Reach(), Reach())
     return best_shape((operation,), beside, 1, reaches, shared_limit) is not None
-
-
-def reach(end: End, axes: Collection[int], leading: int) -> Reach:
-    """`axes` are those of which the tile has whole lines."""
-    piece, shape, run = end.main, end.box.shape, end.dtype.itemsize
-    for axis in reversed(piece.order):
-        if axis not in axes:
-            break
-        run *= shape[axis]
-    far = any(abs(piece.strides[axis]) >= FAR_STRIDE for axis in axes)
-    return Reach(min(run, 8 * WIDE_RUN), min(abs(piece.strides[leading]), WIDE_RUN), far)
 
 
 def bystanders(ends: Sequence[End], axes: Collection[int]) -> list[int]:
@@ -181,6 +198,7 @@ def shapes(
         return
     moved = beside * math.prod(each.length for each in distinct) * max(each.dtype.itemsize for each in operations)
     moved //= 1 + (len(distinct) > 1 and any(each.is_real for each in distinct))
+    with_gaps = 9 / 8 if any(each.run > size for each in reaches) else 65 / 64
     for radices in {tuple(_radices(points_of(each), size, limit) for each in distinct) for limit in RADIX_LIMITS[size]}:
         needs = zip(radices, distinct, strict=True)
         slots = beside * math.prod(math.prod(each) + (operation.kind != "fft") for each, operation in needs)
@@ -193,7 +211,7 @@ def shapes(
                 break
             if turns < WARP and 2 * needed <= shared_limit and lines < count:
                 continue
-            by_memory = max(1, min(MOST_BLOCKS, MOST_SHARED_BYTES // (needed + needed // 16 + 1024)))
+            by_memory = max(1, min(MOST_BLOCKS, int(MOST_SHARED_BYTES / (needed * with_gaps + 1024))))
             fewest = -(-turns // most_threads(registers))
             choices = {round_up(-(-turns // rounds), WARP) for rounds in (fewest, fewest + 1, 2 * fewest, 4 * fewest)}
             for threads in [given_threads] if given_threads else choices:
@@ -241,7 +259,7 @@ def _loops(
         ]
         if length > points:
             own = [*own[:-1], own[-1]._replace(instructions=2 * own[-1].instructions), *own[-2::-1]]
-        split = [_Loop(-(-elements // 2), 2, 30)] * (points < operation.length)
+        split = [_Loop(-(-elements // 2), 2, 30)] * (points != operation.length and not operation.kind.endswith("4"))
         loops += split + own if operation.inverse else own + split
     copy, ends = _Loop(elements, 1, 0), (operations[0], operations[-1])
     before, after = (
@@ -256,24 +274,31 @@ def _cycles(
     reaches: tuple[Reach, Reach],
 ) -> float:  # fmt: skip
     """A multiprocessor's blocks hide each other's latency, until its arithmetic or its share of memory is the limit."""
-    model, work, latency = MODEL, 0.0, 0.0
+    model, work, latency, code, moved = MODEL, 0.0, 0.0, 0.0, moved * lines
     for loop in loops:
-        turns, instructions = (
-            lines * loop.turns,
-            (loop.instructions + model.turn) * (model.spill if loop.width > 32 else 1),
-        )
-        own = -(-turns // WARP) * (model.issue * instructions * (1 + (size > 8)) + model.access * loop.width * size / 2)
-        work += own
+        turns, instructions = lines * loop.turns, loop.instructions + model.turn
+        issuing = model.issue * instructions * (model.double if size > 8 else 1)
+        own = -(-turns // WARP) * (issuing + model.access * loop.width * size / 2)
+        work, code = work + own, code + instructions
         latency += model.phase_latency + max(own, -(-turns // threads) * instructions * model.instruction_latency)
-    latency += model.memory_latency * (1 + lines * loops[0].turns * loops[0].width * size / threads / 256)
-    latency += 2 * lines * moved / model.own_rate
-    cached, traffic = count * moved <= model.cached_bytes, 0.0
-    for each in reaches:
-        waste = model.cached_run_bytes if cached else model.far_run_bytes if each.far else model.run_bytes
+    held = max(loops[0].width, 16 // loops[0].width * loops[0].width)
+    latency += model.memory_latency + model.load_rounds * math.ceil(
+        lines * loops[0].turns * loops[0].width / threads / held
+    )
+    latency += 2 * moved / model.own_rate
+    tiles = -(-count // lines)
+    cached, traffic = tiles * moved <= model.cached_bytes, 0.0
+    weights = (model.read_run, model.read_sector), (model.write_run, model.write_sector)
+    for each, (per_run, per_byte) in zip(reaches, weights, strict=True):
         run = each.run * lines
-        traffic += lines * moved * (1 + waste / run) * max(1, SHORT_RUN / run)
+        alignment = math.gcd(each.alignment, run)
+        waste = per_run * (1 + max(0, min(run, WIDE_RUN) - alignment) / WIDE_RUN) * (model.far_run if each.far else 1)
+        waste += per_byte * (max(0, SHORT_RUN - alignment) + model.edge * max(0, 64 - alignment))
+        traffic += moved * (1 + waste / run)
+        requests = model.request * moved / min(run, WIDE_RUN)
+        work, latency = work + requests, latency + requests
     traffic /= model.cache_rate if cached else model.memory_rate
-    queued = -(-count // lines) / model.multiprocessors
+    queued = tiles / model.multiprocessors
     resident = min(blocks, math.ceil(queued))
-    limits = latency * max(1, math.ceil(queued) / resident), work * math.ceil(queued), traffic * queued
-    return model.launch + float(sum(each**model.overlap for each in limits) ** (1 / model.overlap))
+    limits = latency * math.ceil(queued) / resident, (work + model.block) * math.ceil(queued), traffic * queued
+    return model.launch + model.code * code + float(sum(each**model.overlap for each in limits) ** (1 / model.overlap))
