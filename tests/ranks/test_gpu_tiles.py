@@ -8,7 +8,7 @@ from holding import assert_holds
 import distfft
 from distfft import Position
 from distfft.gpu import folding
-from distfft.gpu.kernels import lines, tiles
+from distfft.gpu.kernels import access, tiles
 from distfft.testing import op_callback
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
@@ -21,7 +21,7 @@ def any_shape(monkeypatch, seed):
     monkeypatch.setattr(tiles, "_cycles", lambda *arguments: rng.lognormal(0, 3))
     monkeypatch.setattr(folding, "LONG_LINE", 4)
     monkeypatch.setattr(folding, "LEAST_FACTOR", 2)
-    monkeypatch.setattr(lines, "LONGEST_TABLE", draw(rng, [0, 2**14]))
+    monkeypatch.setattr(access, "LONGEST_TABLE", draw(rng, [0, 2**14]))
     tiles.best_shape.cache_clear()
     yield
     tiles.best_shape.cache_clear()

@@ -2,32 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import cache, cached_property, lru_cache, partial
+from collections.abc import Iterator
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distfft.callbacks.expression import NOTHING, index_axes
-from distfft.codegen.butterflies import butterfly, roots_of_unity
+from distfft.codegen.butterflies import butterfly
 from distfft.codegen.cpp import header
 from distfft.codegen.lowering import ZERO, RealSplit, lower
 from distfft.geometry.partition import Integers
 from distfft.gpu.ends import End
 from distfft.gpu.kernels import launch, tiles
+from distfft.gpu.kernels.access import BATCH, SOURCE, TARGET, Line, Memory, Point, Shared, counter
 from distfft.gpu.kernels.banks import Index, Layout, Place, lay_out_tile
 from distfft.gpu.kernels.launch import Digit, Launch, kernel_source
-from distfft.gpu.kernels.phases import TWIDDLE_RUN, Phase, Pointwise, Step, convolved, part_of, phases_of
+from distfft.gpu.kernels.phases import Phase, Pointwise, Step, convolved, part_of, phases_of
 from distfft.gpu.kernels.symbols import Body, Real, Tables, Value
 from distfft.gpu.kernels.tiles import WIDE_RUN, Factor, Reach, Stretch, Tile, is_copied, points_of, slot_bytes
-from distfft.planner.problem import Operation
 
-SOURCE, TARGET = range(2)
-# Stands for an axis: the tiles that one block holds side by side.
-BATCH = -1
-# A longer table of twiddles would not stay in the nearest cache.
-LONGEST_TABLE = 2**14
 # The complex numbers that a thread works on at once, if its turns have fewer.
 HELD_IN_LOADING, HELD_ELSEWHERE = 16, 8
 
@@ -51,11 +46,14 @@ def line_launches(
 
 
 class _Loop(NamedTuple):
-    """A phase, over all lines of the tile along one factor's axis. The indices are in the order of the threads."""
+    """A phase over all lines of the tile, or two along different axes. The indices are in the order of the threads."""
 
-    factor: Factor
-    phase: Phase
+    phases: dict[int, Phase]  # by their axes
     indices: dict[int, Index]
+
+    @property
+    def width(self) -> int:
+        return math.prod(phase.width for phase in self.phases.values())
 
 
 class Kernel:
@@ -76,6 +74,7 @@ class Kernel:
         self.batch.sort(key=partial(self._distance, int(self.reaches[TARGET].run < WIDE_RUN)))
         self.twiddled = {each.axis for factor in tile.factors for each in factor.earlier}
         self.axes = (*self.batch, *self.own_axes, *self.twiddled.difference(self.batch, self.own_axes))
+        self.memory = Memory(tile, ends, self.axes, self.own_axes)
 
     def launch(self) -> Launch:
         (source, target), shape, first = self.ends, self.shape, self.tile.operations[0]
@@ -144,36 +143,24 @@ class Kernel:
             digits.append(Digit(axis, extent))
         return digits or [Digit(self.axes[0], 1)]
 
-    def _is_paired(self, end: int) -> bool:
-        """Whether two neighbouring reals can move as one."""
-        (box, pieces, dtype, _), axis = self.ends[end], self.tile.axes[-end]
-        offset, strides = pieces[0].offset, pieces[0].strides
-        starts = offset, *(strides[other] for other in self.axes if other != axis), box.shape[axis] * dtype.itemsize
-        contiguous = len(pieces) == 1 and strides[axis] == dtype.itemsize > 1
-        return self._is_real(end) and contiguous and all(start % (2 * dtype.itemsize) == 0 for start in starts)
-
-    def _is_real(self, end: int) -> bool:
-        """Whether an element at that end is one real of the lowered line."""
-        operation = self.tile.operations[-end]
-        return not operation.is_fourier or (operation.is_real and operation.inverse == (end == TARGET))
-
     def _phases(self, factor: Factor, radices: tuple[int, ...]) -> list[Phase]:
         operation, length = factor.operation, math.prod(radices)
         steps: list[Step] = list(lower(operation))
         if factor.earlier:
-            steps.insert(len(steps) * self.tile.backwards, Pointwise(partial(self._twiddled, factor)))
+            steps.insert(len(steps) * self.tile.backwards, Pointwise(partial(self.memory.twiddled, factor)))
         if self.tile.filters:
-            steps += Pointwise(self._filtered), *lower(operation.reversed())
+            steps += Pointwise(self.memory.filtered), *lower(operation.reversed())
         steps = list(convolved(steps, length))
         last = phases_of(steps, radices)[-1]
         ends_in_split = any(isinstance(step, RealSplit) and not step.inverse for step in steps)
         copy_in, copy_out = (
-            factor is self.tile.factors[-end] and is_copied(self.reaches[end].step * (1 + self._is_real(end)), turns)
+            factor is self.tile.factors[-end]
+            and is_copied(self.reaches[end].step * (1 + self.memory.is_real(end)), turns)
             for end, turns in ((SOURCE, length // radices[0]), (TARGET, last.turns))
         )
         # The last butterflies of a cosine or sine transform would scatter their points.
         copy_out |= not (operation.is_fourier or ends_in_split) and is_copied(self.reaches[TARGET].step, 1)
-        reals = 1 if self._is_real(TARGET) and not self._is_paired(TARGET) else 2
+        reals = 1 if self.memory.is_real(TARGET) and not self.memory.is_paired(TARGET) else 2
         return phases_of(steps, radices, copy_in, reals * copy_out)
 
     @cached_property
@@ -198,14 +185,20 @@ class Kernel:
 
     @cached_property
     def loops(self) -> list[_Loop]:
-        indices, loops = dict(self._stored), []
+        indices, loops = dict(self._stored), list[_Loop]()
         for operation in self.tile.operations:
             indices[operation.axis] = Index(operation.length_in, self._places[operation.axis][::-1])
         for factor, radices in zip(self.tile.factors, self.shape.radices, strict=True):
             axis = factor.operation.axis
             for phase in self._phases(factor, radices):
                 indices[axis] = Index(phase.turns, tuple(self._places[axis][digit] for digit in phase.digits))
-                loops.append(_Loop(factor, phase, dict(indices)))
+                loop = _Loop({axis: phase}, dict(indices))
+                # Where one axis ends and the next begins, registers may hold a turn of both.
+                if loops and len(loops[-1].phases) == 1 and axis not in (last := loops[-1]).phases:
+                    both = _Loop(last.phases | loop.phases, last.indices | {axis: indices[axis]})
+                    if both.width <= self.shape.width:
+                        loop, loops = both, loops[:-1]
+                loops.append(loop)
             indices[axis] = indices[axis]._replace(extent=factor.operation.length_out)
         for end in TARGET, SOURCE:
             loops[-end] = loops[-end]._replace(indices=self._in_order_of(end, loops[-end].indices))
@@ -217,20 +210,19 @@ class Kernel:
         return lay_out_tile(tuple(self._stored.values()), loops, size, self.shape.shared_bytes // size)
 
     def _loop_source(self, loop: _Loop) -> str:
-        body, shape, items, opening = Body(self.tables, loop.phase.turns), self.shape, 1, []
+        body, shape, items, opening = Body(self.tables), self.shape, 1, []
         loads, stores = loop is self.loops[0], loop is self.loops[-1]
         for axis, index in loop.indices.items():
-            opening.append(f"const int {_counter(axis, loop.factor)} = item / {items} % {index.extent};")
+            opening.append(f"const int {counter(axis)} = item / {items} % {index.extent};")
             items *= index.extent
         # A spare thread reads the last line again, since a test would make its loads wait for each other.
         if shape.lines > 1 and (stores or (loads and self.ends[SOURCE].dtype == NOTHING)):
             opening.append("if (lines.first + line >= lines.end) continue;")
-        read = partial(self._load, body, loop.factor) if loads else partial(self._read, body, loop)
-        write = partial(self._store, body, loop.factor) if stores else partial(self._write, body, loop)
-        loop.phase.compute(body, read, write)
+        shared = Shared(self.layout, loop.indices)
+        _compute(loop.phases, body, self.memory if loads else shared, self.memory if stores else shared)
         # Unrolling puts more loads under way. Elsewhere it would only lengthen the code.
         rounds, held = -(-items // shape.threads), HELD_IN_LOADING if loads else HELD_ELSEWHERE
-        unrolled = -(-rounds // -(-rounds // max(1, held // loop.phase.width)))
+        unrolled = -(-rounds // -(-rounds // max(1, held // loop.width)))
         return "\n".join(
             [
                 f"#pragma unroll {unrolled}",
@@ -243,138 +235,28 @@ class Kernel:
             ]
         )
 
-    def _slot(self, body: Body, loop: _Loop, positions: Integers) -> str:
-        indices, present = dict(loop.indices), positions != ZERO
-        own = indices.pop(loop.factor.operation.axis)
-        others = (self.layout.offset_source(index, _counter(axis, loop.factor)) for axis, index in indices.items())
-        # A butterfly's slots lie a constant apart.
-        shifts = self.layout.offsets(own, positions[present]) - self.layout.offsets(own, body.j[present])
-        position, shift = (body.index(positions), 0) if np.ptp(shifts) else ("j", shifts[0])
-        return f"shared[{body.let(' + '.join([*others, self.layout.offset_source(own, position)]))} + {shift}]"
 
-    def _read(self, body: Body, loop: _Loop, column: Integers) -> Real:
-        slot = self._slot(body, loop, column // 2)
-        return part_of(body, body.value(_if_present(body, column, slot, "Value")), column)
+def _compute(phases: dict[int, Phase], body: Body, source: Memory | Shared, target: Memory | Shared) -> None:
+    first, *later = (Line(body.along(counter(axis), phase.turns), axis) for axis, phase in phases.items())
+    if not later:
+        phases[first.axis].compute(first.body, partial(source.read, first), partial(target.write, first))
+        return
+    (second,), done = later, dict[bytes, tuple[list[Integers], list[Real]]]()
 
-    def _write(self, body: Body, loop: _Loop, columns: list[Integers], reals: list[Real]) -> None:
-        for column, value in zip(columns[::2], Value.paired(reals), strict=True):
-            if (present := column != ZERO).any():
-                body.write(f"if ({body.condition(present)}) {self._slot(body, loop, column // 2)} = {value};", value)
+    def after_first(positions: Integers) -> tuple[list[Integers], list[Real]]:
+        """What the first phase writes, in the line at those positions along the second's axis."""
+        if (key := positions.tobytes()) not in done:
+            read = partial(source.read, first._replace(across=(Point(*second[:2], positions),)))
+            phases[first.axis].compute(first.body, read, lambda *written: done.update({key: written}))
+        return done[key]
 
-    def _moved(self, body: Body, cursor: str, axis: int, steps: str) -> str:
-        return body.let(f"{cursor}.moved<{self.axes.index(axis)}>({steps})")
+    def read(number: int, column: Integers) -> Real:
+        return part_of(second.body, Value.paired(after_first(column // 2)[1])[number], column)
 
-    def _cursor(self, body: Body, end: int, factor: Factor, position: str = "0") -> str:
-        cursor = body.let(f"Cursor<{end}>(a, np::minimum(lines.first + line, lines.end - 1))")
-        for axis in self.own_axes:
-            if axis != factor.operation.axis:
-                cursor = self._moved(body, cursor, axis, _counter(axis, factor))
-        return self._moved(body, cursor, factor.operation.axis, position)
-
-    def _mode(self, body: Body, cursor: str, operations: Sequence[Operation]) -> str:
-        """The wave number that those factors of a folded line make up."""
-        terms, period, lower = [], 1, self.ends[SOURCE].box.lower
-        for each in operations:
-            terms.append(f"({cursor}.at[{self.axes.index(each.axis)}] + {lower[each.axis]}) * {period}")
-            period *= each.length
-        return body.let(f"{_integer(period)}({' + '.join(terms)})")
-
-    def _reflected(self, body: Body, cursor: str, factor: Factor) -> tuple[str, str, str]:
-        """Returns where a mode of a folded real line is stored, whether as its conjugate, and whether it is real."""
-        mode, length = self._mode(body, cursor, (*factor.earlier, factor.operation)), factor.period
-        beyond = body.let(f"{mode} > {length // 2}")
-        moved = self._moved(body, cursor, factor.earlier[0].axis, f"{beyond} ? {length} - 2 * {mode} : 0")
-        return moved, beyond, body.let(f"{mode} == 0 || 2 * {mode} == {length}")
-
-    def _load(self, body: Body, factor: Factor, column: Integers) -> Real:
-        paired, dtype = self._is_paired(SOURCE), factor.operation.dtype_in.name
-        single = self._is_real(SOURCE) and not paired
-        cursor = self._cursor(
-            body, SOURCE, factor, body.index(column if single else column & -2 if paired else column // 2)
-        )
-        if mirrored := factor.mirrored and factor.operation.inverse:
-            cursor, beyond, is_real = self._reflected(body, cursor, factor)
-        stored = "Pair<Stored>" if paired else "Stored"
-        element = body.read(_if_present(body, column, f"{cursor}.element<const {stored}>(a)", stored))
-        loaded = "on_load({}, {}.at, a.lower, a.load)".format
-        if paired:
-            following = self._moved(body, cursor, factor.operation.axis, "1")
-            value = Value(
-                body.real(loaded(f"{element}.first", cursor)), body.real(loaded(f"{element}.second", following))
-            )
-            return part_of(body, value, column)
-        formula = loaded(element, cursor)
-        if self.ends[SOURCE].dtype == NOTHING:  # a C++ callback, which does the loading
-            formula = _if_present(body, column, formula, dtype)
-        if single:
-            return Real(body, body.read(formula))
-        value = body.value(formula)
-        if mirrored:
-            value = Value(value.re, body.real(f"{is_real} ? Part{{}} : {beyond} ? {-value.im} : {value.im}"))
-        return part_of(body, value, column)
-
-    def _store(self, body: Body, factor: Factor, columns: list[Integers], reals: list[Real]) -> None:
-        left, stored = list(zip(columns, reals, strict=True)), "on_store({}, {}.at, a.lower, a.store)".format
-        while left:
-            column, real = left.pop(0)
-            if not (present := column != ZERO).any():
-                continue
-            cursor = self._cursor(body, TARGET, factor, body.index(column if self._is_real(TARGET) else column // 2))
-            condition, kind = body.condition(present), "Result"
-            begins_pair = left and np.array_equal(left[0][0], column + present) and not (column[present] % 2).any()
-            if begins_pair and self._is_paired(TARGET):
-                following, kind = self._moved(body, cursor, factor.operation.axis, "1"), "Pair<Result>"
-                result = f"{kind}{{{stored(real, cursor)}, {stored(left.pop(0)[1], following)}}}"
-            elif self._is_real(TARGET):
-                result = stored(real, cursor)
-            else:
-                value = Value(real, left.pop(0)[1])
-                if factor.mirrored and not factor.operation.inverse:
-                    # The first and the middle row are their own mirror images.
-                    row = self._mode(body, cursor, factor.earlier[:1])
-                    cursor, beyond, _ = self._reflected(body, cursor, factor)
-                    condition += f" && !({beyond} && ({row} == 0 || 2 * {row} == {factor.earlier[0].length}))"
-                    value = Value(value.re, body.real(f"{beyond} ? {-value.im} : {value.im}"))
-                result = str(value) if self.tile.filters else stored(value, cursor)
-            body.write(f"if ({condition}) {cursor}.element<{kind}>(a) = {result};", real)
-
-    def _filtered(self, body: Body, positions: Integers, value: Value) -> Value:
-        cursor = self._cursor(body, TARGET, self.tile.factors[0], body.index(positions))
-        return body.value(f"on_store({value}, {cursor}.at, a.lower, a.store)")
-
-    def _twiddled(self, factor: Factor, body: Body, positions: Integers, value: Value) -> Value:
-        """Each twiddle is a product of two, of which a butterfly needs few."""
-        mode, period = self._mode(body, self._cursor(body, SOURCE, factor), factor.earlier), factor.period
-        high = int(positions[0]) // (run := TWIDDLE_RUN * len(positions)) * run
-        low = body.index(np.where(positions == ZERO, ZERO, positions - high))
-        if (positions == ZERO).any():
-            low = body.let(f"{body.condition(positions != ZERO)} ? {low} : 0")
-
-        def root(position: object) -> Value:
-            exponent = f"{_integer(period)}({mode}) * {position}"
-            if period > LONGEST_TABLE:
-                return body.value(f"root<{period}>({exponent})")
-            return body.looked_up(_roots(period), exponent)
-
-        twiddle = root(low) * root(high) if high else root(low)
-        return value * (twiddle.conjugate if factor.operation.inverse else twiddle)
-
-
-@lru_cache(maxsize=4)
-def _roots(period: int) -> NDArray[np.complex128]:
-    return roots_of_unity(np.arange(period), period)
-
-
-def _integer(bound: int) -> str:
-    return "int32" if bound < 2**30 else "int64"
-
-
-def _counter(axis: int, factor: Factor) -> str:
-    return "line" if axis == BATCH else "j" if axis == factor.operation.axis else f"p{axis}"
-
-
-def _if_present(body: Body, column: Integers, formula: str, kind: str) -> str:
-    return f"{body.condition(column != ZERO)} ? {formula} : {kind}{{}}" if (column == ZERO).any() else formula
+    for number, column in enumerate(after_first(second.body.j)[0][::2]):
+        if (column != ZERO).any():
+            line = second._replace(across=(Point(*first[:2], column // 2),))
+            phases[second.axis].compute(second.body, partial(read, number), partial(target.write, line))
 
 
 def piece_table(end: End, axes: tuple[int, ...]) -> NDArray[np.int64]:
@@ -391,7 +273,7 @@ def piece_table(end: End, axes: tuple[int, ...]) -> NDArray[np.int64]:
 @cache
 def butterfly_source(radix: int) -> str:
     """Defines `butterfly(Value (&v)[radix])`."""
-    body = Body(Tables(), 1)
+    body = Body(Tables())
     for number, value in enumerate(butterfly([body.value(f"Value(v[{each}])") for each in range(radix)])):
         body.write(f"v[{number}] = {value};", value)
     lines = ["typedef decltype(Value::re) Scalar;", *body.lines()]

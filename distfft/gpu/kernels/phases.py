@@ -124,7 +124,7 @@ def _held(values: Sequence[Value], column: Integers) -> Real:
 
 
 def _power(body: Body, table: np.ndarray, exponent: int) -> Value:
-    index = body.let(f"uint32(j) % {table.shape[1]}")
+    index = body.let(f"uint32({body.counter}) % {table.shape[1]}")
     low, *high = (
         body.looked_up(table[each - 1], index) for each in (exponent % TWIDDLE_RUN, exponent & -TWIDDLE_RUN) if each
     )

@@ -1,8 +1,9 @@
-"""Straight-line C++ for the body of a loop over `j`, written by doing arithmetic on symbols.
+"""Straight-line C++ for the body of a loop, written by doing arithmetic on symbols.
 
-What depends on `j` is given as a column, an array with an entry for each `j`, and becomes a formula or a table.
+What depends on a counter is given as a column, with an entry for each count `j`, and becomes a formula or a table.
 """
 
+import copy
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -35,17 +36,24 @@ class Tables:
 class Body:
     """Reads keep their order. Writes follow, each as soon as its value is known, which frees its registers."""
 
-    def __init__(self, tables: Tables, count: int) -> None:
-        self.j, self.zero = np.arange(count), Real(self, None)
-        self._tables, self._numbers, self._read = tables, dict[str, int](), 0
+    def __init__(self, tables: Tables) -> None:
+        self.counter, self.j, self.zero = "j", np.arange(1), Real(self, None)
+        self._tables, self._numbers, self._reads = tables, dict[str, int](), [0]
         self._writes: list[tuple[int, str]] = []
+
+    def along(self, counter: str, count: int) -> "Body":
+        """The same body, with columns that go by that counter of its loop."""
+        view = copy.copy(self)
+        view.counter, view.j = counter, np.arange(count)
+        return view
 
     def let(self, formula: str) -> str:
         """Returns a variable that holds it."""
         return f"t{self._numbers.setdefault(formula, len(self._numbers))}"
 
     def read(self, formula: str) -> str:
-        name, self._read = self.let(formula), len(self._numbers)
+        name = self.let(formula)
+        self._reads.append(int(name[1:]) + 1)
         return name
 
     def write(self, statement: str, value: object) -> None:
@@ -60,7 +68,7 @@ class Body:
                     yield from defined(_variables(formula))
                     yield f"const auto t{number} = {formula};"
 
-        yield from defined(range(self._read))
+        yield from defined(range(max(self._reads)))
         for _, statement in sorted(self._writes):
             yield from defined(_variables(statement))
             yield statement
@@ -72,18 +80,20 @@ class Body:
         name = self.read(formula)
         return Value(Real(self, f"{name}.re"), Real(self, f"{name}.im"))
 
-    def looked_up(self, table: NDArray[Any], index: str = "j") -> "Value":
-        return self.value(f"((const Complex<Scalar>*)a.twiddles)[{self._tables.start_of(table)} + {index}]")
+    def looked_up(self, table: NDArray[Any], index: str = "") -> "Value":
+        return self.value(
+            f"((const Complex<Scalar>*)a.twiddles)[{self._tables.start_of(table)} + {index or self.counter}]"
+        )
 
     def index(self, column: Integers) -> str:
         """Negative entries may come out as anything."""
-        return self.let(_formula("j", column))
+        return self.let(_formula(self.counter, column))
 
     def condition(self, mask: Mask) -> str:
         edges = np.flatnonzero(mask[1:] != mask[:-1]) + 1
         if len(edges) >= MOST_PIECES:
             return self.index(mask.astype(np.int64))
-        return self.let(" ^ ".join([str(int(mask[0])), *(f"(j >= {edge})" for edge in edges)]))
+        return self.let(" ^ ".join([str(int(mask[0])), *(f"({self.counter} >= {edge})" for edge in edges)]))
 
     def where(self, mask: Mask, chosen: "Real", other: "Real") -> "Real":
         if mask.all() or not mask.any():

@@ -124,8 +124,9 @@ class Shape(NamedTuple):
     radices: tuple[tuple[int, ...], ...]  # for each operation; Bluestein's method has a product above its length
     lines: int  # or planes, side by side
     threads: int
-    registers: int
+    width: int  # the most complex numbers that a thread holds
     shared_bytes: int  # that the tile may fill with gaps
+    registers: int
 
 
 def slot_bytes(operation: Operation) -> int:
@@ -199,10 +200,18 @@ def shapes(
     moved = beside * math.prod(each.length for each in distinct) * max(each.dtype.itemsize for each in operations)
     moved //= 1 + (len(distinct) > 1 and any(each.is_real for each in distinct))
     with_gaps = 9 / 8 if any(each.run > size for each in reaches) else 65 / 64
-    for radices in {tuple(_radices(points_of(each), size, limit) for each in distinct) for limit in RADIX_LIMITS[size]}:
+    ways = {}
+    for limit in RADIX_LIMITS[size]:
+        # The small radices of two axes meet, in case one phase can take both.
+        radices = tuple(
+            _radices(points_of(each), size, limit)[:: -1 if number and not each.is_real else 1]
+            for number, each in enumerate(distinct)
+        )
+        ways[radices, tuple(_loops(distinct, radices, beside, reaches, limit))] = None
+    for radices, loops in ways:
         needs = zip(radices, distinct, strict=True)
         slots = beside * math.prod(math.prod(each) + (operation.kind != "fft") for each, operation in needs)
-        loops = _loops(distinct, radices, beside, reaches) * (len(operations) // len(distinct))
+        loops *= len(operations) // len(distinct)
         widest = max(loop.width for loop in loops)
         registers = widest * size // 4 + SPARE_REGISTERS
         for lines in (2**power for power in range(count.bit_length() + 1)):
@@ -219,7 +228,7 @@ def shapes(
                 if blocks:
                     cycles = _cycles(loops, size, lines, threads, blocks, count, moved, reaches)
                     room = min(shared_limit, max(needed, MOST_SHARED_BYTES // blocks - 1024))
-                    yield Shape(cycles, radices, lines, threads, registers, room)
+                    yield Shape(cycles, radices, lines, threads, widest, room, registers)
 
 
 @cache
@@ -247,10 +256,15 @@ def _instructions(radix: int, twiddled: bool) -> float:
 
 
 def _loops(
-    operations: Sequence[Operation], radices: Sequence[tuple[int, ...]], beside: int, reaches: tuple[Reach, Reach]
+    operations: Sequence[Operation],
+    radices: Sequence[tuple[int, ...]],
+    beside: int,
+    reaches: tuple[Reach, Reach],
+    limit: int,
 ) -> list[_Loop]:
     """Roughly the phases that the kernel will have."""
     loops, elements = list[_Loop](), beside * math.prod(map(points_of, operations))
+    may_merge = False
     for operation, stages in zip(operations, radices, strict=True):
         points, length = points_of(operation), math.prod(stages)
         own = [
@@ -260,13 +274,18 @@ def _loops(
         if length > points:
             own = [*own[:-1], own[-1]._replace(instructions=2 * own[-1].instructions), *own[-2::-1]]
         split = [_Loop(-(-elements // 2), 2, 30)] * (points != operation.length and not operation.kind.endswith("4"))
-        loops += split + own if operation.inverse else own + split
-    copy, ends = _Loop(elements, 1, 0), (operations[0], operations[-1])
-    before, after = (
-        [copy] * is_copied(each.step, points_of(operation) // loop.width)
-        for each, operation, loop in zip(reaches, ends, (loops[0], loops[-1]), strict=True)
-    )
-    return before + loops + after
+        own = split + own if operation.inverse else own + split
+        for end in 0, 1:
+            if operation is operations[-end] and is_copied(reaches[end].step, points // own[-end].width):
+                own.insert(end * len(own), _Loop(elements, 1, 0))
+        if may_merge and loops[-1].width * own[0].width <= limit:
+            one, other = loops.pop(), own[0]
+            instructions = one.instructions * other.width + (other.instructions - 2 * other.width) * one.width
+            own[0], may_merge = _Loop(-(-one.turns // other.width), one.width * other.width, instructions), len(own) > 1
+        else:
+            may_merge = True
+        loops += own
+    return loops
 
 
 def _cycles(
