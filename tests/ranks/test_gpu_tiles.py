@@ -8,7 +8,7 @@ from holding import assert_holds
 import distfft
 from distfft import Position
 from distfft.gpu import folding
-from distfft.gpu.kernels import access, tiles
+from distfft.gpu.kernels import access, pairs, tiles
 from distfft.testing import op_callback
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
@@ -22,6 +22,12 @@ def any_shape(monkeypatch, seed):
     monkeypatch.setattr(folding, "LONG_LINE", 4)
     monkeypatch.setattr(folding, "LEAST_FACTOR", 2)
     monkeypatch.setattr(access, "LONGEST_TABLE", draw(rng, [0, 2**14]))
+    for name, value in {
+        "UNCACHED_BYTES": draw(rng, [0, 2**25]),
+        "LAG_BYTES": 2**13,
+        "LEAST_SLICE_BYTES": 2**11,
+    }.items():
+        monkeypatch.setattr(pairs, name, value)
     tiles.best_shape.cache_clear()
     yield
     tiles.best_shape.cache_clear()

@@ -41,9 +41,8 @@ def paired(first: Tile, second: Tile, source: End, work: End, target: End, share
     """Returns None unless both sweeps can go through the same planes in the same order, with blocks of one size."""
     axes, itemsize = first.axes + second.axes, work.dtype.itemsize
     plane_bytes = math.prod(work.box.shape[axis] for axis in axes) * itemsize
-    plain = all(each.kind == "fft" for each in first.operations + second.operations)
     whole = source.cut_axes <= {*first.axes} and target.cut_axes <= {*second.axes}
-    if not (plain and whole and work.box.volume * itemsize >= UNCACHED_BYTES) or plane_bytes > MOST_SLICE_BYTES:
+    if not (whole and work.box.volume * itemsize >= UNCACHED_BYTES) or plane_bytes > MOST_SLICE_BYTES:
         return None
     sweeps = (first, (source, work)), (second, (work, target))
     apart = [Kernel(*sweep, shared_limit).shape for sweep in sweeps]

@@ -200,7 +200,7 @@ def shapes(
     moved = beside * math.prod(each.length for each in distinct) * max(each.dtype.itemsize for each in operations)
     moved //= 1 + (len(distinct) > 1 and any(each.is_real for each in distinct))
     with_gaps = 9 / 8 if any(each.run > size for each in reaches) else 65 / 64
-    ways = {}
+    ways: dict[tuple[tuple[tuple[int, ...], ...], tuple[_Loop, ...]], None] = {}
     for limit in RADIX_LIMITS[size]:
         # The small radices of two axes meet, in case one phase can take both.
         radices = tuple(
