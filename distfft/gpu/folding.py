@@ -17,15 +17,15 @@ from distfft.callbacks.expression import NOTHING
 from distfft.codegen.butterflies import divisors
 from distfft.geometry.box import Box, with_length
 from distfft.gpu.ends import End, Piece
-from distfft.gpu.kernels.tiles import Factor, Reach, Stretch, Tile, best_shape, bystanders
+from distfft.gpu.kernels.shapes import best_shape
+from distfft.gpu.kernels.tiles import Factor, Reach, Stretch, Tile, Workload, bystanders
 from distfft.planner.four_step import Factors
 from distfft.planner.problem import Operation
 from distfft.runtime.four_step import in_folded_indices
 
 # A longer line may have a sweep for just a factor of it, and a shorter one is only folded to fill up tiles.
 LONG_LINE = 1024
-LEAST_FACTOR = 16
-MOST_FACTORS = 1024
+LEAST_FACTOR, LARGEST_FACTOR = 16, 4096
 
 
 class Tiling(NamedTuple):
@@ -86,7 +86,7 @@ def tiling(
         count = max(1, volume // extent // math.prod(share.length for share in shares) // (1 + (real and not first)))
         if backwards:
             own, reaches = own[::-1], reaches[::-1]
-        shape = best_shape(own, extent, count, reaches, shared_limit)
+        shape = best_shape(Workload(own, extent, count, reaches), shared_limit)
         return shape.cycles if shape else math.inf
 
     def next_tiles(number: int, left: int) -> Iterator[tuple[Shares, int, int]]:
@@ -95,7 +95,7 @@ def tiling(
         shares: Shares = (_Share(operation, left, done),)
         if left > LONG_LINE and may_fold(operation):
             for factor in divisors(left):
-                if LEAST_FACTOR <= factor <= min(left // LEAST_FACTOR, 4 * MOST_FACTORS):
+                if LEAST_FACTOR <= factor <= min(left // LEAST_FACTOR, LARGEST_FACTOR):
                     yield (_Share(operation, factor, done),), number, left // factor
         for later, following in enumerate(chain[number + 1 :], number + 1):
             yield shares, later, following.length

@@ -21,7 +21,8 @@ from distfft.gpu.kernels.copies import copy_launches, pick_launches
 from distfft.gpu.kernels.launch import Launch
 from distfft.gpu.kernels.lines import line_launches
 from distfft.gpu.kernels.pairs import Pair, paired
-from distfft.gpu.kernels.tiles import Factor, Tile, fits
+from distfft.gpu.kernels.shapes import fits
+from distfft.gpu.kernels.tiles import Factor, Tile
 from distfft.gpu.library import MOST_AXES, LibraryCall, embedded, library_call
 from distfft.planner.problem import Operation
 

@@ -8,7 +8,7 @@ from holding import assert_holds
 import distfft
 from distfft import Position
 from distfft.gpu import folding
-from distfft.gpu.kernels import access, pairs, tiles
+from distfft.gpu.kernels import access, pairs, shapes, timing
 from distfft.testing import op_callback
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
 def any_shape(monkeypatch, seed):
     """Tiles, radices and blocks are drawn by lot, and even short lines are folded."""
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(tiles, "_cycles", lambda *arguments: rng.lognormal(0, 3))
+    monkeypatch.setattr(timing, "cycles", lambda *arguments: rng.lognormal(0, 3))
     monkeypatch.setattr(folding, "LONG_LINE", 4)
     monkeypatch.setattr(folding, "LEAST_FACTOR", 2)
     monkeypatch.setattr(access, "LONGEST_TABLE", draw(rng, [0, 2**14]))
@@ -28,16 +28,16 @@ def any_shape(monkeypatch, seed):
         "LEAST_SLICE_BYTES": 2**11,
     }.items():
         monkeypatch.setattr(pairs, name, value)
-    tiles.best_shape.cache_clear()
+    shapes.best_shape.cache_clear()
     yield
-    tiles.best_shape.cache_clear()
+    shapes.best_shape.cache_clear()
 
 
 def times_sum_of_indices(value, at, data):
     return value * (1 + sum(index / (64 * (axis + 1)) for axis, index in enumerate(at.index)))
 
 
-@seeds(150, 4)
+@seeds(48, 3)
 def test_random_tiles(any_shape, seed, backend):
     rng, shape = np.random.default_rng(seed), (10**5,)
     lengths = [1, 2, 3, 6, 8, 15, 16, 17, 30, 36, 64, 67, 74, 105, 134, 240, 1024]

@@ -9,6 +9,7 @@ from distfft.geometry.box import Box
 from distfft.geometry.strides import lay_out
 from distfft.gpu import sweeps
 from distfft.gpu.ends import Base, End, Piece
+from distfft.gpu.kernels.launch import Launch
 from distfft.gpu.library import LibraryCall
 from distfft.gpu.sweeps import Policy, plan_sweeps
 from distfft.planner.problem import Problem
@@ -106,3 +107,25 @@ def test_random_passes(seed, monkeypatch):
     )
     assert_close(result, expected * (-1) ** (bool(source.nodes) + bool(target.nodes)))
     assert overlapping or np.array_equal(memory[Base.SOURCE], callers_input)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "axes", "launches"),
+    [
+        ((128, 128, 128), "F", (0, 1, 2), 2),
+        ((96, 100, 90), "d", (0, 1, 2), 2),
+        ((5000, 24, 32), "f", (1, 2), 1),
+        ((2**20,), "f", (0,), 2),
+        ((100, 509), "D", (1,), 1),
+    ],
+    ids=str,
+)
+def test_generated_kernels_go_through_memory_few_times(shape, dtype, axes, launches):
+    problem, order = Problem(shape, np.dtype(dtype), axes, "none"), tuple(range(len(shape)))
+    sides = (shape, problem.dtype, Base.SOURCE), (problem.spectrum_shape, problem.spectrum_dtype, Base.TARGET)
+    ends = [
+        End.of(Piece(Box.whole(own), base, 0, lay_out(own, order, kind.itemsize, pad=False)[0]), kind)
+        for own, kind, base in sides
+    ]
+    planned, _ = plan_sweeps(*ends, problem.operations, False, Policy("always", True, 2**17))
+    assert [type(sweep) for sweep in planned] == [Launch] * launches

@@ -15,16 +15,18 @@ from distfft.codegen.cpp import header
 from distfft.codegen.lowering import ZERO, RealSplit, lower
 from distfft.geometry.partition import Integers
 from distfft.gpu.ends import End
-from distfft.gpu.kernels import launch, tiles
+from distfft.gpu.kernels import launch
 from distfft.gpu.kernels.access import BATCH, SOURCE, TARGET, Line, Memory, Point, Shared, counter
 from distfft.gpu.kernels.banks import Index, Layout, Place, lay_out_tile
 from distfft.gpu.kernels.launch import Digit, Launch, kernel_source
 from distfft.gpu.kernels.phases import Phase, Pointwise, Step, convolved, part_of, phases_of
+from distfft.gpu.kernels.shapes import best_shape
 from distfft.gpu.kernels.symbols import Body, Real, Tables, Value
-from distfft.gpu.kernels.tiles import WIDE_RUN, Factor, Reach, Stretch, Tile, is_copied, points_of, slot_bytes
+from distfft.gpu.kernels.tiles import WIDE_RUN, Factor, Reach, Stretch, Tile, Workload, bystanders, is_copied, points_of
+from distfft.gpu.kernels.timing import HELD_IN_LOADING
 
-# The complex numbers that a thread works on at once, if its turns have fewer.
-HELD_IN_LOADING, HELD_ELSEWHERE = 16, 8
+# The complex numbers that a thread works on at once after loading, if its turns have fewer.
+HELD_ELSEWHERE = 8
 
 
 def line_launches(
@@ -57,16 +59,18 @@ class _Loop(NamedTuple):
 
 
 class Kernel:
+    """Writes the code of one sweep. Each end may be cut along one of the tile's axes."""
+
     def __init__(self, tile: Tile, ends: tuple[End, End], shared_limit: int, threads: int | None = None) -> None:
         self.tile, self.ends, self.tables = tile, ends, Tables()
-        operations = (*tile.operations, tile.operations[0].reversed()) if tile.filters else tile.operations
         extents = ends[SOURCE].box.shape
-        for beside in tiles.bystanders(ends, tile.axes), []:
+        for beside in bystanders(ends, tile.axes), []:
             self.own_axes = (*tile.axes, *beside)
-            self.reaches = self._reach(SOURCE), self._reach(TARGET)
             self.batch = [axis for axis, extent in enumerate(extents) if extent > 1 and axis not in self.own_axes]
-            counts = (math.prod(extents[axis] for axis in axes) for axes in (beside, self.batch))
-            if shape := tiles.best_shape(operations, next(counts), next(counts), self.reaches, shared_limit, threads):
+            self.reaches = self._reach(SOURCE), self._reach(TARGET)
+            width, count = (math.prod(extents[axis] for axis in axes) for axes in (beside, self.batch))
+            self.work = Workload(tile.operations, width, count, self.reaches, tile.filters)
+            if shape := best_shape(self.work, shared_limit, threads):
                 break
         assert shape
         self.shape = shape
@@ -108,7 +112,7 @@ class Kernel:
             count,
             blocks=-(-count // shape.lines),
             threads=shape.threads,
-            shared_bytes=(self.layout.slots if len(self.loops) > 1 else 1) * slot_bytes(first),
+            shared_bytes=(self.layout.slots if len(self.loops) > 1 else 1) * self.work.slot_bytes,
             lines_per_block=shape.lines,
             registers=shape.registers,
             twiddles=np.concatenate([*self.tables.values, [0]]).astype(np.promote_types(scalar, np.complex64)),
@@ -165,9 +169,8 @@ class Kernel:
 
     @cached_property
     def _places(self) -> dict[int, tuple[Place, ...]]:
-        radices: dict[int, tuple[int, ...]] = {axis: (self.ends[SOURCE].box.shape[axis],) for axis in self.own_axes} | {
-            BATCH: (self.shape.lines,)
-        }
+        radices: dict[int, tuple[int, ...]] = {axis: (self.ends[SOURCE].box.shape[axis],) for axis in self.own_axes}
+        radices[BATCH] = (self.shape.lines,)
         radices |= zip(self.tile.axes, self.shape.radices, strict=True)
         return {axis: tuple(Place(axis, *each) for each in enumerate(own)) for axis, own in radices.items()}
 
@@ -206,7 +209,7 @@ class Kernel:
 
     @cached_property
     def layout(self) -> Layout:
-        size, loops = slot_bytes(self.tile.operations[0]), tuple(tuple(loop.indices.values()) for loop in self.loops)
+        size, loops = self.work.slot_bytes, tuple(tuple(loop.indices.values()) for loop in self.loops)
         return lay_out_tile(tuple(self._stored.values()), loops, size, self.shape.shared_bytes // size)
 
     def _loop_source(self, loop: _Loop) -> str:
