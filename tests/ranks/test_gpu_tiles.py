@@ -9,9 +9,14 @@ import distfft
 from distfft import Position
 from distfft.gpu import folding
 from distfft.gpu.kernels import access, pairs, shapes, timing
-from distfft.testing import op_callback
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
+LENGTHS = [1, 2, 3, 6, 8, 15, 16, 17, 30, 36, 64, 67, 74, 105, 134, 240, 1024]
+# A second call for an element would show.
+ONLY_ONCE = """
+__device__ Tdata load(Tdata* x, size_t offset, void*, void*) { return x[offset] = x[offset] * Treal(-1); }
+__device__ void store(Tdata* y, size_t offset, Tdata value, void*, void*) { y[offset] += value; }
+"""
 
 
 @pytest.fixture
@@ -38,13 +43,13 @@ def times_sum_of_indices(value, at, data):
 
 
 @seeds(48, 3)
-def test_random_tiles(any_shape, seed, backend):
+def test_random_tiles(any_shape, seed):
     rng, shape = np.random.default_rng(seed), (10**5,)
-    lengths = [1, 2, 3, 6, 8, 15, 16, 17, 30, 36, 64, 67, 74, 105, 134, 240, 1024]
     while np.prod(shape) > 20_000:
-        shape = tuple(draw(rng, lengths) for _ in range(rng.integers(1, 4)))
+        shape = tuple(draw(rng, LENGTHS) for _ in range(rng.integers(1, 4)))
     dtype, axes, norm = draw(rng, DTYPES), draw_axes(rng, len(shape)), draw(rng, ["backward", "ortho"])
-    options = {"kinds": ("fft",) * len(axes), "modes": tuple(shape[axis] for axis in axes)}
+    lengths = tuple(shape[axis] for axis in axes)
+    options = {"kinds": ("fft",) * len(axes), "modes": lengths, "s": lengths}
     if seed % 2:
         options = draw_spectral_options(rng, shape, axes)
 
@@ -55,21 +60,18 @@ def test_random_tiles(any_shape, seed, backend):
     with distfft.plan(shape, dtype, axes=axes, norm=norm, **choices, **options) as fft:
         for inverse, run in enumerate([fft.forward, fft.inverse]):
             source, target = (fft.space, fft.spectrum)[:: -1 if inverse else 1]
-            whole, form = (
-                draw_values(rng, source.shape, source.dtype),
-                draw(rng, ["plain", "in place", "python", "C++"]),
-            )
+            whole = draw_values(rng, source.shape, source.dtype)
+            form = draw(rng, ["plain", "in place", "python", "C++"])
             x, keywords, changed = np.asarray(whole[source.slices], order=draw(rng, "CCF")), {}, np.asarray
+            alike = (source.shape, source.dtype) == (target.shape, target.dtype) and not choices["spectrum"]
             if form == "python":
                 keywords, changed = dict.fromkeys(["load", "store"], times_sum_of_indices), called_back
             elif form == "C++":
-                for name, side in ("load", source), ("store", target):
-                    keywords[name] = op_callback("multiply", -1, "source", direction=name, side=side, backend=backend)
-            elif (
-                form == "in place"
-                and (source.shape, source.dtype) == (target.shape, target.dtype)
-                and not choices["spectrum"]
-            ):
+                keywords = {name: distfft.SourceCallback(ONLY_ONCE, name) for name in ("load", "store")}
+                x, keywords["out"] = source.scatter(-whole), target.scatter(np.zeros(target.shape, target.dtype))
+            elif form == "in place" and alike:
                 x = keywords["out"] = source.scatter(whole)
             expected = spectral(changed(whole), shape, dtype, axes, norm, inverse=inverse, **options)
             assert_holds(target, run(x, **keywords), changed(expected))
+            if form == "C++" and not (inverse and options["modes"] != options["s"]):  # or a mode may be left out
+                assert_holds(source, x, whole)

@@ -66,7 +66,7 @@ class Shared(NamedTuple):
     indices: dict[int, Index]
 
     def read(self, line: Line, column: Integers) -> Real:
-        points = line.at(column // 2)
+        points = line.at(line.body.covering(column // 2))
         return part_of(line.body, line.body.value(_if_present(points, self._slot(points), "Value")), column)
 
     def write(self, line: Line, columns: list[Integers], reals: list[Real]) -> None:
@@ -112,7 +112,7 @@ class Memory(NamedTuple):
     def read(self, line: Line, column: Integers) -> Real:
         body, factor, paired = line.body, self.tile.factors[0], self.is_paired(SOURCE)
         single = self.is_real(SOURCE) and not paired
-        points = line.at(column if single else np.maximum(column & -2, ZERO) if paired else column // 2)
+        points = line.at(column if single else np.maximum(body.covering(column // 2) * (1 + paired), ZERO))
         cursor, stored = self._cursor(body, SOURCE, points), "Pair<Stored>" if paired else "Stored"
         if mirrored := factor.mirrored and self.tile.backwards:
             cursor, beyond, is_real = self._reflected(body, cursor, factor)

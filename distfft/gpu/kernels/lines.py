@@ -254,7 +254,7 @@ def _compute(phases: dict[int, Phase], body: Body, source: Memory | Shared, targ
         return done[key]
 
     def read(number: int, column: Integers) -> Real:
-        return part_of(second.body, Value.paired(after_first(column // 2)[1])[number], column)
+        return part_of(second.body, Value.paired(after_first(second.body.covering(column // 2))[1])[number], column)
 
     for number, column in enumerate(after_first(second.body.j)[0][::2]):
         if (column != ZERO).any():

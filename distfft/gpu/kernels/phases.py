@@ -173,11 +173,8 @@ def _pulled(body: Body, steps: Sequence[Simple], column: Integers, read: Read) -
         return read(column)
     *earlier, step = steps
     if isinstance(step, Pick):
-        picked, mates = (np.append(step.indices, [ZERO, ZERO])[each] for each in (column, column ^ 1))
-        if (picked == ZERO).all():
-            return body.zero
-        # Asking for its mate in place of a zero keeps the two parts of a complex number in one load.
-        real = _pulled(body, earlier, np.where(picked == ZERO, mates, picked), read)
+        picked = np.append(step.indices, ZERO)[column]
+        real = _pulled(body, earlier, picked, read)
         return body.where((picked != ZERO) | (column == ZERO), real, body.zero)
     if isinstance(step, Rotate) and _only_scales(step):
         return _scaled(body, step, column, _pulled(body, earlier, column, read))

@@ -39,13 +39,19 @@ class Body:
     def __init__(self, tables: Tables) -> None:
         self.counter, self.j, self.zero = "j", np.arange(1), Real(self, None)
         self._tables, self._numbers, self._reads = tables, dict[str, int](), [0]
+        self._columns: list[Integers] = []
         self._writes: list[tuple[int, str]] = []
 
     def along(self, counter: str, count: int) -> "Body":
         """The same body, with columns that go by that counter of its loop."""
         view = copy.copy(self)
-        view.counter, view.j = counter, np.arange(count)
+        view.counter, view.j, view._columns = counter, np.arange(count), []
         return view
+
+    def covering(self, column: Integers) -> Integers:
+        """The first column asked about that has all of this one's entries, so that a complex number is read once."""
+        self._columns.append(column)
+        return next(each for each in self._columns if ((each == column) | (column < 0)).all())
 
     def let(self, formula: str) -> str:
         """Returns a variable that holds it."""
