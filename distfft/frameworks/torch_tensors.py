@@ -94,19 +94,27 @@ def _is_followed(tensor: Any) -> bool:
 
 
 def _run(call: "PlanCall", tensors: Sequence[Any]) -> list[Any]:
-    target, model = call.target, tensors[0]
+    source, target, model = call.source, call.target, tensors[0]
     try:
-        dtype, results = _dtype(target.dtype), []
-        for brick, shape in zip(target.bricks, call.result_shapes([model.shape]), strict=True):
-            if type(model) is Tensor and model.get_device() == brick.device:  # which is quicker than naming it
-                results.append(model.new_empty(shape, dtype=dtype))
-            else:
-                results.append(torch.empty(shape, dtype=dtype, device=brick.device if model.is_cuda else "cpu"))
-        x, out = call.source.nested(list(map(_input, tensors))), target.nested(list(map(_memory, results)))
+        shapes, dtype = call.result_shapes([model.shape]), _dtype(target.dtype)
+        if source.is_single and target.is_single:  # the usual case, which must be quick
+            results = [_empty(model, shapes[0], dtype, target.bricks[0].device)]
+            x, out = _input(model), _memory(results[0])
+        else:
+            results = [
+                _empty(model, shape, dtype, each.device) for each, shape in zip(target.bricks, shapes, strict=True)
+            ]
+            x, out = source.nested(list(map(_input, tensors))), target.nested(list(map(_memory, results)))
     except Exception:
         call.fail()
     call(x, out)
     return results
+
+
+def _empty(model: Any, shape: tuple[int, ...], dtype: Any, device: int) -> Any:
+    if type(model) is Tensor and model.get_device() == device:  # which is quicker than naming it
+        return model.new_empty(shape, dtype=dtype)
+    return torch.empty(shape, dtype=dtype, device=device if model.is_cuda else "cpu")
 
 
 def _run_into(call: "PlanCall", tensors: Sequence[Any], out: Any) -> Any:

@@ -16,7 +16,7 @@ from distfft.callbacks.expression import Expression
 from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.gpu.arrays import DeviceArray
-from distfft.gpu.device import Device, Event
+from distfft.gpu.device import Device, Event, noted
 from distfft.gpu.exchanges import Exchanges
 from distfft.gpu.graphs import Starter
 from distfft.gpu.interop import locate
@@ -58,7 +58,7 @@ class GpuResources:
         self._workspace: DeviceArray | None = None  # the caller's, for the call that is being prepared
         self._borrowed = self._scratch_offset = 0  # its address, and a place within it
         self._timed, self._is_alone = False, spec.topology.workers == 1
-        self._starters: weakref.WeakKeyDictionary[Runner, Starter] = weakref.WeakKeyDictionary()
+        self._starters: weakref.WeakSet[Starter] = weakref.WeakSet()
         self._events: dict[Pass, tuple[Event, Event]] = {}
         # What the call under way has measured so far, and what the last one did: passes, and seconds on the host.
         self._measured: list[Pass | tuple[str, float]] = []
@@ -220,34 +220,38 @@ class GpuResources:
         return written
 
     def compile(self, bound: BoundPass) -> Runner:
-        for starter in self._starters.values():
+        for starter in self._starters:
             starter.forget()  # this may move the scratch memory
         return self._builders[bound.step.worker].build(bound, self._offsets)
 
     def link(self, passes: Sequence[Pass], runners: Sequence[Runner]) -> Runner:
         device = self._devices[passes[0].worker]
-        starter = Starter(device, runners)
+        plain, timed = Starter(device, runners), None
+        self._starters.add(plain)
 
         def run(arguments: Arguments) -> None:
+            nonlocal timed
             if not self._timed:
-                return starter.start(arguments)
-            with device:
-                for step, runner in zip(passes, runners, strict=True):
-                    self._run_timed(step, runner, arguments)
-            return None
+                return plain.start(arguments)
+            if not timed:
+                self._starters.add(timed := Starter(device, list(map(self._between_events, passes, runners))))
+            self._measured += passes
+            return timed.start(arguments)
 
-        self._starters[run] = starter
         return run
 
-    def _run_timed(self, step: Pass, start: Runner, arguments: Arguments) -> None:
+    def _between_events(self, step: Pass, runner: Runner) -> Runner:
         if step not in self._events:
             device = self._devices[step.worker]
             self._events[step] = Event(device, timed=True), Event(device, timed=True)
         before, after = self._events[step]
-        before.record()
-        start(arguments)
-        after.record()
-        self._measured.append(step)
+
+        def run(arguments: Arguments) -> None:
+            noted(before.record)
+            runner(arguments)
+            noted(after.record)
+
+        return run
 
     def pack(self, expression: Expression) -> Parameters:
         return parameters_of(expression)
@@ -261,17 +265,17 @@ class GpuResources:
     def shortcut(
         self, runners: Sequence[Any], arguments: Arguments, x: Any, out: Any, meeting: Distances, earlier: Any
     ) -> Shortcut | None:
-        if self._timed or not self._is_alone or len(runners) != 1:
+        if not self._is_alone or len(runners) != 1:
             return None
         shortcut: Shortcut = earlier or Shortcut(self._may_start)
-        shortcut.add(self._starters[runners[0]], arguments, x, out, meeting)
+        shortcut.add(runners[0], arguments, x, out, meeting)
         return shortcut
 
     def _may_start(self) -> bool:
-        """Whether a call needs nothing but its launches. It then has no measurements."""
-        if self._timed or self._devices[0].callers_streams():
+        """Whether a call needs nothing but its runner. If so, its measurements begin."""
+        if self._devices[0].callers_streams():
             return False
-        self._last = []
+        self._last = self._measured = []
         return True
 
     def _close_call(self) -> None:

@@ -1,4 +1,4 @@
-"""A small transform on one GPU, in as few of Python's steps as its checks allow."""
+"""A transform on one GPU, in as few of Python's steps as its checks allow."""
 
 from collections.abc import Callable, Hashable
 from time import perf_counter
@@ -6,10 +6,10 @@ from typing import Any
 
 from distfft.codegen.cache import recalled
 from distfft.gpu.arrays import DeviceArray
-from distfft.gpu.graphs import Starter
 from distfft.gpu.interop import locate
 from distfft.gpu.memory import count_write
 from distfft.gpu.passes import Arguments
+from distfft.runtime.backend import Runner
 from distfft.runtime.memory import Distances
 
 
@@ -18,11 +18,11 @@ class Shortcut:
 
     def __init__(self, may_start: Callable[[], bool]) -> None:
         self._may_start, self.stamps = may_start, (0.0, 0.0)
-        self._cases: dict[Hashable, tuple[Starter, Distances, tuple[int, ...], Any]] = {}
+        self._cases: dict[Hashable, tuple[Runner, Distances, tuple[int, ...], Any]] = {}
 
-    def add(self, starter: Starter, arguments: Arguments, x: Any, out: Any, meeting: Distances) -> None:
+    def add(self, runner: Runner, arguments: Arguments, x: Any, out: Any, meeting: Distances) -> None:
         facts, (source, target) = locate((x, out))
-        case = starter, meeting, arguments.addresses[2:], arguments.parameters
+        case = runner, meeting, arguments.addresses[2:], arguments.parameters
         recalled(self._cases, (facts, source == target), lambda: case)
 
     def run(self, x: Any, out: Any) -> bool:
@@ -32,11 +32,11 @@ class Shortcut:
         source, target = addresses
         if not (case := self._cases.get((facts, source == target))):
             return False
-        starter, (low, high), own, parameters = case
+        runner, (low, high), own, parameters = case
         if (source != target and low < target - source < high) or not self._may_start():
             return False
         count_write(out.storage.owner if type(out) is DeviceArray else out)
         began = perf_counter()
-        starter.start(tuple.__new__(Arguments, ((source, target, *own), parameters, 0)))
+        runner(tuple.__new__(Arguments, ((source, target, *own), parameters, 0)))
         self.stamps = began, perf_counter()
         return True

@@ -202,7 +202,8 @@ def test_running_out_of_memory_on_one_rank(comm, fft, monkeypatch):
 def test_small_passes_are_timed_on_the_device_once_timings_are_read(fft, monkeypatch):
     x, recorded = fft.space.scatter(WHOLE), []
     fft.forward(x)
-    monkeypatch.setattr(resources.GpuResources, "_run_timed", spying(resources.GpuResources._run_timed, recorded))
+    timing = resources.GpuResources._between_events
+    monkeypatch.setattr(resources.GpuResources, "_between_events", spying(timing, recorded))
     fft.forward(x)
     assert (recorded, fft.timings["stage 1"] > 0) == ([], True)
     fft.forward(x)

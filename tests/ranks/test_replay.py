@@ -44,6 +44,13 @@ def test_new_contents_addresses_and_scales_after_many_equal_calls(fft):
     check(fft, fft.forward(other, other), whole)
 
 
+def test_timings_follow_repeated_calls(fft):
+    x, y = fft.space.scatter(draw(0)), fft.spectrum.empty()
+    for _ in range(2 * len(OFTEN)):
+        check(fft, fft.forward(x, y), np.fft.fftn(draw(0)))
+        assert 0 < sum(fft.timings.values()) < 60
+
+
 def test_new_numbers_tables_and_operations_after_many_equal_calls(fft):
     x, y = fft.space.scatter(draw(0)), fft.spectrum.empty()
     table, own = np.arange(8.0), fft.space.scatter(draw(1))
