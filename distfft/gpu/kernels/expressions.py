@@ -17,6 +17,8 @@ Nodes = tuple[Node, ...]
 _TABLE_OPS = ("lookup", "address")
 SLOT_BYTES = 16
 NO_PARAMETERS = bytes(SLOT_BYTES)
+_PADDING = [bytes(SLOT_BYTES - size) for size in range(SLOT_BYTES + 1)]
+_PACK_TABLE = [struct.Struct(f"{2 + 2 * axes}q").pack for axes in range(65)]
 # A kernel's arguments are limited to 4 KiB, so larger parameters lie in device memory.
 MOST_INLINE_BYTES = 768
 
@@ -102,6 +104,9 @@ def parameter_bytes(nodes: Nodes) -> int:
 
 def pack_values(constants: Sequence[Any], tables: Sequence[Any]) -> bytes:
     """Returns the bytes of `LoadValues` or `StoreValues`. The tables are device arrays."""
-    parts = [constant.tobytes().ljust(SLOT_BYTES, b"\0") for constant in constants]
-    parts += [struct.pack(f"{2 + 2 * table.ndim}q", table.address, *table.shape, *table.strides, 0) for table in tables]
+    parts: list[Any] = []
+    for constant in constants:
+        parts += constant, _PADDING[constant.itemsize]
+    for table in tables:
+        parts.append(_PACK_TABLE[len(shape := table.shape)](table.address, *shape, *table.strides, 0))
     return b"".join(parts) or NO_PARAMETERS
