@@ -85,8 +85,9 @@ class GroupSpec(PlanSpec):
         """Long lines take turns in the memory of one."""
 
         def of_field(field: int, port: Port) -> Port:
-            is_brick = isinstance(port.memory, Operand) and port.memory.role in SIDES
-            return replace(port, memory=replace(port.memory, field=field)) if is_brick else port  # type: ignore[type-var]
+            if not isinstance(brick := port.memory, Operand) or brick.role not in SIDES:
+                return port
+            return replace(port, memory=replace(brick, field=field * len(self.routes) + brick.field))
 
         return tuple(
             step.with_ports(partial(of_field, field)) if isinstance(step, Pass) else step

@@ -15,7 +15,7 @@ from distfft.geometry.strides import Order
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, device_numbered
 from distfft.gpu.interop import adopt
-from distfft.gpu.kernels.merged import can_turn
+from distfft.gpu.kernels.turns import can_turn
 from distfft.gpu.memory import Pool
 from distfft.gpu.merged import can_merge
 from distfft.gpu.passes import plan_pass, usual_ends

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from distfft.geometry.box import Box
 from distfft.gpu.ends import End
 from distfft.gpu.kernels.maps import MOST_ARRAYS, ArrayMap, MapLaunch, elementwise_launches
-from distfft.gpu.kernels.merged import Turn, block_shape, can_turn, merged_launches
+from distfft.gpu.kernels.merged import merged_launches
+from distfft.gpu.kernels.turns import Turn, block_shape, can_turn
 from distfft.gpu.sweeps import Policy
 from distfft.planner.steps import Map, Pass
 from distfft.runtime.backend import BoundMap
@@ -28,11 +29,20 @@ def can_merge(step: Pass, policy: Policy) -> bool:
     turn = _turn(step)
     return (
         policy.generates != "never"
+        and not _is_plain(step)
         and {each.axis for each in step.operations} == {turn.operation.axis}
         and can_turn(turn.operation)
         and (turn.operation.inverse or not turn.operation.is_real)
         and block_shape(turn, policy.shared_bytes) is not None
     )
+
+
+def _is_plain(step: Pass) -> bool:
+    """Whether a transform's own sweeps can do it, with the map as their load or store function."""
+    dtypes = [port.dtype for port in step.inputs], [port.dtype for port in step.outputs]
+    operation, *others = step.operations
+    reduces = any(isinstance(item, Map) and item.reductions for item in step.body)
+    return not others and not reduces and dtypes == ([operation.dtype_in], [operation.dtype_out])
 
 
 def _turn(step: Pass) -> Turn:
@@ -43,8 +53,7 @@ def _turn(step: Pass) -> Turn:
     assert isinstance(port.memory, tuple)
     strides = max(port.memory, key=lambda segment: segment.box.volume).strides
     across = any(extent > 1 and stride < strides[axis] for extent, stride in zip(port.box.shape, strides, strict=True))
-    lines = port.box.volume // port.box.shape[axis]
-    return Turn(operation, arrivals, departures, lines, across, has_arrays=work.loads + work.stores > 0)
+    return Turn(operation, arrivals, departures, port.box.volume // port.box.shape[axis], across)
 
 
 def stacked(ends: Sequence[End]) -> End:

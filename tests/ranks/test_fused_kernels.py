@@ -8,7 +8,9 @@ import pytest
 from drawing import DTYPES, draw, draw_values, seeds, spectral
 
 import distfft
+from distfft.api import planning
 from distfft.gpu.kernels import maps
+from distfft.runtime.specification import Choices
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("gpu")]
 LENGTHS = [2, 3, 6, 10, 14, 15, 16, 22, 26, 32, 45, 48, 64, 96, 100, 128, 135, 192, 256, 360, 512]
@@ -38,7 +40,9 @@ def test_random_lengths(comm, monkeypatch, seed):
     options = {"axes": axes, "norm": "ortho", "kinds": ["fft"] * len(axes), "modes": modes, "s": lengths}
     whole = partial(spectral, shape=shape, dtype=dtype, **options)
     how = {"engine": "generated", "spectrum": draw(rng, ["any", None]), "transport": draw(rng, [None, "mpi"])}
-    with distfft.plan(shape, dtype, **options, **how) as fft:
+    monkeypatch.setattr(planning, "Choices", partial(Choices, chunks=draw(rng, [1, 3])))
+    wire = draw(rng, [None, None, "single"]) if comm.size > 1 and np.finfo(dtype).bits == 64 else None
+    with distfft.plan(shape, dtype, wire=wire, **options, **how) as fft:
         u_hat = draw_values(rng, (rng.integers(1, 4), *fft.spectrum.shape), fft.spectrum.dtype)
         weights = draw_values(rng, shape, dtype)
         expected = products(
@@ -51,7 +55,28 @@ def test_random_lengths(comm, monkeypatch, seed):
         fused = fft.fuse(partial(products, fft.forward, fft.inverse, fft.space.sum))
         own = u_hat[:, *fft.spectrum.slices], weights[fft.space.slices]
         for got, wanted, side in zip(fused(*own), expected, (fft.space, fft.spectrum, fft.space, None), strict=True):
-            limit = 100 * np.finfo(dtype).eps * abs(wanted).max()
+            limit = 100 * np.finfo("f" if wire else dtype).eps * abs(wanted).max()
             np.testing.assert_allclose(got, wanted[side.slices] if side else wanted, rtol=0, atol=limit)
         if comm.size == 1:
             assert passes_in(fused.explain(*own)) == 3 * len(shape) - 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fields", [3, 20, 130])
+def test_what_one_kernel_cannot_hold_is_split(comm, fields):
+    """Twenty fields exceed shared memory, and 130 a kernel's arguments, as the constants of three do."""
+
+    def squares(forward, inverse, u_hat):
+        u = inverse(u_hat)
+        for number in range(600 // fields):
+            u = u + u[::-1] * (1 / (100 + number))
+        return forward(u * u[0])
+
+    shape, rng = (2, 768), np.random.default_rng(0)
+    u_hat = draw_values(rng, (fields, *shape), complex)
+    with distfft.plan(shape, complex, engine="generated", spectrum="any") as fft:
+        fused, own = fft.fuse(partial(squares, fft.forward, fft.inverse)), u_hat[:, *fft.spectrum.slices]
+        expected = squares(np.fft.fft2, np.fft.ifft2, u_hat)
+        np.testing.assert_allclose(fused(own), expected[:, *fft.spectrum.slices], rtol=0, atol=1e-14)
+        if comm.size == 1:
+            assert (passes_in(fused.explain(own)) == 3) == (fields == 3)

@@ -22,7 +22,8 @@ from distfft.geometry.strides import lay_out
 from distfft.gpu.cuda import Nvrtc
 from distfft.gpu.ends import Base, End, Piece
 from distfft.gpu.kernels.maps import ArrayMap, elementwise_launches
-from distfft.gpu.kernels.merged import Turn, merged_launches
+from distfft.gpu.kernels.merged import merged_launches
+from distfft.gpu.kernels.turns import Turn
 from distfft.gpu.library import LibraryCall
 from distfft.gpu.passes import composed, cpp_nodes
 from distfft.gpu.reductions import reduction_source, shell_source
@@ -142,7 +143,7 @@ def test_the_kernels_of_a_fused_function(target, kind, dtype, cut):
     nodes = (*values, Node("multiply", operation.dtype, (0, 1)), total, Node("results", NOTHING, (3, 2, 4)))
     array = end((96, 5), dtype, Base.SOURCE)
     fields = end((operation.length_in, 5, 2), operation.dtype_in, Base.ARENAS, order=(2, 0, 1), cut=cut)
-    turn = Turn(operation, arrivals=2, departures=1, lines=5, across=True, has_arrays=True)
+    turn = Turn(operation, arrivals=2, departures=1, lines=5, across=True)
     for launch in (
         *merged_launches(turn, fields, ArrayMap(nodes, (array,), (array,), ("max",)), 2**16),
         *elementwise_launches(ArrayMap(nodes, (array,) * 3, (array,) * 2, ("sum",))),

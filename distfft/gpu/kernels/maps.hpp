@@ -11,6 +11,12 @@ struct Arguments {
 
 typedef int64 Place[AXES];
 
+INLINE void prefetch(const void* address) {
+#ifdef __CUDACC_RTC__
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+#endif
+}
+
 // The map works on several elements at once, so that all of its loads are under way together.
 #define EACH_ELEMENT _Pragma("unroll") for (int e = 0; e < COUNT; e++) if (used[e])
 

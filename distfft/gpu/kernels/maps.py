@@ -88,7 +88,7 @@ def elementwise_launches(work: ArrayMap) -> Iterator[MapLaunch]:
 def map_source(
     work: ArrayMap, box: Box, order: Sequence[int], settings: Mapping[str, object], arrivals: int = 0
 ) -> str:
-    """Defines `map`, and `locate`, which numbers the box's ITEMS along the axes in `order`, slowest first."""
+    """Defines `map`, `prefetch_loads`, and `locate`, which numbers ITEMS along the axes in `order`, slowest first."""
     items = math.prod(box.shape[axis] for axis in order)
     settings = {
         "AXES": len(box.shape),
@@ -130,6 +130,10 @@ def _map_function(work: ArrayMap, arrivals: int) -> Iterator[str]:
             return f"flying[e][{slot}]"
         return _converted(f"a{slot - arrivals}[e]", work.loads[slot - arrivals])
 
+    yield "template <int COUNT>"
+    yield "INLINE void prefetch_loads(const Arguments& a, const Place (&at)[COUNT], const bool (&used)[COUNT]) {"
+    yield from (f"    EACH_ELEMENT prefetch(&{element});" for element in elements[: len(work.loads)])
+    yield "}"
     yield "template <int COUNT, class T, int FIELDS>"
     yield "INLINE void map(const Arguments& a, const Place (&at)[COUNT], const bool (&used)[COUNT],"
     yield "                T (&flying)[COUNT][FIELDS], Totals& totals) {"

@@ -6,6 +6,7 @@
 constexpr int N = POINTS, SPAN = N / FIRST, FIELDS = ARRIVALS > DEPARTURES ? ARRIVALS : DEPARTURES;
 // A real line of even length is transformed as a complex one of half that length.
 constexpr bool HALVED = LENGTH == 2 * N;
+constexpr int PARTS = HALVED ? 2 : 1;
 
 // Of FULL points, a truncated or padded side keeps HEAD from the start and TAIL from the end, in KEPT places.
 // A place to spare is the Nyquist mode's, which holds zero.
@@ -18,9 +19,12 @@ struct Side {
 typedef Side<OUTER_SIDE> Outer;  // in memory
 typedef Side<INNER_SIDE> Inner;  // at the map
 
-// A line is FIRST rows of SPAN points, a PITCH apart. Lines that lie across memory are interleaved.
-constexpr int WIDTH = ACROSS ? LINES : 1, ROW = PITCH * WIDTH, FIELD = FIRST * PITCH * LINES;
-INLINE uint32 start_of(uint32 line) { return ACROSS ? line : line * FIRST * PITCH; }
+// A line is FIRST rows of SPAN points. Gaps, or else the swizzle, put neighbouring rows in different banks.
+// Lines that lie across memory are interleaved. The constant `ahead` adds to the point.
+INLINE uint32 slot(uint32 field, uint32 line, uint32 row, uint32 point, int ahead = 0) {
+    const uint32 within = row * PITCH + ((point + (ahead & SWIZZLE)) ^ (row & SWIZZLE)), rest = ahead & ~SWIZZLE;
+    return ACROSS ? (field * FIRST * PITCH + within) * LINES + line + rest * LINES : (field * LINES + line) * FIRST * PITCH + within + rest;
+}
 
 // An inverse transform is a forward one with the parts exchanged on the way in and out.
 INLINE Value arriving(Value value) { return SPECTRAL ? value : exchanged(value); }
@@ -74,6 +78,15 @@ struct Task {
 // A real line's modes k and N - k are needed together, so one task takes the butterflies j and -j.
 constexpr int OUTER_TASKS = HALVED ? SPAN / 2 + 1 : SPAN;
 
+// The twiddle that parts a real line's mode j + r * SPAN from its mirror image. A product costs less than a load.
+INLINE Value parting(Value of_j, int r) {
+    constexpr Value turns[] = {HALF_TURNS};
+    const bool is_past_quarter = FIRST % 2 == 0 && 2 * r >= FIRST;
+    if (is_past_quarter) r -= FIRST / 2;
+    const Value twiddle = r ? of_j * turns[r] : of_j;
+    return is_past_quarter ? over_i(twiddle) : twiddle;
+}
+
 // Multiplies by the twiddles of the butterfly -j, given those of j.
 INLINE void twiddle_mirrored(Value (&values)[FIRST], const Value* powers) {
     UNROLLED(r, FIRST) values[r] = exchanged(values[r]);
@@ -85,7 +98,7 @@ INLINE void load_lines(const Arguments& a, Number block, const Value* twiddles, 
     FOR_EACH(number, ARRIVALS * LINES * OUTER_TASKS) {
         const Task<OUTER_TASKS> task(number, block);
         if (!task.used) continue;
-        Value values[FIRST], mirrors[FIRST], *line = shared + task.field * FIELD + start_of(task.line);
+        Value values[FIRST], mirrors[FIRST];
         UNROLLED(r, FIRST) {
             const uint32 k = task.j + r * SPAN;
             if constexpr (HALVED) values[r] = task.load(a, k), mirrors[(FIRST - r) % FIRST] = task.load(a, N - k);
@@ -95,17 +108,17 @@ INLINE void load_lines(const Arguments& a, Number block, const Value* twiddles, 
         if constexpr (HALVED) {
             UNROLLED(r, FIRST) {
                 Value &x = values[r], &y = mirrors[(FIRST - r) % FIRST], even = x + np::conjugate(y);
-                Value odd = times_i(np::conjugate(twiddles[N + task.j + r * SPAN]) * (x - np::conjugate(y)));
+                Value odd = times_i(np::conjugate(parting(twiddles[N + task.j], r)) * (x - np::conjugate(y)));
                 x = even + odd, y = arriving(np::conjugate(even - odd));
             }
             butterfly(mirrors);
             twiddle_mirrored(mirrors, twiddles + task.j);
-            UNROLLED(r, FIRST) line[r * ROW + (SPAN - task.j) % SPAN * WIDTH] = mirrors[r];
+            UNROLLED(r, FIRST) shared[slot(task.field, task.line, r, (SPAN - task.j) % SPAN)] = mirrors[r];
         }
         UNROLLED(r, FIRST) values[r] = arriving(values[r]);
         butterfly(values);
         twiddle<FIRST, SPAN>(values, twiddles + task.j);
-        UNROLLED(r, FIRST) line[r * ROW + task.j * WIDTH] = values[r];
+        UNROLLED(r, FIRST) shared[slot(task.field, task.line, r, task.j)] = values[r];
     }
 }
 
@@ -113,26 +126,24 @@ INLINE void store_lines(const Arguments& a, Number block, const Value* twiddles,
     FOR_EACH(number, DEPARTURES * LINES * OUTER_TASKS) {
         const Task<OUTER_TASKS> task(number, block);
         if (!task.used) continue;
-        const Value* line = shared + task.field * FIELD + start_of(task.line);
         Value values[FIRST], mirrors[FIRST];
-        UNROLLED(r, FIRST) values[r] = line[r * ROW + task.j * WIDTH];
+        UNROLLED(r, FIRST) values[r] = shared[slot(task.field, task.line, r, task.j)];
         twiddle<FIRST, SPAN>(values, twiddles + task.j);
         butterfly(values);
         if constexpr (HALVED) {
-            UNROLLED(r, FIRST) mirrors[r] = line[r * ROW + (SPAN - task.j) % SPAN * WIDTH];
+            UNROLLED(r, FIRST) mirrors[r] = shared[slot(task.field, task.line, r, (SPAN - task.j) % SPAN)];
             twiddle_mirrored(mirrors, twiddles + task.j);
             butterfly(mirrors);
+            UNROLLED(r, FIRST) {
+                Value &x = values[r], &y = mirrors[(FIRST - r) % FIRST], even = (x + np::conjugate(y)) * Real(0.5);
+                Value odd = over_i(parting(twiddles[N + task.j] * Real(0.5), r) * (x - np::conjugate(y)));
+                x = even + odd, y = np::conjugate(even - odd);
+            }
         }
         UNROLLED(r, FIRST) {
             const uint32 k = task.j + r * SPAN;
-            if constexpr (HALVED) {
-                Value mirror = np::conjugate(mirrors[(FIRST - r) % FIRST]), even = (values[r] + mirror) * Real(0.5);
-                Value odd = over_i(twiddles[N + k] * (values[r] - mirror)) * Real(0.5);
-                task.store(a, k, even + odd);
-                task.store(a, N - k, np::conjugate(even - odd));
-            } else if (!REAL || 2 * k < N) {
-                task.store(a, k, departing(values[r]));
-            }
+            if (!REAL || HALVED || 2 * k < N) task.store(a, k, departing(values[r]));
+            if constexpr (HALVED) task.store(a, N - k, mirrors[(FIRST - r) % FIRST]);
         }
     }
 }
@@ -142,16 +153,18 @@ INLINE void store_lines(const Arguments& a, Number block, const Value* twiddles,
 template <bool ARRIVING, int SIZE, int RADIX, int... LATER>
 INLINE void middle_stages(const Value* twiddles, Value* shared) {
     if constexpr (sizeof...(LATER) > 0) {
-        constexpr int STEP = SIZE / RADIX, ROWS = (ARRIVING ? ARRIVALS : DEPARTURES) * FIRST * LINES / WIDTH;
+        constexpr int STEP = SIZE / RADIX, COUNT = ARRIVING ? ARRIVALS : DEPARTURES;
         if constexpr (!ARRIVING) middle_stages<ARRIVING, STEP, LATER...>(twiddles, shared);
-        FOR_EACH(task, ROWS * WIDTH * SPAN / RADIX) {
-            const uint32 within = task / (ROWS * WIDTH), j = within % STEP;
-            Value values[RADIX], *first = shared + task / WIDTH % ROWS * ROW + (within / STEP * SIZE + j) * WIDTH + task % WIDTH;
-            UNROLLED(r, RADIX) values[r] = first[r * STEP * WIDTH];
+        FOR_EACH(task, COUNT * LINES * N / RADIX) {
+            const uint32 line = ACROSS ? task % LINES : task / FIRST % LINES, row = ACROSS ? task / LINES % FIRST : task % FIRST;
+            const uint32 field = task / (LINES * FIRST) % COUNT, within = task / (LINES * FIRST * COUNT), j = within % STEP;
+            const uint32 first = within / STEP * SIZE + j;
+            Value values[RADIX];
+            UNROLLED(r, RADIX) values[r] = shared[slot(field, line, row, first, r * STEP)];
             if constexpr (ARRIVING) butterfly(values);
-            if constexpr (STEP > 1) twiddle<RADIX, STEP>(values, twiddles + N - SIZE + j);
+            if constexpr (sizeof...(LATER) > 1) twiddle<RADIX, STEP>(values, twiddles + N - SIZE + j);
             if constexpr (!ARRIVING) butterfly(values);
-            UNROLLED(r, RADIX) first[r * STEP * WIDTH] = values[r];
+            UNROLLED(r, RADIX) shared[slot(field, line, row, first, r * STEP)] = values[r];
         }
         __syncthreads();
         if constexpr (ARRIVING) middle_stages<ARRIVING, STEP, LATER...>(twiddles, shared);
@@ -165,12 +178,26 @@ INLINE uint32 reversed(uint32 number) {
     else return number % RADIX * (SIZE / RADIX) + reversed<SIZE / RADIX, LATER...>(number / RADIX);
 }
 
-INLINE void map_lines(const Arguments& a, Number block, Value* shared, Totals& totals) {
-    constexpr int PARTS = HALVED ? 2 : 1, EACH = LAST * PARTS;
+// Few blocks share a multiprocessor and the map takes few elements at a time, so its loads set out early.
+INLINE void prefetch_lines(const Arguments& a, Number block) {
+    FOR_EACH(number, LINES * N) {
+        const Task<N> task(number, block);
+        Place at[1];
+        UNROLLED(axis, AXES) at[0][axis] = axis == LINE_AXIS ? Inner::place(task.j * PARTS) : task.at[axis];
+        const bool used[] = {task.used && Inner::keeps(task.j * PARTS)};
+        prefetch_loads(a, at, used);
+    }
+}
+
+INLINE void map_lines(const Arguments& a, Number block, const Value* twiddles, Value* shared, Totals& totals) {
+    constexpr int EACH = LAST * PARTS;
     FOR_EACH(number, LINES * N / LAST) {
         const Task<N / LAST> task(number, block);
         if (!task.used) continue;
-        Value* first = shared + start_of(task.line) + task.j % FIRST * ROW + reversed<SPAN, LATER_RADICES>(task.j / FIRST) * WIDTH;
+        const uint32 row = task.j % FIRST, first = reversed<SPAN, LATER_RADICES>(task.j / FIRST);
+        // The twiddles of the middle stage before this one are applied here, where all fields share them.
+        Value powers[LAST];
+        UNROLLED(r, LAST) powers[r] = twiddles[N - BEFORE_LAST * LAST + task.j / (N / LAST / BEFORE_LAST) * LAST + r];
         Place at[EACH];
         bool used[EACH], kept[EACH];
         Flying flying[EACH][FIELDS];
@@ -181,7 +208,8 @@ INLINE void map_lines(const Arguments& a, Number block, Value* shared, Totals& t
         }
         UNROLLED(field, ARRIVALS) {
             Value values[LAST];
-            UNROLLED(r, LAST) values[r] = first[field * FIELD + r * WIDTH];
+            UNROLLED(r, LAST) values[r] = shared[slot(field, task.line, row, first, r)];
+            UNROLLED(r, LAST) if (r && BEFORE_LAST > 1) values[r] = values[r] * powers[r];
             butterfly(values);
             UNROLLED(e, EACH) {
                 const Value value = kept[e] ? arriving(values[e / PARTS]) : Value{};
@@ -203,7 +231,8 @@ INLINE void map_lines(const Arguments& a, Number block, Value* shared, Totals& t
 #endif
             }
             butterfly(values);
-            UNROLLED(r, LAST) first[field * FIELD + r * WIDTH] = values[r];
+            UNROLLED(r, LAST) if (r && BEFORE_LAST > 1) values[r] = values[r] * powers[r];
+            UNROLLED(r, LAST) shared[slot(field, task.line, row, first, r)] = values[r];
         }
     }
 }
@@ -218,10 +247,13 @@ extern "C" __global__ void __launch_bounds__(BLOCK, LEAST_BLOCKS) kernel(const A
         if constexpr (GRID < BLOCKS) __syncthreads();
 #if ARRIVALS
         load_lines(a, block, twiddles, shared);
+#endif
+        if constexpr (DEPARTURES > 0) prefetch_lines(a, block);
+#if ARRIVALS
         __syncthreads();
         middle_stages<true, SPAN, LATER_RADICES>(twiddles, shared);
 #endif
-        map_lines(a, block, shared, totals);
+        map_lines(a, block, twiddles, shared, totals);
 #if DEPARTURES
         __syncthreads();
         middle_stages<false, SPAN, LATER_RADICES>(twiddles, shared);

@@ -1,4 +1,4 @@
-// For Stockham's stages on complex numbers of the type Value.
+// For the stages of a transform on complex numbers of the type Value.
 constexpr int TWIDDLE_RUN = 4;
 
 // An inverse transform is a forward one with the parts exchanged on the way in and out.
