@@ -22,8 +22,8 @@ typedef Side<INNER_SIDE> Inner;  // at the map
 // A line is FIRST rows of SPAN points. Gaps, or else the swizzle, put neighbouring rows in different banks.
 // Lines that lie across memory are interleaved. The constant `ahead` adds to the point.
 INLINE uint32 slot(uint32 field, uint32 line, uint32 row, uint32 point, int ahead = 0) {
-    const uint32 within = row * PITCH + ((point + (ahead & SWIZZLE)) ^ (row & SWIZZLE)), rest = ahead & ~SWIZZLE;
-    return ACROSS ? (field * FIRST * PITCH + within) * LINES + line + rest * LINES : (field * LINES + line) * FIRST * PITCH + within + rest;
+    const uint32 within = row * ROW_PITCH + ((point + (ahead & SWIZZLE)) ^ (row & SWIZZLE)), rest = ahead & ~SWIZZLE;
+    return ACROSS ? (field * LINE_PITCH + within) * LINES + line + rest * LINES : (field * LINES + line) * LINE_PITCH + within + rest;
 }
 
 // An inverse transform is a forward one with the parts exchanged on the way in and out.
@@ -78,6 +78,14 @@ struct Task {
 // A real line's modes k and N - k are needed together, so one task takes the butterflies j and -j.
 constexpr int OUTER_TASKS = HALVED ? SPAN / 2 + 1 : SPAN;
 
+// The tasks of j = 0 come after all others, or every run of those would straddle the banks.
+template <int COUNT>
+INLINE Task<OUTER_TASKS> outer_task(uint32 number, Number block) {
+    constexpr uint32 RUN = OUTER_TASKS - 1, OTHERS = COUNT * LINES * RUN;
+    if constexpr (HALVED && !ACROSS && RUN > 0) number = number < OTHERS ? number + number / RUN + 1 : (number - OTHERS) * OUTER_TASKS;
+    return {number, block};
+}
+
 // The twiddle that parts a real line's mode j + r * SPAN from its mirror image. A product costs less than a load.
 INLINE Value parting(Value of_j, int r) {
     constexpr Value turns[] = {HALF_TURNS};
@@ -96,7 +104,7 @@ INLINE void twiddle_mirrored(Value (&values)[FIRST], const Value* powers) {
 
 INLINE void load_lines(const Arguments& a, Number block, const Value* twiddles, Value* shared) {
     FOR_EACH(number, ARRIVALS * LINES * OUTER_TASKS) {
-        const Task<OUTER_TASKS> task(number, block);
+        const auto task = outer_task<ARRIVALS>(number, block);
         if (!task.used) continue;
         Value values[FIRST], mirrors[FIRST];
         UNROLLED(r, FIRST) {
@@ -124,7 +132,7 @@ INLINE void load_lines(const Arguments& a, Number block, const Value* twiddles, 
 
 INLINE void store_lines(const Arguments& a, Number block, const Value* twiddles, const Value* shared) {
     FOR_EACH(number, DEPARTURES * LINES * OUTER_TASKS) {
-        const Task<OUTER_TASKS> task(number, block);
+        const auto task = outer_task<DEPARTURES>(number, block);
         if (!task.used) continue;
         Value values[FIRST], mirrors[FIRST];
         UNROLLED(r, FIRST) values[r] = shared[slot(task.field, task.line, r, task.j)];

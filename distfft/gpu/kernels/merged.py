@@ -81,7 +81,8 @@ def _settings(turn: Turn, shape: BlockShape) -> dict[str, object]:
         "LINES": shape.lines,
         "BLOCK": shape.threads,
         "LEAST_BLOCKS": shape.resident,
-        "PITCH": shape.pitch,
+        "ROW_PITCH": shape.pitches[0],
+        "LINE_PITCH": shape.pitches[1],
         "SWIZZLE": shape.swizzle,
     }
 

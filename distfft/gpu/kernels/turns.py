@@ -56,7 +56,7 @@ class BlockShape(NamedTuple):
     lines: int
     threads: int
     resident: int  # blocks on one multiprocessor
-    pitch: int  # the slots of a row
+    pitches: tuple[int, int]  # the slots of a row, and of a line
     swizzle: int  # as in merged.hpp
     shared_bytes: int
 
@@ -86,13 +86,14 @@ def _shape(turn: Turn, radices: tuple[int, ...], lines: int, is_light: bool) -> 
     rows, span = radices[0], turn.points // radices[0]
     banks = max(1, BANK_BYTES // (turn.itemsize * (lines if turn.across else 1)))
     pitch, swizzle = (span, banks - 1) if turn.across and span % banks == 0 else (span | 1, 0)
-    size = turn.fields * lines * rows * pitch * turn.itemsize
+    pitches = pitch, rows * pitch + (not turn.across and rows % banks == 0)
+    size = turn.fields * lines * pitches[1] * turn.itemsize
     queued = -(-turn.lines // (lines * MULTIPROCESSORS))
     resident = max(1, min(SHARED_BYTES // (size + RESERVED_BYTES), MOST_BLOCKS + is_light, queued))
     useful = round_up(-(-turn.fields * lines * turn.points // LEAST_POINTS), WARP)
     threads = min(THREADS // min(resident, MOST_BLOCKS) // WARP * WARP, useful)
     # Reductions end with a double for each thread in the same memory.
-    return BlockShape(radices, lines, threads, resident, pitch, swizzle, max(size, 8 * threads))
+    return BlockShape(radices, lines, threads, resident, pitches, swizzle, max(size, 8 * threads))
 
 
 @cache
