@@ -41,8 +41,12 @@ class Block:
         return f"np::view<{dtype.name}>({self.literal(bits, rounded.view(bits))})"
 
     def primitive(self, op: str, dtype: DType, args: Numbers) -> str:
-        name = self._new_name()
-        self._statements.append(f"const {dtype.name} {name} = {_operation(op, dtype, args)};")
+        earlier, name = f"s{self._variables}", self._new_name()
+        if op == "sin" and self._statements[-1:] == [_definition(earlier, "cos", dtype, args)]:
+            # The two share most of their work, which compilers do not see.
+            self._statements[-1] = f"{dtype.name} {earlier}, {name}; np::sincos({args[0].code}, {name}, {earlier});"
+        else:
+            self._statements.append(_definition(name, op, dtype, args))
         return name
 
     def only_if(self, condition: Number, compute: Callable[[], Numbers]) -> Numbers:
@@ -71,6 +75,10 @@ class Block:
 
 def _assignments(variables: Numbers, values: Numbers) -> list[str]:
     return [f"{variable.code} = {value.code};" for variable, value in zip(variables, values, strict=True)]
+
+
+def _definition(name: str, op: str, dtype: DType, args: Numbers) -> str:
+    return f"const {dtype.name} {name} = {_operation(op, dtype, args)};"
 
 
 def _operation(op: str, dtype: DType, args: Numbers) -> str:

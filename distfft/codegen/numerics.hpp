@@ -74,6 +74,13 @@ template <class R> INLINE Complex<R> conjugate(Complex<R> a) { return {a.re, -a.
 template <class T> INLINE T minimum(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T maximum(T a, T b) { return a < b ? b : a; }
 
+#ifdef __CUDACC_RTC__
+INLINE void sincos(float angle, float& sine, float& cosine) { ::sincosf(angle, &sine, &cosine); }
+INLINE void sincos(double angle, double& sine, double& cosine) { ::sincos(angle, &sine, &cosine); }
+#else
+template <class R> INLINE void sincos(R angle, R& sine, R& cosine) { sine = ::sin(angle), cosine = ::cos(angle); }
+#endif
+
 // CUDA's own rounds the largest double up to infinity.
 template <class R> INLINE R hypot(R a, R b) {
     a = ::fabs(a), b = ::fabs(b);
