@@ -17,6 +17,7 @@ from distfft.callbacks.expression import NOTHING
 from distfft.codegen.butterflies import divisors
 from distfft.geometry.box import Box, with_length
 from distfft.gpu.ends import End, Piece
+from distfft.gpu.kernels import pairs
 from distfft.gpu.kernels.shapes import best_shape
 from distfft.gpu.kernels.tiles import Factor, Reach, Stretch, Tile, Workload, bystanders
 from distfft.planner.four_step import Factors
@@ -87,7 +88,10 @@ def tiling(
         if backwards:
             own, reaches = own[::-1], reaches[::-1]
         shape = best_shape(Workload(own, extent, count, reaches), shared_limit)
-        return shape.cycles if shape else math.inf
+        so_far = [*(each.length for each in chain[: chain.index(shares[-1].operation)]), *shares[-1][1:]]
+        plane_bytes, size = (each * chain[0].dtype.itemsize for each in (extent * math.prod(so_far), volume))
+        trails = not first and pairs.is_worthwhile(plane_bytes, size)
+        return shape.cycles * (pairs.SHARE_OF_TIME if trails else 1) if shape else math.inf
 
     def next_tiles(number: int, left: int) -> Iterator[tuple[Shares, int, int]]:
         """Each with the operation at which the next tile begins, and what is left of that one's length."""

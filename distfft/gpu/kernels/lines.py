@@ -74,8 +74,9 @@ class Kernel:
                 break
         assert shape
         self.shape = shape
-        # Lines that lie across memory at an end are numbered in its order.
-        self.batch.sort(key=partial(self._distance, int(self.reaches[TARGET].run < WIDE_RUN)))
+        # Lines that lie across memory at an end are numbered in its order, and others as they lie between sweeps.
+        across = [end for end in (TARGET, SOURCE) if self.reaches[end].run < WIDE_RUN]
+        self.batch.sort(key=partial(self._distance, across[0] if across else SOURCE if tile.backwards else TARGET))
         self.twiddled = {each.axis for factor in tile.factors for each in factor.earlier}
         self.axes = (*self.batch, *self.own_axes, *self.twiddled.difference(self.batch, self.own_axes))
         self.memory = Memory(tile, ends, self.axes, self.own_axes)

@@ -14,6 +14,8 @@ UNCACHED_BYTES = 2**25
 # The second sweep trails the first by this much: more than the blocks under way, and less than the cache.
 LAG_BYTES = 2**23
 LEAST_SLICE_BYTES, MOST_SLICE_BYTES = 2**20, 2**22
+# What the second sweep then takes of its time alone.
+SHARE_OF_TIME = 0.87
 
 
 class Pair(NamedTuple):
@@ -37,12 +39,16 @@ class Pair(NamedTuple):
         return struct.pack("Q6I", counters, self.slices, self.lag, *self.lines, *self.blocks_per_slice)
 
 
+def is_worthwhile(plane_bytes: int, box_bytes: int) -> bool:
+    return plane_bytes <= MOST_SLICE_BYTES and box_bytes >= UNCACHED_BYTES
+
+
 def paired(first: Tile, second: Tile, source: End, work: End, target: End, shared_limit: int) -> Pair | None:
     """Returns None unless both sweeps can go through the same planes in the same order, with blocks of one size."""
     axes, itemsize = first.axes + second.axes, work.dtype.itemsize
     plane_bytes = math.prod(work.box.shape[axis] for axis in axes) * itemsize
     whole = source.cut_axes <= {*first.axes} and target.cut_axes <= {*second.axes}
-    if not (whole and work.box.volume * itemsize >= UNCACHED_BYTES) or plane_bytes > MOST_SLICE_BYTES:
+    if not (whole and is_worthwhile(plane_bytes, work.box.volume * itemsize)):
         return None
     sweeps = (first, (source, work)), (second, (work, target))
     apart = [Kernel(*sweep, shared_limit).shape for sweep in sweeps]

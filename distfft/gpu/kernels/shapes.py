@@ -15,11 +15,13 @@ from distfft.planner.problem import Operation
 
 # By the bytes of a slot: the widest turns to try, and the largest prime whose butterfly registers hold.
 WIDTHS = {8: (32, 16, 8), 16: (16, 8), 32: (8,)}
-LARGEST_PRIME = {8: 61, 16: 31, 32: 13}
+LARGEST_PRIME = {8: 61, 16: 53, 32: 13}
 # Up to this prime factor, a convolution never pays.
 SMALL_PRIME = 13
 # Beside those that hold a thread's values.
 SPARE_REGISTERS = 32
+# Multiplies the time of tiles that leave no room for gaps.
+CRAMPED = 1.5
 MOST_BLOCKS, MOST_TURNS, RESERVED_SHARED_BYTES = 16, 4096, 1024
 
 Radices = tuple[int, ...]
@@ -64,12 +66,13 @@ def _shapes(
         if turns < WARP and 2 * needed <= shared_limit and lines < work.tiles:
             continue
         by_memory = max(1, int(MOST_SHARED_BYTES / (needed * with_gaps + RESERVED_SHARED_BYTES)))
+        cramped = needed * with_gaps > shared_limit
         fewest = math.ceil(turns / most_threads(registers))
         choices = {round_up(math.ceil(turns / rounds), WARP) for rounds in (fewest, fewest + 1, 2 * fewest, 4 * fewest)}
         for threads in [given_threads] if given_threads else choices:
             if blocks := min(by_memory, most_threads(registers) // threads, MOST_BLOCKS):
                 room = min(shared_limit, max(needed, MOST_SHARED_BYTES // blocks - RESERVED_SHARED_BYTES))
-                cycles = timing.cycles(work, loops, lines, threads, blocks)
+                cycles = timing.cycles(work, loops, lines, threads, blocks) * (CRAMPED if cramped else 1)
                 yield Shape(cycles, radices, lines, threads, width, room, registers)
 
 

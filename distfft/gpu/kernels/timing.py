@@ -14,21 +14,21 @@ HELD_IN_LOADING = 16
 class Model(NamedTuple):
     """Fitted to single launches on an H200. Times are clock cycles of one multiprocessor."""
 
-    launch: float = 3600
-    memory_rate: float = 19  # in bytes a cycle
-    cache_rate: float = 28
-    read_run: float = 29  # the bytes that could have moved in the time that starting a run takes
-    write_run: float = 3.7
-    far_run: float = 1.6  # multiplies those
-    part_of_sector: float = 2.6  # the same, for each byte by which a written run may miss a sector's edge
-    request: float = 0.82  # for a run
-    loading: float = 460  # waiting for all the loads that a thread has under way
+    launch: float = 3700
+    memory_rate: float = 20  # in bytes a cycle
+    cache_rate: float = 33
+    read_run: float = 33  # the bytes that could have moved in the time that starting a run takes
+    write_run: float = 2.8
+    far_run: float = 1.1  # multiplies those
+    part_of_sector: float = 2.8  # the same, for each byte by which a written run may miss a sector's edge
+    request: float = 0.84  # for a run
+    loading: float = 400  # waiting for all the loads that a thread has under way
     instruction_latency: float = 2.4
-    issue: float = 0.1  # of a warp's instruction
-    double: float = 2.3  # multiplies that
-    access: float = 0.27  # for a byte of each thread of a warp
-    turn: float = 45  # instructions that find a turn's place
-    first_fetch: float = 0.43  # of an instruction
+    issue: float = 0.099  # of a warp's instruction
+    double: float = 2  # multiplies that
+    access: float = 0.33  # for a byte of each thread of a warp
+    turn: float = 42  # instructions that find a turn's place
+    first_fetch: float = 0.36  # of an instruction
     overlap: float = 1.7  # the norm that adds up the limits; it would be 1 if they took turns
 
 
