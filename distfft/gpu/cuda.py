@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from distfft.errors import CallbackError, DistFFTError
+from distfft.gpu.kernels.launch import RESERVED_SHARED_BYTES, ROOMY_SHARED_BYTES
 from distfft.gpu.vendor import DLPACK_CUDA, Compiler, CopyKind, Grid, Hardware, OutOfMemoryError, Transform, Vendor
 
 
@@ -243,8 +244,13 @@ class CudaRuntime:
 
     def kernel_in(self, module: Any, shared_bytes: int) -> Any:
         kernel = self._call("cuModuleGetFunction", module, b"kernel")
-        attribute = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        self._call("cuFuncSetAttribute", kernel, attribute, shared_bytes)
+        names = self._driver.CUfunction_attribute
+        self._call("cuFuncSetAttribute", kernel, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+        threads = self._call("cuFuncGetAttribute", names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel)
+        blocks = self._call("cuOccupancyMaxActiveBlocksPerMultiprocessor", kernel, threads, shared_bytes)
+        if 2 <= ROOMY_SHARED_BYTES // (shared_bytes + RESERVED_SHARED_BYTES) < blocks:
+            share = names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            self._call("cuFuncSetAttribute", kernel, share, 85)  # percent, which the driver rounds up to the roomy size
         return kernel
 
     def launcher(self, kernel: Any, blocks: int, threads: int, shared: int, stream: int) -> Callable[[bytes], None]:

@@ -87,7 +87,9 @@ def tiling(
         count = max(1, volume // extent // math.prod(share.length for share in shares) // (1 + (real and not first)))
         if backwards:
             own, reaches = own[::-1], reaches[::-1]
-        shape = best_shape(Workload(own, extent, count, reaches), shared_limit)
+        shape = best_shape(
+            Workload(own, extent, count, reaches, in_place=not (first or (last and backwards))), shared_limit
+        )
         so_far = [*(each.length for each in chain[: chain.index(shares[-1].operation)]), *shares[-1][1:]]
         plane_bytes, size = (each * chain[0].dtype.itemsize for each in (extent * math.prod(so_far), volume))
         trails = not first and pairs.is_worthwhile(plane_bytes, size)

@@ -20,7 +20,7 @@ from distfft.gpu.folding import Tiling, tiling
 from distfft.gpu.kernels.copies import copy_launches, pick_launches
 from distfft.gpu.kernels.launch import Launch
 from distfft.gpu.kernels.lines import line_launches
-from distfft.gpu.kernels.pairs import Pair, paired
+from distfft.gpu.kernels.pairs import UNCACHED_BYTES, Pair, paired
 from distfft.gpu.kernels.shapes import fits
 from distfft.gpu.kernels.tiles import Factor, Tile
 from distfft.gpu.library import MOST_AXES, LibraryCall, embedded, library_call
@@ -32,6 +32,8 @@ CHUNKS, LEAST_CHUNK_BYTES = 8, 2**24
 LEAST_RUN_BYTES = 2**22
 # Lines that lie across memory are worth one sweep if a tile holds this many bytes of them side by side.
 NARROW_RUN = 32
+# That the library transforms at the speed of a copy.
+LONGEST_ROW_BYTES = 2**16
 
 Sweep = Launch | Pair | LibraryCall
 Operations = tuple[Operation, ...]
@@ -64,9 +66,20 @@ def plan_sweeps(source: End, target: End, operations: Operations, overlapping: b
         if filters or (_fits(first, policy) and (first.is_fourier or source.dtype != NOTHING)):
             return Sweeps(list(line_launches(Tile((Factor(first),), filters), source, target, policy.shared_bytes)), 0)
         return _embedded(first, source, target)
+    library = _LibraryPlanner(source, operations, target, overlapping, policy)
+    if policy.generates == "where it pays" and _suits_library(source, operations) and (call := library.in_one_call()):
+        return Sweeps([call], 0)
     if policy.generates != "never" and (generated := _generated(source, target, operations, overlapping, policy)):
         return generated
-    return _LibraryPlanner(source, operations, target, overlapping, policy).plan()
+    return library.plan()
+
+
+def _suits_library(source: End, operations: Operations) -> bool:
+    """cuFFT transforms many complex rows whose length is a power of two as fast as they can be copied."""
+    line, *others = operations
+    rows = not others and line.kind == "fft" and source.main.order[-1] == line.axis
+    large = source.box.volume * source.dtype.itemsize >= UNCACHED_BYTES
+    return rows and large and line.length.bit_count() == 1 and line.line_bytes <= LONGEST_ROW_BYTES
 
 
 def _fits(operation: Operation, policy: Policy) -> bool:
@@ -122,7 +135,7 @@ class _LibraryPlanner:
 
     def plan(self) -> Sweeps:
         source, target = self.source, self.target
-        if direct := self._in_one_call():
+        if direct := self.in_one_call():
             return Sweeps([direct], 0)
         for work in target, *[source] * source.main.base.may_be_overwritten:
             if work.dtype == self.dtype and work.is_near_array and self._runs(work) <= self._most_runs:
@@ -135,7 +148,7 @@ class _LibraryPlanner:
             size = max(size, box.volume * self.dtype.itemsize)
         return Sweeps(sweeps, size)
 
-    def _in_one_call(self) -> LibraryCall | None:
+    def in_one_call(self) -> LibraryCall | None:
         if len(self.operations) > MOST_AXES or self.target.nodes or not self._readable(self.source):
             return None
         if self.real and (self.real.inverse or self.overlapping):

@@ -63,3 +63,4 @@ void enter(void (*kernel)(Arguments...), const char* buffer, size_t size) {
 }
 
 }  // namespace hip_on_cpu
+template <class T> inline T __ldg(const T* address) { return *address; }

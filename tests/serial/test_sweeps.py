@@ -129,3 +129,17 @@ def test_generated_kernels_go_through_memory_few_times(shape, dtype, axes, launc
     ]
     planned, _ = plan_sweeps(*ends, problem.operations, False, Policy("always", True, 2**17))
     assert [type(sweep) for sweep in planned] == [Launch] * launches
+
+
+@pytest.mark.parametrize(
+    ("length", "mapped", "kind"), [(1024, False, LibraryCall), (1024, True, Launch), (1000, False, Launch)]
+)
+def test_the_library_takes_plain_rows_of_a_power_of_two(length, mapped, kind):
+    shape, dtype = (2**13, length), np.dtype("F")
+    nodes = (Node("value", dtype), Node("negative", dtype, (0,))) * mapped
+    source, target = (
+        End.of(Piece(Box.whole(shape), base, 0, (8 * length, 8)), dtype, nodes) for base in (Base.SOURCE, Base.TARGET)
+    )
+    operations = Problem(shape, dtype, (1,), "none").operations
+    (sweep,), _ = plan_sweeps(source, target, operations, False, Policy("where it pays", True, 2**16))
+    assert type(sweep) is kind

@@ -17,6 +17,8 @@ from distfft.gpu.kernels.expressions import SLOT_BYTES, function_source
 MOST_ITEMS = 2**30
 # Of one multiprocessor.
 REGISTERS, MOST_SHARED_BYTES = 2**16, 224 * 1024
+# More would leave the L1 cache too small for the loads under way. Each block takes a little beside its own.
+ROOMY_SHARED_BYTES, RESERVED_SHARED_BYTES = 196 * 1024, 1024
 
 
 class Digit(NamedTuple):

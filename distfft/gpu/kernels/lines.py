@@ -22,7 +22,7 @@ from distfft.gpu.kernels.launch import Digit, Launch, kernel_source
 from distfft.gpu.kernels.phases import Phase, Pointwise, Step, convolved, part_of, phases_of
 from distfft.gpu.kernels.shapes import best_shape
 from distfft.gpu.kernels.symbols import Body, Real, Tables, Value
-from distfft.gpu.kernels.tiles import WIDE_RUN, Factor, Reach, Stretch, Tile, Workload, bystanders, is_copied, points_of
+from distfft.gpu.kernels.tiles import WIDE_RUN, Factor, Reach, Stretch, Tile, Workload, bystanders, points_of
 from distfft.gpu.kernels.timing import HELD_IN_LOADING
 
 # The complex numbers that a thread works on at once after loading, if its turns have fewer.
@@ -63,13 +63,13 @@ class Kernel:
 
     def __init__(self, tile: Tile, ends: tuple[End, End], shared_limit: int, threads: int | None = None) -> None:
         self.tile, self.ends, self.tables = tile, ends, Tables()
-        extents = ends[SOURCE].box.shape
+        extents, in_place = ends[SOURCE].box.shape, ends[SOURCE].main[1:] == ends[TARGET].main[1:]
         for beside in bystanders(ends, tile.axes), []:
             self.own_axes = (*tile.axes, *beside)
             self.batch = [axis for axis, extent in enumerate(extents) if extent > 1 and axis not in self.own_axes]
             self.reaches = self._reach(SOURCE), self._reach(TARGET)
             width, count = (math.prod(extents[axis] for axis in axes) for axes in (beside, self.batch))
-            self.work = Workload(tile.operations, width, count, self.reaches, tile.filters)
+            self.work = Workload(tile.operations, width, count, self.reaches, in_place, tile.filters)
             if shape := best_shape(self.work, shared_limit, threads):
                 break
         assert shape
@@ -159,12 +159,11 @@ class Kernel:
         last = phases_of(steps, radices)[-1]
         ends_in_split = any(isinstance(step, RealSplit) and not step.inverse for step in steps)
         copy_in, copy_out = (
-            factor is self.tile.factors[-end]
-            and is_copied(self.reaches[end].step * (1 + self.memory.is_real(end)), turns)
+            factor is self.tile.factors[-end] and self.work.is_copied(end, turns * (1 + self.memory.is_real(end)))
             for end, turns in ((SOURCE, length // radices[0]), (TARGET, last.turns))
         )
         # The last butterflies of a cosine or sine transform would scatter their points.
-        copy_out |= not (operation.is_fourier or ends_in_split) and is_copied(self.reaches[TARGET].step, 1)
+        copy_out |= not (operation.is_fourier or ends_in_split) and self.work.is_copied(TARGET, 1)
         reals = 1 if self.memory.is_real(TARGET) and not self.memory.is_paired(TARGET) else 2
         return phases_of(steps, radices, copy_in, reals * copy_out)
 

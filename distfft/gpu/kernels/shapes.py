@@ -8,8 +8,8 @@ from typing import NamedTuple
 from distfft.codegen.butterflies import operations_in, prime_factors, radices_of, smooth_lengths
 from distfft.geometry.strides import round_up
 from distfft.gpu.kernels import timing
-from distfft.gpu.kernels.launch import MOST_SHARED_BYTES, most_threads
-from distfft.gpu.kernels.tiles import Workload, is_copied, points_of
+from distfft.gpu.kernels.launch import RESERVED_SHARED_BYTES, ROOMY_SHARED_BYTES, most_threads
+from distfft.gpu.kernels.tiles import Workload, points_of
 from distfft.gpu.kernels.timing import WARP, Loop
 from distfft.planner.problem import Operation
 
@@ -20,9 +20,9 @@ LARGEST_PRIME = {8: 61, 16: 53, 32: 13}
 SMALL_PRIME = 13
 # Beside those that hold a thread's values.
 SPARE_REGISTERS = 32
-# Multiplies the time of tiles that leave no room for gaps.
+# Multiplies the time of tiles that leave no room for gaps, or for the L1 cache.
 CRAMPED = 1.5
-MOST_BLOCKS, MOST_TURNS, RESERVED_SHARED_BYTES = 16, 4096, 1024
+MOST_BLOCKS, MOST_TURNS = 16, 4096
 
 Radices = tuple[int, ...]
 
@@ -58,22 +58,22 @@ def _shapes(
     size, width = work.beside * math.prod(slots) * work.slot_bytes, max(loop.width for loop in loops)
     registers = width * work.slot_bytes // 4 + SPARE_REGISTERS
     # Threads that go along a line need gaps in it to miss each other's banks.
-    with_gaps = 9 / 8 if any(each.run > work.slot_bytes for each in work.reaches) else 65 / 64
+    with_gaps = 9 / 8 if any(each.run > work.slot_bytes for each in work.reaches) else 1 + 1 / 256
     for lines in (2**power for power in range((work.tiles - 1).bit_length() + 1)):
         needed, turns = lines * size, lines * min(loop.turns for loop in loops)
         if needed > shared_limit or (lines > 1 and turns > MOST_TURNS):
             return
         if turns < WARP and 2 * needed <= shared_limit and lines < work.tiles:
             continue
-        by_memory = max(1, int(MOST_SHARED_BYTES / (needed * with_gaps + RESERVED_SHARED_BYTES)))
-        cramped = needed * with_gaps > shared_limit
+        by_memory = max(1, int(ROOMY_SHARED_BYTES / (needed * with_gaps + RESERVED_SHARED_BYTES)))
+        cramped = needed * with_gaps > min(shared_limit, ROOMY_SHARED_BYTES)
         fewest = math.ceil(turns / most_threads(registers))
         choices = {round_up(math.ceil(turns / rounds), WARP) for rounds in (fewest, fewest + 1, 2 * fewest, 4 * fewest)}
         for threads in [given_threads] if given_threads else choices:
             if blocks := min(by_memory, most_threads(registers) // threads, MOST_BLOCKS):
-                room = min(shared_limit, max(needed, MOST_SHARED_BYTES // blocks - RESERVED_SHARED_BYTES))
+                room = max(int(needed * with_gaps), ROOMY_SHARED_BYTES // blocks - RESERVED_SHARED_BYTES)
                 cycles = timing.cycles(work, loops, lines, threads, blocks) * (CRAMPED if cramped else 1)
-                yield Shape(cycles, radices, lines, threads, width, room, registers)
+                yield Shape(cycles, radices, lines, threads, width, min(room, shared_limit), registers)
 
 
 def _way(work: Workload, width: int) -> tuple[tuple[Radices, ...], tuple[Loop, ...]]:
@@ -89,7 +89,7 @@ def _way(work: Workload, width: int) -> tuple[tuple[Radices, ...], tuple[Loop, .
         own = _loops(operation, radices, elements)
         for end in 0, 1:
             turns = points_of(operation) // own[-end].width
-            if operation is work.operations[-end] and is_copied(work.reaches[end].step, turns):
+            if operation is work.operations[-end] and work.is_copied(end, turns):
                 own.insert(end * len(own), Loop(elements, 1, 0))
         if merges := may_merge and loops[-1].width * own[0].width <= width:
             one, other = loops.pop(), own[0]

@@ -34,8 +34,9 @@ struct Cursor {
             // The tile crosses several arrays. A table gives each position's offset, and its strides along the other axes.
             const int64* column = a.pieces[END] + at[cut];
             int64 offset = 0;
+            // Plain loads might alias the stores, and each would wait for the one before.
 #pragma unroll
-            for (int axis = 0; axis < AXES; axis++) offset += (axis == cut ? 1 : at[axis]) * column[axis * rows];
+            for (int axis = 0; axis < AXES; axis++) offset += (axis == cut ? 1 : at[axis]) * __ldg(column + axis * rows);
             return *(T*)(a.address[END] + offset);
         }
     }

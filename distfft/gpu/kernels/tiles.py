@@ -11,8 +11,6 @@ from distfft.planner.problem import Operation
 
 # Neighbouring threads should cover the first many neighbouring bytes. Memory is read and written in sectors.
 WIDE_RUN, SECTOR = 128, 32
-# From this stride on, each element of a line is on another page.
-FAR_STRIDE = 2**19
 
 
 class Factor(NamedTuple):
@@ -61,18 +59,16 @@ class Reach(NamedTuple):
     run: int = WIDE_RUN  # of one line or plane that lie together
     step: int = WIDE_RUN  # between the points of the operation at that end
     alignment: int = WIDE_RUN  # of the runs
-    far: bool = False
 
     @classmethod
     def of(cls, stretches: Iterable[Stretch], itemsize: int, step: int) -> "Reach":
         run = span = itemsize
-        alignment, far = WIDE_RUN, False
+        alignment = WIDE_RUN
         for stride, extent, whole in sorted(each for each in stretches if each.extent > 1):
-            far |= whole and stride >= FAR_STRIDE
             if stride > span or (whole and run != span):
                 span, alignment = 0, math.gcd(alignment, stride)
             run, span = run * (extent if whole and run == span else 1), span * extent
-        return cls(min(run, 8 * WIDE_RUN), min(step, WIDE_RUN), alignment, far)
+        return cls(min(run, 8 * WIDE_RUN), min(step, WIDE_RUN), alignment)
 
 
 class Workload(NamedTuple):
@@ -82,6 +78,7 @@ class Workload(NamedTuple):
     beside: int = 1  # a tile's elements along its other axes
     tiles: int = 1
     reaches: tuple[Reach, Reach] = Reach(), Reach()
+    in_place: bool = False
     filters: bool = False
 
     @property
@@ -94,6 +91,11 @@ class Workload(NamedTuple):
         """In the memory of an end."""
         itemsize = min(each.dtype.itemsize for each in self.operations)
         return self.beside * math.prod(each.length for each in self.operations) * itemsize
+
+    def is_copied(self, end: int, turns: int) -> bool:
+        """Whether so many turns to a line would touch too short runs at that end, so that a loop of its own copies."""
+        has_time = [each.kind for each in self.operations] == ["fft"]
+        return self.reaches[end].step * turns < SECTOR * (1 + has_time)
 
 
 @cache
@@ -116,8 +118,3 @@ def bystanders(ends: Sequence[End], axes: Collection[int]) -> list[int]:
             if axis not in axes and axis not in found and end.box.shape[axis] > 1:
                 found.append(axis)
     return found
-
-
-def is_copied(step: int, turns: int) -> bool:
-    """Whether a phase with so many turns to a line would touch too short runs, so that one of its own must copy."""
-    return step * turns < SECTOR

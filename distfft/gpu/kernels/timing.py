@@ -15,20 +15,20 @@ class Model(NamedTuple):
     """Fitted to single launches on an H200. Times are clock cycles of one multiprocessor."""
 
     launch: float = 3700
-    memory_rate: float = 20  # in bytes a cycle
+    memory_rate: float = 22  # in bytes a cycle
     cache_rate: float = 33
-    read_run: float = 33  # the bytes that could have moved in the time that starting a run takes
-    write_run: float = 2.8
-    far_run: float = 1.1  # multiplies those
-    part_of_sector: float = 2.8  # the same, for each byte by which a written run may miss a sector's edge
-    request: float = 0.84  # for a run
-    loading: float = 400  # waiting for all the loads that a thread has under way
-    instruction_latency: float = 2.4
-    issue: float = 0.099  # of a warp's instruction
-    double: float = 2  # multiplies that
-    access: float = 0.33  # for a byte of each thread of a warp
-    turn: float = 42  # instructions that find a turn's place
-    first_fetch: float = 0.36  # of an instruction
+    read_run: float = 34  # the bytes that could have moved in the time that starting a run takes
+    write_run: float = 1.9
+    part_of_sector: float = 4.1  # the same, for each byte by which a written run may miss a sector's edge
+    in_place: float = 0.38  # multiplies that where the sector has just been read
+    request: float = 0.78  # for a run
+    loading: float = 520  # waiting for all the loads that a thread has under way
+    instruction_latency: float = 2.2
+    issue: float = 0.052  # of a warp's instruction
+    double: float = 1.4  # multiplies that
+    access: float = 0.45  # for a byte of each thread of a warp
+    turn: float = 37  # instructions that find a turn's place
+    first_fetch: float = 0.71  # of an instruction
     overlap: float = 1.7  # the norm that adds up the limits; it would be 1 if they took turns
 
 
@@ -60,11 +60,10 @@ def cycles(work: Workload, loops: Sequence[Loop], lines: int, threads: int, bloc
 
 def _traffic(work: Workload, lines: int) -> float:
     model, size, copies = MODEL, work.tiles * work.tile_bytes, 0.0
-    for reach, start, partial in zip(
-        work.reaches, (model.read_run, model.write_run), (0, model.part_of_sector), strict=True
-    ):
+    of_writes = model.part_of_sector * (model.in_place if work.in_place else 1)
+    for reach, start, partial in zip(work.reaches, (model.read_run, model.write_run), (0, of_writes), strict=True):
         run = lines * reach.run
         alignment = math.gcd(reach.alignment, run)
-        starts = (1 + (min(run, WIDE_RUN) - alignment) / WIDE_RUN) * (model.far_run if reach.far else 1)
+        starts = 1 + (min(run, WIDE_RUN) - alignment) / WIDE_RUN
         copies += 1 + (start * starts + partial * max(0, SECTOR - alignment)) / run
     return copies * size / MULTIPROCESSORS / (model.cache_rate if size <= CACHED_BYTES else model.memory_rate)
