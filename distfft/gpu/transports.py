@@ -29,7 +29,8 @@ GPU_AWARE_MPI = "GPU-aware MPI"
 NCCL = "NCCL"
 HOST_STAGING = "MPI through pinned host memory"
 # Staged messages travel in slices, so that copies and sends overlap. Each way, all peers share this many pinned slots.
-SLICE_BYTES, SLOTS = 4 * 2**20, 8
+# With more messages under way at once, MPI was slower.
+SLICE_BYTES, SLOTS = 4 * 2**20, 3
 
 
 def mpi_takes_device_pointers(vendor: Vendor) -> bool:

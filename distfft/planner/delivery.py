@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from distfft.geometry.strides import round_up
-from distfft.planner.problem import Topology
+from distfft.planner.problem import Operation, Topology
 from distfft.planner.route import Route, Stage
 from distfft.planner.steps import Message, Start, Step, Wait
 
@@ -16,6 +16,8 @@ MOST_CHUNKS = 8
 LEAST_CHUNKED_BYTES = 2**17
 # The same on a GPU, and the least that keeps one busy in a chunk's pass.
 LEAST_GPU_MESSAGE_BYTES, LEAST_GPU_PASS_BYTES = 2**20, 2**24
+# Where each message takes launches of its own, from each of the portions in which a pass goes through scratch memory.
+LEAST_SHREDDING_BYTES = 2**26
 # Below this a message costs more than its bytes do.
 LEAST_LONE_BYTES = 2**17
 # Outbox and inbox take twice this beside the buffers.
@@ -34,7 +36,7 @@ class Delivery:
 
 def usual_delivery(routes: Sequence[Route], topology: Topology) -> Delivery:
     """Between nodes. The first box stands for all."""
-    if not (sizes := [size // pieces for size, pieces in _moved(routes)]):
+    if not (sizes := [size // pieces for size, pieces, _ in _moved(routes)]):
         return Delivery()
     if max(sizes) < LEAST_LONE_BYTES:
         held = max(int(stage.after.loads.max()) * stage.dtype_out.itemsize for route in routes for stage in route)
@@ -43,20 +45,26 @@ def usual_delivery(routes: Sequence[Route], topology: Topology) -> Delivery:
 
 
 def chunks_on_gpus(routes: Sequence[Route]) -> int:
-    fitting = (
-        min(MOST_CHUNKS, size // LEAST_GPU_PASS_BYTES, math.isqrt(size // pieces // LEAST_GPU_MESSAGE_BYTES))
-        for size, pieces in _moved(routes)
-    )
-    return min(fitting, default=1) or 1
+    counts = []
+    for size, pieces, shreds in _moved(routes):
+        least = LEAST_SHREDDING_BYTES if shreds else LEAST_GPU_MESSAGE_BYTES
+        counts.append(min(MOST_CHUNKS, size // LEAST_GPU_PASS_BYTES, math.isqrt(size // pieces // least)))
+    return min(counts, default=1) or 1
 
 
-def _moved(routes: Sequence[Route]) -> Iterator[tuple[int, int]]:
-    """For each reshape, the bytes of the first box and the number of pieces that it goes into."""
+def _moved(routes: Sequence[Route]) -> Iterator[tuple[int, int, bool]]:
+    """For each reshape: the first box's bytes, its number of pieces, and whether those shred a pass on either side."""
     for route in routes:
         for one, other in itertools.pairwise(route):
             if not stays(one, other):
-                box = one.after.box(0)
-                yield box.volume * one.dtype_out.itemsize, len(other.before.rows_meeting(box))
+                box, cuts = one.after.box(0), set(one.after.cut_axes) ^ set(other.before.cut_axes)
+                shreds = _shreds(one.operations[:-1], cuts) or _shreds(other.operations[1:], cuts)
+                yield box.volume * one.dtype_out.itemsize, len(other.before.rows_meeting(box)), shreds
+
+
+def _shreds(others: Sequence[Operation], cuts: set[int]) -> bool:
+    """A kernel crosses pieces only along its own axis. `others` are the pass's other operations."""
+    return any(operation.axis in cuts for operation in others)
 
 
 def stays(producer: Stage, consumer: Stage) -> bool:

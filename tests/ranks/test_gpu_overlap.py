@@ -90,7 +90,7 @@ def test_the_host_issues_passes_while_rounds_are_under_way(comm, transport, monk
     assert beside == {0, 1}
 
 
-def test_pinned_memory_does_not_grow_with_the_messages(monkeypatch):
+def test_pinned_memory_does_not_grow_with_the_messages(comm, monkeypatch):
     sizes, block = [], transports.Block
     monkeypatch.setattr(transports, "SLICE_BYTES", 512)
     monkeypatch.setattr(
@@ -98,10 +98,12 @@ def test_pinned_memory_does_not_grow_with_the_messages(monkeypatch):
     )
     with distfft.plan((32, 32, 16), complex, transport="host") as fft:
         check_both_ways(fft)
-    assert 0 < sum(sizes) <= 2 * transports.SLOTS * 512
+    assert 0 < sum(sizes) <= 2 * max(transports.SLOTS, 2 * (comm.size - 1)) * 512
 
 
-def test_large_plans_go_in_chunks_by_default(backend):
-    for size, chunked in (512, True), (64, False):
-        text = distfft.explain((size,) * 3, np.complex64, ranks=2, backend=backend, transport="host")
-        assert ("chunks, which overlap" in text) == chunked
+@pytest.mark.parametrize(
+    ("size", "spectrum", "chunks"), [(512, Grid(1, -1, 1), 8), (512, Grid(1, 1, -1), 2), (64, None, None)], ids=str
+)
+def test_large_plans_go_in_chunks_and_in_fewer_where_pieces_take_launches(backend, size, spectrum, chunks):
+    text = distfft.explain((size,) * 3, np.complex64, ranks=2, spectrum=spectrum, backend=backend, transport="host")
+    assert f"up to {chunks} chunks" in text if chunks else "chunks" not in text

@@ -87,6 +87,7 @@ def test_random_transforms(comm, devices, engine, jitter, monkeypatch, seed):
         monkeypatch.setattr(sweeps, "LEAST_CHUNK_BYTES", 4000)
         monkeypatch.setattr(transports, "SLICE_BYTES", 4096)
         monkeypatch.setattr(delivery, "LEAST_GPU_MESSAGE_BYTES", 64)
+        monkeypatch.setattr(delivery, "LEAST_SHREDDING_BYTES", 64)
         monkeypatch.setattr(delivery, "LEAST_GPU_PASS_BYTES", 512)
     shape, dtype = draw_shape(rng, 60_000), draw(rng, DTYPES)
     axes, norm = draw_axes(rng, len(shape)), draw(rng, ["backward", "ortho", "forward", "none"])
