@@ -55,10 +55,15 @@ PASS_PER_ELEMENT = 2
 AXIS_PER_ELEMENT = 3
 MESSAGE_PER_ELEMENT = 8
 SYNCHRONISATION = 5_000
+# A row that is cut ends in a part of a vector and of a cache line, on both sides of the reshape.
+CUT_PER_ROW, SHORT_ROW = 48, 24
 
 
-def pass_cost(partition: Partition, axes: int) -> int:
-    return int(partition.loads.max()) * (PASS_PER_ELEMENT + AXIS_PER_ELEMENT * axes)
+def pass_cost(partition: Partition, axes: int, topology: Topology) -> int:
+    load, cutting = int(partition.loads.max()), 0
+    if topology.keeps_rows and len(partition.shape) - 1 in partition.cut_axes:
+        cutting = load * CUT_PER_ROW // max(int(partition.least_extents[-1]), SHORT_ROW)
+    return load * (PASS_PER_ELEMENT + AXIS_PER_ELEMENT * axes) + cutting
 
 
 def reshape_cost(source: Partition, target: Partition, topology: Topology) -> int:

@@ -90,7 +90,7 @@ def _cheapest_first(
 
     def propose(cost: int, route: Route, partition: Partition, operations: Operations, left: Operations) -> None:
         stage = Stage(partition.occupied, route[-1].dtype_out if route else problem.dtype, operations)
-        cost += layouts.pass_cost(partition, len(operations))
+        cost += layouts.pass_cost(partition, len(operations), topology)
         if route:
             cost += layouts.reshape_cost(route[-1].after, partition, topology)
         left = tuple(operation for operation in left if operation not in operations)
