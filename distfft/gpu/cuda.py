@@ -248,7 +248,7 @@ class CudaRuntime:
         self._call("cuFuncSetAttribute", kernel, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
         threads = self._call("cuFuncGetAttribute", names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel)
         blocks = self._call("cuOccupancyMaxActiveBlocksPerMultiprocessor", kernel, threads, shared_bytes)
-        if 2 <= ROOMY_SHARED_BYTES // (shared_bytes + RESERVED_SHARED_BYTES) < blocks:
+        if 3 <= ROOMY_SHARED_BYTES // (shared_bytes + RESERVED_SHARED_BYTES) < blocks:
             share = names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             self._call("cuFuncSetAttribute", kernel, share, 85)  # percent, which the driver rounds up to the roomy size
         return kernel
