@@ -42,7 +42,7 @@ def test_a_forced_transport(transport):
 
 @pytest.mark.parametrize("generated", [False, True])
 def test_each_call_works_in_the_workspace_that_it_brings(generated):
-    whole, engine = draw_values(np.random.default_rng(0), (12, 6, 8), float), "generated" if generated else None
+    whole, engine = draw_values(np.random.default_rng(0), (48, 30, 32), float), "generated" if generated else None
     with distfft.plan(whole.shape, float, workspace="caller", engine=engine) as fft:
         x, spectrum = fft.space.empty(), np.fft.rfftn(whole)
         workspaces = [fft.buffer(fft.workspace_bytes + skip)[skip:] for skip in (0, 1)]
