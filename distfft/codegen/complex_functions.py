@@ -64,7 +64,11 @@ def exp(z: Complex) -> Complex:
         result = where(z.re.is_inf() & ~z.im.is_finite(), endless, result)
         return Complex(result.re, where(z.im.equals(0), z.im, result.im))
 
-    return rarely(~((z.re <= _exp_limit(z.re)) & z.im.is_finite()), extreme, turn.scaled(z.re.apply("exp")))
+    def scaled() -> Complex:
+        return rarely(~((z.re <= _exp_limit(z.re)) & z.im.is_finite()), extreme, turn.scaled(z.re.apply("exp")))
+
+    # Most of a solver's exponents are imaginary.
+    return rarely(~z.re.equals(0), scaled, turn)
 
 
 def expm1(z: Complex) -> Complex:

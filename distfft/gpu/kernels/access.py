@@ -116,7 +116,7 @@ class Memory(NamedTuple):
         cursor, stored = self._cursor(body, SOURCE, points), "Pair<Stored>" if paired else "Stored"
         if mirrored := factor.mirrored and self.tile.backwards:
             cursor, beyond, is_real = self._reflected(body, cursor, factor)
-        element = body.read(_if_present(points, f"{cursor}.element<const {stored}>(a)", stored))
+        element = body.fetch(_if_present(points, f"{cursor}.element<const {stored}>(a)", stored))
         loaded = "on_load({}, {}.at, a.lower, a.load)".format
         if paired:
             parts = (f"{element}.first", cursor), (f"{element}.second", self._moved(body, cursor, line.axis, "1"))

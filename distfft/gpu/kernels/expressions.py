@@ -96,6 +96,12 @@ def _is_widened(nodes: Nodes, number: int) -> bool:
     return nodes[number].op == "cast" and nodes[nodes[number].args[0]].dtype.kind != "c"
 
 
+def is_long(nodes: Nodes) -> bool:
+    """Whether it takes a sine or a cosine, which is hundreds of instructions."""
+    of_complex = "exp", "expm1", "sinh", "cosh", "tanh"
+    return any(node.op in ("sin", "cos", "tan") or (node.op in of_complex and node.dtype.kind == "c") for node in nodes)
+
+
 def parameter_bytes(nodes: Nodes) -> int:
     """Returns the size of what `pack_values` makes for these nodes."""
     tables = sum(round_up(8 + 16 * len(node.args), SLOT_BYTES) for node in nodes if node.op in _TABLE_OPS)

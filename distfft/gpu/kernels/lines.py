@@ -18,6 +18,7 @@ from distfft.gpu.ends import End
 from distfft.gpu.kernels import launch
 from distfft.gpu.kernels.access import BATCH, SOURCE, TARGET, Line, Memory, Point, Shared, counter
 from distfft.gpu.kernels.banks import Index, Layout, Place, lay_out_tile
+from distfft.gpu.kernels.expressions import is_long
 from distfft.gpu.kernels.launch import Digit, Launch, kernel_source
 from distfft.gpu.kernels.phases import Phase, Pointwise, Step, convolved, part_of, phases_of
 from distfft.gpu.kernels.shapes import best_shape
@@ -64,12 +65,13 @@ class Kernel:
     def __init__(self, tile: Tile, ends: tuple[End, End], shared_limit: int, threads: int | None = None) -> None:
         self.tile, self.ends, self.tables = tile, ends, Tables()
         extents, in_place = ends[SOURCE].box.shape, ends[SOURCE].main[1:] == ends[TARGET].main[1:]
+        has_long_maps = any(is_long(end.nodes) for end in ends)
         for beside in bystanders(ends, tile.axes), []:
             self.own_axes = (*tile.axes, *beside)
             self.batch = [axis for axis, extent in enumerate(extents) if extent > 1 and axis not in self.own_axes]
             self.reaches = self._reach(SOURCE), self._reach(TARGET)
             width, count = (math.prod(extents[axis] for axis in axes) for axes in (beside, self.batch))
-            self.work = Workload(tile.operations, width, count, self.reaches, in_place, tile.filters)
+            self.work = Workload(tile.operations, width, count, self.reaches, in_place, tile.filters, has_long_maps)
             if shape := best_shape(self.work, shared_limit, threads):
                 break
         assert shape

@@ -34,12 +34,13 @@ class Tables:
 
 
 class Body:
-    """Reads keep their order. Writes follow, each as soon as its value is known, which frees its registers."""
+    """Fetches come first, then the other reads. Each write follows once its value is known, which frees registers."""
 
     def __init__(self, tables: Tables) -> None:
         self.counter, self.j, self.zero = "j", np.arange(1), Real(self, None)
         self._tables, self._numbers, self._reads = tables, dict[str, int](), [0]
         self._columns: list[Integers] = []
+        self._fetches: list[int] = []
         self._writes: list[tuple[int, str]] = []
 
     def along(self, counter: str, count: int) -> "Body":
@@ -62,6 +63,12 @@ class Body:
         self._reads.append(int(name[1:]) + 1)
         return name
 
+    def fetch(self, formula: str) -> str:
+        """Reads global memory. A compiler moves no load above a callback's branch, so each would wait for the last."""
+        name = self.read(formula)
+        self._fetches.append(int(name[1:]))
+        return name
+
     def write(self, statement: str, value: object) -> None:
         self._writes.append((max(_variables(str(value)), default=0), statement))
 
@@ -74,7 +81,7 @@ class Body:
                     yield from defined(_variables(formula))
                     yield f"const auto t{number} = {formula};"
 
-        yield from defined(range(max(self._reads)))
+        yield from defined([*self._fetches, *range(max(self._reads))])
         for _, statement in sorted(self._writes):
             yield from defined(_variables(statement))
             yield statement

@@ -80,6 +80,7 @@ class Workload(NamedTuple):
     reaches: tuple[Reach, Reach] = Reach(), Reach()
     in_place: bool = False
     filters: bool = False
+    has_long_maps: bool = False
 
     @property
     def slot_bytes(self) -> int:
