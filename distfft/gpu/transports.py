@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from distfft.errors import DistFFTError
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import round_up
-from distfft.gpu.cuda import nccl
+from distfft.gpu.cuda.nccl import nccl
 from distfft.gpu.device import Device, Event
 from distfft.gpu.memory import Block
 from distfft.gpu.vendor import CopyKind, Vendor

@@ -19,7 +19,7 @@ from distfft.codegen.cpp import reads_files
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import computed_as
 from distfft.geometry.strides import lay_out
-from distfft.gpu.cuda import Nvrtc
+from distfft.gpu.cuda.nvrtc import Nvrtc
 from distfft.gpu.ends import Base, End, Piece
 from distfft.gpu.kernels.maps import ArrayMap, elementwise_launches
 from distfft.gpu.kernels.merged import merged_launches
