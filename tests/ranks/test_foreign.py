@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from drawing import draw_values
 from holding import Mirror, assert_holds, parts
+from launching import slow
 
 import distfft
 from distfft import (
@@ -43,7 +44,7 @@ def fft():
         yield fft
 
 
-@pytest.mark.parametrize("dtype", ["e", distfft.complex32, "f", "F", "d", "D"], ids=str)
+@pytest.mark.parametrize("dtype", ["F", *map(slow, ["e", distfft.complex32, "f", "d", "D"])], ids=str)
 def test_all_forms_agree_there_and_back(backend, dtype):
     real = np.dtype(dtype).kind == "f"
     whole = WHOLE.real if real else WHOLE
