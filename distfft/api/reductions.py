@@ -12,6 +12,7 @@ from distfft.api.arrays import Array, check_device, planes_of
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
+from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import computed_as, name_of, parts_in
 from distfft.geometry.portions import CACHED_PORTION, portions
 from distfft.planner.steps import Reduction
@@ -122,10 +123,21 @@ def _shell_sums(side: LocalSide, brick: LocalBrick, array: Array, bounds: Double
         from distfft.gpu.reductions import shell_sums
 
         return shell_sums(array, squares, weights, bounds)
-    *squares, weights = (np.broadcast_to(each, brick.box.shape) for each in (*squares, weights))
-    sums, leading = np.zeros(len(bounds) + 1), tuple(range(array.ndim - weights.ndim))
-    for portion in portions(tuple(slice(0, extent) for extent in weights.shape), CACHED_PORTION):
-        shells = bounds.searchsorted(np.sqrt(sum(square[portion] for square in squares)).ravel(), "right")
+    # Finding the shells takes most of the time, and a solver asks for the same ones at every step.
+    if (known := side.shells.get(brick.uid)) is None or known[0] != bounds.tobytes():
+        known = side.shells[brick.uid] = bounds.tobytes(), _shells(squares, brick.box.shape, bounds)
+    shells, weights = known[1], np.broadcast_to(weights, brick.box.shape)
+    sums, leading = np.zeros(len(bounds) + 1), tuple(range(array.ndim - shells.ndim))
+    for portion in portions(Box.whole(shells.shape).slices, CACHED_PORTION):
         values = array[(slice(None),) * len(leading) + portion].sum(leading, np.float64) * weights[portion]
-        sums += np.bincount(shells, values.ravel(), len(sums))
+        sums += np.bincount(shells[portion].ravel(), values.ravel(), len(sums))
     return sums[1:-1]
+
+
+def _shells(squares: Sequence[NDArray[Any]], shape: Shape, bounds: Doubles) -> NDArray[Any]:
+    """Returns how many of the bounds each mode has reached."""
+    shells = np.empty(shape, np.min_scalar_type(len(bounds)))
+    squares = [np.broadcast_to(square, shape) for square in squares]
+    for portion in portions(Box.whole(shape).slices, CACHED_PORTION):
+        shells[portion] = bounds.searchsorted(np.sqrt(sum(square[portion] for square in squares)), "right")
+    return shells

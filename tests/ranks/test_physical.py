@@ -141,6 +141,15 @@ def test_many_shells():
     np.testing.assert_array_equal(side.shell_sum(side.scatter(np.ones(side.shape, int)), np.arange(5001)), expected)
 
 
+def test_shells_follow_edges_that_change_in_place():
+    side = distfft.plan((12, 10), complex).spectrum
+    ones, edges = side.scatter(np.ones(side.shape)), np.array([0, 0.5, 1.2])
+    assert side.shell_sum(ones, edges).tolist() == [1, 4]
+    assert side.shell_sum(2 * np.asarray(ones), edges).tolist() == [2, 8]
+    edges[1:] = 1.2, 1.5
+    assert side.shell_sum(ones, edges).tolist() == [5, 4]
+
+
 def test_half_precision_and_fields():
     with distfft.plan((12, 10), distfft.complex32, space=Fields(Grid(-1, 1), Grid(1, -1))) as fft:
         noise = fft.space.random(3)
