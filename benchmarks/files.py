@@ -48,10 +48,11 @@ def write_plainly(file, array):
         os.fsync(stream.fileno())
 
 
-def against_plain_files(folder, side, title, repeats):
+def against_plain_files(folder, side, title, options):
     u, own, names = side.zeros(), folder / f"plain{comm.rank}", [folder / "u.npy", folder / "u.h5"]
     u += 1
-    dense, steps = np.ascontiguousarray(u), itertools.count()
+    dense = np.ones(side.shape if comm.rank == 0 else 1) if options.whole else np.ascontiguousarray(u)
+    steps = itertools.count()
     writes = [partial(write_plainly, own, dense), *(partial(files.write, side, u, name) for name in names)]
     reads = [partial(np.fromfile, own), *(partial(files.read, side, name) for name in names)]
     additions = [
@@ -59,7 +60,7 @@ def against_plain_files(folder, side, title, repeats):
         lambda: files.write(side, u, folder / f"u.h5:/{next(steps)}/u"),
     ]
     for name, works in ("write .npy, HDF5", writes), ("read .npy, HDF5", reads), ("add a step", additions):
-        plain, *ours = seconds(works, repeats)
+        plain, *ours = seconds(works, options.repeats)
         say(f"{title}, {name}: {', '.join(f'{each / plain:.2f}x' for each in ours)} of {plain * 1e3:.1f} ms")
     comm.Barrier()
     for file in list(folder.iterdir()) if comm.rank == 0 else ():
@@ -83,12 +84,13 @@ def main():
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--whole", action="store_true", help="rank 0 alone writes and reads all bytes plainly")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as own:
         folder = Path(comm.bcast(own))
         for title, grid in ("slabs", Grid(-1, 1, 1)), ("middle axis", Grid(1, -1, 1)), ("last axis", Grid(1, 1, -1)):
             with distfft.plan((options.length,) * 3, float, space=grid) as fft:
-                against_plain_files(folder, fft.space, title, options.repeats)
+                against_plain_files(folder, fft.space, title, options)
         for libver in "earliest", "latest":
             along_a_series(folder, options.steps, libver)
 

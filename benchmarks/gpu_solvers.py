@@ -22,6 +22,8 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import taylor_green
 
 STEP, ROUNDS, TURN_SECONDS = 1e-3, 5, 0.01
+# Compiling would otherwise count in the choice of a turn's length.
+WARM_STEPS = 10
 # The time, the energy and the enstrophy.
 VAN_REES = [(5, 0.118435751, 3.3016988), (8.97, 0.086789565, 10.286127)]
 USUAL = [
@@ -44,6 +46,8 @@ def seconds(step, count: int) -> float:
 def race(title: str, ours, *peers) -> None:
     """Against the quickest of the peers. All take the same number of steps."""
     steps = ours, *peers
+    for step in steps:
+        seconds(step, WARM_STEPS)
     count = int(np.clip(TURN_SECONDS / min(seconds(step, 3) for step in steps), 1, 100))
     times = np.array([[seconds(step, count) for step in steps] for _ in range(1 + ROUNDS)])[1:]
     own, best = times[:, 0], times[:, 1 + np.median(times[:, 1:], 0).argmin()]
