@@ -8,7 +8,7 @@ from holding import assert_holds
 import distfft
 from distfft import Position
 from distfft.gpu import folding
-from distfft.gpu.kernels import access, pairs, shapes, timing
+from distfft.gpu.kernels import access, lines, pairs, shapes, timing
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
 LENGTHS = [1, 2, 3, 6, 8, 15, 16, 17, 30, 36, 64, 67, 74, 105, 134, 240, 1024]
@@ -24,6 +24,7 @@ def any_shape(monkeypatch, seed):
     """Tiles, radices and blocks are drawn by lot, and even short lines are folded."""
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(timing, "cycles", lambda *arguments: rng.lognormal(0, 3))
+    monkeypatch.setattr(lines, "is_long", lambda nodes: seed % 3 == 2)
     monkeypatch.setattr(folding, "LONG_LINE", 4)
     monkeypatch.setattr(folding, "LEAST_FACTOR", 2)
     monkeypatch.setattr(access, "LONGEST_TABLE", draw(rng, [0, 2**14]))

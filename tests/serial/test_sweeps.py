@@ -10,6 +10,8 @@ from distfft.geometry.strides import lay_out
 from distfft.gpu import sweeps
 from distfft.gpu.ends import Base, End, Piece
 from distfft.gpu.kernels.launch import Launch
+from distfft.gpu.kernels.shapes import best_shape
+from distfft.gpu.kernels.tiles import Workload
 from distfft.gpu.library import LibraryCall
 from distfft.gpu.sweeps import Policy, plan_sweeps
 from distfft.planner.problem import Problem
@@ -129,6 +131,15 @@ def test_generated_kernels_go_through_memory_few_times(shape, dtype, axes, launc
     ]
     planned, _ = plan_sweeps(*ends, problem.operations, False, Policy("always", True, 2**17))
     assert [type(sweep) for sweep in planned] == [Launch] * launches
+
+
+def test_a_long_map_keeps_wide_turns_where_narrow_ones_do_not_fit():
+    def widest(length):
+        work = Workload(Problem((length,), np.dtype("d"), (0,), "none").operations, has_long_maps=True)
+        return best_shape(work, 2**16).width
+
+    assert widest(512) == 8
+    assert widest(2 * 1901) > 8  # a convolution of 3840 points, rather than 4096
 
 
 @pytest.mark.parametrize(

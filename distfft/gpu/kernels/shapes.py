@@ -47,9 +47,14 @@ def best_shape(work: Workload, shared_limit: int, threads: int | None = None) ->
     """Returns None if one tile does not fit."""
     if work.tile_bytes > shared_limit:
         return None
-    # A turn has a copy of the maps for each of its points, and long ones make a wide turn spill its registers.
-    ways = {_way(work, width) for width in WIDTHS[work.slot_bytes][-1 if work.has_long_maps else 0 :]}
-    return min((shape for way in ways for shape in _shapes(work, *way, shared_limit, threads)), default=None)
+    ways = {_way(work, width): width for width in WIDTHS[work.slot_bytes]}
+    # A turn has a copy of the maps for each of its points, so long ones take the narrowest turns that fit.
+    choices = (
+        (width * work.has_long_maps, shape)
+        for way, width in ways.items()
+        for shape in _shapes(work, *way, shared_limit, threads)
+    )
+    return min(choices, default=(0, None))[1]
 
 
 def _shapes(
