@@ -87,6 +87,7 @@ print(f"{max(writing, (peak() - before) / u.nbytes - 1)} ", end="")
     assert max(map(float, succeed([PYTHON, "-c", program], ranks=ranks, cwd=tmp_path).split())) < 0.3
 
 
+@pytest.mark.slow
 def test_taylor_green_restarts_on_other_ranks(tmp_path):
     command = [PYTHON, "examples/taylor_green.py", 16, "--checkpoint", tmp_path / "flow.h5"]
     succeed([*command, "--steps", 4, "--every", 3], ranks=2)

@@ -82,6 +82,7 @@ def test_ranks_share_within_a_numa_domain(comm, monkeypatch):
     assert (group == group[2]).sum() == 1
 
 
+@pytest.mark.slow
 def test_tuning_agrees_and_is_remembered(comm, monkeypatch, tmp_path):
     folder = comm.bcast(tmp_path)
     monkeypatch.setattr(tuning, "cache_folder", lambda: folder)

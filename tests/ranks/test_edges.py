@@ -119,6 +119,7 @@ def test_scatter_converts_only_floats_that_fit(given, scattered):
             fft.space.scatter(whole.astype(object))
 
 
+@pytest.mark.slow
 def test_bfloat16_is_converted():
     whole = np.arange(24, dtype=np.float32).reshape(6, 4)
     with distfft.plan(whole.shape, np.float32) as fft:

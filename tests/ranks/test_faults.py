@@ -95,6 +95,7 @@ def test_inverse_real_of_a_spectrum_that_is_not_hermitian(engine):
         check_both_ways(fft)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "planned"),
     [("i2", "f4"), ("u1", "c8"), ("?", "f8"), ("f2", "f4"), ("f4", "c16"), ("i8", "f8"), ("c8", "c16")],

@@ -69,6 +69,7 @@ def test_all_forms_agree_there_and_back(backend, dtype):
             assert_matches(fft.space, fft.inverse(y, scale=0.5, **back), wide, slack=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [{"gain": 3, "shift": 0.5}, np.array([3, 0.5]).tobytes(), np.array((3, 0.5), "f8,f8")[()]],
@@ -89,6 +90,7 @@ def test_data_and_a_store_that_accumulates(fft, data, on_host):
     assert (before[0] == 9).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symbol", ["plain", "plain<Tdata>", "through_a_variable"])
 def test_templates_and_variables_by_name_and_by_address(backend, fft, symbol):
     address = CallbackModule(SCALED, complex, backend).address(symbol, fft.space.bricks[0].device)
@@ -189,6 +191,7 @@ def test_a_missing_compiler(fft, monkeypatch):
         fft.forward(parts(fft.space, WHOLE), load=SourceCallback(SCALED + "// never compiled before", "load"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [float, complex])
 @pytest.mark.parametrize("axes", [(0,), (1, 0), (2, 0)])
 def test_lines_that_lie_across_memory(dtype, axes):

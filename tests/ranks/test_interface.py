@@ -59,6 +59,7 @@ def test_following_another_plan(engine):
             distfft.plan((8, 9, 10), complex, spectrum=scalar.spectrum)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
 @pytest.mark.parametrize("shape", [(96, 130, 140), (1100, 1500)], ids=str)
 @pytest.mark.backends("cpu")

@@ -40,6 +40,7 @@ def test_random_lines(seed, comm, engine):
         assert_holds(fft.spectrum, y, 2 * expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "length"), [(complex, 1200), (float, 1200), (complex, 1201), (float, 1201)])
 def test_a_padded_line_stays_spread(dtype, length):
     whole = draw_values(np.random.default_rng(0), (701,), dtype)
@@ -72,6 +73,7 @@ def test_memory_stays_distributed(length, dtype, shares):
     assert float(re.search(r"workspace per rank: ([\d.]+) MiB", text)[1]) <= shares * 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_truncated_lines_and_fields_stay_spread(seed, comm):
     rng = np.random.default_rng([seed, comm.size])

@@ -78,6 +78,7 @@ def one_flipped_sign(fft, x, out, **options):
         array[2, 3, 4] *= -1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sabotage", [wrong_sign, swapped_bricks, load_twice, one_nan, nothing_written, one_flipped_sign]
 )
@@ -109,6 +110,7 @@ def test_auto_takes_checksums_when_rank_0_has_no_room(comm, monkeypatch):
     assert "use `validate: distributed`" in run_case(replace(PLAIN, validate="gather"), Job(comm, "cpu")).message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validate", ["gather", "distributed"])
 @pytest.mark.parametrize("modes", [None, (10, 6, 4)])
 def test_a_wrong_way_back_fails_the_round_trip(comm, case, monkeypatch, validate, modes):
@@ -220,6 +222,7 @@ ADDING_STORE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["out_of_place", "in_place"])
 def test_a_store_that_includes_its_neighbours_and_adds_to_its_buffer(comm, tmp_path, monkeypatch, placement):
     text = f"shape: [9, 8]\n{BOTH_WAYS}placement: {placement}\noutput: {{store: {{source: store.hip, symbol: store}}}}"

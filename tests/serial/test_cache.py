@@ -27,6 +27,7 @@ with distfft.plan((1,), float) as fft:
 """
 
 
+@pytest.mark.slow
 def test_damaged_entries_are_rebuilt_and_repaired(tmp_path):
     succeed([PYTHON, "-c", TRANSFORM], DISTFFT_CACHE_DIR=tmp_path)
     entries, rng = {path: path.read_bytes() for path in sorted(tmp_path.iterdir())}, np.random.default_rng(0)
@@ -63,6 +64,7 @@ def test_the_cache_has_a_size_limit(tmp_path, monkeypatch):
     assert (tmp_path / "not ours").exists()
 
 
+@pytest.mark.slow
 def test_an_edited_header_and_new_options_are_compiled_anew(tmp_path):
     header, environment = tmp_path / "gain.h", {"DISTFFT_CACHE_DIR": tmp_path / "cache"}
     for gain in 2, 3:
@@ -73,6 +75,7 @@ def test_an_edited_header_and_new_options_are_compiled_anew(tmp_path):
         assert succeed([PYTHON, "-c", GAIN, ""], CXX=f"c++ -DGAIN={gain}", **environment) == f"{{{gain}.0}}\n"
 
 
+@pytest.mark.slow
 def test_unlike_processors_share_a_cache(tmp_path):
     counts = []
     for width in 32, 16:

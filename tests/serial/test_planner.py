@@ -248,6 +248,7 @@ def test_counts_past_32_bits():
     assert Problem((2048, 1024, 1024), COMPLEX, (0, 1, 2), "backward").norm_factor(inverse=True) == 2.0**-31
 
 
+@pytest.mark.slow
 def test_many_dimensions_and_many_ranks():
     assert "on 16 ranks" in distfft.explain((2,) * 20, complex, ranks=16, ranks_per_node=4)
     assert "within each of 64 nodes" in distfft.explain((1024,) * 3, float, ranks=4096, ranks_per_node=64)
