@@ -37,6 +37,8 @@ class Context(NamedTuple):
     communicator: Communicator
     capabilities: Capabilities
     timeout: float
+    # By a brick's uid: the bounds of the latest shell sum, and the shell of each mode.
+    shells: dict[int, tuple[bytes, NDArray[Any]]]
 
     def call(self, name: str) -> AbstractContextManager[None]:
         if TRACER.get():
@@ -109,8 +111,6 @@ class LocalSide:
         self.is_single = not has_fields and not layouts[0].listed
         self.shapes = [brick.box.shape for brick in bricks]
         self.placed = [(brick.box, brick.device) for brick in bricks]
-        # By a brick's uid: the bounds of the latest shell sum, and the shell of each mode.
-        self.shells: dict[int, tuple[bytes, NDArray[Any]]] = {}
 
     @classmethod
     def of(

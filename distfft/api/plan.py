@@ -235,6 +235,7 @@ class Plan:
         """Frees the plan's memory, without communicating. Results stay valid."""
         with self._calls.lock:
             self._calls.close()
+            self._context.shells.clear()
             if self._fusion:
                 self._fusion.release()
             self._backend.release()

@@ -178,7 +178,7 @@ def plan(
                 spec = replace(spec, overlap_pays=_overlap_pays(communicator, threads))
             communicator.plans_made += 1
             return Plan(
-                Context(f"plan {communicator.plans_made}", spec, communicator, own_capabilities, seconds),
+                Context(f"plan {communicator.plans_made}", spec, communicator, own_capabilities, seconds, shells={}),
                 list(layouts[0]),
                 list(layouts[1]),
                 given is not None,

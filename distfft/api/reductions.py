@@ -124,8 +124,8 @@ def _shell_sums(side: LocalSide, brick: LocalBrick, array: Array, bounds: Double
 
         return shell_sums(array, squares, weights, bounds)
     # Finding the shells takes most of the time, and a solver asks for the same ones at every step.
-    if (known := side.shells.get(brick.uid)) is None or known[0] != bounds.tobytes():
-        known = side.shells[brick.uid] = bounds.tobytes(), _shells(squares, brick.box.shape, bounds)
+    if (known := side.context.shells.get(brick.uid)) is None or known[0] != bounds.tobytes():
+        known = side.context.shells[brick.uid] = bounds.tobytes(), _shells(squares, brick.box.shape, bounds)
     shells, weights = known[1], np.broadcast_to(weights, brick.box.shape)
     sums, leading = np.zeros(len(bounds) + 1), tuple(range(array.ndim - shells.ndim))
     for portion in portions(Box.whole(shells.shape).slices, CACHED_PORTION):

@@ -1,5 +1,7 @@
 """Physical boxes, reductions, random values and leading axes of fields, against NumPy."""
 
+import weakref
+
 import numpy as np
 import pytest
 from drawing import (
@@ -148,6 +150,16 @@ def test_shells_follow_edges_that_change_in_place():
     assert side.shell_sum(2 * np.asarray(ones), edges).tolist() == [2, 8]
     edges[1:] = 1.2, 1.5
     assert side.shell_sum(ones, edges).tolist() == [5, 4]
+
+
+@pytest.mark.parametrize("of_a_field", [False, True])
+@pytest.mark.backends("cpu")
+def test_closing_frees_the_shells(of_a_field):
+    with distfft.plan((12, 10), complex, space=Fields(Grid(-1, 1), Grid(1, -1))) as fft:
+        side = fft.spectrum.fields[1] if of_a_field else fft.spectrum
+        side.shell_sum(side.zeros(), [0, 1])
+        kept = [weakref.ref(shells) for _, shells in fft._context.shells.values()]
+    assert [each() for each in kept] == [None] * (1 if of_a_field else 2)
 
 
 def test_half_precision_and_fields():
