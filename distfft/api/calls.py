@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from distfft.api.arrays import Planar, check_disjoint, is_addressable
@@ -21,8 +21,8 @@ from distfft.planner.route import with_free_end
 from distfft.planner.steps import Direction, Operand
 from distfft.runtime.backend import Locate, nowhere
 from distfft.runtime.executor import Executor, Prepared, Task
+from distfft.runtime.lone_worker import Variant, has_variants, steps_for, variant_for
 from distfft.runtime.memory import address_of
-from distfft.runtime.mirror import is_mirrored, mirrored_steps
 from distfft.runtime.replay import Packed, Replay
 
 # Each device's function and data, for loading or for storing.
@@ -55,7 +55,7 @@ class Transform:
         role = "result" if direction == "filter" else target.name
         outputs = [brick.operand and replace(brick.operand, role=role) for brick in target.bricks]
         self._request = direction, [*(brick.operand for brick in source.bricks), *outputs, *further], upper
-        self._task = executor.task(*self._request)
+        self._tasks = {Variant(): executor.task(*self._request)}
         self._is_single = source.is_single and target.is_single
         is_replayed = len(source.bricks) + len(outputs) <= MOST_REPLAYED_ARRAYS
         self._locate = locator(executor) if is_replayed else nowhere
@@ -80,7 +80,7 @@ class Transform:
         if (loads or stores or further) and Planar in map(type, given):
             raise CallbackError(_PLANAR_REFUSAL)
         signatures, padded = tuple(map(self._backend.signature, arrays)), arrays + [None] * len(further)
-        task = self._task_for(arrays)
+        task = self._task_for(arrays, loads, stores)
         if not replay:
             expressions = self._traced(units := _units(arrays), loads, stores, scale, further)
             if facts and addresses == list(map(address_of, arrays)) and self._suit_any_load(arrays):
@@ -99,15 +99,15 @@ class Transform:
         packed = replay.pack(addresses, self._traced(units, *entries, scale, ()))
         return (replay, packed) if packed else None
 
-    def _task_for(self, arrays: Sequence[Any]) -> Task:
-        space = arrays[:1] if self.source.name == "space" else arrays[-1:]
-        return self._mirrored_task if any(map(is_mirrored, space)) else self._task
-
-    @cached_property
-    def _mirrored_task(self) -> Task:
-        direction, operands, upper = self._request
-        steps = mirrored_steps(self.executor.spec, direction, upper)
-        return Task(self.executor, steps, operands, {}) if steps else self._task
+    def _task_for(self, arrays: Sequence[Any], *callbacks: Entries) -> Task:
+        (direction, operands, upper), spec = self._request, self.executor.spec
+        variant = variant_for(direction, *arrays) if len(arrays) == 2 and has_variants(spec) else Variant()
+        # A C++ callback may read the output, or store elsewhere.
+        if any(isinstance(function, CppCallback) for entries in callbacks for function, _ in entries.values()):
+            variant = variant._replace(in_output=False)
+        if variant not in self._tasks:
+            self._tasks[variant] = Task(self.executor, steps_for(variant, spec, direction, upper), operands, {})
+        return self._tasks[variant]
 
     def _arrays(self, x: Any, out: Any, loads: Entries, is_checked: bool) -> tuple[list[Any], list[Callable[[], None]]]:
         """Returns the inputs and then the outputs, and what copies planar results to where they belong."""

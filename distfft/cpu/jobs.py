@@ -38,7 +38,9 @@ from distfft.planner.problem import Operation
 # A block is at least this large, and one for a library, which is called from Python, this large for each thread.
 LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES = 2**15, 2**19
 # Less is done before another thread has joined in.
-LEAST_THREAD_BYTES = 56 * 2**10
+LEAST_THREAD_BYTES = 2**14
+# Threads that share a block take this much longer for each byte, and wait for each other as long as these bytes take.
+SHARING_FACTOR, SHARING_BYTES = 1.25, 48 * 2**10
 ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18
 
 
@@ -82,7 +84,8 @@ class Pass:
             if sweep := self._as_one_sweep(part):
                 independent += [tasks.words for tasks in self._tasks(sweep, (0,) * len(cell.shape), shared=True)]
                 continue
-            least = LIBRARY_BLOCK_BYTES * self.threads if by_library else LEAST_BLOCK_BYTES
+            least = min(LEAST_BLOCK_BYTES, cell.volume * self._itemsize // self.threads)
+            least = LIBRARY_BLOCK_BYTES * self.threads if by_library else least
             extents = block_extents(
                 cell, self._operations, self._long, views[0].order, self._itemsize, self.lanes, least
             )
@@ -157,9 +160,7 @@ class Pass:
         corners, volume = _grid(counts, np.diag(steps)), first.volume
         chain = self._chain(work.within(first))
         starts = list(itertools.accumulate(map(round_up, chain.buffer_sizes), initial=0))
-        uneven = len(corners) < 0.8 * round_up(len(corners), self.threads)
-        shared = self._by_library or (uneven and volume * self._itemsize >= 2 * LEAST_THREAD_BYTES)
-        if shared:
+        if shared := self._by_library or self._is_worth_sharing(len(corners), volume * self._itemsize):
             self._shared_bytes = max(self._shared_bytes, starts[-1])
         else:
             self._own_buffer_bytes = max(self._own_buffer_bytes, starts[-1])
@@ -181,6 +182,10 @@ class Pass:
             else:
                 self.actions.append(link)
         return []
+
+    def _is_worth_sharing(self, blocks: int, size: int) -> bool:
+        together = SHARING_FACTOR * max(size / self.threads, LEAST_THREAD_BYTES) + SHARING_BYTES
+        return blocks * together < -(-blocks // self.threads) * size
 
     def _job(self, items: Sequence[Integers], elements: int) -> Job:
         """Each row of the arrays is an item."""

@@ -37,6 +37,8 @@ ALIGNMENT_MATTERS_FROM = 2**20
 _WIDEST_ELEMENT = 16
 # A store goes past the caches once the array is this many times those that its cores have to themselves.
 STREAMS_FROM = 3
+# An array is prefetched unless this many of its size fit in the caches that its cores have to themselves.
+ARRAYS_IN_CACHE = 5
 # While messages are under way, a pass returns to MPI after about this much.
 POLL_BYTES = 2**18
 _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -195,9 +197,8 @@ class HostResources:
         threads = self.spec.backend.threads
         own, shared = _cache_sizes()
         overwrites = storing and bound.in_place
-        cold = not overwrites and (
-            size > own * threads // 2 or (self.spec.shares and not isinstance(port.memory, Operand))
-        )
+        is_passed_on = self.spec.shares and not isinstance(port.memory, Operand)
+        cold = not overwrites and (is_passed_on or size > own * threads // ARRAYS_IN_CACHE)
         kept = min(STREAMS_FROM * own * threads, shared // (2 * self._communicator.node.size))
         streams = storing and not overwrites and size > kept
         if not isinstance(port.memory, Operand):

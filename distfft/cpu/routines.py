@@ -356,7 +356,8 @@ def _runs(offsets: Integers, itemsize: int, most: int, parts: int, *, whole: boo
     lengths = np.diff(starts, append=len(offsets))
 
     def cost(run: int) -> float:
-        return float((-(-lengths // run)).sum()) * (most * parts + run * parts * (1 + math.log2(run * parts)))
+        """Taking a cache line in parts costs double, since rows a power of two apart evict it between them."""
+        return float((-(-lengths // run)).sum()) * (2 * most * parts + run * parts * (1 + math.log2(run * parts)))
 
     fitting = [run for run in (1, 2, 4, 8, 16) if run <= min(most, lengths.min())]
     run = fitting[-1] if whole else min(fitting, key=cost)

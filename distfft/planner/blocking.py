@@ -13,6 +13,8 @@ from distfft.planner.route import Route, Stage
 
 # Elements that a block takes along the fastest axis when that is a batch axis, to read whole cache lines.
 BATCH_RUN = 8
+# A block of up to this size stays in any core's own cache, with its source and its target.
+DEEP_BYTES = 2**18
 
 
 def fit_to_cache(route: Route, cache_bytes: int) -> Route:
@@ -47,7 +49,7 @@ def unusual_apart(route: Route) -> Route:
 
 def _split(stage: Stage, cache_bytes: int) -> list[Stage]:
     count = len(stage.operations)
-    while count > 1 and _block_bytes(replace(stage, operations=stage.operations[:count])) > cache_bytes:
+    while count > 1 and not _fits(replace(stage, operations=stage.operations[:count]), cache_bytes):
         count -= 1
     if count == len(stage.operations):
         return [stage]
@@ -55,8 +57,10 @@ def _split(stage: Stage, cache_bytes: int) -> list[Stage]:
     return [head, *_split(Stage(head.after, head.dtype_out, stage.operations[count:]), cache_bytes)]
 
 
-def _block_bytes(stage: Stage) -> int:
-    shape = stage.room(Box.whole(stage.after.shape))
+def _fits(stage: Stage, cache_bytes: int) -> bool:
+    shape, itemsize = stage.room(Box.whole(stage.after.shape)), stage.dtype_out.itemsize
     fastest = max((axis for axis, length in enumerate(shape) if length > 1), default=0)
     run = 1 if fastest in stage.axes else min(shape[fastest], BATCH_RUN)
-    return run * math.prod(shape[axis] for axis in stage.axes) * stage.dtype_out.itemsize
+    # An array that is in the outer cache anyway makes a trip there for each axis of a block, or two in planes.
+    is_deep = len(stage.axes) > 2 and math.prod(shape) * itemsize <= cache_bytes
+    return run * math.prod(shape[axis] for axis in stage.axes) * itemsize <= (DEEP_BYTES if is_deep else cache_bytes)
