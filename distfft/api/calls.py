@@ -11,14 +11,15 @@ from distfft.api.stacks import Stacks
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Expression, Place
+from distfft.callbacks.fingerprints import Fingerprint, without_contents
 from distfft.callbacks.forms import Function
 from distfft.callbacks.tracing import trace
-from distfft.codegen.cache import recalled
 from distfft.errors import CallbackError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import converts_safely
 from distfft.planner.route import with_free_end
 from distfft.planner.steps import Direction, Operand
+from distfft.recent import recalled
 from distfft.runtime.backend import Locate, nowhere
 from distfft.runtime.executor import Executor, Prepared, Task
 from distfft.runtime.lone_worker import Variant, has_variants, steps_for, variant_for
@@ -63,41 +64,61 @@ class Transform:
         # For arrays that have passed the checks, by what `locate` says of them. With each go their `_units`.
         self._replays: dict[Hashable, tuple[Replay, list[int]]] = {}
 
-    def prepare(
-        self, x: Any, out: Any, scale: float, load: Any, store: Any, further: Sequence[Expression | None] = ()
-    ) -> Prepared:
+    def prepare(self, x: Any, out: Any, scale: float, load: Any, store: Any) -> Prepared:
         """Does all that can fail on this rank, and changes none of the caller's data."""
         given = (x, out) if self._is_single else self.source.flat("x", x) + self.target.flat("out", out)
         facts, addresses = self._locate(given)
         replay, units = self._replays.get(facts, _NO_REPLAY)
-        loads = _NO_ENTRIES if load is None else self.source.callbacks("load", load)
-        stores = _NO_ENTRIES if store is None else self.target.callbacks("store", store)
+        loads, stores = self._entries(load, store)
         if replay:
-            expressions = self._traced(units, loads, stores, scale, further)
+            expressions = self._traced(units, loads, stores, scale)
             if packed := replay.pack(addresses, expressions):
                 return replay.prepare(packed, given, addresses)
         arrays, splits = self._arrays(x, out, loads, is_checked=bool(replay))
-        if (loads or stores or further) and Planar in map(type, given):
+        if (loads or stores) and Planar in map(type, given):
             raise CallbackError(_PLANAR_REFUSAL)
-        signatures, padded = tuple(map(self._backend.signature, arrays)), arrays + [None] * len(further)
+        signatures, padded = (
+            tuple(map(self._backend.signature, arrays)),
+            arrays + [None] * (len(self._request[1]) - len(arrays)),
+        )
         task = self._task_for(arrays, loads, stores)
         if not replay:
-            expressions = self._traced(units := _units(arrays), loads, stores, scale, further)
+            expressions = self._traced(units := _units(arrays), loads, stores, scale)
             if facts and addresses == list(map(address_of, arrays)) and self._suit_any_load(arrays):
                 entry = task.replay(padded, signatures, len(arrays)), units
                 recalled(self._replays, facts, lambda: entry, KEPT_REPLAYS)
         run = task.prepare(padded, signatures, expressions)
         return partial(_run_all, [run, *splits]) if splits else run
 
-    def repeatable(self, x: Any, out: Any, scale: float, load: Any, store: Any) -> tuple[Replay, Packed] | None:
-        """Returns what repeats a prepared call from one array to another, whose callbacks cannot change."""
+    def repeatable(
+        self, x: Any, out: Any, scale: float, load: Any, store: Any, fingerprints: Sequence[Fingerprint]
+    ) -> tuple[Replay, Packed] | None:
+        """Returns what repeats a prepared call from one array to another, while its callbacks' fingerprints recur."""
         facts, addresses = self._locate((x, out))
         replay, units = self._replays.get(facts, _NO_REPLAY)
         if not replay or not self._is_single or self.source.has_idle_ranks:
             return None
-        entries = self.source.callbacks("load", load), self.target.callbacks("store", store)
-        packed = replay.pack(addresses, self._traced(units, *entries, scale, ()))
-        return (replay, packed) if packed else None
+        entries = self._entries(load, store)
+        if not (packed := replay.pack(addresses, self._traced(units, *entries, scale))):
+            return None
+        known = {address for each in fingerprints for address in each.addresses}
+        if {address for address, *_ in packed.tables} <= known and (not known or self._only_index(units, entries)):
+            return replay, replace(packed, expressions=())
+        for each in fingerprints:
+            each.holds = False
+        return None
+
+    def _only_index(self, units: Sequence[int], callbacks: Sequence[Entries]) -> bool:
+        """Whether callbacks can be traced without the contents of their tables."""
+        loads, stores = (
+            {device: (function, without_contents(data)) for device, (function, data) in entries.items()}
+            for entries in callbacks
+        )
+        try:
+            self._traced(units, loads, stores, 1.0)
+        except (CallbackError, IndexError):
+            return False
+        return True
 
     def _task_for(self, arrays: Sequence[Any], *callbacks: Entries) -> Task:
         (direction, operands, upper), spec = self._request, self.executor.spec
@@ -130,9 +151,11 @@ class Transform:
         inputs = arrays[: len(self.source.bricks)]
         return all(each.dtype == self.source.dtype or converts_safely(each.dtype, self.source.dtype) for each in inputs)
 
-    def _traced(
-        self, units: Sequence[int], loads: Entries, stores: Entries, scale: float, further: Sequence[Expression | None]
-    ) -> list[Expression | None]:
+    def _entries(self, load: Any, store: Any) -> tuple[Entries, Entries]:
+        loads = _NO_ENTRIES if load is None else self.source.callbacks("load", load)
+        return loads, _NO_ENTRIES if store is None else self.target.callbacks("store", store)
+
+    def _traced(self, units: Sequence[int], loads: Entries, stores: Entries, scale: float) -> list[Expression | None]:
         expressions: list[Expression | None] = []
         for direction, side, entries, factor in (
             ("load", self.source, loads, 1.0),
@@ -146,7 +169,6 @@ class Transform:
                     expressions.append(_cpp_expression(direction, side, brick, unit, entries, factor))
                 else:
                     expressions.append(trace(function, data, brick.place, side.computed_as, factor))
-        expressions += further
         return expressions
 
 
@@ -170,13 +192,13 @@ class Filter(Transform):
         super().__init__(executor, "filter", space, space, self._spec.problem.padded_shape, list(self._places))
         self._dtype, self._scale = self._spec.problem.spectrum_dtype, self._spec.problem.norm_factor(inverse=False)
 
-    def prepare(
-        self, x: Any, out: Any, scale: float, load: Any, store: Any, further: Sequence[Expression | None] = ()
-    ) -> Prepared:
+    def _entries(self, load: Any, store: Any) -> tuple[Entries, Entries]:
         """`store` is the filter's callback."""
-        function, data = filter_callback(store, self.source)
-        traced = [trace(function, data, place, self._dtype, self._scale) for place in self._places.values()]
-        return super().prepare(x, out, scale, load, None, traced)
+        return _NO_ENTRIES, {0: filter_callback(store, self.source)}
+
+    def _traced(self, units: Sequence[int], loads: Entries, stores: Entries, scale: float) -> list[Expression | None]:
+        traced = [trace(*stores[0], place, self._dtype, self._scale) for place in self._places.values()]
+        return super()._traced(units, loads, _NO_ENTRIES, scale) + traced
 
 
 def locator(executor: Executor) -> Locate:

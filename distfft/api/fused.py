@@ -13,7 +13,6 @@ from distfft.api.fused_calls import KEPT, BoundTrace, FusedCall, Fusion
 from distfft.api.fused_repeats import Repeats
 from distfft.api.tracer import Tracer, adopted, is_number
 from distfft.callbacks.tables import is_array
-from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.frameworks import framework_of
 from distfft.fusion.active import TRACER
@@ -24,6 +23,7 @@ from distfft.fusion.program import Binding
 from distfft.fusion.report import report
 from distfft.fusion.trees import Tree, flatten, positional
 from distfft.geometry.box import Shape
+from distfft.recent import recalled
 from distfft.runtime.executor import Prepared
 
 _MADE_INSIDE = "it computes an array with NumPy from one that is neither an argument nor a variable that it captures"
@@ -59,7 +59,7 @@ class Fused:
         calls, context = self._calls, self._context
         with context.call(self._name), calls.lock:
             call, run = self._prepared(args, options, out)
-            calls.latest, calls.had_callbacks = self._fusion.executor, True  # type: ignore[assignment]
+            calls.latest = self._fusion.executor, True  # type: ignore[assignment]
             run()
             if call.pending:
                 call.reduce(None)

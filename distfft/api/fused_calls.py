@@ -14,7 +14,6 @@ from distfft.api.bricks import Context, LocalSide
 from distfft.api.reductions import brick_result, checked_bounds, over_ranks, shell_sum
 from distfft.api.tracer import Trace, adopted
 from distfft.callbacks.tables import is_array
-from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.frameworks import framework_of
 from distfft.frameworks.results import allocator_like, like, without_gradient
@@ -26,6 +25,7 @@ from distfft.fusion.timeline import Outline, Placement, Timeline
 from distfft.fusion.trees import flatten_like, unflatten
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import DType, part_of
+from distfft.recent import recalled
 from distfft.runtime.executor import Executor, Prepared
 from distfft.runtime.memory import layout_of
 

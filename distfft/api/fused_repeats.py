@@ -15,11 +15,11 @@ from distfft.api.bricks import Context, LocalSide
 from distfft.api.fused_calls import KEPT, BoundTrace, FusedCall, Fusion
 from distfft.api.tracer import adopted, is_number
 from distfft.callbacks.tables import is_array
-from distfft.codegen.cache import recalled
 from distfft.frameworks import framework_of
 from distfft.fusion.graph import SHELL_SUM, Computation
 from distfft.fusion.program import Binding
 from distfft.fusion.trees import flatten
+from distfft.recent import recalled
 from distfft.runtime.executor import Prepared, Run
 from distfft.runtime.memory import layout_of
 from distfft.runtime.replay import Pinned

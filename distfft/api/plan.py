@@ -201,17 +201,18 @@ class Plan:
     @property
     def timings(self) -> dict[str, float]:
         """The seconds that this rank spent in each phase of the last transform."""
-        return self._calls.latest.timings()
+        return self._calls.latest[0].timings()
 
     @property
     def transformed_by(self) -> str:
         """Whose distributed plan ran the last transform: "rocFFT" or "distfft"."""
-        return self._calls.latest.transformed_by
+        return self._calls.latest[0].transformed_by
 
     @property
     def callbacks_by(self) -> str | None:
         """Who applied its callbacks: "rocFFT", "distfft" or "rocFFT and distfft". None if it had none."""
-        return self._calls.latest.callbacks_by or ("distfft" if self._calls.had_callbacks else None)
+        executor, had_callbacks = self._calls.latest
+        return executor.callbacks_by or ("distfft" if had_callbacks else None)
 
     def buffer(self, size: int, device: int | None = None) -> Any:
         """Returns uninitialised bytes where this back end keeps its arrays, for `Side.view` or as a workspace.
@@ -228,7 +229,7 @@ class Plan:
 
     def synchronize(self) -> None:
         """Waits until this rank's GPUs have finished the plan's work. Only timing needs this."""
-        for executor in {self._executor, self._calls.latest}:
+        for executor in {self._executor, self._calls.latest[0]}:
             executor.synchronize()
 
     def close(self) -> None:

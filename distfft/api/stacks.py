@@ -8,9 +8,9 @@ import numpy as np
 
 from distfft.api.arrays import Array, Planar, as_input, as_output, check_disjoint, check_input, check_output
 from distfft.api.bricks import LocalSide
-from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
+from distfft.recent import recalled
 from distfft.runtime.backend import Locate, nowhere
 from distfft.runtime.memory import Distances, addresses_of, layout_of, meeting_of
 

@@ -107,6 +107,8 @@ class DeviceTable:
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         raise CallbackError('a table in device memory can only be indexed; write data["table"][at.local]')
 
+    __bool__ = __eq__ = __ne__ = __array__
+
     def __getitem__(self, key: Any) -> Any:
         if expression := _traced_in(key):
             return _lookup(expression, self._array, key if isinstance(key, tuple) else (key,))

@@ -1,4 +1,4 @@
-"""The one disk cache of compiled code, which many ranks may fill at once, and small caches in memory.
+"""The one disk cache of compiled code, which many ranks may fill at once.
 
 An entry is named by a hash of all that the compiler saw, and begins with a checksum. A cache that is damaged, full or
 read-only costs time, nothing else.
@@ -7,18 +7,14 @@ read-only costs time, nothing else.
 import hashlib
 import os
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 MOST_BYTES = 2**29
 # The size is checked after about this much has been written, since that reads the whole folder.
 BYTES_PER_TRIM = 2**22
 _CHECKSUM_BYTES = 32
-
-Key = TypeVar("Key", bound=Hashable)
-Entry = TypeVar("Entry")
 
 
 def cache_folder() -> Path:
@@ -62,11 +58,3 @@ def _trim(folder: Path) -> None:
         total += status.st_size
         if total > MOST_BYTES:
             path.unlink(missing_ok=True)
-
-
-def recalled(recent: dict[Key, Entry], key: Key, build: Callable[[], Entry], most: int = 16) -> Entry:
-    """Returns `recent[key]`, built if it is missing. Beyond `most` entries, the least recently used goes."""
-    entry = recent[key] = recent.pop(key) if key in recent else build()
-    if len(recent) > most:
-        del recent[next(iter(recent))]
-    return entry

@@ -14,9 +14,9 @@ from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from distfft.codegen.cache import recalled
 from distfft.codegen.cpp import reads_files
 from distfft.gpu.vendor import DEFAULT_STREAM, CopyKind, Grid, Runtime, compiled
+from distfft.recent import recalled
 
 # For each device, beside those that open plans use.
 KEPT_KERNELS = 128

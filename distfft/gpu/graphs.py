@@ -10,9 +10,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from distfft.codegen.cache import recalled
 from distfft.gpu.device import TAPE, Device, Note, Tape
 from distfft.gpu.vendor import GraphRuntime, OutOfMemoryError
+from distfft.recent import recalled
 from distfft.runtime.backend import Runner
 
 # Making a graph costs about what it saves in this many calls, so that many come first.

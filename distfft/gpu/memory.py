@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from distfft.codegen.cache import recalled
 from distfft.gpu.device import Device, finish_releases
 from distfft.gpu.vendor import OutOfMemoryError
+from distfft.recent import recalled
 
 SPARE_SIZES, SPARES_OF_ONE_SIZE = 8, 2
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from distfft.callbacks.expression import Expression
-from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, Event, noted
@@ -26,6 +25,7 @@ from distfft.gpu.passes import Arguments, Parameters, PassBuilder, parameters_of
 from distfft.gpu.shortcuts import Shortcut
 from distfft.gpu.transports import Transport, open_transport
 from distfft.planner.steps import Arena, Operand, Pass, Start
+from distfft.recent import recalled
 from distfft.runtime.backend import BoundPass, Call, Closing, Runner
 from distfft.runtime.memory import Distances, address_of, end_to_end, span_of, twin
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT, PlanSpec

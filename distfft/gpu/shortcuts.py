@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable
 from time import perf_counter
 from typing import Any
 
-from distfft.codegen.cache import recalled
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.interop import locate
 from distfft.gpu.memory import count_write
 from distfft.gpu.passes import Arguments
+from distfft.recent import recalled
 from distfft.runtime.backend import Runner
 from distfft.runtime.memory import Distances
 

@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import Any, NamedTuple, cast
 
 from distfft.callbacks.expression import Expression
-from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
 from distfft.gpu.arrays import DeviceArray
@@ -23,6 +22,7 @@ from distfft.gpu.rocm.plan import Buffer, Buffers, CallbackForm, Check, Distribu
 from distfft.gpu.rocm.rocfft import rocfft
 from distfft.gpu.transports import GPU_AWARE_MPI
 from distfft.planner.steps import SIDES, Direction, Operand, SideName
+from distfft.recent import recalled
 from distfft.runtime.executor import Executor, Prepared, Task
 from distfft.runtime.report import Network
 from distfft.runtime.specification import Capabilities, PlanSpec

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.callbacks.expression import Expression
-from distfft.codegen.cache import recalled
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType
@@ -28,6 +27,7 @@ from distfft.gpu.rocm.hip import SPIRV, hip_runtime
 from distfft.gpu.rocm.rocfft import CallbackArrays, Execution, FieldBrick, RocfftPlan, rocfft
 from distfft.gpu.vendor import DEFAULT_STREAM, Transform, compiled
 from distfft.planner.problem import Problem
+from distfft.recent import recalled
 from distfft.transport.mpi import mpi
 
 # rocFFT's versions from which callback arrays list a rank's own bricks, and each device may need a work buffer.

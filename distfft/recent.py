@@ -1,0 +1,15 @@
+"""Small caches in memory, which an object keeps as plain dicts."""
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+Entry = TypeVar("Entry")
+
+
+def recalled(recent: dict[Key, Entry], key: Key, build: Callable[[], Entry], most: int = 16) -> Entry:
+    """Returns `recent[key]`, built if it is missing. Beyond `most` entries, the least recently used goes."""
+    entry = recent[key] = recent.pop(key) if key in recent else build()
+    if len(recent) > most:
+        del recent[next(iter(recent))]
+    return entry
