@@ -66,6 +66,12 @@ class PlanCall:
             return self.plan._calls.filter(x, self.store, out)
         return self.plan._calls.transform(self.direction, x, out, self.scale, self.load, self.store)
 
+    @property
+    def is_plain_and_alone(self) -> bool:
+        """Whether it has nothing to record, and no other rank to agree with."""
+        is_plain = self.load is None and self.store is None and type(self.scale) is float
+        return is_plain and self.plan._communicator.size == 1
+
     def adjoint(self) -> "PlanCall":
         """The callbacks must have been recorded."""
         self.linear()

@@ -33,14 +33,14 @@ def apply(call: "PlanCall", x: Any, out: Any) -> Any:
 def _differentiably(call: "PlanCall", tensors: Sequence[Any]) -> Sequence[Any]:
     if not any(map(_is_followed, tensors)):
         return _run(call, tensors)
-    # A rank that wants no gradient would leave the others waiting in the backward pass.
-    with call.agreed("with a gradient"):
-        call, wanted = call.recorded(), _dtype(call.source.dtype)
-        if (call.load or call.store) and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
-            call.check_linear()
-        tensors = [
-            each if each.dtype is wanted else each.to(torch.promote_types(each.dtype, wanted)) for each in tensors
-        ]
+    wanted = _dtype(call.source.dtype)
+    if not (call.is_plain_and_alone and len(tensors) == 1 and tensors[0].dtype is wanted):
+        # A rank that wants no gradient would leave the others waiting in the backward pass.
+        with call.agreed("with a gradient"):
+            call = call.recorded()
+            if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+                call.check_linear()
+            tensors = [each.to(torch.promote_types(each.dtype, wanted)) for each in tensors]
     return (_Transformable if torch._C._are_functorch_transforms_active() else _Function).apply(call, *tensors)
 
 
