@@ -77,7 +77,7 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not ndarray and (apply := framework_of(x)):
+        if type(x) is not ndarray and (apply := framework_of(x, out)):
             return apply(PlanCall(self, "forward", scale, load, store), x, out)
         return self._calls.transform("forward", x, out, scale, load, store)
 
@@ -94,7 +94,7 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not ndarray and (apply := framework_of(x)):
+        if type(x) is not ndarray and (apply := framework_of(x, out)):
             return apply(PlanCall(self, "inverse", scale, load, store), x, out)
         return self._calls.transform("inverse", x, out, scale, load, store)
 
@@ -109,7 +109,7 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not ndarray and (apply := framework_of(x)):
+        if type(x) is not ndarray and (apply := framework_of(x, out)):
             return apply(PlanCall(self, "filter", store=callback), x, out)
         return self._calls.filter(x, callback, out)
 
@@ -125,7 +125,7 @@ class Plan:
             `out`, or the new array.
         """
         call = PlanCall.adjoint_of(self, of)
-        return apply(call, y, out) if (apply := framework_of(y)) else call(y, out)
+        return apply(call, y, out) if (apply := framework_of(y, out)) else call(y, out)
 
     def fuse(self, function: Callable[..., Any] | None = None, *, static: bool = False) -> Any:
         """Returns a function that gives what `function` does, from a few passes. It also serves as a decorator.

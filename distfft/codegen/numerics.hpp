@@ -12,6 +12,13 @@ typedef double float64;
 
 #define INLINE __device__ __forceinline__
 
+// Every kernel begins with this. In a graph it then takes its place on the GPU while the one before is still ending.
+INLINE void follow_earlier_kernel() {
+#if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
 template <class R> struct alignas(2 * sizeof(R)) Complex { R re, im; };
 typedef Complex<float> complex64;
 typedef Complex<double> complex128;

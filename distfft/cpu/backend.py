@@ -16,7 +16,7 @@ from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_LINE, Order, lay_out
 from distfft.planner.blocking import fit_to_cache
-from distfft.planner.problem import Operation
+from distfft.planner.problem import Operation, Topology
 from distfft.planner.route import Route
 from distfft.planner.steps import Pass
 from distfft.runtime.executor import Executor
@@ -57,8 +57,8 @@ class CpuBackend:
     def explain(self, spec: PlanSpec, network: Network) -> str:
         return report_with_forecast(spec, network)
 
-    def stages(self, route: Route) -> Route:
-        return fit_to_cache(route, self.cache_bytes)
+    def stages(self, route: Route, topology: Topology) -> Route:
+        return fit_to_cache(route, self.cache_bytes, self.threads if topology.workers == 1 else 1)
 
     def fuses(self, step: Pass) -> bool:
         ports = step.inputs + step.outputs

@@ -13,14 +13,18 @@ if TYPE_CHECKING:
 Apply = Callable[["PlanCall", Any, Any], Any]
 _MODULES = {"cupy": "cupy_arrays", "torch": "torch_tensors", "jax.numpy": "jax_arrays"}
 # Not functools.cache, of which torch.compile warns.
-_by_type: dict[type, Apply | None] = {}
+_by_type: dict[tuple[type, bool], Apply | None] = {}
 
 
-def framework_of(x: Any) -> Apply | None:
-    """Returns what takes this array, or these lists of arrays, if they are CuPy's, PyTorch's or JAX's."""
-    if (kind := type(x)) not in _by_type:
+def framework_of(x: Any, out: Any = None) -> Apply | None:
+    """Returns what takes this array, or these lists of arrays, if they are CuPy's, PyTorch's or JAX's.
+
+    CuPy's need nothing but their results allocated.
+    """
+    if (key := (type(x), out is None)) not in _by_type:
         if isinstance(x, list | tuple):
-            return next(filter(None, map(framework_of, x)), None)
-        module = _MODULES.get(namespace_of(x) or "")
-        _by_type[kind] = import_module(f"distfft.frameworks.{module}").apply if module else None
-    return _by_type[kind]
+            return next(filter(None, (framework_of(each, out) for each in x)), None)
+        library = namespace_of(x) or ""
+        is_needed = library in _MODULES and (out is None or library != "cupy")
+        _by_type[key] = import_module(f"distfft.frameworks.{_MODULES[library]}").apply if is_needed else None
+    return _by_type[key]

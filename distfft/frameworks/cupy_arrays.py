@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call into new CuPy arrays. CuPy has no complex half, so such a result stays a `DeviceArray`."""
     target = call.target
-    if out is None and target.dtype != distfft.complex32:
+    if target.dtype != distfft.complex32:
         try:
             first = x if type(x) is cupy.ndarray else cupy.asarray(call.source.flat("x", x)[0])
             shapes, arrays = call.result_shapes([first.shape]), []

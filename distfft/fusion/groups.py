@@ -37,9 +37,10 @@ class GroupSpec(PlanSpec):
         if self.four_step:
             line, in_turn = self.schedule, self._in_turn
             return {size: Schedule(in_turn(line.forward, size), in_turn(line.inverse, size), {}) for size in self.sizes}
-        options = {"dense": self.backend.dense, "delivery": self.delivery}
+        # Merged kernels work in place on many fields, and only messages need their rows end to end.
+        padding = "rows" if self.backend.dense and self.topology.groups == 1 else self.padding
         return {
-            size: build_schedule(self.stages * size, self.topology, self.rank, **options)  # type: ignore[arg-type]
+            size: build_schedule(self.stages * size, self.topology, self.rank, padding=padding, delivery=self.delivery)
             for size in sorted(self.sizes)
         }
 

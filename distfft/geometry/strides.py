@@ -4,7 +4,8 @@ from functools import lru_cache
 
 from distfft.geometry.box import Shape
 
-CACHE_LINE = 64
+# A GPU reads and writes its memory in sectors.
+CACHE_LINE, SECTOR = 64, 32
 
 # Axes from the slowest to the fastest in memory.
 Order = tuple[int, ...]

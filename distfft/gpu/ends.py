@@ -8,7 +8,7 @@ import numpy as np
 from distfft.callbacks.expression import Node
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType
-from distfft.geometry.strides import Order, lay_out
+from distfft.geometry.strides import SECTOR, Order, lay_out, round_up
 from distfft.planner.problem import Operation
 
 
@@ -38,6 +38,7 @@ class Piece(NamedTuple):
     offset: int
     strides: Shape
     near: bool = True  # in this device's own memory
+    row_end: int = -1  # as a segment's
 
     def part(self, box: Box) -> "Piece":
         steps = zip(box.lower, self.box.lower, self.strides, strict=True)
@@ -93,6 +94,21 @@ class End(NamedTuple):
         return self.is_near_array and all(
             n == 1 or a == b for n, a, b in zip(shape, piece.strides, strides, strict=True)
         )
+
+    def in_sectors(self, axis: int) -> int:
+        """The extent along an axis with the padding that follows it. Writing a part of a sector is slow."""
+        extent, size = self.box.shape[axis], self.dtype.itemsize
+        for piece in self.pieces:
+            is_whole_row = (piece.strides[axis], piece.box.shape[axis], piece.box.upper[axis]) == (
+                size,
+                extent,
+                piece.row_end,
+            )
+            if not is_whole_row or any(
+                start % SECTOR for start in (piece.offset, *with_length(piece.strides, axis, 0))
+            ):
+                return extent
+        return round_up(extent * size, SECTOR) // size
 
     def as_real(self, operation: Operation) -> "End":
         """The real lines that take the same place as this array's half spectra, which must be contiguous."""

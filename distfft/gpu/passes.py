@@ -159,8 +159,8 @@ def cpp_nodes(call: Node, strides: Shape) -> Nodes:
 def _pieces(step: Pass, port: Port, arenas: Mapping[Arena, int]) -> tuple[Piece, ...]:
     assert isinstance(port.memory, tuple)
     return tuple(
-        Piece(each.box, Base.ARENAS, arenas[each.arena] + each.offset, each.strides, each.arena.owner == step.worker)
-        for each in port.memory
+        Piece(box, Base.ARENAS, arenas[arena] + offset, strides, arena.owner == step.worker, row_end)
+        for box, arena, offset, strides, row_end in port.memory
     )
 
 

@@ -13,12 +13,14 @@ from distfft.planner.route import Route, Stage
 
 # Elements that a block takes along the fastest axis when that is a batch axis, to read whole cache lines.
 BATCH_RUN = 8
-# A block of up to this size stays in any core's own cache, with its source and its target.
-DEEP_BYTES = 2**18
+# A block of up to this size stays in any core's own cache, with its source. Threads pass a smaller one between them.
+DEEP_BYTES = 2**19
 
 
-def fit_to_cache(route: Route, cache_bytes: int) -> Route:
-    return tuple(part for stage in lend_to_closing_copy(route, cache_bytes) for part in _split(stage, cache_bytes))
+def fit_to_cache(route: Route, cache_bytes: int, threads: int = 1) -> Route:
+    """All ranks must give the same `threads`."""
+    stages = lend_to_closing_copy(route, cache_bytes)
+    return tuple(part for stage in stages for part in _split(stage, cache_bytes, threads))
 
 
 def lend_to_closing_copy(route: Route, cache_bytes: int) -> Route:
@@ -47,20 +49,21 @@ def unusual_apart(route: Route) -> Route:
     return tuple(stages)
 
 
-def _split(stage: Stage, cache_bytes: int) -> list[Stage]:
+def _split(stage: Stage, cache_bytes: int, threads: int = 1) -> list[Stage]:
     count = len(stage.operations)
-    while count > 1 and not _fits(replace(stage, operations=stage.operations[:count]), cache_bytes):
+    while count > 1 and not _fits(replace(stage, operations=stage.operations[:count]), cache_bytes, threads):
         count -= 1
     if count == len(stage.operations):
         return [stage]
     head = replace(stage, operations=stage.operations[:count])
-    return [head, *_split(Stage(head.after, head.dtype_out, stage.operations[count:]), cache_bytes)]
+    return [head, *_split(Stage(head.after, head.dtype_out, stage.operations[count:]), cache_bytes, threads)]
 
 
-def _fits(stage: Stage, cache_bytes: int) -> bool:
+def _fits(stage: Stage, cache_bytes: int, threads: int) -> bool:
     shape, itemsize = stage.room(Box.whole(stage.after.shape)), stage.dtype_out.itemsize
     fastest = max((axis for axis, length in enumerate(shape) if length > 1), default=0)
     run = 1 if fastest in stage.axes else min(shape[fastest], BATCH_RUN)
     # An array that is in the outer cache anyway makes a trip there for each axis of a block, or two in planes.
     is_deep = len(stage.axes) > 2 and math.prod(shape) * itemsize <= cache_bytes
-    return run * math.prod(shape[axis] for axis in stage.axes) * itemsize <= (DEEP_BYTES if is_deep else cache_bytes)
+    limit = min(cache_bytes, DEEP_BYTES // math.isqrt(threads)) if is_deep else cache_bytes
+    return run * math.prod(shape[axis] for axis in stage.axes) * itemsize <= limit

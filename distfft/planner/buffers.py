@@ -8,11 +8,12 @@ and a pass works in its predecessor's buffer when it can reach all of it, so one
 import dataclasses
 import operator
 from dataclasses import dataclass
+from typing import Literal
 
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, in_single
 from distfft.geometry.partition import Partition
-from distfft.geometry.strides import Order, lay_out, round_up
+from distfft.geometry.strides import SECTOR, Order, lay_out, round_up
 from distfft.planner.delivery import stays
 from distfft.planner.problem import Topology
 from distfft.planner.route import Route, Stage
@@ -20,7 +21,11 @@ from distfft.planner.steps import Arena, Segment
 
 # Shorter contiguous runs waste most of the memory bandwidth.
 GOOD_RUN_BYTES = 512
+# Padding would waste too much of a shorter row.
+LEAST_PADDED_ROW_BYTES = 8 * SECTOR
 
+# None, each row to whole sectors, or each stride to suit a CPU's caches.
+Padding = Literal["none", "rows", "strides"]
 # One owner's offset and strides by row, and the bytes that they take together.
 Arrays = tuple[dict[int, tuple[int, Shape]], int]
 
@@ -33,7 +38,7 @@ class StageBuffer:
     order: Order
     field: int
     arena_number: int
-    padded: bool
+    padding: Padding
     narrow: bool
     is_last: bool  # its stage's results go elsewhere
     _laid_out: dict[int, Arrays] = dataclasses.field(default_factory=dict, init=False)
@@ -46,7 +51,9 @@ class StageBuffer:
         owner = int(partition.owner[row])
         offset, strides = self._arrays(owner)[0][row]
         strides = with_length(strides, self.order[-1], self.itemsize(dtype))
-        return Segment(partition.box(row), Arena(owner, self.field, self.arena_number), offset, strides)
+        box = partition.box(row)
+        row_end = box.upper[self.order[-1]] if self.padding == "rows" else -1
+        return Segment(box, Arena(owner, self.field, self.arena_number), offset, strides, row_end)
 
     def size(self, worker: int) -> int:
         return self._arrays(worker)[1]
@@ -63,31 +70,36 @@ class StageBuffer:
         for operation in self.stage.operations if self.is_last else ():
             if not operation.is_real:
                 shape = with_length(shape, operation.axis, operation.length_in)
+        fastest, size = self.order[-1], self.itemsize(self.stage.dtype_out)
+        if self.padding == "rows" and shape[fastest] * size >= LEAST_PADDED_ROW_BYTES:
+            shape = with_length(shape, fastest, round_up(shape[fastest], SECTOR // size))
         return shape
 
     def _arrays(self, owner: int) -> Arrays:
         if owner not in self._laid_out:
             places, end, boxes = {}, 0, self.stage.after
             for row in boxes.rows_of(owner):
-                strides, size = lay_out(
-                    self._room(boxes.box(row)), self.order, self.itemsize(self.stage.dtype_out), pad=self.padded
-                )
+                room, itemsize = self._room(boxes.box(row)), self.itemsize(self.stage.dtype_out)
+                strides, size = lay_out(room, self.order, itemsize, pad=self.padding == "strides")
                 places[row] = end, strides
                 end += round_up(size)
             self._laid_out[owner] = places, end
         return self._laid_out[owner]
 
 
-def find_buffers(route: Route, topology: Topology, field: int, dense: bool, narrow: bool) -> list[StageBuffer | None]:
+def find_buffers(
+    route: Route, topology: Topology, field: int, padding: Padding, narrow: bool
+) -> list[StageBuffer | None]:
     """Each stage's buffer. With two stages, the second has one only to read from.
 
-    Dense buffers, without padding, suit GPUs. There a pass over several axes works in its own array, so of two stages
-    that share memory the one with more axes has the buffer, and the other reaches across the owners.
+    Dense buffers, without padded strides, suit GPUs. There a pass over several axes works in its own array, so of two
+    stages that share memory the one with more axes has the buffer, and the other reaches across the owners.
     """
     buffers: list[StageBuffer | None] = [None] * len(route)
+    dense = padding != "strides"
     two_in_one_group = len(route) == 2 and topology.groups == 1 and not stays(*route)
     if dense and two_in_one_group and len(route[0].operations) > len(route[1].operations):
-        return [StageBuffer(route[0], _order(route[0], route[0], dense), field, 0, False, narrow, False), None]
+        return [StageBuffer(route[0], _order(route[0], route[0], dense), field, 0, padding, narrow, False), None]
     for position in range(1, max(len(route) - 1, min(len(route), 2))):
         stage, earlier = route[position], buffers[position - 1]
         reachable = topology.groups == 1 or (earlier and stays(earlier.stage, stage))
@@ -96,7 +108,7 @@ def find_buffers(route: Route, topology: Topology, field: int, dense: bool, narr
         else:
             order = _order(stage, route[position - 1], dense)
             arena = 1 - earlier.arena_number if earlier else 0
-            buffers[position] = StageBuffer(stage, order, field, arena, not dense, narrow, stage is route[-1])
+            buffers[position] = StageBuffer(stage, order, field, arena, padding, narrow, stage is route[-1])
     return buffers
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from distfft.planner.buffers import StageBuffer, find_buffers
+from distfft.planner.buffers import Padding, StageBuffer, find_buffers
 from distfft.planner.delivery import Delivery, in_chunks, round_of, stays
 from distfft.planner.problem import Topology
 from distfft.planner.reshapes import CombinedReshape, Reshape
@@ -63,7 +63,7 @@ def build_schedule(
     topology: Topology,
     rank: int,
     *,
-    dense: bool = False,
+    padding: Padding = "strides",
     delivery: Delivery | None = None,
     first_field: int = 0,
 ) -> Schedule:
@@ -73,7 +73,7 @@ def build_schedule(
     local_stages = [_LocalStage() for _ in range(max(map(len, fields)))]
     for number, whole in enumerate(fields, first_field):
         route = in_chunks(whole, delivery.chunks)
-        buffers = find_buffers(route, topology, number, dense, delivery.narrow)
+        buffers = find_buffers(route, topology, number, padding, delivery.narrow)
         for position in range(1, len(route)):
             settled = position == 1 or buffers[position] is buffers[position - 1]
             local_stages[position].early &= settled and stays(*route[position - 1 : position + 1])

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, in_single
@@ -42,18 +42,18 @@ class Arena:
     number: int
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     """Where a box of one stage lies in plan memory. Offset and strides are in bytes."""
 
     box: Box
     arena: Arena
     offset: int
     strides: Shape
+    row_end: int = -1  # the index along the fastest axis from which rows are padding, to the end of a sector
 
     def part(self, box: Box) -> "Segment":
         offset = self.offset + sum(map(operator.mul, map(operator.sub, box.lower, self.box.lower), self.strides))
-        return Segment(box, self.arena, offset, self.strides)
+        return Segment(box, self.arena, offset, self.strides, self.row_end)
 
 
 Memory = Operand | tuple[Segment, ...]

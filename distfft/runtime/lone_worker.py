@@ -57,7 +57,7 @@ def _mirrored(spec: PlanSpec, direction: Direction) -> list[Step] | None:
     problem = spec.problem
     backwards = range(len(problem.shape))[::-1]
     mirror = replace(problem, shape=problem.shape[::-1], axes=tuple(backwards[axis] for axis in problem.axes))
-    stages = spec.backend.stages(find_route(mirror, None, None, spec.topology))
+    stages = spec.backend.stages(find_route(mirror, None, None, spec.topology), spec.topology)
     folding = tuple((axis, 1) for axis in backwards)
 
     def folded(port: Port) -> Port:
@@ -67,8 +67,8 @@ def _mirrored(spec: PlanSpec, direction: Direction) -> list[Step] | None:
         body = tuple(replace(item, folding=folding) if isinstance(item, Map) else item for item in step.body)
         return replace(step.with_ports(folded), body=body)
 
-    for dense in False, True:  # padding is better, if there is room for it
-        schedule = build_schedule([stages], spec.topology, spec.rank, dense=dense)
+    for padding in "strides", "none":  # the first is better, if there is room for it
+        schedule = build_schedule([stages], spec.topology, spec.rank, padding=padding)
         if all(size <= spec.schedule.arenas.get(arena, 0) for arena, size in schedule.arenas.items()):
             return list(map(turned, getattr(schedule, direction)))
     return None

@@ -11,6 +11,7 @@ import numpy as np
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import round_up
+from distfft.planner.buffers import Padding
 from distfft.planner.delivery import Delivery, chunks_on_gpus, packing_places, stays, usual_delivery
 from distfft.planner.four_step import FourStep
 from distfft.planner.problem import Problem, Topology
@@ -95,14 +96,18 @@ class PlanSpec:
         chunks = self.choices.chunks or (usual.chunks if self.overlap_pays else 1)
         return Delivery(1 if combined else chunks, combined, narrow)
 
+    @property
+    def padding(self) -> Padding:
+        return "none" if self.backend.dense else "strides"
+
     @cached_property
     def stages(self) -> list[Route]:
-        return [self.backend.stages(route) for route in (self.four_step or self).routes]
+        return [self.backend.stages(route, self.topology) for route in (self.four_step or self).routes]
 
     @cached_property
     def schedule(self) -> Schedule:
         build = partial(
-            build_schedule, topology=self.topology, rank=self.rank, dense=self.backend.dense, delivery=self.delivery
+            build_schedule, topology=self.topology, rank=self.rank, padding=self.padding, delivery=self.delivery
         )
         if self.four_step:
             return self.four_step.schedule(lambda some: build(self.stages[some], first_field=some.start))

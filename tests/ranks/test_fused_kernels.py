@@ -61,6 +61,26 @@ def test_random_lengths(comm, monkeypatch, seed):
             assert passes_in(fused.explain(*own)) == 3 * len(shape) - 2
 
 
+@pytest.mark.parametrize(("dtype", "length"), [("d", 36), ("f", 64), ("f", 66), ("D", 21)])
+def test_the_padding_of_odd_rows_reaches_no_result(dtype, length):
+    def step(forward, inverse, total, u):
+        u_hat = forward(np.stack([u, u * u])) + 1
+        return inverse(u_hat[0] * u_hat[1]), total(abs(u_hat[0]) ** 2)
+
+    shape, there, back = (
+        (8, 6, length),
+        *((np.fft.rfftn, np.fft.irfftn) if dtype in "fd" else (np.fft.fftn, np.fft.ifftn)),
+    )
+    u = draw_values(np.random.default_rng(0), shape, np.dtype(dtype))
+    field, greatest = step(partial(there, axes=(1, 2, 3)), back, np.max, u.astype(np.promote_types(dtype, float)))
+    with distfft.plan(shape, dtype, engine="generated", spectrum="any") as fft:
+        fused = fft.fuse(partial(step, fft.forward, fft.inverse, fft.spectrum.max))
+        fused(np.full_like(u, np.nan)[fft.space.slices])
+        got, tolerance = fused(u[fft.space.slices]), 100 * np.finfo(dtype).eps
+        np.testing.assert_allclose(got[0], field[fft.space.slices], rtol=0, atol=tolerance * abs(field).max())
+        np.testing.assert_allclose(got[1], greatest, rtol=tolerance)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fields", [3, 20, 130])
 def test_what_one_kernel_cannot_hold_is_split(comm, fields):

@@ -152,7 +152,10 @@ def test_schedules_compute_the_transform(seed):
         *(Delivery(chunks, paired=paired) for chunks in (2, 3, 8) for paired in (False, True)),
     ]
     delivery = replace(draw(rng, ways), narrow=problem.dtype.char in "fF") if topology.groups > 1 else None
-    schedules = [build_schedule(routes, topology, rank, dense=seed % 2, delivery=delivery) for rank in range(ranks)]
+    schedules = [
+        build_schedule(routes, topology, rank, padding=["strides", "none", "rows"][seed % 3], delivery=delivery)
+        for rank in range(ranks)
+    ]
     machine = Machine(schedules, topology, rng)
 
     spaces = [draw_values(rng, shape, problem.dtype) for _ in routes]

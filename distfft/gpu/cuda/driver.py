@@ -1,8 +1,9 @@
 """NVIDIA's driver: memory, streams, events, kernels and graphs."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_void_p
+from ctypes import byref, c_char_p, c_size_t, c_void_p
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +19,8 @@ _EVENT_INTERPROCESS, _IPC_HANDLE_BYTES = 4, 64
 _HIGHEST_PRIORITY = -100  # the driver clamps it
 # The default stream of all threads. An environment variable can make cuda-bindings take 0 for the calling thread's own.
 _LEGACY_STREAM = 1
+# The CUgraphEdgeData of a programmatic dependency, and the first driver that has those.
+_EARLY_EDGE, _EARLY_EDGES_FROM = bytes([1, 0, 1, 0, 0, 0, 0, 0]), 12030
 _COPIES = {"to device": "cuMemcpyHtoDAsync", "to host": "cuMemcpyDtoHAsync", "within": "cuMemcpyDtoDAsync"}
 
 
@@ -206,7 +209,9 @@ class CudaRuntime:
         return launch
 
     def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> "CudaGraph":
-        return CudaGraph(self, launches)
+        major = self._driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        can_wait = self._call("cuDeviceGetAttribute", major, self._call("cuCtxGetDevice")) >= 9
+        return CudaGraph(self, launches, can_wait and self._call("cuDriverGetVersion") >= _EARLY_EDGES_FROM)
 
     def current_test(self, device: int) -> Callable[[], bool]:
         context, current = int(self._context(device)), self._driver.cuCtxGetCurrent
@@ -216,7 +221,8 @@ class CudaRuntime:
 class CudaGraph:
     """It is built node by node, since no thread of the caller's may wait for the device while a stream is captured."""
 
-    def __init__(self, runtime: CudaRuntime, launches: Sequence[tuple[Grid, bytes]]) -> None:
+    def __init__(self, runtime: CudaRuntime, launches: Sequence[tuple[Grid, bytes]], early: bool) -> None:
+        """With `early`, each kernel is launched before the last has ended, and waits in `follow_earlier_kernel`."""
         self._call, self._driver, library = runtime._call, runtime._driver, runtime._library
         self._graph = self._call("cuGraphCreate", 0)
         nodes, self._arguments, self._settings = list[Any](), list[c_char_p](), list[Any]()
@@ -226,9 +232,14 @@ class CudaGraph:
                 settings.func, settings.kernelParams = grid.kernel, ctypes.addressof(pointer)
                 settings.gridDimX, settings.blockDimX, settings.sharedMemBytes = grid[1:]
                 settings.gridDimY = settings.gridDimZ = settings.blockDimY = settings.blockDimZ = 1
-                nodes.append(self._call("cuGraphAddKernelNode", self._graph, nodes[-1:], len(nodes[-1:]), settings))
+                earlier = [] if early else nodes[-1:]
+                nodes.append(self._call("cuGraphAddKernelNode", self._graph, earlier, len(earlier), settings))
                 self._arguments.append(pointer)
                 self._settings.append(settings)
+            for pair in itertools.pairwise(nodes) if early else ():
+                graph, *ends = (c_void_p(int(each)) for each in (self._graph, *pair))
+                if status := library.cuGraphAddDependencies_v2(graph, *map(byref, ends), _EARLY_EDGE, c_size_t(1)):
+                    raise _failure("cuGraphAddDependencies", self._driver.CUresult(status))
             self._executable = self._call("cuGraphInstantiate", self._graph, 0)
         except DistFFTError:
             self._call("cuGraphDestroy", self._graph)

@@ -4,6 +4,7 @@
 struct Pick { complex128 weight; double position, unused; };
 
 extern "C" __global__ void __launch_bounds__(BLOCK) kernel(const Arguments a) {
+    follow_earlier_kernel();
     Stored values[EACH];
     int64 at[EACH][AXES];
     bool inside[EACH];

@@ -1,6 +1,7 @@
 // The entry point of a kernel that transforms lines.
 #if SWEEPS == 1
 extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK, LEAST_BLOCKS) kernel(const only::Arguments a) {
+    follow_earlier_kernel();
     extern __shared__ only::Value shared[];
     only::transform(a, {blockIdx.x * only::LINES_PER_BLOCK, uint32(a.count)}, shared);
 }
@@ -15,6 +16,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS_PER_BLOCK, LEAST_BLOCKS) kernel(const Arguments p) {
+    follow_earlier_kernel();
     extern __shared__ first::Value shared[];
     __shared__ uint32 drawn;
     const uint32 round = p.blocks[0] + p.blocks[1];

@@ -4,7 +4,7 @@ Only operation names, types and numbers of nodes reach the source; none of the u
 """
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from distfft.callbacks.expression import Node, index_axes
@@ -52,10 +52,14 @@ def parameters_source(name: str, nodes: Nodes, most_inline_bytes: int) -> list[s
     ]
 
 
-def statements(nodes: Nodes, value: Callable[[int], str], index: Callable[[int], str]) -> Iterator[str]:
+def statements(
+    nodes: Nodes, value: Callable[[int], str], index: Callable[[int], str], only: Container[int] | None = None
+) -> Iterator[str]:
     """Gives node `n` the variable `vn`, where `p` has the parameters. The functions give the code for a slot."""
     needed = index_axes(nodes)
     for number, node in enumerate(nodes):
+        if only is not None and number not in only:
+            continue
         if node.op == "value":
             formula = value(node.slot)
         elif node.op == "index" and node.slot in needed:
@@ -75,7 +79,8 @@ def _formula(node: Node, nodes: Nodes) -> str:
         case "constant":
             return f"p.c{node.slot}"
         case "lookup":
-            offsets = "".join(f" + p.t{node.slot}.offset({axis}, {arg})" for axis, arg in enumerate(args))
+            moving = [axis for axis, arg in enumerate(node.args) if (nodes[arg].op, nodes[arg].slot) != ("literal", 0)]
+            offsets = "".join(f" + p.t{node.slot}.offset({axis}, {args[axis]})" for axis in moving)
             return f"*(const {node.dtype.name}*)(p.t{node.slot}.address{offsets})"
         case "address":
             return f"p.t{node.slot}.shape[0] ? int64(p.t{node.slot}.address) : 0"

@@ -141,7 +141,7 @@ class Kernel:
         indexed = index_axes(source.nodes) | index_axes(target.nodes) | self.twiddled
         digits: list[Digit] = []
         for axis in self.batch:
-            extent = source.box.shape[axis]
+            extent = min(source.in_sectors(axis), target.in_sectors(axis))
             if digits and not indexed & {axis, digits[-1].axis}:
                 last, radix, *_ = digits[-1]
                 if all(each.strides[axis] == each.strides[last] * radix for each in source.pieces + target.pieces):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from distfft.callbacks.expression import result_nodes
+from distfft.callbacks.expression import Node, result_nodes
 from distfft.codegen.cpp import header
 from distfft.geometry.box import Box, Shape
 from distfft.gpu.ends import BASE_ALIGNMENT, End, Piece
@@ -125,10 +125,18 @@ def _map_function(work: ArrayMap, arrivals: int) -> Iterator[str]:
     departures = len(results) - len(work.stores) - len(work.reductions)
     elements = [_element(number, end) for number, end in enumerate(work.arrays)]
 
+    # Tables that only the position indexes are read with the arrays, or each would wait its own turn for the memory.
+    places = {number for number, node in enumerate(nodes) if node.op in ("index", "literal")}
+    early = [number for number, node in enumerate(nodes) if node.op == "lookup" and places.issuperset(node.args)]
+    later = tuple(Node("value", node.dtype, (), ~n) if n in early else node for n, node in enumerate(nodes))
+
     def value(slot: int) -> str:
         if slot < arrivals:
-            return f"flying[e][{slot}]"
+            return f"flying[e][{slot}]" if slot >= 0 else f"t{~slot}[e]"
         return _converted(f"a{slot - arrivals}[e]", work.loads[slot - arrivals])
+
+    def index(axis: int) -> str:
+        return f"a.lower[{axis}] + at[e][{axis}]"
 
     yield "template <int COUNT>"
     yield "INLINE void prefetch_loads(const Arguments& a, const Place (&at)[COUNT], const bool (&used)[COUNT]) {"
@@ -139,9 +147,14 @@ def _map_function(work: ArrayMap, arrivals: int) -> Iterator[str]:
     yield "                T (&flying)[COUNT][FIELDS], Totals& totals) {"
     yield "    const MapValues& p = a.parameters.get();"
     yield from (f"    {end.dtype.name} a{number}[COUNT];" for number, end in enumerate(work.arrays))
+    yield from (f"    {nodes[number].dtype.name} t{number}[COUNT];" for number in early)
+    yield "    EACH_ELEMENT {"
+    yield from statements(nodes, value, index, only=places.union(early))
+    yield from (f"    t{number}[e] = v{number};" for number in early)
+    yield "    }"
     yield from (f"    EACH_ELEMENT a{number}[e] = {elements[number]};" for number in range(len(work.loads)))
     yield "    EACH_ELEMENT {"
-    yield from statements(nodes, value, lambda axis: f"a.lower[{axis}] + at[e][{axis}]")
+    yield from statements(later, value, index)
     yield from (f"    flying[e][{field}] = v{results[field]};" for field in range(departures))
     for number, (end, result) in enumerate(zip(work.stores, results[departures:], strict=False), len(work.loads)):
         yield f"    a{number}[e] = {_converted(f'v{result}', end)};"

@@ -192,7 +192,7 @@ INLINE void prefetch_lines(const Arguments& a, Number block) {
         const Task<N> task(number, block);
         Place at[1];
         UNROLLED(axis, AXES) at[0][axis] = axis == LINE_AXIS ? Inner::place(task.j * PARTS) : task.at[axis];
-        const bool used[] = {task.used && Inner::keeps(task.j * PARTS)};
+        const bool used[] = {task.used && !IS_PADDING(task.at) && Inner::keeps(task.j * PARTS)};
         prefetch_loads(a, at, used);
     }
 }
@@ -201,7 +201,7 @@ INLINE void map_lines(const Arguments& a, Number block, const Value* twiddles, V
     constexpr int EACH = LAST * PARTS;
     FOR_EACH(number, LINES * N / LAST) {
         const Task<N / LAST> task(number, block);
-        if (!task.used) continue;
+        if (!task.used || IS_PADDING(task.at)) continue;
         const uint32 row = task.j % FIRST, first = reversed<SPAN, LATER_RADICES>(task.j / FIRST);
         // The twiddles of the middle stage before this one are applied here, where all fields share them.
         Value powers[LAST];
@@ -246,6 +246,7 @@ INLINE void map_lines(const Arguments& a, Number block, const Value* twiddles, V
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, LEAST_BLOCKS) kernel(const Arguments a) {
+    follow_earlier_kernel();
     extern __shared__ Value shared[];
     constexpr Number BLOCKS = (ITEMS + LINES - 1) / LINES;
     const Value* twiddles = (const Value*)a.twiddles;  // of one stage after another, and from N on those of a real line

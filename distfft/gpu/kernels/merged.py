@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from distfft.codegen.butterflies import roots_of_unity, stage_twiddles
 from distfft.codegen.cpp import header
-from distfft.geometry.box import Box
+from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import part_of
 from distfft.gpu.ends import End
 from distfft.gpu.kernels.lines import butterfly_source, piece_table
@@ -32,10 +32,13 @@ def merged_launches(turn: Turn, fields: End, work: ArrayMap, shared_limit: int) 
     is_light = not work.arrays and len(work.nodes) <= MOST_LIGHT_NODES
     shape = block_shape(turn, shared_limit, is_light=is_light) or block_shape(turn, shared_limit)
     assert shape
-    blocks = work.grid(-(-math.prod(box.shape[axis] for axis in others) // shape.lines))
+    fastest = others[-1] if others else line_axis
+    numbered = Box.whole(with_length(box.shape, fastest, fields.in_sectors(fastest)))
+    blocks = work.grid(-(-math.prod(numbered.shape[axis] for axis in others) // shape.lines))
     is_whole = len(fields.pieces) == 1
     settings = _settings(turn, shape) | {
         "GRID": blocks,
+        "IS_PADDING(at)": f"(at[{fastest}] >= {box.shape[fastest]})" if numbered.shape != box.shape else False,
         "PIECES": 0 if is_whole else box.shape[line_axis],
         "LINE_STRIDE": f"{piece.strides[line_axis] * is_whole}ll",
         "FIELD_STRIDE": f"{piece.strides[field_axis] * is_whole}ll",
@@ -43,7 +46,7 @@ def merged_launches(turn: Turn, fields: End, work: ArrayMap, shared_limit: int) 
     dtype = operation.spectrum_dtype
     types = {"Value": dtype, "Real": part_of(dtype), "Flying": operation.dtype_out, "Stored": fields.dtype}
     source = [
-        map_source(work, box, others, settings, turn.arrivals),
+        map_source(work, numbered, others, settings, turn.arrivals),
         *(f"typedef {each.name} {name};" for name, each in types.items()),
         f"INLINE int64 line_offset(const Place& at) {{ return {offset_source(piece, others * is_whole, 'at')}; }}",
         *map(butterfly_source, sorted(set(shape.radices))),

@@ -28,6 +28,7 @@ INLINE double element(const Arguments& a, int64 number, int64 (&at)[AXES]) {
 
 #ifdef MOST_SHELLS
 extern "C" __global__ void __launch_bounds__(BLOCK) kernel(const Arguments a) {
+    follow_earlier_kernel();
     __shared__ double sums[MOST_SHELLS];
     for (int shell = threadIdx.x; shell < a.shells; shell += BLOCK) sums[shell] = 0;
     __syncthreads();
@@ -57,6 +58,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) kernel(const Arguments a) {
 }
 #else
 extern "C" __global__ void __launch_bounds__(BLOCK) kernel(const Arguments a) {
+    follow_earlier_kernel();
     __shared__ double room[BLOCK];
     int64 at[AXES];
     double result = identity(KIND);

@@ -6,11 +6,12 @@ from functools import cache
 from typing import NamedTuple
 
 from distfft.codegen import lowering
+from distfft.geometry.strides import SECTOR
 from distfft.gpu.ends import End
 from distfft.planner.problem import Operation
 
-# Neighbouring threads should cover the first many neighbouring bytes. Memory is read and written in sectors.
-WIDE_RUN, SECTOR = 128, 32
+# Neighbouring threads should cover this many neighbouring bytes.
+WIDE_RUN = 128
 
 
 class Factor(NamedTuple):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distfft.gpu.kernels.tiles import SECTOR, WIDE_RUN, Workload
+from distfft.geometry.strides import SECTOR
+from distfft.gpu.kernels.tiles import WIDE_RUN, Workload
 
 WARP, MULTIPROCESSORS, CACHED_BYTES = 32, 132, 2**24
 # The complex numbers that a thread loads at once, if its turns have fewer.
