@@ -190,7 +190,7 @@ class Dispatcher:
         name, call, check = self._spans(direction, factor)
         with call or self.lock, self.lock:
             if factor is None or not (transform := self._transforms.get(direction)):
-                transform = self._first_transform(direction, name, factor, scale)
+                transform = self._first_transform(direction, x, name, factor, scale)
             if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
                 one_field = partial(self.transform, direction, scale=scale, load=load, store=store, is_field=True)
                 return transform.stacks.run(one_field, x, out, name)
@@ -210,7 +210,7 @@ class Dispatcher:
             run()
         return out
 
-    def _first_transform(self, direction: Direction, name: str, factor: float | None, scale: Any) -> Transform:
+    def _first_transform(self, direction: Direction, x: Any, name: str, factor: float | None, scale: Any) -> Transform:
         context, executor, is_filter = self.context, self.executor, direction == "filter"
         with context.check_collectively(name):
             self.check_call(factor, scale)
@@ -221,6 +221,8 @@ class Dispatcher:
         if is_filter:
             executor = self._filtering = filter_executor(executor, self.spectrum)
         if not executor.is_ready(direction):
+            if type(executor) is Executor:
+                executor.suit(x)
             executor.make_ready(direction)
         with context.check_collectively(name):
             transform = (

@@ -15,8 +15,8 @@ from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_LINE, Order, lay_out
-from distfft.planner.blocking import fit_to_cache
-from distfft.planner.problem import Operation, Topology
+from distfft.planner.blocking import Cache, fit_to_cache
+from distfft.planner.problem import Operation
 from distfft.planner.route import Route
 from distfft.planner.steps import Pass
 from distfft.runtime.executor import Executor
@@ -57,8 +57,9 @@ class CpuBackend:
     def explain(self, spec: PlanSpec, network: Network) -> str:
         return report_with_forecast(spec, network)
 
-    def stages(self, route: Route, topology: Topology) -> Route:
-        return fit_to_cache(route, self.cache_bytes, self.threads if topology.workers == 1 else 1)
+    def stages(self, route: Route, spec: PlanSpec) -> Route:
+        threads = self.threads if spec.topology.workers == 1 else 1  # since ranks may differ in theirs
+        return fit_to_cache(route, Cache(self.cache_bytes, threads, spec.fortran))
 
     def fuses(self, step: Pass) -> bool:
         ports = step.inputs + step.outputs

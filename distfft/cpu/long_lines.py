@@ -42,7 +42,9 @@ MOST_LISTED_TWIDDLES = 2**17
 
 def is_long(operation: Operation, lines: int, lanes: int) -> bool:
     points = operation.length // (1 if operation.kind == "fft" or operation.length % 2 else 2)
-    return points > MOST_TILE_POINTS or (points >= LEAST_FOLDED_POINTS and 2 * lines < lanes)
+    # A real line takes a third sweep, and whole lines that are a power of two apart crowd the cache.
+    least_share = 0.5 if operation.kind != "fft" else 0.6 if points % 1024 else 0.9
+    return points > MOST_TILE_POINTS or (points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes))
 
 
 def transform_long_lines(chain: Chain, operation: Operation) -> None:

@@ -23,8 +23,7 @@ from distfft.gpu.resources import GpuResources
 from distfft.gpu.sweeps import Generates, Policy, fused_ends
 from distfft.gpu.transports import choose_transport, has_nccl, mpi_takes_device_pointers
 from distfft.gpu.vendor import Vendor
-from distfft.planner.blocking import lend_to_closing_copy, unusual_apart
-from distfft.planner.problem import Topology
+from distfft.planner.blocking import Cache, lend_to_closing_copy, unusual_apart
 from distfft.planner.route import Route
 from distfft.planner.steps import Map, Pass
 from distfft.runtime.executor import Executor
@@ -86,9 +85,9 @@ class GpuBackend:
     def explain(self, spec: PlanSpec, network: Network) -> str:
         return report_with_forecast(spec, network)
 
-    def stages(self, route: Route, topology: Topology) -> Route:
+    def stages(self, route: Route, spec: PlanSpec) -> Route:
         # Only a generated kernel reads the other owners' pieces while it transforms.
-        return unusual_apart(route if self._generates == "never" else lend_to_closing_copy(route, cache_bytes=0))
+        return unusual_apart(route if self._generates == "never" else lend_to_closing_copy(route, Cache(0)))
 
     def fuses(self, step: Pass) -> bool:
         """Without a map, only the operations count, so all ranks give the same answer."""

@@ -88,7 +88,7 @@ class StageBuffer:
 
 
 def find_buffers(
-    route: Route, topology: Topology, field: int, padding: Padding, narrow: bool
+    route: Route, topology: Topology, field: int, padding: Padding, narrow: bool, fortran: bool
 ) -> list[StageBuffer | None]:
     """Each stage's buffer. With two stages, the second has one only to read from.
 
@@ -99,22 +99,25 @@ def find_buffers(
     dense = padding != "strides"
     two_in_one_group = len(route) == 2 and topology.groups == 1 and not stays(*route)
     if dense and two_in_one_group and len(route[0].operations) > len(route[1].operations):
-        return [StageBuffer(route[0], _order(route[0], route[0], dense), field, 0, padding, narrow, False), None]
+        return [
+            StageBuffer(route[0], _order(route[0], route[0], dense, fortran), field, 0, padding, narrow, False),
+            None,
+        ]
     for position in range(1, max(len(route) - 1, min(len(route), 2))):
         stage, earlier = route[position], buffers[position - 1]
         reachable = topology.groups == 1 or (earlier and stays(earlier.stage, stage))
         if earlier and reachable and not stage.reshapes:
             buffers[position] = earlier
         else:
-            order = _order(stage, route[position - 1], dense)
+            order = _order(stage, route[position - 1], dense, fortran)
             arena = 1 - earlier.arena_number if earlier else 0
             buffers[position] = StageBuffer(stage, order, field, arena, padding, narrow, stage is route[-1])
     return buffers
 
 
-def _order(stage: Stage, previous: Stage, dense: bool) -> Order:
+def _order(stage: Stage, previous: Stage, dense: bool, fortran: bool) -> Order:
     extents = stage.after.least_extents
-    axes = range(len(extents))
+    axes = range(len(extents))[:: -1 if fortran else 1]
     if stage.real:
         fastest = stage.real.axis
     else:
@@ -123,6 +126,7 @@ def _order(stage: Stage, previous: Stage, dense: bool) -> Order:
     gathered = [axis for axis in previous.after.cut_axes if axis not in stage.before.cut_axes]
     # Short axes that follow it and stay whole, such as a vector's components, only lengthen its runs.
     cut = {*previous.after.cut_axes, *stage.before.cut_axes}
-    inner = (fastest,) if dense or stage.real or not cut.isdisjoint(axes[fastest + 1 :]) else axes[fastest:]
+    onward = axes[axes.index(fastest) :]
+    inner = (fastest,) if dense or stage.real or not cut.isdisjoint(onward[1:]) else onward
     slower = sorted((axis for axis in axes if axis not in inner), key=lambda axis: axis not in gathered)
     return (*slower, *inner)

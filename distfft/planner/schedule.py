@@ -66,6 +66,7 @@ def build_schedule(
     padding: Padding = "strides",
     delivery: Delivery | None = None,
     first_field: int = 0,
+    fortran: bool = False,
 ) -> Schedule:
     """Fields and devices advance together, so they share barriers and rounds of messages."""
     delivery = delivery or Delivery()
@@ -73,7 +74,7 @@ def build_schedule(
     local_stages = [_LocalStage() for _ in range(max(map(len, fields)))]
     for number, whole in enumerate(fields, first_field):
         route = in_chunks(whole, delivery.chunks)
-        buffers = find_buffers(route, topology, number, padding, delivery.narrow)
+        buffers = find_buffers(route, topology, number, padding, delivery.narrow, fortran)
         for position in range(1, len(route)):
             settled = position == 1 or buffers[position] is buffers[position - 1]
             local_stages[position].early &= settled and stays(*route[position - 1 : position + 1])

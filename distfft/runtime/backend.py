@@ -8,7 +8,7 @@ from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import Order
-from distfft.planner.problem import Operation, Topology
+from distfft.planner.problem import Operation
 from distfft.planner.route import Route
 from distfft.planner.steps import Operand, Pass, Reduction, Start
 from distfft.runtime.memory import Distances
@@ -111,7 +111,7 @@ class Backend(Protocol):
     def explain(self, spec: "PlanSpec", network: "Network") -> str:
         """Describes a plan for a job that is not running."""
 
-    def stages(self, route: Route, topology: Topology) -> Route:
+    def stages(self, route: Route, spec: "PlanSpec") -> Route:
         """Regroups a route into the passes that suit the hardware."""
 
     def fuses(self, step: Pass) -> bool:

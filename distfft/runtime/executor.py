@@ -7,9 +7,11 @@ runner for each step. Addresses and numbers reach the runners only as arguments,
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
+
+from numpy import ndarray
 
 from distfft.callbacks.expression import Expression, structure_of
 from distfft.errors import DistFFTError
@@ -20,7 +22,7 @@ from distfft.runtime import aliasing
 from distfft.runtime.aliasing import Pairs
 from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Resources, Runner, Shortcut
 from distfft.runtime.four_step import Supplied, four_step_operands, in_folded_indices
-from distfft.runtime.memory import addresses_of
+from distfft.runtime.memory import addresses_of, is_fortran
 from distfft.runtime.replay import Pinned, Replay, parameters_of
 from distfft.runtime.report import report
 from distfft.runtime.specification import PlanSpec
@@ -61,6 +63,14 @@ class Executor:
 
     def is_ready(self, direction: Direction) -> bool:
         return self._ready
+
+    def suit(self, x: Any) -> None:
+        """Lays out the stages in the order that most ranks' first input has. Collective, before `make_ready`."""
+        spec, comm = self.spec, self._communicator.comm
+        if spec.topology.workers > 1 and not spec.backend.dense and not spec.four_step:
+            is_one_field = isinstance(x, ndarray) and x.ndim == len(spec.problem.shape)
+            if 2 * comm.allreduce(int(is_one_field and is_fortran(x))) > comm.size:
+                self.resources.spec = replace(spec, fortran=True)
 
     def make_ready(self, direction: Direction) -> None:
         """Allocates the plan's memory. Collective."""

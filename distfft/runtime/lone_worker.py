@@ -15,6 +15,7 @@ from distfft.geometry.box import Shape
 from distfft.planner.route import find_route
 from distfft.planner.schedule import build_schedule
 from distfft.planner.steps import Direction, Map, Operand, Pass, Port, Step
+from distfft.runtime.memory import is_fortran, strides_of
 from distfft.runtime.specification import PlanSpec
 
 # Rows that lie a multiple of this apart fall into too few sets of a cache to be worked on in place.
@@ -33,9 +34,8 @@ def has_variants(spec: PlanSpec) -> bool:
 
 
 def variant_for(direction: Direction, x: Any, out: Any) -> Variant:
-    strides = _strides(out if direction == "inverse" else x)
-    mirrored = bool(strides) and abs(strides[0]) < abs(strides[-1])
-    steps = _strides(out)[:: 1 if mirrored else -1]
+    mirrored = is_fortran(out if direction == "inverse" else x)
+    steps = strides_of(out)[:: 1 if mirrored else -1]
     is_roomy = steps[:1] == [out.itemsize] and steps == sorted(steps) and steps[-1] % CROWDING_STRIDE > 0
     in_place = (x.ctypes.data, x.strides, x.dtype) == (out.ctypes.data, out.strides, out.dtype)
     return Variant(mirrored, is_roomy and out.dtype.char in "fdFD" and (in_place or not np.may_share_memory(x, out)))
@@ -48,16 +48,12 @@ def steps_for(variant: Variant, spec: PlanSpec, direction: Direction, upper: Sha
     return _in_output(steps) if variant.in_output and steps and variant.mirrored == bool(mirrored) else steps
 
 
-def _strides(array: Any) -> list[int]:
-    return [stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
-
-
 def _mirrored(spec: PlanSpec, direction: Direction) -> list[Step] | None:
     """The steps of the same transform with its axes numbered backwards, if they fit in the plan's own memory."""
     problem = spec.problem
     backwards = range(len(problem.shape))[::-1]
     mirror = replace(problem, shape=problem.shape[::-1], axes=tuple(backwards[axis] for axis in problem.axes))
-    stages = spec.backend.stages(find_route(mirror, None, None, spec.topology), spec.topology)
+    stages = spec.backend.stages(find_route(mirror, None, None, spec.topology), spec)
     folding = tuple((axis, 1) for axis in backwards)
 
     def folded(port: Port) -> Port:

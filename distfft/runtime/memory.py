@@ -90,6 +90,17 @@ def unowned(array: Any) -> Any:
     return SimpleNamespace(address=array.address, shape=array.shape, strides=array.strides, ndim=array.ndim)
 
 
+def strides_of(array: Any) -> list[int]:
+    """Those of the axes that have more than one element."""
+    return [stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1]
+
+
+def is_fortran(array: Any) -> bool:
+    """Whether its first axis is faster than its last."""
+    strides = strides_of(array)
+    return bool(strides) and abs(strides[0]) < abs(strides[-1])
+
+
 def reach_of(array: Any) -> tuple[int, int]:
     """Where an array's bytes start and end, counted from its address."""
     layout = layout_of(array)

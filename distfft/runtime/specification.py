@@ -68,6 +68,7 @@ class PlanSpec:
     choices: Choices = Choices()  # noqa: RUF009
     overlap_pays: bool = True
     auxiliary: bool = False  # its steps are run as they are, for a filter or a halo
+    fortran: bool = False  # several workers keep their stages in that order, as the first call's arrays were
     strict: bool = False  # only rocFFT's own plan and callbacks will do
 
     @cached_property
@@ -102,12 +103,17 @@ class PlanSpec:
 
     @cached_property
     def stages(self) -> list[Route]:
-        return [self.backend.stages(route, self.topology) for route in (self.four_step or self).routes]
+        return [self.backend.stages(route, self) for route in (self.four_step or self).routes]
 
     @cached_property
     def schedule(self) -> Schedule:
         build = partial(
-            build_schedule, topology=self.topology, rank=self.rank, padding=self.padding, delivery=self.delivery
+            build_schedule,
+            topology=self.topology,
+            rank=self.rank,
+            padding=self.padding,
+            delivery=self.delivery,
+            fortran=self.fortran,
         )
         if self.four_step:
             return self.four_step.schedule(lambda some: build(self.stages[some], first_field=some.start))

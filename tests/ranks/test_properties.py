@@ -89,6 +89,8 @@ def test_random_transforms(comm, devices, engine, jitter, monkeypatch, seed):
         monkeypatch.setattr(delivery, "LEAST_GPU_MESSAGE_BYTES", 64)
         monkeypatch.setattr(delivery, "LEAST_SHREDDING_BYTES", 64)
         monkeypatch.setattr(delivery, "LEAST_GPU_PASS_BYTES", 512)
+    if seed % 4 == 0:
+        monkeypatch.setattr("distfft.runtime.executor.is_fortran", lambda array: True)
     shape, dtype = draw_shape(rng, 60_000), draw(rng, DTYPES)
     axes, norm = draw_axes(rng, len(shape)), draw(rng, ["backward", "ortho", "forward", "none"])
     spectrum_shape = numpy_forward(np.zeros(shape, dtype), axes).shape
@@ -177,3 +179,14 @@ def test_random_overlapping_calls(comm, devices, engine, jitter, seed):
                 array[...] = whole[brick.slices]
             assert_holds(fft.spectrum, fft.forward(x, y), expected)
             assert_holds(fft.space, fft.inverse(y, x), whole)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("dissenters", [0, 1])
+def test_the_stages_take_the_order_of_most_ranks_first_arrays(comm, dissenters):
+    whole = draw_values(np.random.default_rng(0), (12, 10, 15), np.dtype(complex))
+    with distfft.plan(whole.shape, complex, space=distfft.Grid(1, 1, comm.size)) as fft:
+        for order in "C" if comm.rank < dissenters else "F", "C":
+            assert_holds(fft.spectrum, fft.forward(np.array(whole[fft.space.slices], order=order)), np.fft.fftn(whole))
+        assert fft._executor.spec.fortran == (comm.size > 2 * dissenters)

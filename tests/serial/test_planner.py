@@ -20,7 +20,7 @@ from drawing import (
 
 import distfft
 from distfft.geometry.partition import Partition, grid
-from distfft.planner.blocking import fit_to_cache
+from distfft.planner.blocking import Cache, fit_to_cache
 from distfft.planner.delivery import Delivery, usual_delivery
 from distfft.planner.layouts import default_partition
 from distfft.planner.problem import Problem, Topology
@@ -142,7 +142,7 @@ def test_schedules_compute_the_transform(seed):
     routes = []
     for _ in range(draw(rng, [1, 1, 2])):
         space, spectrum = (draw_partition(rng, problem, side, ranks) for side in (shape, problem.spectrum_shape))
-        route = fit_to_cache(find_route(problem, space, spectrum, topology), draw(rng, [1, 500, 2**22]))
+        route = fit_to_cache(find_route(problem, space, spectrum, topology), Cache(draw(rng, [1, 500, 2**22])))
         assert space is None or route[0].before.ownership == space.ownership
         assert spectrum is None or route[-1].after.ownership == spectrum.ownership
         routes.append(route)
@@ -153,7 +153,9 @@ def test_schedules_compute_the_transform(seed):
     ]
     delivery = replace(draw(rng, ways), narrow=problem.dtype.char in "fF") if topology.groups > 1 else None
     schedules = [
-        build_schedule(routes, topology, rank, padding=["strides", "none", "rows"][seed % 3], delivery=delivery)
+        build_schedule(
+            routes, topology, rank, padding=["strides", "none", "rows"][seed % 3], fortran=seed % 2, delivery=delivery
+        )
         for rank in range(ranks)
     ]
     machine = Machine(schedules, topology, rng)
@@ -179,7 +181,7 @@ def route_of(shape, ranks, *, axes=None, counts=None, free=False, group=None, dt
     topology = Topology(np.zeros(ranks, int) if group is None else group)
     space = grid(shape, counts) if counts else default_partition(problem, shape, ranks)
     spectrum = None if free else space.resized(problem.spectrum_shape)
-    return fit_to_cache(find_route(problem, space, spectrum, topology), 2**22), topology
+    return fit_to_cache(find_route(problem, space, spectrum, topology), Cache(2**22)), topology
 
 
 def test_slabs_take_planes_then_lines_and_a_free_spectrum_saves_the_copy():
