@@ -11,7 +11,6 @@ from distfft.api.stacks import Stacks
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Expression, Place
-from distfft.callbacks.fingerprints import Fingerprint, without_contents
 from distfft.callbacks.forms import Function
 from distfft.callbacks.tracing import trace
 from distfft.errors import CallbackError
@@ -90,35 +89,14 @@ class Transform:
         run = task.prepare(padded, signatures, expressions)
         return partial(_run_all, [run, *splits]) if splits else run
 
-    def repeatable(
-        self, x: Any, out: Any, scale: float, load: Any, store: Any, fingerprints: Sequence[Fingerprint]
-    ) -> tuple[Replay, Packed] | None:
-        """Returns what repeats a prepared call from one array to another, while its callbacks' fingerprints recur."""
+    def repeatable(self, x: Any, out: Any, scale: float, load: Any, store: Any) -> tuple[Replay, Packed] | None:
+        """Returns what repeats a prepared call from one array to another, whose callbacks cannot change."""
         facts, addresses = self._locate((x, out))
         replay, units = self._replays.get(facts, _NO_REPLAY)
         if not replay or not self._is_single or self.source.has_idle_ranks:
             return None
-        entries = self._entries(load, store)
-        if not (packed := replay.pack(addresses, self._traced(units, *entries, scale))):
-            return None
-        known = {address for each in fingerprints for address in each.addresses}
-        if {address for address, *_ in packed.tables} <= known and (not known or self._only_index(units, entries)):
-            return replay, replace(packed, expressions=())
-        for each in fingerprints:
-            each.holds = False
-        return None
-
-    def _only_index(self, units: Sequence[int], callbacks: Sequence[Entries]) -> bool:
-        """Whether callbacks can be traced without the contents of their tables."""
-        loads, stores = (
-            {device: (function, without_contents(data)) for device, (function, data) in entries.items()}
-            for entries in callbacks
-        )
-        try:
-            self._traced(units, loads, stores, 1.0)
-        except (CallbackError, IndexError):
-            return False
-        return True
+        packed = replay.pack(addresses, self._traced(units, *self._entries(load, store), scale))
+        return (replay, packed) if packed else None
 
     def _task_for(self, arrays: Sequence[Any], *callbacks: Entries) -> Task:
         (direction, operands, upper), spec = self._request, self.executor.spec

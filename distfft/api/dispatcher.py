@@ -1,6 +1,6 @@
 """Takes a plan's calls. Each prepares locally, checks with the other ranks that all could, and then runs.
 
-A call from one array to another whose callbacks have not changed is repeated: only its addresses are found anew.
+A call from one array to another whose callbacks cannot change is repeated: only its addresses are found anew.
 """
 
 import os
@@ -17,7 +17,7 @@ from distfft.api.arguments import scale_from
 from distfft.api.bricks import Context, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
-from distfft.callbacks.fingerprints import Fingerprint, Fingerprints
+from distfft.callbacks.forms import FixedFunction
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
 from distfft.geometry.box import Shape
@@ -31,6 +31,8 @@ from distfft.transport.checks import Span
 from distfft.transport.mpi import mpi, wait
 
 KEPT_CALLS = 64
+# The types of `load` and `store` that do the same at every call.
+_FIXED = frozenset({type(None), FixedFunction})
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
@@ -40,7 +42,6 @@ class _Repeat:
 
     replay: Replay
     packed: Packed
-    origin: tuple[Executor, bool]
     empty: Callable[[], Any]  # makes a result
     call: Span | None
     check: Span
@@ -57,7 +58,6 @@ class Dispatcher:
         self.is_closed = False
         self._communicator, self._filtering = context.communicator, executor
         self._locate, self._spans = locator(executor), lru_cache(KEPT_CALLS)(partial(_spans, context))
-        self._fingerprints = Fingerprints(self._locate)
         self._transforms: dict[Direction, Transform] = {}
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
         self._repeats: dict[Hashable, _Repeat | None] = {}  # None for a call that has come only once
@@ -88,17 +88,15 @@ class Dispatcher:
             return tracer.transform(self.sides(direction)[0], x, out, scale, load, store)
         if type(scale) is not float and (factor := scale_from(scale)) is not None:
             scale = factor
-        loading = load is None or self._fingerprints.of(load)
-        storing = store is None or self._fingerprints.of(store)
-        if type(scale) is not float or not loading or not storing:
+        if type(scale) is not float or type(load) not in _FIXED or type(store) not in _FIXED:
             return self._prepare_and_run(direction, x, out, scale, load, store, is_field, None)
-        if known := self._shortcuts.get(options := (direction, scale, loading, storing)):
+        if known := self._shortcuts.get(options := (direction, scale, load, store)):
             shortcut, repeat = known
             result = repeat.empty() if out is None else out
             with self.lock:
                 is_open = self._communicator.is_open and not self.is_closed
-                if is_open and repeat.origin[0].take(shortcut, repeat.packed.program, x, result):
-                    self.latest = repeat.origin
+                if is_open and self.executor.take(shortcut, repeat.packed.program, x, result):
+                    self.latest = self.executor, False
                     return result
             del result
         facts, addresses = self._locate((x,) if out is None else (x, out))
@@ -114,7 +112,7 @@ class Dispatcher:
         if tracer := TRACER.get():
             return tracer.filter(self.space, x, callback, out)
         if not self.context.spec.four_step:
-            return self.transform("filter", x, out, 1.0, None, callback)
+            return self._prepare_and_run("filter", x, out, 1.0, None, callback, False, None)
         name = f"filter on {self.context.name}"
         with self.context.call(name), self.lock:
             with self.context.check_collectively(name):
@@ -171,7 +169,7 @@ class Dispatcher:
                 if repeat.options:
                     self._find_shortcut(repeat, x, out, addresses)
                 run = repeat.replay.prepare(repeat.packed, (x, out), addresses)
-            self.latest = repeat.origin
+            self.latest = self.executor, False
             run()
         return out
 
@@ -192,21 +190,20 @@ class Dispatcher:
             if factor is None or not (transform := self._transforms.get(direction)):
                 transform = self._first_transform(direction, x, name, factor, scale)
             if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
-                one_field = partial(self.transform, direction, scale=scale, load=load, store=store, is_field=True)
+                again = partial(self._prepare_and_run, key=None) if direction == "filter" else self.transform
+                one_field = partial(again, direction, scale=scale, load=load, store=store, is_field=True)
                 return transform.stacks.run(one_field, x, out, name)
             with check:
                 out = transform.target.empty() if out is None else out
                 run = transform.prepare(x, out, factor or 0.0, load, store)
-                origin = transform.executor, load is not None or store is not None
                 # Zeros are equal whatever their signs, so a scale of zero is not kept.
                 if key and factor:
-                    fingerprints = [each for each in key[0] if type(each) is Fingerprint]
-                    found = key in self._repeats and transform.repeatable(x, out, factor, load, store, fingerprints)
+                    found = key in self._repeats and transform.repeatable(x, out, factor, load, store)
                     options, empty = None if call else key[0], transform.target.empty
-                    repeat = _Repeat(*found, origin, empty, call, check, options) if found else None
+                    repeat = _Repeat(*found, empty, call, check, options) if found else None
                     self._repeats.pop(key, None)
                     recalled(self._repeats, key, lambda: repeat, KEPT_CALLS)
-            self.latest = origin
+            self.latest = transform.executor, type(load) not in _FIXED or type(store) not in _FIXED
             run()
         return out
 

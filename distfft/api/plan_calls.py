@@ -12,7 +12,7 @@ from distfft.api.calls import filter_callback
 from distfft.callbacks.cpp import CppCallback
 from distfft.callbacks.device_map import callback_map
 from distfft.callbacks.expression import Expression, Place
-from distfft.callbacks.forms import Function
+from distfft.callbacks.forms import FixedFunction, Function
 from distfft.callbacks.recording import PlaceKey, Recording, recorded
 from distfft.errors import CallbackError, DistFFTError
 from distfft.geometry.box import Box, Shape
@@ -188,15 +188,14 @@ def _adjoint_parts(plan: "Plan", of_inverse: bool) -> tuple[Function | None, Fun
 
 def _weighing(weights: Sequence[Weight], power: int) -> Function | None:
     """Returns the callback that applies the weights to that power."""
-    factors = tuple((axis, indices, factor**power) for axis, indices, factor in weights)
 
     def weigh(value: Any, at: Any, data: Any) -> Any:
-        for axis, indices, factor in factors:
+        for axis, indices, factor in weights:
             index = at.index[axis]
-            value = np.where((indices.start <= index) & (index < indices.stop), value * factor, value)
+            value = np.where((indices.start <= index) & (index < indices.stop), value * factor**power, value)
         return value
 
-    return weigh if weights else None
+    return FixedFunction(weigh) if weights else None
 
 
 def _then_adjoint(weigh: Function | None, recording: Recording | None) -> Function | None:

@@ -48,6 +48,16 @@ class Callback:
     data: Any = None
 
 
+class FixedFunction:
+    """One of distfft's own callbacks that computes the same at every call, so that one trace serves them all."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def __call__(self, value: Any, at: Position, data: Any) -> Any:
+        return self._function(value, at, data)
+
+
 def as_callback(given: object) -> Callback:
     """Returns any form of one callback as a `Callback`, or refuses what is none."""
     if given is None:

@@ -8,14 +8,14 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy as shallow_copy
-from functools import partial, wraps
-from types import CellType, FunctionType, MethodType, SimpleNamespace
-from typing import Any
+from dis import get_instructions
+from functools import lru_cache, partial, wraps
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distfft.callbacks.tables import in_device_memory
-from distfft.callbacks.variables import variables_of
 from distfft.errors import CallbackError
 from distfft.fusion.arrays import Traced, TracedArray
 from distfft.fusion.recorder import Recorder
@@ -24,7 +24,31 @@ from distfft.runtime.memory import address_of, laid_over, span_of
 
 # A longer container is not searched for arrays at each trace.
 MOST_ENTRIES = 64
+_GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _numpy_lock, _numpy_users = threading.Lock(), [0]
+
+
+class _Names(NamedTuple):
+    """The outer variables that some code, or any nested in it, uses."""
+
+    globals: frozenset[str]
+    writes_globals: bool
+    written_cells: frozenset[str]
+
+
+@lru_cache(maxsize=1024)
+def _names(code: CodeType) -> _Names:
+    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    instructions = list(get_instructions(code))
+
+    def used(*operations: str) -> frozenset[str]:
+        return frozenset(each.argval for each in instructions if each.opname in operations)
+
+    return _Names(
+        used("LOAD_GLOBAL").union(*(each.globals for each in inner)),
+        bool(used(*_GLOBAL_WRITES)) or any(each.writes_globals for each in inner),
+        used("STORE_DEREF", "DELETE_DEREF").union(*(each.written_cells for each in inner)),
+    )
 
 
 class Captures:
@@ -98,7 +122,7 @@ class Captures:
         self._module = self._module or function.__globals__
         if function.__globals__ is not self._module or function in self._copies:
             return self._copies.get(function, function)
-        code, names = function.__code__, variables_of(function.__code__)
+        code, names = function.__code__, _names(function.__code__)
         variables = function.__globals__ if names.writes_globals else dict(function.__globals__)
         originals = function.__closure__ or ()
         cells = [

@@ -28,7 +28,6 @@ class Packed:
     parameters: Any
     expressions: Sequence[Expression | None]  # which keep their tables alive
     in_place: Pairs
-    tables: Sequence[tuple[int, int, int]]  # the address of each, and its reach
 
 
 class Replay:
@@ -63,25 +62,27 @@ class Replay:
         in_place = self._in_place(addresses + self._own_addresses)
         if known := self._shared.get(key := (in_place, *map(id, expressions))):
             return known[0]
-        given, expressions, tables = expressions, expressions + self._own_expressions, []
+        given, expressions = expressions, expressions + self._own_expressions
         for number, expression in enumerate(expressions):
             if expression and expression.tables and (operand := self._operands[number]):
                 if not (usable := self._resources.with_usable_tables(expression, operand)):
                     return None
                 expressions[number] = usable
-                tables += [(address_of(table), *reach_of(table)) for table in usable.tables if number < len(given)]
+                for table in usable.tables:
+                    address, (start, end) = address_of(table), reach_of(table)
+                    for output, low, high in self._written:
+                        if low - end < address - addresses[output] < high - start:
+                            return None
         program = self._programs.get((self._signatures, structure_of(expressions), in_place))
-        if not program or in_place is None or self._overwrites(tables, addresses):
+        if not program or in_place is None:
             return None
-        packed = Packed(program, parameters_of(self._resources, expressions), expressions, in_place, tables)
+        packed = Packed(program, parameters_of(self._resources, expressions), expressions, in_place)
         if all(each is None or each.is_shared for each in given):
             recalled(self._shared, key, lambda: (packed, given))
         return packed
 
     def fits(self, packed: Packed, addresses: list[int]) -> bool:
-        """Whether it also serves arrays at these addresses."""
-        if packed.tables and self._overwrites(packed.tables, addresses):
-            return False
+        """Whether it also serves arrays at these addresses. It must have none of the caller's tables."""
         return not self._pairs or self._in_place(addresses + self._own_addresses) == packed.in_place
 
     def prepare(self, packed: Packed, arrays: Sequence[Any], addresses: list[int]) -> "Prepared":
@@ -94,17 +95,8 @@ class Replay:
         self, packed: Packed, x: Any, out: Any, addresses: list[int], earlier: Shortcut | None
     ) -> Shortcut | None:
         """As `Resources.shortcut`, for a call from one array to another."""
-        if packed.tables:
-            return None
         arguments = self._resources.bind((), addresses + self._own_addresses, packed.parameters)
         return self._resources.shortcut(packed.program.runners, arguments, x, out, self._meeting, earlier)
-
-    def _overwrites(self, tables: Sequence[tuple[int, int, int]], addresses: list[int]) -> bool:
-        for address, start, end in tables:
-            for output, low, high in self._written:
-                if low - end < address - addresses[output] < high - start:
-                    return True
-        return False
 
     def _in_place(self, addresses: list[int]) -> Pairs | None:
         """Returns the inputs that coincide with their outputs, or None if any arrays overlap otherwise."""

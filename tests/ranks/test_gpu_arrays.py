@@ -107,6 +107,13 @@ def test_an_index_from_a_device_table_is_checked(fft):
         fft.forward(fft.space.empty(), load=load)
 
 
+@pytest.mark.parametrize("condition", [bool, lambda table: table == 1])
+def test_a_device_table_is_no_condition(fft, condition):
+    data = {"w": Mirror(fft, fft.space.bricks[0].device, np.zeros(1)).array}
+    with pytest.raises(CallbackError, match="can only be indexed"):
+        fft.forward(fft.space.empty(), load=Callback(lambda v, at, d: v if condition(d["w"]) else -v, data))
+
+
 def test_work_follows_the_stream_that_an_array_names(fft):
     x, source = fft.space.scatter(0 * WHOLE), fft.space.scatter(WHOLE)
     y, copy, device = fft.spectrum.empty(), fft.spectrum.empty(), x.storage.device
