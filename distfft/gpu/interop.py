@@ -2,8 +2,9 @@
 
 import ctypes
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -82,31 +83,38 @@ def adopt(given: Any, runtime: Runtime, pool: Pool) -> Any:
 
 def locate(arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
     """Implements `Resources.locate`. Adopting two arrays would take as long as launching a transform."""
-    facts: list[Any] = []
-    addresses = []
+    facts, addresses = [], []
     for array in arrays:
-        if (kind := type(array)) is DeviceArray and array.is_in_order:
-            address = array.address
-            facts.append(array.signature)
-        elif (library := namespace_of(array)) == "cupy" and kind is sys.modules["cupy"].ndarray:
-            address = (data := array.data).ptr
-            facts.append((array.shape, array.strides, array.dtype, data.device_id, address % BASE_ALIGNMENT))
-        elif library == "torch" and kind is sys.modules["torch"].Tensor and (address := _plain_address(array)):
-            facts.append((array.shape, array.stride(), array.dtype, array.get_device(), address % BASE_ALIGNMENT))
-        else:
+        if not (found := DESCRIBERS[type(array)](array)):
             return None, []
-        addresses.append(address)
+        facts.append((found[1:], found[0] % BASE_ALIGNMENT))
+        addresses.append(found[0])
     return tuple(facts), addresses
 
 
-def _plain_address(tensor: Any) -> int:
-    """Returns 0 for all that `adopt` would refuse or leave alone."""
+class _Describers(dict[type, Callable[[Any], tuple[Any, ...] | None]]):
+    """By an array's type, what gives its address and then its layout, or None unless kernels may use it as it is."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], tuple[Any, ...] | None]:
+        if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+            self[kind] = attrgetter("data.ptr", "shape", "strides", "dtype", "data.device_id")
+        else:
+            self[kind] = _tensor_facts if kind is getattr(sys.modules.get("torch"), "Tensor", None) else lambda _: None
+        return self[kind]
+
+
+DESCRIBERS = _Describers({DeviceArray: lambda array: (array.address, array.signature) if array.is_in_order else None})
+
+
+def _tensor_facts(tensor: Any) -> tuple[Any, ...] | None:
+    """Returns None for all that `adopt` would refuse or leave alone."""
     if not tensor.is_cuda or tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or has_tangent(tensor):
-        return 0
+        return None
     try:
-        return tensor.data_ptr()
+        address = tensor.data_ptr()
     except RuntimeError:  # it has no memory of its own
-        return 0
+        return None
+    return (address, tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()) if address else None
 
 
 def _check_tensor(tensor: Any) -> None:
