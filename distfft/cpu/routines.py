@@ -289,7 +289,7 @@ class Routine:
             tuple((name, table.shape[1]) for name, (_, table) in loop.prefetches.items()),
         )
         partial = full._replace(reader=_masked(reader), writer=writer and _masked(writer))
-        streams = isinstance(writer, Elements) and writer.streaming and not writer.transposed
+        streams = isinstance(writer, Elements) and writer.streaming
         # Masks cost nothing with AVX-512, so one kernel does.
         kernels = (
             [partial]
@@ -334,11 +334,8 @@ def _touches(end: End, value: Integers) -> bool:
 
 
 def _masked(access: Access) -> Access:
-    return (
-        access._replace(masked=True, streaming=False)
-        if isinstance(access, Elements) and not access.transposed
-        else access
-    )
+    """Transposing repeats the last line instead, and each repeat of a streaming store would go to memory."""
+    return access._replace(masked=not access.transposed, streaming=False) if isinstance(access, Elements) else access
 
 
 def _in_memory_order(loop: Loop, offsets: Integers) -> None:
