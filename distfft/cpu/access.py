@@ -1,5 +1,6 @@
 """Generates the loads and stores of a kernel: between vectors and scratch slots, or the arrays in memory."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
@@ -21,14 +22,14 @@ class Slots(NamedTuple):
 class Elements(NamedTuple):
     """`count` elements of each line, in an array. The table has 64-bit offsets.
 
-    Where neighbouring lines are neighbours in memory, each element is one load and has its own offset. Otherwise they
-    are `transposed`: the elements are contiguous from one offset, and each line is loaded apart.
+    Where neighbouring lines are neighbours in memory, each element is one load and has its own offset. Otherwise each
+    line is loaded apart and transposed, in runs of `run` contiguous elements that have an offset each.
     """
 
     stored: DType
     computed: DType
     elements: int
-    transposed: bool
+    run: int = 0  # where they are transposed
     masked: bool = False  # some lanes may lie beyond the array
     streaming: bool = False  # stores go past the cache, which saves reading their lines first
     backwards: bool = False  # each line lies just before the last
@@ -54,7 +55,7 @@ class Transfer:
         self._owners = [lane for lane in range(lanes)[:: -1 if access.backwards else 1] for _ in range(self._parts)]
         if access.backwards:
             self._start += (1 - lanes) * access.stored.itemsize
-        if access.transposed:
+        if access.run:
             # Lanes beyond the last line repeat it.
             last, stride = frame.valid - 1, frame.lane_stride(name)
             self._lines = [frame.function.intrinsic("smin", last, last.like(lane)) * stride for lane in range(lanes)]
@@ -68,12 +69,12 @@ class Transfer:
         if isinstance(access, Slots):
             slot = self._slots = self._slot_finder(access, turn)
             return [partial(lambda place: slot(place).load(self._vector), place) for place in range(access.reals)]
-        rows = self._load_transposed(access, turn) if access.transposed else []
+        rows = cache(partial(self._load_transposed, access, turn))
 
         @cache
         def element(place: int) -> Element:
-            if rows:
-                stored = tuple(rows[place * self._parts : (place + 1) * self._parts])
+            if access.run:
+                stored = tuple(rows(place // access.run)[place % access.run * self._parts :][: self._parts])
             else:
                 whole = self._load(self._element_address(access, turn, place))
                 firsts = list(map(self._owners.index, range(self._lanes)))
@@ -91,8 +92,9 @@ class Transfer:
                 slot(place).store(value)
             return
         elements = self._stored_elements(access, results)
-        if access.transposed:
-            self._store_transposed(access, turn, [part for _, element in sorted(elements) for part in element])
+        if access.run:
+            for number, run in itertools.groupby(elements, lambda each: each[0] // access.run):
+                self._store_transposed(access, turn, number, [part for _, element in run for part in element])
             return
         for place, (first, *second) in elements:
             picks = (lane + number % self._parts * self._lanes for number, lane in enumerate(self._owners))
@@ -121,7 +123,7 @@ class Transfer:
         return lambda place: entry(place // together) + place % together * self._vector_bytes
 
     def _element_address(self, access: Elements, turn: Value, place: int) -> Value:
-        entries = 1 if access.transposed else access.elements
+        entries = access.elements // (access.run or 1)
         return self._start + (self._table + turn * (8 * entries) + 8 * place).load(I64)
 
     def _load(self, address: Value) -> Value:
@@ -141,13 +143,13 @@ class Transfer:
         else:
             address.store(value)
 
-    def _load_transposed(self, access: Elements, turn: Value) -> list[Value]:
-        address, run = self._element_address(access, turn, 0), access.elements * self._parts
+    def _load_transposed(self, access: Elements, turn: Value, number: int) -> list[Value]:
+        address, run = self._element_address(access, turn, number), access.run * self._parts
         pieces = [(address + line).load(self._scalar.times(run)) for line in self._lines]
         return _transposed([joined(pieces[first::run]) for first in range(run)])
 
-    def _store_transposed(self, access: Elements, turn: Value, reals: list[Value]) -> None:
-        address, run, rows = self._element_address(access, turn, 0), len(reals), _transposed(reals)
+    def _store_transposed(self, access: Elements, turn: Value, number: int, reals: list[Value]) -> None:
+        address, run, rows = self._element_address(access, turn, number), len(reals), _transposed(reals)
         # Backwards, so that the last line's own lane overwrites those beyond it.
         for lane, line in reversed(list(enumerate(self._lines))):
             first = lane // run * run

@@ -39,8 +39,8 @@ from distfft.planner.problem import Operation
 LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES = 2**15, 2**19
 # Less is done before another thread has joined in.
 LEAST_THREAD_BYTES = 2**14
-# Threads that share a block take this much longer for each byte, and wait for each other as long as these bytes take.
-SHARING_FACTOR, SHARING_BYTES = 1.25, 48 * 2**10
+# Threads that share a block take this much longer for each byte, and each adds a wait as long as these bytes take.
+SHARING_FACTOR, SHARING_BYTES = 1.25, 12 * 2**10
 ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18
 
 
@@ -184,7 +184,8 @@ class Pass:
         return []
 
     def _is_worth_sharing(self, blocks: int, size: int) -> bool:
-        together = SHARING_FACTOR * max(size / self.threads, LEAST_THREAD_BYTES) + SHARING_BYTES
+        threads = max(1, min(self.threads, size // LEAST_THREAD_BYTES))
+        together = SHARING_FACTOR * size / threads + SHARING_BYTES * (threads + 2)
         return blocks * together < -(-blocks // self.threads) * size
 
     def _job(self, items: Sequence[Integers], elements: int) -> Job:

@@ -14,6 +14,9 @@ from distfft.geometry.dtypes import parts_in
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_LINE
 
+# Only elements this large are worth a load each, and only in lines that stay in the first cache while they are picked.
+GATHERED, MOST_GATHERED_BYTES, CROWDING_STRIDE = np.dtype(np.complex128), 4096, 512
+
 
 class Geometry(NamedTuple):
     """A tile's shape and its way through the memory."""
@@ -28,6 +31,12 @@ class Geometry(NamedTuple):
     def is_direct(self, group: "Group") -> bool:
         """Whether neighbouring lines are neighbours in memory, so that each element is one load."""
         return not group.view.cpp and abs(self.lanes.strides[group.column]) == group.view.stored.itemsize
+
+    def is_gathered(self, group: "Group", storing: bool) -> bool:
+        """Whether loading or storing each line's elements one by one beats a step that transposes them."""
+        view, is_crowded = group.view, self.lanes.strides[group.column] % CROWDING_STRIDE == 0
+        is_short = len(group.offsets) * view.stored.itemsize <= MOST_GATHERED_BYTES
+        return view.stored.char in "dD" and is_short and not (is_crowded or view.cpp or (storing and view.streams))
 
 
 class Group(NamedTuple):

@@ -1,7 +1,7 @@
 """Builds the chain of steps that takes one tile from memory through a sweep's body and back.
 
-Where neighbouring lines are neighbours in memory, the first step loads from the array and the last stores to it.
-Otherwise a step of its own transposes the lines into scratch or out of it.
+Where neighbouring lines are neighbours in memory, or short enough to gather, the first step loads from the array and
+the last stores to it. Otherwise a step of its own transposes the lines into scratch or out of it.
 """
 
 import math
@@ -20,7 +20,7 @@ from distfft.cpu import records
 from distfft.cpu.access import Access, Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Elementwise, Kernel, compiled_kernel, slots_access
-from distfft.cpu.loops import End, Geometry, Group, Loop, add_prefetches
+from distfft.cpu.loops import GATHERED, End, Geometry, Group, Loop, add_prefetches
 from distfft.cpu.records import LOCATOR, STEP, TASK
 from distfft.cpu.sweeps import Columns, Item, Join, Mapping, Sweep, View
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
@@ -148,22 +148,24 @@ class Routine:
 
     def _direct(self, group: Group, offsets: Integers, storing: bool) -> End:
         view, first = group.view, int(offsets.flat[0])
+        if not self._geometry.is_direct(group):
+            return End(Elements(GATHERED, GATHERED, offsets.shape[1], run=1), offsets, group)
         backwards = self._geometry.lanes.strides[group.column] < 0
-        access = Elements(view.stored, view.computed, offsets.shape[1], transposed=False, backwards=backwards)
+        access = Elements(view.stored, view.computed, offsets.shape[1], backwards=backwards)
         size = min(CACHE_LINE, self._lanes * view.stored.itemsize)
         if storing and view.streams and not backwards and size * self._geometry.width >= CACHE_LINE:
             is_aligned = self._geometry.is_aligned(group.column, first + view.misalignment)
             access = access._replace(streaming=bool(is_aligned) and not ((offsets - first) % size).any())
         return End(access, offsets, group)
 
-    def _offsets_for(self, group: Group, end: End) -> Integers | None:
+    def _offsets_for(self, group: Group, end: End, storing: bool) -> Integers | None:
         """Where the elements lie that are in a loop's slots, or None unless all are whole and the group's."""
         parts, slots = group.slots.shape[1], end.table
         if (
             end.group
             or not slots.size
             or slots.shape[1] % parts
-            or not self._geometry.is_direct(group)
+            or not (self._geometry.is_direct(group) or self._geometry.is_gathered(group, storing))
             or group.view.stored != group.view.computed
         ):
             return None
@@ -171,12 +173,19 @@ class Routine:
         elements[group.slots[:, 0]] = np.arange(len(group.slots))
         found = elements[slots[:, ::parts]]
         whole = found.min() >= 0 and (group.slots[found].reshape(slots.shape) == slots).all()
-        return group.offsets[found] if whole else None
+        if not whole:
+            return None
+        offsets = group.offsets[found]
+        if parts == 2 or self._geometry.is_direct(group):
+            return offsets
+        # Neighbouring reals are gathered as one complex number.
+        first, second = offsets[:, ::2], offsets[:, 1::2]
+        return first if np.array_equal(first + self._real.itemsize, second) else None
 
     def _fuse_load(self, group: Group, loops: list[Loop], results: Sequence[Integers]) -> bool:
         """Makes the first loop load, unless something later needs a slot that it would then leave unfilled."""
         first = loops[0]
-        if (offsets := self._offsets_for(group, first.reader)) is None:
+        if (offsets := self._offsets_for(group, first.reader, storing=False)) is None:
             return False
         missing = np.zeros(self._tile.slot_count, bool)
         missing[group.slots], missing[first.writer.table] = True, False
@@ -195,8 +204,8 @@ class Routine:
         keeps_places = isinstance(last.body, Elementwise) or last.body is COPY or group.slots.shape[1] == 2
         if loading and not (keeps_places and loading.slots.shape == group.slots.shape):
             return False
-        offsets = self._offsets_for(group, last.writer)
-        if offsets is None or len(np.unique(offsets)) < len(group.offsets):
+        offsets = self._offsets_for(group, last.writer, storing=True)
+        if offsets is None or len(np.unique(last.writer.table)) < group.slots.size:
             return False
         last.writer = self._direct(group, offsets, storing=True)
         _in_memory_order(last, offsets)
@@ -207,7 +216,7 @@ class Routine:
         order = np.argsort(group.offsets, kind="stable")
         view, offsets, slots = group.view, group.offsets[order], group.slots[order]
         if view.cpp:
-            access = Elements(view.stored, view.computed, 1, transposed=True)
+            access = Elements(view.stored, view.computed, 1, run=1)
             yield End(access, offsets[:, None], group), End(Slots(slots.shape[1], paired=False), slots)
             return
         if self._geometry.is_direct(group):
@@ -225,7 +234,7 @@ class Routine:
         for chosen, streaming in (streamed, True), (~streamed, False):
             if chosen.any():
                 runs = _runs(offsets[chosen], size, most, parts_in(view.stored), whole=streaming)
-                access = Elements(view.stored, view.computed, runs.shape[1], transposed=True, streaming=streaming)
+                access = Elements(view.stored, view.computed, runs.shape[1], runs.shape[1], streaming=streaming)
                 yield (
                     End(access, offsets[chosen][runs[:, :1]], group),
                     _slots(slots[chosen][runs].reshape(len(runs), -1)),
@@ -335,7 +344,7 @@ def _touches(end: End, value: Integers) -> bool:
 
 def _masked(access: Access) -> Access:
     """Transposing repeats the last line instead, and each repeat of a streaming store would go to memory."""
-    return access._replace(masked=not access.transposed, streaming=False) if isinstance(access, Elements) else access
+    return access._replace(masked=not access.run, streaming=False) if isinstance(access, Elements) else access
 
 
 def _in_memory_order(loop: Loop, offsets: Integers) -> None:
