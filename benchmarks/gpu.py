@@ -126,17 +126,18 @@ def contestants(work: Work, fft: distfft.Plan, form: str) -> dict[str, Run]:
     x, y = cupy.ascontiguousarray(whole[fft.space.slices]), cupy.from_dlpack(fft.spectrum.empty())
     back = cupy.empty_like(x)
 
-    def callbacks(source: distfft.Side, target: distfft.Side) -> dict[str, object]:
-        return {
-            "load": op_callback("multiply", FACTOR, form, direction="load", side=source, backend="cuda"),
-            "store": op_callback("add", OFFSET, form, direction="store", side=target, backend="cuda"),
-        }
+    def with_callbacks(transform: Callable, source: distfft.Side, target: distfft.Side) -> Callable:
+        if form == "fused":
+            return fft.fuse(lambda given: transform(given * FACTOR) + OFFSET, static=True)
+        load = op_callback("multiply", FACTOR, form, direction="load", side=source, backend="cuda")
+        store = op_callback("add", OFFSET, form, direction="store", side=target, backend="cuda")
+        return partial(transform, load=load, store=store)
 
     runs = [
         partial(fft.forward, x, y),
         partial(fft.inverse, y, back),
-        partial(fft.forward, x, y, **callbacks(fft.space, fft.spectrum)),
-        partial(fft.inverse, y, back, **callbacks(fft.spectrum, fft.space)),
+        partial(with_callbacks(fft.forward, fft.space, fft.spectrum), x, out=y),
+        partial(with_callbacks(fft.inverse, fft.spectrum, fft.space), y, out=back),
     ]
     check(runs[2](), expected * FACTOR + OFFSET)
     check(runs[0](), expected)
@@ -178,7 +179,7 @@ def main() -> None:
     parser.add_argument("--only", default=",".join(ARRANGEMENTS), help="arrangements (default: %(default)s)")
     parser.add_argument("--largest", type=int, default=33, help="bytes in an array, as a power of two")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--form", choices=FORMS, default="python", help="of the callbacks")
+    parser.add_argument("--form", choices=[*FORMS, "fused"], default="python", help="of the callbacks")
     parser.add_argument("--engine")
     parser.add_argument("--transport")
     parser.add_argument("--same", action="store_true", help='the spectrum is cut as the space is, rather than "any"')
