@@ -7,7 +7,8 @@ import numpy as np
 
 from distfft.callbacks.symbols import UFUNCS
 from distfft.cpu import ir, jit
-from distfft.cpu.expressions import Index, pack_parameters, render, scalar_type
+from distfft.cpu.elements import scalar_type
+from distfft.cpu.expressions import Index, pack_parameters, render
 
 REALS = np.array([-2.5, -1, -0.75, -0.5, -1e-9, 0, 1e-9, 0.25, 0.5, 1, 1.5, 7])
 EXTREMES = [

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
-from distfft.cpu.expressions import Element, convert, scalar_type
+from distfft.cpu.elements import Element, scalar_type
+from distfft.cpu.expressions import convert
 from distfft.cpu.ir import I32, I64, POINTER, VOID, Value, joined
 from distfft.cpu.records import STEP, Frame, field
 from distfft.geometry.dtypes import DType, parts_in

@@ -7,7 +7,6 @@ numbers of nodes reach the code; none of the user's text does.
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +15,11 @@ from distfft.callbacks.expression import Expression, Node, index_axes, result_no
 from distfft.callbacks.tables import host_address
 from distfft.codegen.operations import cast, compute
 from distfft.codegen.scalars import Number, Numbers, Scalar, from_parts, literal, parts, where
-from distfft.cpu import ir, jit, vector_math
-from distfft.cpu.ir import I32, I64, POINTER, Function, Value, Variable, joined
-from distfft.geometry.dtypes import DType, complex32, float16, part_of
-from distfft.geometry.strides import CACHE_LINE
-
-# One vector for a real number, an integer or a bool, or the real and the imaginary parts.
-Element = tuple[Value, ...]
+from distfft.cpu import ir, vector_math
+from distfft.cpu.elements import Element, load_element, part_type, scalar_type
+from distfft.cpu.ir import I64, Function, Value, Variable
+from distfft.cpu.lookups import Ramp, Table, follow
+from distfft.geometry.dtypes import DType, complex32, float16
 
 # The parameters are the constants, then for each table its address, shape and byte strides as int64.
 _CONSTANT_BYTES = 16
@@ -53,14 +50,6 @@ class Index(NamedTuple):
     step: int
 
 
-class _Ramp(NamedTuple):
-    """An integer whose lane `l` is `first + l * step`, provided that all of the scalar `conditions` hold."""
-
-    first: Value
-    step: int
-    conditions: tuple[Value, ...] = ()
-
-
 def pack_parameters(expression: Expression) -> bytes:
     """Returns what `render`'s code reads at run time. The tables must outlive that run."""
     pieces: list[Any] = []
@@ -69,14 +58,6 @@ def pack_parameters(expression: Expression) -> bytes:
     for table in expression.tables:
         pieces.append(_PACK_TABLE[table.ndim](host_address(table), *table.shape, *table.strides))
     return b"".join(pieces)
-
-
-def scalar_type(dtype: DType) -> ir.Type:
-    """Returns the type of a number, or of one part of a complex one, as it lies in memory."""
-    part = _part_type(dtype)
-    if part.kind == "f" and part != float16:
-        return ir.FLOAT if part.itemsize == 4 else ir.DOUBLE
-    return ir.Type(f"i{8 * part.itemsize}")
 
 
 def convert(element: Element, given: DType, wanted: DType) -> Element:
@@ -114,7 +95,7 @@ def render(
     """
     target, tables, axes = _Lanes(function), _table_offsets(nodes), index_axes(nodes)
     results: list[Any] = []
-    ramps: list[_Ramp | None] = []
+    ramps: list[Ramp | None] = []
     with _unfused(function):
         for node in nodes:
             args, ramp = [results[arg] for arg in node.args], None
@@ -124,20 +105,20 @@ def render(
             elif node.op == "literal":
                 result = literal(target, node.dtype, node.slot)
             elif node.op == "constant":
-                result = target.wrap(_load(parameters + _CONSTANT_BYTES * node.slot, node.dtype), node.dtype)
+                result = target.wrap(load_element(parameters + _CONSTANT_BYTES * node.slot, node.dtype), node.dtype)
             elif node.op == "lookup":
-                table = _Table(parameters + tables[node.slot], node.dtype, len(args), turn)
+                table = Table(parameters + tables[node.slot], node.dtype, len(args), turn)
                 element = table.read([arg.code for arg in args], [ramps[arg] for arg in node.args], lanes, valid)
                 result = target.wrap(element, node.dtype)
             elif node.op not in ("index", "results"):
                 result = compute(node, nodes, args)
-                ramp = _follow(node, args, [ramps[arg] for arg in node.args], valid)
+                ramp = follow(node, args, [ramps[arg] for arg in node.args], valid)
             elif node.op == "index" and node.slot in axes:
                 first, step = indices[node.slot]
-                ramp = _Ramp(first, step)
+                ramp = Ramp(first, step)
                 result = Number(target, node.dtype, _lane_numbers(function, lanes, step) + first if step else first)
             if isinstance(result, Number) and node.dtype.kind == "i" and not result.code.type.lanes:
-                ramp = _Ramp(result.code.convert("sext", I64), 0)
+                ramp = Ramp(result.code.convert("sext", I64), 0)
             results.append(result)
             ramps.append(ramp)
         return [_codes(parts(results[number]), lanes) for number in result_nodes(nodes)]
@@ -149,14 +130,6 @@ def _unfused(function: Function) -> Iterator[None]:
     flags, function.float_flags = function.float_flags, ""
     yield
     function.float_flags = flags
-
-
-def _is_complex(dtype: DType) -> bool:
-    return dtype.kind == "c" or dtype == complex32
-
-
-def _part_type(dtype: DType) -> DType:
-    return part_of(dtype) if _is_complex(dtype) else dtype
 
 
 def _spread(value: Value, lanes: int) -> Value:
@@ -173,11 +146,6 @@ def _lane_numbers(function: Function, lanes: int, step: int = 1) -> Value:
     return function.constant(I64.times(lanes), [lane * step for lane in range(lanes)])
 
 
-def _load(address: Value, dtype: DType) -> Element:
-    type = scalar_type(dtype)
-    return tuple((address + at).load(type, constant=True) for at in range(0, dtype.itemsize, type.bits // 8))
-
-
 def _table_offsets(nodes: Sequence[Node]) -> dict[int, int]:
     offset = _CONSTANT_BYTES * len({node.slot for node in nodes if node.op == "constant"})
     offsets = {}
@@ -185,127 +153,6 @@ def _table_offsets(nodes: Sequence[Node]) -> dict[int, int]:
         offsets[slot] = offset
         offset += 8 * (1 + 2 * axes)
     return offsets
-
-
-def _follow(node: Node, args: Sequence[Any], ramps: Sequence[_Ramp | None], valid: Value) -> _Ramp | None:
-    """Returns a node's ramp, if it has one because its operands do."""
-    known = [ramp for ramp in ramps if ramp]
-    if len(known) < len(ramps) or node.dtype.kind != "i" or not any(ramp.step for ramp in known):
-        return None
-    a, b = known[0], known[-1]
-    conditions = tuple(condition for ramp in known for condition in ramp.conditions)
-    last = a.first + (valid - 1) * a.step
-    if node.op == "cast":
-        if node.dtype.itemsize < args[0].dtype.itemsize:
-            limits = np.iinfo(node.dtype)
-            conditions += tuple((end >= limits.min) & (end <= limits.max) for end in (a.first, last))
-        return _Ramp(a.first, a.step, conditions)
-    if node.op == "frequency":
-        is_negative = a.first >= known[1].first
-        first = is_negative.select(a.first - b.first, a.first)
-        return _Ramp(first, a.step, (*conditions, is_negative.equals(last >= known[1].first)))
-    if node.dtype.itemsize < 8:
-        return None
-    match node.op:
-        case "add":
-            return _Ramp(a.first + b.first, a.step + b.step, conditions)
-        case "subtract":
-            return _Ramp(a.first - b.first, a.step - b.step, conditions)
-        case "negative":
-            return _Ramp(-a.first, -a.step, conditions)
-        case "multiply" if args[0].known is not None or args[1].known is not None:
-            return _Ramp(a.first * b.first, a.step * (args[1].known or 0) + b.step * (args[0].known or 0), conditions)
-    return None
-
-
-class _Table:
-    """Reads a table whose address, shape and strides lie at `header`."""
-
-    def __init__(self, header: Value, dtype: DType, axes: int, turn: Value) -> None:
-        words = [(header + 8 * word).load(I64, constant=True) for word in range(1, 1 + 2 * axes)]
-        self._address = header.load(POINTER, constant=True)
-        self._shape = words[:axes]
-        self._strides = words[axes:]
-        self._function, self._dtype, self._turn = header.function, dtype, turn
-
-    def read(self, indices: Sequence[Value], ramps: Sequence[_Ramp | None], lanes: int, valid: Value) -> Element:
-        """Emits one load if all lanes read the same entry or neighbouring ones, and a gather only as a last resort."""
-        address, varying = self._address, []
-        for index, ramp, length, stride in zip(indices, ramps, self._shape, self._strides, strict=True):
-            if index.type.lanes:
-                varying.append((index, ramp, length, stride))
-            else:
-                address += self._clamped(index, length) * stride
-        if not varying:
-            return _load(address, self._dtype)
-
-        def gather() -> Element:
-            offsets = [self._clamped(index, length) * stride for index, _, length, stride in varying]
-            return self._gather(address + sum(offsets[1:], offsets[0]))
-
-        if not jit.processor().has("avx512bw" if self._dtype.itemsize < 4 else "avx"):
-            valid = valid.like(lanes)  # without masked loads, a run is loaded only if the table has all of it
-        start, step, is_straight = address, valid.like(0), self._function.constant(ir.BOOL, 1)
-        for _, ramp, length, stride in varying:
-            if ramp is None:
-                return gather()
-            first = (ramp.first < 0).select(ramp.first + length, ramp.first)
-            inside = [end.apply("icmp ult", length, "i1") for end in (first, first + (valid - 1) * ramp.step)]
-            for condition in *ramp.conditions, *inside:
-                is_straight &= condition
-            start, step = start + first * stride, step + stride * ramp.step
-        forwards, backwards = (is_straight & step.equals(sign * self._dtype.itemsize) for sign in (1, -1))
-        zero = self._function.constant(scalar_type(self._dtype).times(lanes), 0)
-        results = [Variable(zero) for _ in range(1 + _is_complex(self._dtype))]
-        for condition, read in (
-            (forwards, partial(self._load_run, start, lanes, valid, backwards=False)),
-            (backwards, partial(self._load_run, start, lanes, valid, backwards=True)),
-            (is_straight & ~(forwards | backwards), partial(self._load_strided, start, step, lanes, valid)),
-            (~is_straight, gather),
-        ):
-            with self._function.when(condition):
-                for result, part in zip(results, read(), strict=True):
-                    result.set(part)
-        return tuple(result.get() for result in results)
-
-    def _clamped(self, index: Value, length: Value) -> Value:
-        """Indices were checked beforehand, but not those of spare lanes, and rounding may differ from NumPy's."""
-        index = (index < 0).select(index + length, index)
-        return self._function.intrinsic("umin", index, index.like(length - 1))
-
-    def _gather(self, addresses: Value) -> Element:
-        type = scalar_type(self._dtype).times(addresses.type.lanes)
-        name = f"llvm.masked.gather.{type.suffix}.{addresses.type.suffix}"
-        every_lane = self._function.constant(type.of("i1"), 1)
-        offsets = range(0, self._dtype.itemsize, type.bits // 8)
-        return tuple(self._masked(name, type, addresses + offset, every_lane) for offset in offsets)
-
-    def _load_run(self, start: Value, lanes: int, valid: Value, *, backwards: bool) -> Element:
-        count = 1 + _is_complex(self._dtype)
-        type = scalar_type(self._dtype).times(lanes * count)
-        order = range(lanes)[:: -1 if backwards else 1]
-        owners = self._function.constant(type.of("i32"), [lane for lane in order for _ in range(count)])
-        lowest = start + (1 - lanes) * self._dtype.itemsize if backwards else start
-        self._prefetch(lowest + (-lanes if backwards else lanes) * self._dtype.itemsize, lanes)
-        run = self._masked(f"llvm.masked.load.{type.suffix}.p0", type, lowest, owners < valid.convert("trunc", I32))
-        return tuple(run.shuffle(lane * count + part for lane in order) for part in range(count))
-
-    def _load_strided(self, start: Value, step: Value, lanes: int, valid: Value) -> Element:
-        """A load for each lane is several times as fast as a gather. Turns take turns to prefetch each lane's line."""
-        count = 1 + _is_complex(self._dtype)
-        self._prefetch(start + ((self._turn & (lanes - 1)) + lanes) * step, lanes)
-        places = (self._function.intrinsic("smin", valid - 1, valid.like(lane)) for lane in range(lanes))
-        run = joined([(start + place * step).load(scalar_type(self._dtype).times(count)) for place in places])
-        return tuple(run.shuffle(range(part, lanes * count, count)) for part in range(count))
-
-    def _prefetch(self, start: Value, entries: int) -> None:
-        """Of the next tile's entries, since the processor cannot follow as many streams as a tile has."""
-        for offset in range(0, entries * self._dtype.itemsize, CACHE_LINE):
-            (start + (offset + min(CACHE_LINE, entries * self._dtype.itemsize) - 1)).prefetch()
-
-    def _masked(self, name: str, type: ir.Type, address: Value, mask: Value) -> Value:
-        constant = self._function.constant
-        return self._function.call(name, type, address, constant(I32, 1), mask, constant(type, 0))
 
 
 class _Lanes:
@@ -318,7 +165,7 @@ class _Lanes:
     def wrap(self, element: Element, dtype: DType) -> Scalar:
         if dtype.kind == "b" and element[0].type.bits > 1:
             element = (~element[0].equals(0),)
-        return from_parts([Number(self, _part_type(dtype), part) for part in element])
+        return from_parts([Number(self, part_type(dtype), part) for part in element])
 
     def literal(self, dtype: DType, number: float) -> Value:
         if dtype == float16:

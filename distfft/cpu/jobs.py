@@ -13,10 +13,10 @@ from distfft.callbacks.tables import host_address
 from distfft.cpu import records
 from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall, resized
 from distfft.cpu.jit import Processor
+from distfft.cpu.linking import LinkedRoutine
 from distfft.cpu.long_lines import is_long, transform_long_lines
 from distfft.cpu.loops import Geometry
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
-from distfft.cpu.routines import Routine
 from distfft.cpu.sweeps import (
     MOST_TILE_ELEMENTS,
     Columns,
@@ -227,7 +227,7 @@ class Pass:
             geometry = Geometry(
                 tiling.extents, vectors, along._replace(extent=count), rows, ragged, partial(on_cache_lines, first)
             )
-            self._owned.append(routine := Routine(sweep, columns, geometry, self._processor))
+            self._owned.append(routine := LinkedRoutine(sweep, columns, geometry, self._processor))
             self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
             lines = max(1, item_bytes // (elements * self._itemsize))
             lanes_each = min(round_up(lines, tile_lanes), count)

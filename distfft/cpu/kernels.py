@@ -17,7 +17,8 @@ from distfft.codegen.butterflies import butterfly
 from distfft.cpu import jit, records
 from distfft.cpu.access import Access, Elements, Slots, Transfer
 from distfft.cpu.arithmetic import Complex, Load, Sums, Term
-from distfft.cpu.expressions import Index, convert, render, scalar_type
+from distfft.cpu.elements import scalar_type
+from distfft.cpu.expressions import Index, convert, render
 from distfft.cpu.ir import DOUBLE, I64, POINTER, Function, Value, Variable
 from distfft.cpu.records import STEP, field
 from distfft.geometry.dtypes import DType

@@ -145,7 +145,7 @@ class Backend(Protocol):
 class Resources(Protocol):
     """One schedule's memory and transport on this rank."""
 
-    spec: "PlanSpec"  # `allocate` may fall back to another
+    spec: "PlanSpec"  # may be replaced until `allocate` has returned
 
     def allocate(self) -> None:
         """Takes the plan's memory and opens its transport. Collective."""

@@ -1,10 +1,13 @@
 """The order and the arguments of launches that go through graphs, on a runtime that only lists them."""
 
 import itertools
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from distfft.gpu import kernels
 from distfft.gpu.device import Device, noted
 from distfft.gpu.graphs import CALLS_BEFORE_GRAPH, KEPT_GRAPHS, Starter
 
@@ -77,3 +80,10 @@ def test_other_uses_of_the_device_keep_their_place(device):
     starter = Starter(device, [first, copy, second])
     for _ in range(OFTEN):
         assert work_of(device, starter, 1) == [("a", 1), "copy", ("b", 1)]
+
+
+def test_every_kernel_waits_for_the_one_before():
+    """A graph launches each kernel early, so one that did not wait would read what is still being written."""
+    sources = [header.read_text() for header in Path(kernels.__file__).parent.glob("*.hpp")]
+    beginnings = [line for source in sources for line in re.findall(r"__global__.*\n\s*(.*)", source)]
+    assert set(beginnings) == {"follow_earlier_kernel();"}

@@ -11,7 +11,8 @@ from distfft import Position
 from distfft.callbacks.expression import INT64, Expression, Node, Place
 from distfft.callbacks.tracing import trace
 from distfft.cpu import ir, jit
-from distfft.cpu.expressions import convert, scalar_type
+from distfft.cpu.elements import scalar_type
+from distfft.cpu.expressions import convert
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import complex32, converted
 

@@ -1,0 +1,113 @@
+"""Compiles the loops of a routine, and writes the chain of records through which the driver calls them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distfft.callbacks.tables import host_address
+from distfft.cpu import records
+from distfft.cpu.access import Access, Elements, Slots
+from distfft.cpu.jit import Processor
+from distfft.cpu.kernels import Elementwise, Kernel, compiled_kernel
+from distfft.cpu.loops import Geometry, Group, Loop
+from distfft.cpu.records import LOCATOR, STEP, TASK
+from distfft.cpu.routines import Routine
+from distfft.cpu.sweeps import Columns, Sweep
+from distfft.geometry.partition import Integers
+
+# Slots that lie a multiple of this apart share a set of the cache, so a pair is skipped each time.
+_CACHE_WAY_BYTES = 4096
+
+
+class LinkedRoutine:
+    """`address` is that of the first step's record. It owns all that its records point to."""
+
+    def __init__(self, sweep: Sweep, columns: Columns, geometry: Geometry, processor: Processor) -> None:
+        self._columns, self._geometry, self._processor = columns, geometry, processor
+        self._real, self._lanes = sweep.real, processor.vector_bytes // sweep.real.itemsize
+        self._owned: list[Any] = []
+        routine = Routine(sweep, columns, geometry, processor)
+        self.scratch_bytes = int(self._slot_offsets(np.array(routine.slot_count)))
+        self.address = 0
+        for loop in reversed(routine.loops):
+            self.address = self._own(np.array(self._record(loop), np.int64))
+
+    def _record(self, loop: Loop) -> list[int]:
+        in_place = loop.reader.access == loop.writer.access and not (loop.reader.group or loop.writer.group)
+        in_place = in_place and np.array_equal(loop.reader.table, loop.writer.table)
+        words = {"next": self.address, "count": len(loop.reader.table), "row_lanes": self._geometry.lanes.extent}
+        for name, end in ("reader", loop.reader), ("writer", loop.writer):
+            if isinstance(end.access, Slots):
+                offsets = self._slot_offsets(end.table[:, :: 1 + end.access.paired]).astype(np.uint32)
+                words[f"{name}_table"] = self._own(offsets)
+            elif end.group:
+                words |= self._place(name, end.group, end.table)
+        for name, (group, table) in loop.prefetches.items():
+            words |= self._place(name, group, table)
+        if loop.constants is not None:
+            words["constants"] = self._own(loop.constants.astype(self._real))
+        if loop.mapping:
+            words["totals_offset"] = 8 * loop.mapping.first_total
+        if loop.indices is not None:
+            words["indices"] = self._own(loop.indices)
+        cpp = next((end.group.view.cpp for end in (loop.reader, loop.writer) if end.group and end.group.view.cpp), None)
+        for name, mapping in ("parameters", cpp or loop.mapping), ("scale", loop.scale):
+            if mapping:
+                words |= {name: mapping.base, f"{name}_offset": mapping.offset}
+                self._owned.append(mapping.owner)
+        codes = [cpp.owner] if cpp else self._kernels(loop, in_place)
+        self._owned += codes
+        steps = loop.body.steps if isinstance(loop.body, Elementwise) else ()
+        indices = [records.filled(LOCATOR, **self._locator(self._columns.of_index(axis))) for axis, _ in steps]
+        return sum(indices, records.filled(STEP, full=codes[0].address, partial=codes[-1].address, **words))
+
+    def _kernels(self, loop: Loop, in_place: bool) -> list[Any]:
+        """The kernel for full tiles and, if it is another, that for the others."""
+        constants = 0 if loop.constants is None else loop.constants.shape[1]
+        reader, writer = loop.reader.access, None if in_place else loop.writer.access
+        full = Kernel(
+            self._real,
+            self._lanes,
+            reader,
+            loop.body,
+            writer,
+            constants,
+            bool(loop.scale),
+            tuple((name, table.shape[1]) for name, (_, table) in loop.prefetches.items()),
+        )
+        partial = full._replace(reader=_masked(reader), writer=writer and _masked(writer))
+        streams = isinstance(writer, Elements) and writer.streaming
+        # Masks cost nothing with AVX-512, so one kernel does.
+        kernels = (
+            [partial]
+            if self._processor.has("avx512f") and not streams
+            else [full, partial][: 1 + self._geometry.ragged]
+        )
+        return [compiled_kernel(kernel, type(kernel.body).__name__, self._processor) for kernel in kernels]
+
+    def _place(self, name: str, group: Group, table: Integers) -> dict[str, int]:
+        words = {"table": self._own(table), "base": group.base, **self._locator(group.column)}
+        return {f"{name}_{word}": value for word, value in words.items()}
+
+    def _locator(self, column: int) -> dict[str, int]:
+        lanes, rows = self._geometry.lanes, self._geometry.rows
+        return {
+            "column": 8 * (len(TASK) + column),
+            "lane_stride": lanes.strides[column],
+            "row_stride": rows.strides[column],
+        }
+
+    def _slot_offsets(self, slots: Integers) -> Integers:
+        size = self._processor.vector_bytes
+        way = _CACHE_WAY_BYTES // size
+        return (slots + 2 * (slots // way + slots // (way * way // 2))) * size
+
+    def _own(self, array: NDArray[Any]) -> int:
+        self._owned.append(np.ascontiguousarray(array))
+        return host_address(self._owned[-1])
+
+
+def _masked(access: Access) -> Access:
+    """Transposing repeats the last line instead, and each repeat of a streaming store would go to memory."""
+    return access._replace(masked=not access.run, streaming=False) if isinstance(access, Elements) else access
