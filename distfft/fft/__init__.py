@@ -11,8 +11,8 @@ from typing import Any
 
 from numpy.fft import fftfreq, rfftfreq
 
+from distfft.fft.cache import clear_cache
 from distfft.fft.convolution import fftconvolve
-from distfft.fft.plans import clear_cache
 from distfft.fft.shifts import fftshift, ifftshift
 from distfft.fft.transforms import fourier_functions, trigonometric_functions
 

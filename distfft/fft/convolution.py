@@ -1,6 +1,5 @@
 """`fftconvolve`: two transforms that pad implicitly, a product, and an inverse that crops."""
 
-import itertools
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +10,8 @@ import numpy as np
 import distfft
 from distfft.fft.arguments import Shape, axes_from, computed_as, is_long_double, threads_from, with_lengths
 from distfft.fft.arrays import Slices, as_numbers, beside, dtype_name, library_of, zeros_like
-from distfft.fft.plans import Slabs, locally, recalled
+from distfft.fft.cache import cached
+from distfft.fft.slabs import Slabs, together
 from distfft.fft.transforms import by_scipy
 
 
@@ -30,10 +30,10 @@ def fftconvolve(
         comm: An mpi4py communicator. Each rank then passes a slab of `in1` along axis 0 and all of `in2`, and gets a
             balanced slab. Collective.
     """
-    with locally(comm):
+    with together(comm):
         in1 = as_numbers(in1)
         in2 = beside(in1, as_numbers(in2))
-    return recalled(convolution, in1, comm, (tuple(in2.shape), dtype_name(in2), mode, axes, workers))(in1, in2)
+    return cached(convolution, in1, comm, (tuple(in2.shape), dtype_name(in2), mode, axes, workers))(in1, in2)
 
 
 def convolution(
@@ -70,17 +70,19 @@ def _window(first: Shape, second: Shape, mode: str, axes: Shape) -> Slices:
     if mode == "valid" and len({one < other for one, other in pairs.values() if one != other}) > 1:
         raise ValueError("For 'valid' mode, one must be at least as large as the other in every dimension")
 
-    def kept(axis: int, one: int, other: int) -> slice:
+    def kept(axis: int) -> slice:
+        one, other = first[axis], second[axis]
         full = one + other - 1 if axis in axes else max(one, other)
         size = {"full": full, "same": one, "valid": abs(one - other) + 1 if axis in axes else full}[mode]
         return slice((full - size) // 2, (full - size) // 2 + size)
 
-    return tuple(map(kept, itertools.count(), first, second))
+    return tuple(map(kept, range(len(first))))
 
 
 def _planned(
     slabs: Slabs, second: Shape, dtype: np.dtype[Any], axes: Shape, window: Slices, threads: int | None
 ) -> Callable[[Any, Any], Any]:
+    """Returns what convolves along the axes by transforms, and keeps the window."""
     first, (kept, *others) = slabs.shape, window
     # What wraps round in the circular convolution may land anywhere before the window.
     least = [max(first[axis] + second[axis] - 1 - window[axis].start, second[axis]) for axis in axes]
@@ -91,12 +93,14 @@ def _planned(
 
     first_plan = plan_with_rows(first, space=slabs.rows)
     if 0 in axes or second[0] > 1:
-        second_plan = plan_with_rows(second, space=(second_rows := slabs.balanced_rows(second[0])))
+        second_rows = slabs.balanced_rows(second[0])
+        second_plan = plan_with_rows(second, space=second_rows)
     else:  # every rank needs all of its spectrum
-        second_plan = plan(second, space=(second_rows := slice(None)), spectrum=second_rows, comm=distfft.NO_MPI)
+        second_rows = slice(None)
+        second_plan = plan(second, space=second_rows, spectrum=second_rows, comm=distfft.NO_MPI)
     # Rank 0 also computes the rows before the window, and drops them.
     rows = slabs.balanced_rows(kept.stop - kept.start)
-    dropped = kept.start * (slabs.comm.rank == 0)
+    dropped = kept.start if slabs.comm.rank == 0 else 0
     computed = slice(kept.start + rows.start - dropped, kept.start + rows.stop)
     inverse = plan_with_rows(tuple(each.stop for each in window), space=computed).inverse
     is_cut = any(each.start for each in window)
@@ -117,10 +121,8 @@ def _planned(
 
 def _multiplied(value: Any, at: distfft.Position, data: Any) -> Any:
     factors = data["factors"]
-    return (
-        value
-        * factors[tuple(index if extent > 1 else 0 for index, extent in zip(at.local, factors.shape, strict=True))]
-    )
+    broadcast = tuple(index if extent > 1 else 0 for index, extent in zip(at.local, factors.shape, strict=True))
+    return value * factors[broadcast]
 
 
 def _fast_length(least: int) -> int:

@@ -9,7 +9,8 @@ import numpy as np
 import distfft
 from distfft.fft.arguments import Shape, axes_from, slab_of
 from distfft.fft.arrays import Slices, as_array, assembled, zeros_like
-from distfft.fft.plans import Slabs, locally, recalled
+from distfft.fft.cache import cached
+from distfft.fft.slabs import Slabs, together
 
 _PLANNED_DTYPES = ("float16", "float32", "float64", "complex32", "complex64", "complex128")
 
@@ -37,12 +38,13 @@ def ifftshift(x: Any, axes: Any = None, *, comm: Any = None) -> Any:
 
 
 def _shifted(x: Any, axes: Any, comm: Any, sign: int) -> Any:
-    with locally(comm):
+    with together(comm):
         x = as_array(x)
-    return recalled(shift, x, comm, (axes, sign))(x)
+    return cached(shift, x, comm, (axes, sign))(x)
 
 
 def shift(slabs: Slabs, axes: Any, sign: int) -> Callable[[Any], Any]:
+    """Returns what rolls the array by half of each axis, forward or back."""
     ndim = len(slabs.shape)
     axes = axes_from(range(ndim) if axes is None else axes, ndim, repeats=True)
     return rolling(slabs, tuple(sign * (length // 2) * axes.count(axis) for axis, length in enumerate(slabs.shape)))
@@ -70,8 +72,11 @@ def rolling(slabs: Slabs, steps: Shape) -> Callable[[Any], Any]:
     def roll(x: Any) -> Any:
         return move.forward([x[old] for old, _ in moves])
 
-    # A plan moves only floats, but leaves their bits alone.
-    return (lambda x: roll(np.array(x, np.int64).view(float)).view(np.int64).astype(dtype)) if is_integer else roll
+    def roll_integers(x: Any) -> Any:
+        """A plan moves only floats, but leaves their bits alone."""
+        return roll(np.array(x, np.int64).view(float)).view(np.int64).astype(dtype)
+
+    return roll_integers if is_integer else roll
 
 
 def _runs(held: slice, length: int, steps: int) -> Iterator[tuple[slice, slice]]:

@@ -22,8 +22,9 @@ from distfft.fft.arguments import (
     with_lengths,
 )
 from distfft.fft.arrays import fitting, zeros_like
-from distfft.fft.plans import Slabs, prepared
+from distfft.fft.cache import run_cached
 from distfft.fft.shifts import rolling
+from distfft.fft.slabs import Slabs
 
 Function = Callable[..., Any]
 _FROM_REAL, _TO_REAL = ("rfft", "ihfft"), ("irfft", "hfft")
@@ -58,19 +59,19 @@ def fourier_functions(name: str) -> tuple[Function, Function, Function]:
         x: Any, n: Any = None, axis: Any = -1, norm: Any = None, overwrite_x: bool = False, workers: Any = None,
         *, plan: None = None, comm: Any = None,
     ) -> Any:  # fmt: skip
-        return prepared(along_one, x, comm, (n, axis, norm, workers, plan))
+        return run_cached(along_one, x, comm, (n, axis, norm, workers, plan))
 
     def two(
         x: Any, s: Any = None, axes: Any = (-2, -1), norm: Any = None, overwrite_x: bool = False, workers: Any = None,
         *, plan: None = None, comm: Any = None,
     ) -> Any:  # fmt: skip
-        return prepared(along_many, x, comm, (s, axes, norm, workers, plan))
+        return run_cached(along_many, x, comm, (s, axes, norm, workers, plan))
 
     def many(
         x: Any, s: Any = None, axes: Any = None, norm: Any = None, overwrite_x: bool = False, workers: Any = None,
         *, plan: None = None, comm: Any = None,
     ) -> Any:  # fmt: skip
-        return prepared(along_many, x, comm, (s, axes, norm, workers, plan))
+        return run_cached(along_many, x, comm, (s, axes, norm, workers, plan))
 
     return _published(one, name, ""), _published(two, name, "2"), _published(many, name, "n")
 
@@ -83,13 +84,13 @@ def trigonometric_functions(name: str) -> tuple[Function, Function]:
         x: Any, type: int = 2, n: Any = None, axis: Any = -1, norm: Any = None, overwrite_x: bool = False,
         workers: Any = None, orthogonalize: bool | None = None, *, comm: Any = None,
     ) -> Any:  # fmt: skip
-        return prepared(along_one, x, comm, (n, axis, norm, workers, None, type, orthogonalize))
+        return run_cached(along_one, x, comm, (n, axis, norm, workers, None, type, orthogonalize))
 
     def many(
         x: Any, type: int = 2, s: Any = None, axes: Any = None, norm: Any = None, overwrite_x: bool = False,
         workers: Any = None, orthogonalize: bool | None = None, *, comm: Any = None,
     ) -> Any:  # fmt: skip
-        return prepared(along_many, x, comm, (s, axes, norm, workers, None, type, orthogonalize))
+        return run_cached(along_many, x, comm, (s, axes, norm, workers, None, type, orthogonalize))
 
     return _published(one, name, ""), _published(many, name, "n")
 

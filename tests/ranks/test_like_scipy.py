@@ -7,7 +7,7 @@ import scipy.signal
 from drawing import assert_close, draw, draw_axes, draw_shape, draw_values, seeds
 
 import distfft
-from distfft.fft import plans
+from distfft.fft import cache
 
 pytestmark = pytest.mark.mpi
 FAMILIES = ["fft", "rfft", "hfft", "dct", "dst"]
@@ -157,13 +157,13 @@ def test_the_same_mistake_on_all_ranks_is_scipys_error(comm, placed):
 
 
 def test_the_cache_is_bounded_and_keeps_the_latest(monkeypatch, placed):
-    monkeypatch.setattr(plans, "MOST_CALLS", 3)
+    monkeypatch.setattr(cache, "MOST_CALLS", 3)
     for length in 2, 3, 4, 2, 5:
         distfft.fft.fft(placed(np.ones(length)))
-    assert sorted(key[1] for key in plans._entries) == [(2,), (4,), (5,)]
-    monkeypatch.setattr(plans, "MOST_BYTES", -1)
+    assert sorted(key[1] for key in cache._entries) == [(2,), (4,), (5,)]
+    monkeypatch.setattr(cache, "MOST_BYTES", -1)
     distfft.fft.fft(placed(np.ones(6)))
-    assert len(plans._entries) == 1
+    assert len(cache._entries) == 1
 
 
 LINEAR_CALLS = {

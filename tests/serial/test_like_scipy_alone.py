@@ -86,7 +86,7 @@ def test_as_a_back_end_of_scipy():
     with scipy.fft.set_backend(distfft.fft):
         assert_close(scipy.signal.hilbert(x).real, x)
         assert scipy.fft.fft(x.astype(np.longdouble)).dtype == np.clongdouble
-    assert any(key[1:3] == ((8,), np.dtype(complex)) for key in distfft.fft.plans._entries)
+    assert any(key[1:3] == ((8,), np.dtype(complex)) for key in distfft.fft.cache._entries)
 
 
 @pytest.mark.slow
