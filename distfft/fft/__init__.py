@@ -14,7 +14,7 @@ from numpy.fft import fftfreq, rfftfreq
 from distfft.fft.cache import clear_cache
 from distfft.fft.convolution import fftconvolve
 from distfft.fft.shifts import fftshift, ifftshift
-from distfft.fft.transforms import fourier_functions, trigonometric_functions
+from distfft.fft.signatures import fourier_functions, trigonometric_functions
 
 fft, fft2, fftn = fourier_functions("fft")
 ifft, ifft2, ifftn = fourier_functions("ifft")

@@ -50,7 +50,7 @@ def axes_from(given: Any, ndim: int, *, repeats: bool = False) -> Shape:
 
 
 def norm_from(norm: Any, *, swapped: bool) -> str:
-    """`swapped` is for a transform that is computed in the opposite direction."""
+    """Returns the plan's norm. `swapped` is for a transform that is computed in the opposite direction."""
     if norm not in (None, *NORMS):
         raise ValueError(f'Invalid norm value {norm!r}, should be "backward", "ortho" or "forward"')
     place = NORMS.index(norm or "backward")
@@ -58,7 +58,7 @@ def norm_from(norm: Any, *, swapped: bool) -> str:
 
 
 def threads_from(workers: Any) -> int | None:
-    """A negative number counts back from the number of CPUs."""
+    """Returns the plan's threads. A negative number counts back from the number of CPUs."""
     if workers is None:
         return None
     workers, cpus = operator.index(workers), os.cpu_count() or 1
@@ -80,11 +80,13 @@ def is_long_double(name: str) -> bool:
 
 
 def with_lengths(shape: Shape, axes: Shape, lengths: Shape) -> Shape:
+    """Returns the shape with new lengths along those axes."""
     changed = dict(zip(axes, lengths, strict=True))
     return tuple(changed.get(axis, length) for axis, length in enumerate(shape))
 
 
 def slab_of(shape: Shape, rows: slice) -> Shape:
+    """Returns the shape of those rows."""
     return (rows.stop - rows.start, *shape[1:])
 
 

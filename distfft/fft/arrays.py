@@ -1,4 +1,4 @@
-"""The little that these functions do to an array themselves: for NumPy, CuPy, PyTorch, JAX and `DeviceArray`."""
+"""Converts, allocates, crops and pads arrays of NumPy, CuPy, PyTorch and JAX, and `DeviceArray`s."""
 
 import operator
 import sys
@@ -24,7 +24,7 @@ def library_of(x: Any) -> str | None:
 
 
 def as_array(x: Any) -> Any:
-    """Returns the array of a known library, or on a GPU, as it is, and anything else as a NumPy array of numbers."""
+    """Returns the array of a known library, or on a GPU, as it is, and anything else as a NumPy array."""
     if type(x) is np.ndarray or library_of(x) or location_of(x)[0] != "cpu":
         return x
     if isinstance(x, np.ndarray) and np.ma.is_masked(x):
@@ -33,7 +33,7 @@ def as_array(x: Any) -> Any:
 
 
 def as_numbers(x: Any) -> Any:
-    """The same, with objects and strings converted to numbers."""
+    """Returns `as_array(x)`, with objects and strings converted to numbers."""
     array = as_array(x)
     return array.astype(np.float64) if isinstance(array, np.ndarray) and array.dtype.kind in "OSUT" else array
 
