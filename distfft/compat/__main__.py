@@ -15,9 +15,16 @@ def main(arguments: list[str]) -> None:
         print(__doc__, USAGE, sep="\n")
         return
     path = [str(Path(__file__).with_name("stand_ins")), *filter(None, [os.environ.get("PYTHONPATH")])]
-    options = sys.orig_argv[1 : -len(arguments) - 1]  # the interpreter's own, such as -u
-    command = [sys.executable, *(option for option in options if option != "-m"), *arguments]
+    command = [sys.executable, *_interpreter_options(sys.orig_argv[1 : -len(arguments)]), *arguments]
     os.execve(sys.executable, command, os.environ | {"PYTHONPATH": os.pathsep.join(path)})
+
+
+def _interpreter_options(words: list[str]) -> list[str]:
+    """Removes `-m distfft.compat` from their end. Python also takes it joined to other options, as in `-um`."""
+    *options, last = words
+    joined = last if last.startswith("-") else options.pop()
+    flags = joined.partition("m")[0]
+    return options if flags == "-" else [*options, flags]
 
 
 if __name__ == "__main__":

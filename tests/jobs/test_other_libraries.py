@@ -56,6 +56,11 @@ def test_distfft_stands_in_for_mpi4py_fft(tmp_path, start):
     assert output.split() == ["__main__", "mpi4py_fft.fftw", "distfft.compat.mpi4py_fft.mpifft", "2.5"]
 
 
+@pytest.mark.parametrize("start", ["-O -m distfft.compat", "-Om distfft.compat", "-Omdistfft.compat"])
+def test_the_interpreters_options_are_kept(start):
+    assert succeed([PYTHON, *start.split(), "-c", "print(__debug__)"]) == "False\n"
+
+
 def test_the_programs_exit_status_is_kept():
     assert run([*COMPAT, "-c", "raise SystemExit(7)"]) == (7, "")
     status, output = run(COMPAT)
