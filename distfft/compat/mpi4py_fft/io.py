@@ -12,9 +12,11 @@ import numpy as np
 import distfft
 from distfft import DistFFTError, files
 from distfft.compat.mpi4py_fft.pencil import Shape
+from distfft.compat.mpi4py_fft.xdmf import generate_xdmf
 from distfft.files import hdf5
 from distfft.files.names import import_h5py
-from distfft.files.paraview import Description
+
+__all__ = ["FileBase", "HDF5File", "NCFile", "generate_xdmf"]
 
 
 class _Selection(NamedTuple):
@@ -56,8 +58,10 @@ class FileBase(ABC):
         with distfft.together(comm):  # a second block, so that no rank is still removing the old file
             if comm.rank == 0:
                 exists = Path(filename).exists()
-                if (mode == "w" and not clobber) if exists else mode.startswith("r"):
-                    raise DistFFTError(f"{filename} {'exists already' if exists else 'does not exist'}")
+                if exists and mode == "w" and not clobber:
+                    raise DistFFTError(f"{filename} exists already")
+                if not exists and mode.startswith("r"):
+                    raise DistFFTError(f"{filename} does not exist")
                 if mode == "w" or not exists:
                     self._opened("w").close()
 
@@ -72,7 +76,7 @@ class FileBase(ABC):
         for name, entries in fields.items():
             for entry in entries:
                 array, index = entry if isinstance(entry, tuple | list) else (entry, None)
-                for component in np.ndindex(array.shape[: array.rank * as_scalar]):
+                for component in np.ndindex(array.shape[: array.rank] if as_scalar else ()):
                     field = array[component] if component else array
                     with distfft.together(array.pencil.comm):
                         selection = _selected(field, index)
@@ -158,18 +162,24 @@ class NCFile(FileBase):
         return name, step
 
     def _write(self, name: str, step: int, field: Any, selection: _Selection) -> None:
-        name = "_".join(filter(None, [name, selection.label]))
-        for turn in range((comm := field.pencil.comm).size):
+        name, comm = "_".join(filter(None, [name, selection.label])), field.pencil.comm
+        for turn in range(comm.size):
             with distfft.together(comm):
                 if comm.rank == turn and selection.values.size:
                     with self._opened("a") as file:
                         variable = self._variable(file, name, field, selection)
-                        entry = (*(times := file["time"][:].tolist()), step).index(step)
-                        if entry == len(times):
-                            file["time"][entry] = step
-                        variable[(entry, *selection.slices)] = selection.values
+                        variable[(self._entry(file, step), *selection.slices)] = selection.values
+
+    def _entry(self, file: Any, step: int) -> int:
+        """Returns the step's index in time, which is added if it is new."""
+        times = file["time"][:].tolist()
+        if step in times:
+            return times.index(step)
+        file["time"][len(times)] = step
+        return len(times)
 
     def _variable(self, file: Any, name: str, field: Any, selection: _Selection) -> Any:
+        """Returns the variable of that name, which is added with its coordinates if it is new."""
         axes = "ijk"[: field.rank] + "xyzrst"[: field.dimensions]
         ends = [(0, length - 1) for length in field.shape[: field.rank]]
         for axis, length, along in zip(axes, field.global_shape, [*ends, *self._domain_of(field)], strict=True):
@@ -177,8 +187,9 @@ class NCFile(FileBase):
                 coordinates = file.createVariable(axis, float, file.createDimension(axis, length))
                 coordinates[:] = np.linspace(along[0], along[1], length) if len(along) == 2 else np.ravel(along)
         dimensions = ("time", *(axes[axis] for axis in selection.axes))
-        variable = file.variables.get(name)
-        variable = file.createVariable(name, field.dtype, dimensions) if variable is None else variable
+        if name not in file.variables:
+            file.createVariable(name, field.dtype, dimensions)
+        variable = file.variables[name]
         if (variable.dimensions, variable.shape[1:]) != (dimensions, selection.shape):
             raise DistFFTError(f"in {self.filename}, {name} cannot hold an array of shape {selection.shape}")
         return variable
@@ -192,13 +203,14 @@ def file_for(file: Any, array: Any, mode: str, domain: Any = None) -> FileBase:
 
 
 def _selected(array: Any, index: Any) -> _Selection:
+    """Returns what `index` selects from each component of the array; None selects all."""
     shape, own = array.global_shape, array.local_slice()
     keys = [slice(None)] * array.ndim if index is None else [slice(None)] * array.rank + list(index)
     axes = tuple(axis for axis, key in enumerate(keys) if key == slice(None))
     fixed = {axis: key for axis, key in enumerate(keys) if axis not in axes}
     if len(keys) != len(shape) or not axes or any(key not in range(shape[axis]) for axis, key in fixed.items()):
         raise DistFFTError(f"{index} must have an index or slice(None) for each axis of {array.pencil.shape}")
-    label = "_".join(str(fixed.get(axis, "slice")) for axis in range(array.rank, array.ndim)) * (index is not None)
+    label = "" if index is None else "_".join(str(fixed.get(axis, "slice")) for axis in range(array.rank, array.ndim))
     if all(own[axis].start <= key < own[axis].stop for axis, key in fixed.items()):
         local = tuple(fixed[axis] - part.start if axis in fixed else slice(None) for axis, part in enumerate(own))
         slices, values = tuple(own[axis] for axis in axes), array.v[local]
@@ -209,51 +221,7 @@ def _selected(array: Any, index: Any) -> _Selection:
 
 @contextmanager
 def _side_of(selection: _Selection, comm: Any) -> Iterator[distfft.Side]:
-    _, _, shape, own, values = selection
-    with distfft.redistribution(shape, values.dtype, own, own, comm=comm, backend="cpu") as layout:
+    """Yields the selection's layout as a side, which is what `distfft.files` takes."""
+    shape, own, dtype = selection.shape, selection.slices, selection.values.dtype
+    with distfft.redistribution(shape, dtype, own, own, comm=comm, backend="cpu") as layout:
         yield layout.space
-
-
-def generate_xdmf(h5filename: Any, periodic: Any = True, order: str = "paraview") -> None:
-    """Describes an `HDF5File`'s real scalar fields for ParaView and VisIt, in an `.xdmf` file for each kind of slice.
-
-    Call it on one rank.
-
-    Args:
-        h5filename: The file.
-        periodic: Whether the domain's end is the point after the last, for all axes or for each.
-        order: Changes nothing, since a plane is described as a volume of one layer.
-    """
-    path, descriptions = Path(h5filename), dict[str, Description]()
-    with hdf5.open_file(path) as file:
-        for name, group in file.items():
-            if group.attrs.get("rank") != 0:
-                continue
-            grid = _coordinates(group, periodic)
-            for label, steps in [("", group.get(f"{len(grid)}D", {})), *_slices_in(group)]:
-                keys = label.split("_") if label else ["slice"] * len(grid)
-                axes = [along if key == "slice" else along[[int(key)]] for along, key in zip(grid, keys, strict=True)]
-                if len(axes) > 3:  # there is no volume to place the slice in
-                    axes = [along for along, key in zip(axes, keys, strict=True) if key == "slice"]
-                for step in filter(str.isdecimal, steps):
-                    if Description.can_show(steps[step]):
-                        description = descriptions.setdefault(label, Description(path))
-                        description.add(int(step), int(step), name, steps[step].name, steps[step], axes)
-    for label, description in descriptions.items():
-        description.write(path.with_name("_".join(filter(None, [path.stem, label])) + ".xdmf"))
-
-
-def _slices_in(group: Any) -> list[tuple[str, Any]]:
-    return [(label, steps) for axes in ("2D", "3D") for label, steps in group.get(axes, {}).items() if "slice" in label]
-
-
-def _coordinates(group: Any, periodic: Any) -> list[Any]:
-    shape = group.attrs["shape"]
-    if "mesh" in group:
-        return [group[f"mesh/x{axis}"][...] for axis in range(len(shape))]
-    spans = (group[f"domain/x{axis}"][...] for axis in range(len(shape)))
-    wraps = np.broadcast_to(periodic, len(shape))
-    return [
-        origin + np.linspace(0, length, points, endpoint=not wrap)
-        for (origin, length), points, wrap in zip(spans, shape, wraps, strict=True)
-    ]
