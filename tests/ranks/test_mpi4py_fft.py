@@ -180,6 +180,8 @@ def test_snapshots_in_hdf5(comm, tmp_path):
         np.testing.assert_array_equal(stored["u/2D/3"], whole)
     with pytest.raises(DistFFTError, match="has the shape"):
         DistArray((7, 9)).write(file, "u", 4)
+    with pytest.raises(DistFFTError, match="origin and a length"):
+        u.write(file, "v", domain=[list(range(7)), list(range(9))])
 
 
 @pytest.mark.slow
@@ -202,6 +204,10 @@ def test_files_of_fields_and_their_slices(comm, tmp_path, kind):
         np.testing.assert_array_equal(plane, whole[1, 3])
     for cause, action in [
         ("an index or slice", lambda: u.write(file, global_slice=[4, slice(None), slice(None)])),
+        ("needs a list", lambda: file.write(2, {"w": u})),
+        ("only DistArrays", lambda: file.write(2, {"w": [whole]})),
+        ("only DistArrays", lambda: file.read(whole, "u2")),
+        ("only DistArrays", lambda: DistArray((4,)).write(path)),
         ("exists already", lambda: kind(path, mode="w", clobber=False)),
         ("does not exist", lambda: kind(path.with_stem("absent"), mode="r")),
     ]:
@@ -247,6 +253,8 @@ def test_bad_input_is_refused_on_all_ranks(comm):
     for arrays in [np.zeros((9, 9))], [None, np.zeros((9, 9), complex)]:
         with pytest.raises(DistFFTError, match="shape"):
             fft.forward(*arrays * (comm.rank == 0))
+    with pytest.raises(DistFFTError, match="subcomm needs"):
+        DistArray((8, 8), comm)
     with pytest.raises(LayoutError, match="cannot move"):
         fft.pencil[0].transfer(Pencil(fft.subcomm, (8, 9)), float)
     fft.destroy()

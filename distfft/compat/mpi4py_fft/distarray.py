@@ -217,6 +217,8 @@ def _pencil_of(shape: Shape, subcomm: Any, alignment: int | None) -> Pencil:
     if subcomm is None:
         whole = axis_number(-1 if alignment is None else alignment, len(shape))
         subcomm, alignment = [int(axis == whole) for axis in range(len(shape))], whole
+    if not np.iterable(subcomm):
+        raise DistFFTError(f"subcomm needs a communicator or a number of ranks for each axis, not {subcomm!r}")
     if not all(isinstance(line, MPI.Comm) for line in subcomm):
         subcomm = _grid_of_world(tuple(subcomm))
     if alignment is None:

@@ -73,19 +73,18 @@ class FileBase(ABC):
             fields: By name, a list of `DistArray`s, or of pairs of one and an index or `slice(None)` for each axis.
             as_scalar: Stores each component of a tensor as a field, with its index after the name.
         """
-        for name, entries in fields.items():
-            for entry in entries:
-                array, index = entry if isinstance(entry, tuple | list) else (entry, None)
-                for component in np.ndindex(array.shape[: array.rank] if as_scalar else ()):
-                    field = array[component] if component else array
-                    with distfft.together(array.pencil.comm):
-                        selection = _selected(field, index)
-                        if self.domain is not None and len(self.domain) != field.dimensions:
-                            raise DistFFTError(f"domain needs an entry for each of {field.dimensions} axes")
-                    self._write(name + "".join(map(str, component)), step, field, selection)
+        for name, array, index in _listed(fields):
+            for component in np.ndindex(array.shape[: array.rank] if as_scalar else ()):
+                field = array[component] if component else array
+                with distfft.together(array.pencil.comm):
+                    selection = _selected(field, index)
+                    if self.domain is not None and len(self.domain) != field.dimensions:
+                        raise DistFFTError(f"domain needs an entry for each of {field.dimensions} axes")
+                self._write(name + "".join(map(str, component)), step, field, selection)
 
     def read(self, u: Any, name: str, *, step: int = 0) -> None:
         """Fills the `DistArray` `u` from the snapshot `step` of the field `name`."""
+        _check_distributed(u)
         dataset, index = self._place(name, step, u.dimensions)
         with _side_of(_selected(u, None), u.pencil.comm) as side:
             u.v[...] = files.read(side, f"{self.filename}:/{dataset}", index=index)
@@ -135,9 +134,13 @@ class HDF5File(FileBase):
                     f"in {self.filename}, {name} has the shape {known['shape']} and rank {known['rank']}"
                 )
             return
+        domain = self._domain_of(field)
+        is_mesh = isinstance(domain[0], np.ndarray)
+        if not is_mesh and any(np.size(along) != 2 for along in domain):
+            raise DistFFTError("domain needs an origin and a length for each axis, or a NumPy array for each")
         with self._opened("r+") as file:
-            group, domain = file.require_group(name), self._domain_of(field)
-            grid = group.require_group("mesh" if isinstance(domain[0], np.ndarray) else "domain")
+            group = file.require_group(name)
+            grid = group.require_group("mesh" if is_mesh else "domain")
             grid.update({f"x{axis}": np.ravel(along) for axis, along in enumerate(domain) if f"x{axis}" not in grid})
             group.attrs.update(rank=field.rank, shape=field.pencil.shape)
 
@@ -199,7 +202,26 @@ def file_for(file: Any, array: Any, mode: str, domain: Any = None) -> FileBase:
     """The file itself, or for a name an `HDF5File` if that ends in ".h5" and else an `NCFile`."""
     if isinstance(file, FileBase):
         return file
+    _check_distributed(array)
     return (HDF5File if str(file).endswith(".h5") else NCFile)(file, domain, mode, comm=array.pencil.comm)
+
+
+def _listed(fields: Mapping[str, Sequence[Any]]) -> list[tuple[str, Any, Any]]:
+    """Returns the name, the array and the index of each entry, once all of them are known to be distributed arrays."""
+    listed = []
+    for name, entries in fields.items():
+        if not isinstance(entries, tuple | list):
+            raise DistFFTError(f"the field {name} needs a list of arrays, not a {type(entries).__name__}")
+        for entry in entries:
+            array, index = entry if isinstance(entry, tuple | list) else (entry, None)
+            _check_distributed(array)
+            listed.append((name, array, index))
+    return listed
+
+
+def _check_distributed(array: Any) -> None:
+    if getattr(array, "pencil", None) is None:
+        raise DistFFTError("a file takes only DistArrays that have two or more axes beside their tensor's")
 
 
 def _selected(array: Any, index: Any) -> _Selection:
