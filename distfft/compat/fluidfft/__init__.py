@@ -153,9 +153,8 @@ class FluidFFT:
         field = np.random.default_rng(self.rank).random(self.shapeX)
         spectrum = self.fft(field)
         error = self._space.max(abs(self.ifft(spectrum) - field))
-        if not (
-            error < 1e-12 and math.isclose(self.compute_energy_from_K(spectrum), self.compute_energy_from_X(field))
-        ):
+        keeps_energy = math.isclose(self.compute_energy_from_K(spectrum), self.compute_energy_from_X(field))
+        if not (error < 1e-12 and keeps_energy):
             raise DistFFTError(f"the transform of shape {self._space.shape} does not keep a field or its energy")
         return 1
 

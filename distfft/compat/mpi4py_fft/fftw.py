@@ -13,7 +13,7 @@ import distfft
 from distfft import DistFFTError
 from distfft.compat.mpi4py_fft.pencil import Shape, axis_number
 
-# The values that fftw3.h gives them. Programs pass the flags, and distfft has no use for those.
+# FFTW's constants, with the values of fftw3.h. The flags are accepted and ignored.
 flag_dict = {
     "FFTW_MEASURE": 0,
     "FFTW_DESTROY_INPUT": 1,
@@ -56,13 +56,8 @@ class FFT:
         normalization: Any = None,
     ) -> None:
         self.input_array, self.output_array = arrays
-        self.kinds, self.inverse, self._axes, self._threads, self._space = (
-            kinds,
-            inverse,
-            axes,
-            threads,
-            arrays[inverse],
-        )
+        self.kinds, self.inverse, self._axes, self._threads = kinds, inverse, axes, threads
+        self._space = self.output_array if inverse else self.input_array
         self._normalization = _normalization(kinds, self._space.shape, axes) if normalization is None else normalization
 
     def __call__(
@@ -130,19 +125,21 @@ def get_planned_FFT(
         kind: `FFTW_FORWARD`, `FFTW_BACKWARD`, `R2C` or `C2R`, or a cosine or sine kind for each axis.
         normalization: What a call with `normalize=True` multiplies by.
     """
-    numbers, given = tuple(axis_number(axis, input_array.ndim) for axis in axes), np.broadcast_to(kind, len(axes))
+    numbers = tuple(axis_number(axis, input_array.ndim) for axis in axes)
+    given = np.broadcast_to(kind, len(axes))
     is_fourier = "c" in (input_array.dtype.kind, output_array.dtype.kind)
     if not set(given) <= ({C2C_FORWARD, C2C_BACKWARD, R2C, C2R} if is_fourier else _KINDS.keys()):
         raise DistFFTError(f"distfft has no kind {kind} from {input_array.dtype} to {output_array.dtype}")
-    kinds, backward = [_KINDS.get(each, "fft") for each in given], is_fourier and bool(given[0] > 0)
+    kinds = [_KINDS.get(each, "fft") for each in given]
+    backward = given[0] in (C2C_BACKWARD, C2R)
     return FFT((input_array, output_array), numbers, kinds, backward, threads, normalization)
 
 
-def _about_planning(*arguments: Any, **options: Any) -> None:
+def _do_nothing(*arguments: Any, **options: Any) -> None:
     """Does nothing. distfft's planning measures nothing, and it keeps its compiled kernels on the disk by itself."""
 
 
-export_wisdom = import_wisdom = forget_wisdom = set_timelimit = cleanup = _about_planning
+export_wisdom = import_wisdom = forget_wisdom = set_timelimit = cleanup = _do_nothing
 
 
 def aligned(shape: Any, n: int = 64, dtype: Any = float, fill: Any = None) -> NDArray[Any]:
@@ -171,6 +168,8 @@ def get_fftw_lib(dtype: Any) -> Any:
 
 
 def _planner(family: str, *, inverse: bool = False) -> Callable[..., FFT]:
+    """Returns the planner for "fft", "rfft", "dct" or "dst"."""
+
     def planner(
         input_array: Any,
         s: Any = None,
@@ -193,12 +192,15 @@ def _planner(family: str, *, inverse: bool = False) -> Callable[..., FFT]:
         """
         shape, dtype = list(input_array.shape), input_array.dtype
         numbers = tuple(axis_number(axis, len(shape)) for axis in axes)
-        if (dtype.kind == "c") != (family == "fft" or (family == "rfft" and inverse)):
+        takes_complex = family == "fft" or (family == "rfft" and inverse)
+        if (dtype.kind == "c") != takes_complex:
             raise DistFFTError(f"{'i' * inverse}{family}n does not take arrays of dtype {dtype}")
         if family == "rfft" and inverse:
-            shape[numbers[-1]], dtype = 2 * shape[numbers[-1]] - 2 if s is None else s[-1], np.finfo(dtype).dtype
+            shape[numbers[-1]] = 2 * shape[numbers[-1]] - 2 if s is None else s[-1]
+            dtype = np.finfo(dtype).dtype
         elif family == "rfft":
-            shape[numbers[-1]], dtype = shape[numbers[-1]] // 2 + 1, np.promote_types(dtype, np.complex64)
+            shape[numbers[-1]] = shape[numbers[-1]] // 2 + 1
+            dtype = np.promote_types(dtype, np.complex64)
         output = aligned(shape, dtype=dtype) if output_array is None else output_array
         kinds = ["fft" if "fft" in family else f"{family}{type}"] * len(numbers)
         return FFT((input_array, output), numbers, kinds, inverse, threads)
@@ -217,6 +219,6 @@ dstn, idstn = _planner("dst"), _planner("dst", inverse=True)
 ihfftn, hfftn = rfftn, irfftn
 
 # The inverse of each planner, and of each cosine and sine kind.
-inverse: dict[Any, Any] = {fftn: ifftn, rfftn: irfftn, dctn: idctn, dstn: idstn}
-inverse |= {FFTW_REDFT01: FFTW_REDFT10, FFTW_RODFT01: FFTW_RODFT10}
-inverse = {kind: kind for kind in _KINDS} | inverse | {back: there for there, back in inverse.items()}
+_PAIRS: dict[Any, Any] = {fftn: ifftn, rfftn: irfftn, dctn: idctn, dstn: idstn}
+_PAIRS |= {FFTW_REDFT01: FFTW_REDFT10, FFTW_RODFT01: FFTW_RODFT10}
+inverse = {kind: kind for kind in _KINDS} | _PAIRS | {back: there for there, back in _PAIRS.items()}

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 import distfft
 from distfft import DistFFTError, LayoutError
 from distfft.compat.mpi4py_fft import fftw
+from distfft.compat.mpi4py_fft.groups import groups_of
 from distfft.compat.mpi4py_fft.pencil import Pencil, Shape, Subcomm, axis_number, whole_of
-from distfft.compat.mpi4py_fft.stages import Chain, Group, call_function
+from distfft.compat.mpi4py_fft.stages import Chain
 from distfft.compat.mpi4py_fft.transform import End, Transform
 
 # The distfft back end for each name.
@@ -21,9 +22,6 @@ BACKENDS = {
     **dict.fromkeys(("cupy", "cupyx-scipy"), "cuda"),
     **{name: name for name in ("cpu", "cuda", "rocm", "rocm-native", "auto")},
 }
-# With these, `transforms` holds functions of arrays. With the others it holds planners.
-_CALLING_BACKENDS = ("numpy", "scipy", "mkl_fft", "cupy", "cupyx-scipy")
-_SWAPPED_TYPES = str.maketrans("23", "32")
 
 
 class PFFT:
@@ -93,7 +91,7 @@ class PFFT:
             if collapse:
                 self.axes = _collapsed(self.axes, self.subcomm)
             space = Pencil(self.subcomm, padded, self.axes[-1][-1])
-            self.xfftn = list(self._groups(space, shape, np.dtype(dtype), backend, transforms or {}))
+            self.xfftn = groups_of(self.axes, space, shape, np.dtype(dtype), backend, transforms or {}, self.arrays)
         self.pencil = [space, self.xfftn[-1].after]
         self.transfer = [a.after.transfer(b.before, b.dtypes[0]) for a, b in itertools.pairwise(self.xfftn)]
         self._chain = Chain(space, self.xfftn, self.arrays, {"backend": BACKENDS[backend], "threads": threads})
@@ -132,34 +130,9 @@ class PFFT:
         if isinstance(self.subcomm, Subcomm):
             self.subcomm.destroy()
 
-    def _groups(
-        self, pencil: Pencil, unpadded: Shape, dtype: np.dtype[Any], backend: str, transforms: Mapping[Shape, Any]
-    ) -> Iterator[Group]:
-        for axes in reversed(self.axes):
-            last, pair = axes[-1], transforms.get(axes)
-            before = pencil.pencil(last)
-            functions = pair if pair and backend in _CALLING_BACKENDS else ()
-            kind = _kind_of(pair, backend, dtype) if pair and not functions else "fft"
-            result = np.promote_types(dtype, np.complex64) if kind == "fft" else dtype
-            is_real = dtype.kind == "f"
-            if functions:
-                if any(before.subcomm[axis].size > 1 for axis in axes):
-                    raise LayoutError(f"the functions for axes {axes} need all of those axes on one rank")
-                lengths = tuple(before.shape[axis] for axis in axes)
-                sample = call_function(backend, functions[0], self.arrays.zeros(before.subshape, dtype), lengths, axes)
-                result = result if np.iscomplexobj(sample) else dtype
-                is_real &= result == dtype or sample.shape[last] == lengths[-1] // 2 + 1
-            shape, padded = list(before.shape), before.shape[last] > unpadded[last]
-            if any(before.shape[axis] > unpadded[axis] for axis in axes[:-1]):
-                raise DistFFTError(f"collapse would join padded axes into the group {axes}")
-            if padded or result != dtype:
-                shape[last] = unpadded[last] // 2 + 1 if is_real else unpadded[last]
-            pencil = Pencil(before.subcomm, shape, last)
-            yield Group(axes, backend, kind, functions, before, pencil, (dtype, result), padded, is_real)
-            dtype = result
-
 
 def _grouped(axes: Any, dimensions: int) -> tuple[Shape, ...]:
+    """Returns the argument `axes` as a tuple of groups."""
     entries = range(dimensions) if axes is None else axes if np.iterable(axes) else [axes]
     groups = tuple(tuple(axis_number(axis, dimensions) for axis in np.atleast_1d(entry)) for entry in entries)
     if not groups or not all(group and len(set(group)) == len(group) for group in groups):
@@ -197,19 +170,3 @@ def _collapsed(groups: Sequence[Shape], lines: Sequence[Any]) -> tuple[Shape, ..
         else:
             joined.insert(0, group)
     return tuple(joined)
-
-
-def _kind_of(planners: Sequence[Callable[..., Any]], backend: str, dtype: np.dtype[Any]) -> str:
-    """Finds which transform a forward and a backward planner stand for."""
-    if backend == "pyfftw":
-        if [getattr(each, "__name__", "") for each in planners] in (["fftn", "ifftn"], ["rfftn", "irfftn"]):
-            return "fft"
-    elif isinstance(forward := planners[0](np.zeros(4, dtype), s=(4,), axes=(0,)), fftw.FFT):
-        backward = planners[1](forward.output_array, s=(4,), axes=(0,))
-        there, back = (
-            each.kinds[0].translate(_SWAPPED_TYPES) if each.inverse != inverse else each.kinds[0]
-            for each, inverse in ((forward, False), (backward, True))
-        )
-        if there == back and (there != "fft" or (backward.inverse and not forward.inverse)):
-            return there
-    raise DistFFTError(f"transforms must pair a planner from {fftw.__name__} with its inverse, not {planners}")

@@ -156,7 +156,9 @@ def whole_of(lines: Sequence[Any]) -> Any:
 
 
 def _counts(ranks: int, dims: Any) -> list[int]:
-    wanted = [0] if dims is None else [max(int(count), 0) for count in dims] if np.ndim(dims) else [0] * dims
+    """Returns the number of ranks along each axis, from `Subcomm`'s `dims`."""
+    dims = 1 if dims is None else dims
+    wanted = [max(int(count), 0) for count in dims] if np.ndim(dims) else [0] * dims
     fixed = math.prod(filter(None, wanted))
     if not wanted or ranks % fixed or (all(wanted) and fixed != ranks):
         raise LayoutError(f"{ranks} ranks do not make a grid of {dims}")

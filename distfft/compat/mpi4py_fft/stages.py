@@ -1,47 +1,14 @@
 """The stages of a `PFFT`. Usually it has one, a single plan; the program's own functions and padding can add more."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 import distfft
-from distfft.compat.mpi4py_fft.fftw import period
+from distfft.compat.mpi4py_fft.groups import Group, call_function
 from distfft.compat.mpi4py_fft.pencil import Pencil, Shape
 
 Index = tuple[slice, ...]
-
-
-@dataclass(frozen=True)
-class Group:
-    """Axes that mpi4py-fft transforms in one go, and the pencil and type before and after it does."""
-
-    axes: Shape
-    backend: str
-    kind: str  # as `distfft.plan` names it
-    functions: Sequence[Callable[..., Any]]  # the program's own forward and backward transforms, if it has any
-    before: Pencil
-    after: Pencil
-    dtypes: tuple[np.dtype[Any], np.dtype[Any]]
-    padded: bool
-    is_real: bool  # whether it takes real data, and so keeps only half of a Fourier spectrum
-
-    @property
-    def points(self) -> int:
-        return math.prod(period(self.kind, self.before.shape[axis]) for axis in self.axes)
-
-    @property
-    def kept(self) -> int:
-        """The spectrum's length along the last axis, which is the one that may be padded."""
-        return self.after.shape[self.axes[-1]]
-
-    @property
-    def doubles_last_mode(self) -> bool:
-        """mpi4py-fft takes a padded real axis to end in a Nyquist mode when it keeps an even number of modes."""
-        return self.padded and self.is_real and self.kept % 2 == 0
 
 
 class Stage(Protocol):
@@ -84,6 +51,7 @@ class Chain:
             plan.close()
 
     def _add(self, stage: Stage, shape: Shape, dtype: Any) -> None:
+        """Adds a stage whose forward result has that shape and type."""
         if self._stages:
             self._between.append(self._arrays.empty(*self._end))
         if isinstance(stage, distfft.Plan):
@@ -92,6 +60,7 @@ class Chain:
         self._end = shape, dtype
 
     def _add_functions(self, space: Pencil, group: Group) -> None:
+        """Adds the program's own transforms, after any move to their pencil and before any truncation."""
         before, dtype = group.before, group.dtypes[0]
         if [line.size for line in space.subcomm] != [line.size for line in before.subcomm]:
             move = distfft.redistribution(
@@ -117,7 +86,7 @@ class Chain:
             elif kept % 2:
                 modes[axis] = kept
             else:
-                modes[axis] = kept + 1
+                modes[axis] = kept + 1  # so the wave numbers after the Nyquist mode lie one place later
                 slices[axis] = slice(*(end + (end > kept // 2) for end in (slices[axis].start, slices[axis].stop)))
             if kept % 2 == 0:
                 folded.append(group)
@@ -150,11 +119,6 @@ def _runs(groups: Sequence[Group]) -> Iterator[list[Group]]:
             run = []
         run.append(group)
     yield run
-
-
-def call_function(group_backend: str, function: Callable[..., Any], x: Any, lengths: Shape, axes: Shape) -> Any:
-    """Calls a program's own transform as mpi4py-fft's back end of that name does."""
-    return function(x, axes=axes, **{"shape" if "scipy" in group_backend else "s": lengths})
 
 
 class _Functions:

@@ -23,10 +23,10 @@ class End:
 
     @property
     def array(self) -> Any:
+        """The own array, which begins with the latest result."""
         if self.own is None:
-            self.own = (fftw.aligned if self._arrays is np else self._arrays.empty)(
-                self.pencil.subshape, dtype=self.dtype
-            )
+            empty = fftw.aligned if self._arrays is np else self._arrays.empty
+            self.own = empty(self.pencil.subshape, dtype=self.dtype)
             self.own[...], self.latest = self.latest, 0
         return self.own
 
@@ -47,6 +47,7 @@ class End:
         return array if array is not None and (self.own is None or _is_on_gpu(array)) else self.array
 
     def _usable(self, given: Any) -> Any:
+        """Returns the array as a stage takes it, or None if it must be copied."""
         if isinstance(given, self._arrays.ndarray):
             fits = given.shape == self.pencil.subshape and given.dtype == self.dtype
             return self._arrays.asarray(given) if fits else None
