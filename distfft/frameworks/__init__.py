@@ -17,9 +17,9 @@ _by_type: dict[tuple[type, bool], Apply | None] = {}
 
 
 def framework_of(x: Any, out: Any = None) -> Apply | None:
-    """Returns what takes this array, or these lists of arrays, if they are CuPy's, PyTorch's or JAX's.
+    """Returns the `apply` for this array, or these lists of arrays, if they are CuPy's, PyTorch's or JAX's.
 
-    CuPy's need nothing but their results allocated.
+    For CuPy's it only allocates the result, so with `out` there is none.
     """
     if (key := (type(x), out is None)) not in _by_type:
         if isinstance(x, list | tuple):

@@ -19,6 +19,7 @@ from distfft import DistFFTError
 if TYPE_CHECKING:
     from distfft.api.plan_calls import PlanCall
 
+# Passed from one callback to the next, so that XLA cannot reorder them.
 _TICKET = jax.ShapeDtypeStruct((), np.int32)
 # The effect that JAX keeps in program order.
 _ORDERED = jax.make_jaxpr(lambda: io_callback(print, None, ordered=True))().effects
@@ -78,13 +79,12 @@ def _evaluate(*arrays: Any, call: "PlanCall") -> list[Any]:
 @primitive.def_effectful_abstract_eval
 def _results(*arrays: Any, call: "PlanCall") -> tuple[list[Any], Any]:
     shapes = call.result_shapes([array.shape for array in arrays])
-    return [jax.core.ShapedArray(shape, call.target.dtype) for shape in shapes], _UNORDERED if _is_alone(
-        call
-    ) else _ORDERED
+    effects = _UNORDERED if _is_alone(call) else _ORDERED
+    return [jax.core.ShapedArray(shape, call.target.dtype) for shape in shapes], effects
 
 
 def _compiled(*arrays: Any, call: "PlanCall", on_gpu: bool) -> list[Any]:
-    """Only a buffer callback sees XLA's own memory, and only an I/O callback is ordered. So it runs between two."""
+    """The call in compiled code: a buffer callback, which sees XLA's memory, between two ordered I/O callbacks."""
 
     def run(context: Any, outputs: Any, inputs: Any, *ticket: Any) -> None:
         view = partial(_in_stream, stream=context.stream) if on_gpu else np.asarray
@@ -100,7 +100,7 @@ def _compiled(*arrays: Any, call: "PlanCall", on_gpu: bool) -> list[Any]:
 
 
 def _is_alone(call: "PlanCall") -> bool:
-    """A single rank needs no order among its calls, which would make the host wait for the device twice in each."""
+    """A single rank's calls are left unordered, since order makes the host wait for the device twice in each."""
     return call.plan.comm.size == 1
 
 

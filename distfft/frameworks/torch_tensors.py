@@ -21,7 +21,7 @@ def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call on the caller's tensors, with lists and fields as its sides have them."""
     try:
         tensors = [x] if type(x) is Tensor and call.source.is_single else list(map(_tensor, call.source.flat("x", x)))
-        if out is not None and any(map(_is_followed, tensors)):
+        if out is not None and any(map(_is_tracked, tensors)):
             raise DistFFTError("a gradient cannot flow into out; use the result, or pass x.detach()")
     except Exception:
         call.fail()
@@ -31,7 +31,8 @@ def apply(call: "PlanCall", x: Any, out: Any) -> Any:
 
 
 def _differentiably(call: "PlanCall", tensors: Sequence[Any]) -> Sequence[Any]:
-    if not any(map(_is_followed, tensors)):
+    """Runs the call into new tensors, through autograd if that tracks any of the inputs."""
+    if not any(map(_is_tracked, tensors)):
         return _run(call, tensors)
     wanted = _dtype(call.source.dtype)
     if not (call.is_plain_and_alone and len(tensors) == 1 and tensors[0].dtype is wanted):
@@ -84,8 +85,8 @@ class _Transformable(_Function):
         return stacks, (0,) * len(stacks)
 
 
-def _is_followed(tensor: Any) -> bool:
-    """Whether autograd, forward differentiation or `torch.func` wants to hear what happens to it."""
+def _is_tracked(tensor: Any) -> bool:
+    """Whether autograd, forward differentiation or `torch.func` records operations on it."""
     return (
         (tensor.requires_grad and torch.is_grad_enabled())
         or torch.func.debug_unwrap(tensor, recurse=False) is not tensor
@@ -94,6 +95,7 @@ def _is_followed(tensor: Any) -> bool:
 
 
 def _run(call: "PlanCall", tensors: Sequence[Any]) -> list[Any]:
+    """Runs the call into new tensors, without autograd."""
     source, target, model = call.source, call.target, tensors[0]
     try:
         shapes, dtype = call.result_shapes([model.shape]), _dtype(target.dtype)
@@ -122,7 +124,7 @@ def _run_into(call: "PlanCall", tensors: Sequence[Any], out: Any) -> Any:
         x, memory, written = call.source.nested(list(map(_input, tensors))), call.target.flat("out", out), []
         for place, tensor in enumerate(memory):
             if isinstance(tensor, Tensor):
-                if _is_followed(tensor):
+                if _is_tracked(tensor):
                     raise DistFFTError("out takes part in a gradient, which writing to it would cut; use the result")
                 written.append(tensor)
                 memory[place] = _memory(tensor)
@@ -134,6 +136,7 @@ def _run_into(call: "PlanCall", tensors: Sequence[Any], out: Any) -> Any:
 
 
 def _input(tensor: Any) -> Any:
+    """The tensor as a plan reads it. Lazy conjugates and negatives, and bfloat16, take a copy."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     return _memory(tensor.float() if tensor.dtype is torch.bfloat16 else tensor)
