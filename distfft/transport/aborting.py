@@ -2,7 +2,6 @@
 
 import atexit
 import faulthandler
-import itertools
 import math
 import os
 import signal
@@ -18,12 +17,12 @@ from typing import Any, NoReturn
 
 from distfft.errors import DistFFTError
 from distfft.transport import environment
+from distfft.transport.exit_notices import LOOKUP_SECONDS, announce_exit, has_exited
 from distfft.transport.mpi import deliver_output, end_job, forked, mpi, on_start, running
+from distfft.transport.watchdog import default_timeout
 
 # How long a failed rank waits, for the others or for its own threads, before it ends the job.
 GRACE_SECONDS = 10.0
-# An exiting rank polls at the first interval. MPI's name service is asked at the second.
-EXIT_POLL_SECONDS, LOOKUP_SECONDS = 0.001, 0.5
 
 # Called before this process finalizes MPI. Each says whether it has waited for all ranks of the job.
 before_finalize: list[Callable[[], bool]] = []
@@ -37,29 +36,6 @@ def abort(rank: int, error: BaseException, call: str) -> NoReturn:
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         status = error.code % 256 or 1
     end_job(f"rank {rank} failed during {call}", "".join(traceback.format_exception(error)), status)
-
-
-def interruption(error: BaseException | None) -> BaseException | None:
-    """The request to stop that is or caused this error: an exit, Ctrl-C, or whatever a signal handler raised."""
-    while error is not None:
-        if not isinstance(error, Exception) or _is_from_signal_handler(error):
-            return error
-        error = error.__cause__
-    return None
-
-
-def _is_from_signal_handler(error: BaseException) -> bool:
-    """Python calls a handler with the signal's number and the frame that it interrupted, which is its caller's."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        code, variables = frame.f_code, frame.f_locals
-        arguments: list[Any] = []
-        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]:
-            value = variables.get(name)
-            arguments += value if type(value) is tuple else [value]
-        pairs = itertools.pairwise(arguments)
-        if frame.f_back is not None and any(isinstance(one, int) and two is frame.f_back for one, two in pairs):
-            return True
-    return False
 
 
 def watch_process() -> None:
@@ -187,35 +163,6 @@ def _flush() -> None:
         sys.stdout.flush()
 
 
-def default_timeout() -> float:
-    """DISTFFT_TIMEOUT in seconds; infinite unless it is a positive number."""
-    with suppress(KeyError, ValueError):
-        if (seconds := float(os.environ["DISTFFT_TIMEOUT"])) > 0:
-            return seconds
-    return math.inf
-
-
-@cache
-def announce_exit() -> bool:
-    """Publishes this rank's exit in MPI's name service, for ranks with which it has no private communicator yet.
-
-    A message on the caller's communicator could be taken for one of the caller's. False if there is no such service.
-    """
-    try:
-        mpi().Publish_name(_exit_name(mpi().COMM_WORLD.rank), "exited")
-    except (mpi().Exception, NotImplementedError):
-        return False
-    return True
-
-
-def has_exited(world_rank: int) -> bool:
-    """Whether that rank has announced its exit."""
-    try:
-        return mpi().Lookup_name(_exit_name(world_rank)) == "exited"
-    except (mpi().Exception, NotImplementedError):
-        return False
-
-
 def _wait_for_next_rank_to_exit() -> None:
     """Keeps DISTFFT_TIMEOUT for a rank that has no private communicator, and would wait in MPI_Finalize."""
     world, timeout, began = mpi().COMM_WORLD, default_timeout(), time.monotonic()
@@ -225,9 +172,3 @@ def _wait_for_next_rank_to_exit() -> None:
             end_job(f"rank {world.rank} waited more than {timeout:g} s in its exit; rank {following} never arrived")
         world.Iprobe()  # keeps this rank's last messages moving
         time.sleep(LOOKUP_SECONDS / 10)
-
-
-def _exit_name(world_rank: int) -> str:
-    """A name service may serve several jobs."""
-    names = "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID", "PALS_APID", "FLUX_JOB_ID", "PBS_JOBID"
-    return "-".join(["distfft-exit", *filter(None, map(os.environ.get, names)), str(world_rank)])

@@ -8,7 +8,6 @@ import hashlib
 import math
 import threading
 import time
-from array import array
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -17,9 +16,9 @@ from typing import Any, NoReturn
 
 from distfft.errors import DistFFTError
 from distfft.transport import aborting
-from distfft.transport.failures import common_error, describe
-from distfft.transport.mpi import end_job, forked, mpi, wait_until
-from distfft.transport.shared_memory import DIGEST_BITS, NodeFlags
+from distfft.transport.comparisons import DIGEST_BITS, Allreduction, NodeFlags
+from distfft.transport.failures import common_error, describe, interruption
+from distfft.transport.mpi import end_job, forked, wait_until
 
 Span = AbstractContextManager[None]
 
@@ -37,7 +36,7 @@ CACHED_NAMES = 256
 class Checks:
     """One rank's part in the calls and checks of a communicator, which sets the two attributes below as it connects."""
 
-    _comparison: "NodeFlags | Allreduction"
+    _comparison: NodeFlags | Allreduction
     _control: Any
 
     def __init__(self, rank: int, size: int) -> None:
@@ -128,7 +127,7 @@ class Checks:
         if self._departed is not None:
             self._raise_agreed(call, LEFT, failure)
         if not self._comparison.matches(status, digest):
-            status, same = self._outcome(call, aborting.interruption(failure))
+            status, same = self._outcome(call, interruption(failure))
             if status == RAISING:
                 self._wait_for_abort(call)
             if not same:
@@ -170,7 +169,7 @@ class Checks:
             error = DistFFTError(_OVERLAPPED)
         else:
             error = common_error(self._control.allgather((call, None if failure is None else describe(failure))))
-        self._agreed_error = aborting.interruption(failure) or error
+        self._agreed_error = interruption(failure) or error
         if self._agreed_error is not error:
             raise self._agreed_error
         try:
@@ -197,7 +196,7 @@ class Checks:
 
     def _is_raised_by_all(self, call: "_Call", error: BaseException) -> bool:
         """Ranks that know the same raise the same error unprompted. A device's failure on one rank may look alike."""
-        if not isinstance(error, DistFFTError) or aborting.interruption(error) or self._departed is not None:
+        if not isinstance(error, DistFFTError) or interruption(error) or self._departed is not None:
             return False
         self._agreed_error = error
         if self._comparison.matches(RAISING, _digest(f"raising {type(error).__name__}")):
@@ -283,29 +282,9 @@ class _CheckAlone:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None and isinstance(error, Exception):
-            if stop := aborting.interruption(error):
+            if stop := interruption(error):
                 raise stop from None
             raise common_error([(self._name, describe(error))]) from error
-
-
-class Allreduction:
-    """The comparison of `NodeFlags` by an allreduce, for ranks that share no memory."""
-
-    def __init__(self, comm: Any) -> None:
-        self._comm, self._rank, self._size, self._values = comm, comm.rank, comm.size, array("q", (0, 0, 0))
-        self._arguments = mpi().IN_PLACE, [self._values, mpi().INT64_T], mpi().MAX
-
-    def matches(self, status: int, digest: int) -> bool:
-        values = self._values
-        values[0], values[1], values[2] = status * self._size + self._rank, digest, -digest
-        self._request = self._comm.Iallreduce(*self._arguments)
-        return False
-
-    def outcome(self) -> tuple[int, int, bool] | None:
-        if not self._request.Test():
-            return None
-        highest, digest, negated = self._values
-        return highest // self._size, highest % self._size, digest == -negated
 
 
 _FREED = "the plan's communicator has been freed"

@@ -18,12 +18,16 @@ import numpy as np
 from distfft.errors import DistFFTError
 from distfft.transport import aborting, environment
 from distfft.transport.alone import NO_MPI
-from distfft.transport.checks import FORKED, LEFT, Allreduction, Checks
-from distfft.transport.mpi import Watchdog, end_job, forked, mpi, thread_safe, wait, watchers, world
-from distfft.transport.shared_memory import NodeFlags
+from distfft.transport.checks import FORKED, LEFT, Checks
+from distfft.transport.comparisons import Allreduction, NodeFlags
+from distfft.transport.exit_notices import LOOKUP_SECONDS, announce_exit, has_exited
+from distfft.transport.mpi import end_job, forked, mpi, thread_safe, wait, watchers, world
+from distfft.transport.watchdog import Watchdog
 
 # Polls of shared memory before a waiting rank starts to yield its core: some tens of microseconds.
 SPINS = 1000
+# How often an exiting rank looks whether the others have left too.
+EXIT_POLL_SECONDS = 0.001
 
 # Each is called with the caller's communicator before the first collective on it, and may raise.
 before_connecting: list[Callable[[Any], None]] = []
@@ -137,9 +141,9 @@ class Communicator(Checks):
             waited = time.monotonic() - began
             if self._timeout < math.inf:
                 watchdog.attend(waited, self._name, self._timeout)
-            if waited > aborting.LOOKUP_SECONDS * lookups**2:  # ever more rarely, to spare the launcher
+            if waited > LOOKUP_SECONDS * lookups**2:  # ever more rarely, to spare the launcher
                 lookups += 1
-                if aborting.has_exited(in_world):
+                if has_exited(in_world):
                     end_job(f"rank {following} has exited, but rank {self.rank} waits for it in {self._name}")
 
     def _attend(self, waited: float) -> None:
@@ -220,12 +224,12 @@ def _leave_all() -> bool:
     on_world = _by_handle.get(mpi().COMM_WORLD.handle)
     all_wait = on_world is not None and on_world._connected and on_world._departed is None
     if not all_wait:
-        aborting.announce_exit()
+        announce_exit()
     began = time.monotonic()
     while _leaving:
-        time.sleep(aborting.EXIT_POLL_SECONDS)
-        if (waited := time.monotonic() - began) > aborting.LOOKUP_SECONDS:
-            aborting.announce_exit()
+        time.sleep(EXIT_POLL_SECONDS)
+        if (waited := time.monotonic() - began) > LOOKUP_SECONDS:
+            announce_exit()
         for communicator in _leaving.copy():
             communicator._watchdog.attend(waited, "its exit", communicator._timeout)
         _finish_leaving()

@@ -1,4 +1,4 @@
-"""MPI itself: starting it late, waiting for it with a time limit, and ending the job."""
+"""MPI itself: starting it late, waiting for its requests, and ending the job."""
 
 import fcntl
 import os
@@ -25,12 +25,6 @@ before_ending: list[Callable[[], None]] = []
 # Set in a child forked after MPI was started. It shares its parent's connections, and must not use them.
 forked = threading.Event()
 
-# The watchdog's tags are unusual, since before a communicator's first plan they travel on the caller's own.
-PING, REPLY = 32_717, 32_719
-REPLY_SECONDS = 1.0
-# Ranks reach their limits this much apart, first to last, so that one reports for all.
-STAGGER_SECONDS = 1.0
-MOST_NAMED = 32
 # How long a launcher gets to read a rank's last output, and then to pass it on.
 READING_SECONDS, FORWARDING_SECONDS = 5.0, 0.2
 
@@ -111,50 +105,6 @@ def wait_until(done: Callable[[], object]) -> None:
             if (waited := time.monotonic() - began) > LONG_WAIT_SECONDS:
                 for watcher in watchers.copy():
                     watcher(waited)
-
-
-class Watchdog:
-    """The time limit on waiting. A rank that reaches it pings the others, names the silent ones, and ends the job.
-
-    It cannot raise instead: a collective operation is under way, which a late rank would complete and go on from.
-    """
-
-    def __init__(self, comm: Any) -> None:
-        self._comm, self._reported = comm, False
-
-    def attend(self, waited: float, call: str, timeout: float) -> None:
-        """Called again and again by a rank that has waited that many seconds in that call."""
-        comm = self._comm
-        self._reply()
-        if self._reported or waited <= timeout + STAGGER_SECONDS * comm.rank / comm.size:
-            return
-        silent = set(range(comm.size)) - {comm.rank}
-        for rank in silent:
-            comm.Isend(b"", rank, PING).Free()
-        end = time.monotonic() + REPLY_SECONDS
-        while time.monotonic() < end:
-            self._reply()
-            silent.discard(self._receive(REPLY))
-            os.sched_yield()
-        end_job(f"rank {comm.rank} waited more than {timeout:g} s in {call}; {_naming(sorted(silent))}")
-
-    def _reply(self) -> None:
-        if (rank := self._receive(PING)) is not None:
-            self._comm.Isend(b"", rank, REPLY).Free()
-            self._reported = True
-
-    def _receive(self, tag: int) -> int | None:
-        if not self._comm.Iprobe(tag=tag, status=(status := mpi().Status())):
-            return None
-        self._comm.Recv(bytearray(), status.source, tag)
-        return status.source
-
-
-def _naming(silent: list[int]) -> str:
-    if not silent:
-        return "all ranks are waiting too, so the network is slow or has failed"
-    more = f" and {len(silent) - MOST_NAMED} more" * (len(silent) > MOST_NAMED)
-    return f"rank{'s' * (len(silent) > 1)} {', '.join(map(str, silent[:MOST_NAMED]))}{more} never arrived"
 
 
 def end_job(reason: str, details: str = "", status: int = 1) -> NoReturn:
