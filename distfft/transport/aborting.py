@@ -49,6 +49,8 @@ def watch_process() -> None:
 
 
 class _ExceptHook:
+    """Marks this rank as failed, so that its exit aborts the job, and then calls the earlier `sys.excepthook`."""
+
     def __init__(self) -> None:
         self._earlier = sys.excepthook
 
@@ -143,6 +145,7 @@ def _start_mpi_to_leave() -> None:
 
 @cache  # MPI.Finalize may be called by a later exit handler
 def _leave_job() -> None:
+    """Tells the other ranks of this one's exit. After a failure it only delivers the output, since an abort follows."""
     if forked.is_set() or not running() or (world := mpi().COMM_WORLD).size == 1:
         return
     if _failed.is_set():

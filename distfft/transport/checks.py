@@ -34,7 +34,7 @@ CACHED_NAMES = 256
 
 
 class Checks:
-    """One rank's part in the calls and checks of a communicator, which sets the two attributes below as it connects."""
+    """One rank's part in a communicator's calls and checks. `Communicator` sets these two attributes as it connects."""
 
     _comparison: NodeFlags | Allreduction
     _control: Any
@@ -82,7 +82,7 @@ class Checks:
         return self._named_calls(name, timeout), self._named_checks(name, timeout)
 
     def are_equal(self, number: int) -> bool:
-        """Whether all ranks give the same, of up to `DIGEST_BITS` bits. It follows a check within a call."""
+        """Whether all ranks give the same number, of up to `DIGEST_BITS` bits. Use it in a call, after a check."""
         if self._comparison.matches(FINE, number):
             return True
         status, same = self._outcome(self._name, None)
@@ -103,7 +103,7 @@ class Checks:
             self._queued.remove(get_ident())
 
     def _status_of_thread(self) -> int:
-        """Threads that have overlapped are not in the same order on all ranks, even when they happen not to overlap."""
+        """Returns this thread's status. Threads that have once overlapped stay out of step between the ranks."""
         main = threading.main_thread()
         if not any(thread is not main and thread.is_alive() for thread in self._racing.copy()):
             self._racing.clear()
@@ -160,6 +160,7 @@ class Checks:
         end_job(f"rank {self.rank} is in {call}, but another has failed")
 
     def _raise_agreed(self, call: str, status: int, failure: BaseException | None) -> NoReturn:
+        """Raises the error that the highest status stands for, or else this rank's own request to stop."""
         error: BaseException
         if status == LEFT:
             text = f"rank {self._departed} has exited or freed the communicator, but rank {self.rank} called {call}"
@@ -195,7 +196,7 @@ class Checks:
         return self._agreed_error is not None and self._agreed_error in (error, error.__cause__)
 
     def _is_raised_by_all(self, call: "_Call", error: BaseException) -> bool:
-        """Ranks that know the same raise the same error unprompted. A device's failure on one rank may look alike."""
+        """Asks whether all ranks raise this class of error, since a device's failure on one rank may look the same."""
         if not isinstance(error, DistFFTError) or interruption(error) or self._departed is not None:
             return False
         self._agreed_error = error
@@ -269,7 +270,7 @@ class _Check:
 
 
 class _CheckAlone:
-    """The same on one rank."""
+    """A check on a communicator of one rank, which only gives errors the form that they have on several."""
 
     __slots__ = ("_checks", "_name")
 

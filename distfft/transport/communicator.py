@@ -109,6 +109,7 @@ class Communicator(Checks):
                 self._owner = None
 
     def _connect(self) -> None:
+        """Makes the private communicators, and chooses how the ranks compare their checks. Collective."""
         aborting.hook_into_mpi()
         aborting.abort_on_uncaught_exceptions()
         _finish_leaving()
@@ -129,7 +130,7 @@ class Communicator(Checks):
         self.is_open = self._connected = True
 
     def _wait_for_first_call(self) -> None:
-        """Each rank looks out for the exit of the next, so some waiting rank hears of any."""
+        """A barrier that ends the job if a rank has exited. Each watches the next, so any exit is noticed."""
         comm, following = self.callers_comm, (self.rank + 1) % self.size
         groups = comm.group, mpi().COMM_WORLD.group
         [in_world] = groups[0].Translate_ranks([following], groups[1])
@@ -147,6 +148,7 @@ class Communicator(Checks):
                     end_job(f"rank {following} has exited, but rank {self.rank} waits for it in {self._name}")
 
     def _attend(self, waited: float) -> None:
+        """Keeps the time limit, if the waiting thread is in a call on this communicator."""
         if self._owner == get_ident():
             self._watchdog.attend(waited, self._name, self._timeout)
 
@@ -176,6 +178,7 @@ class Communicator(Checks):
         _finish_leaving()
 
     def _free_if_all_know(self) -> bool:
+        """Frees the private communicators once all ranks know that one has left, and returns whether it has."""
         if self._departed is None and not self._comparison.outcome():
             return False
         for comm in self.node, self.comm, self._control:
@@ -201,7 +204,7 @@ def _without_mpi() -> Communicator:
 
 @cache
 def _attribute_key() -> int:
-    """MPI deletes a communicator's attributes when it is freed."""
+    """The key of an attribute that closes the view when MPI deletes it, as it does on freeing the communicator."""
 
     def forget(comm: Any, key: int, value: tuple[int, Communicator]) -> None:
         _by_handle.pop(value[0], None)

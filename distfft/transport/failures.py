@@ -39,7 +39,7 @@ def interruption(error: BaseException | None) -> BaseException | None:
 
 
 def _is_from_signal_handler(error: BaseException) -> bool:
-    """Python calls a handler with the signal's number and the frame that it interrupted, which is its caller's."""
+    """Looks in the traceback for a handler's arguments: a signal's number, and then the frame of its own caller."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         code, variables = frame.f_code, frame.f_locals
         arguments: list[Any] = []

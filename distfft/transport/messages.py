@@ -32,7 +32,7 @@ class Region(NamedTuple):
 
 
 def start(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> list[Any]:
-    """Messages between a pair of ranks match in the order given. The memory must outlive the requests."""
+    """Returns the requests, which the memory must outlive. Messages between two ranks match in the order given."""
     # Each rank begins with its neighbour, so that they do not all send to rank 0 first.
     staggered = sorted(sends, key=lambda region: (region.peer - comm.rank) % comm.size)
     return [post(comm.Irecv, region) for region in receives] + [post(comm.Isend, region) for region in staggered]
@@ -46,12 +46,12 @@ def exchange(comm: Any, sends: Iterable[Region], receives: Iterable[Region]) -> 
     for source, target in zip(*own, strict=True):
         target.as_array()[...] = source.as_array()
     if comm.size > 1:
-        wait(
-            start(comm, *([region for region in regions if region.peer != comm.rank] for regions in (sends, receives)))
-        )
+        others = ([region for region in regions if region.peer != comm.rank] for regions in (sends, receives))
+        wait(start(comm, *others))
 
 
 def post(function: Any, region: Region) -> Any:
+    """Starts `Isend` or `Irecv` on the region: as plain bytes if it is one run of them, or else by a datatype."""
     run, repeats = region.itemsize, list(zip(region.shape, region.strides, strict=True))
     while repeats and (repeats[-1][0] == 1 or repeats[-1][1] == run):
         run *= repeats.pop()[0]
@@ -69,6 +69,7 @@ def post(function: Any, region: Region) -> Any:
 
 
 def _repeated(element: Any, count: int, stride: int) -> Any:
+    """Returns the datatype of `count` elements that lie `stride` bytes apart, however large the count is."""
     if count <= LARGEST_COUNT:
         return element.Create_contiguous(count) if element is mpi().BYTE else element.Create_hvector(count, 1, stride)
     chunks, rest = divmod(count, LARGEST_COUNT)

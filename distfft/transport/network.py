@@ -21,25 +21,33 @@ _measured: weakref.WeakKeyDictionary[Communicator, float] = weakref.WeakKeyDicti
 def rate_by_cores(communicator: Communicator) -> float:
     """Collective. Bytes per second out of a node, or 0 if the kernel has little part in it. Measured once."""
     if communicator not in _measured:
-        leaders = np.unique(communicator.node_of).tolist()
-        for size in SIZES:
-            rate, seconds, kernel = (
-                _ring(communicator, leaders, size) if communicator.rank in leaders else (np.inf, 0.0, 1.0)
-            )
-            worst = np.array([-rate, seconds, -kernel])
-            wait([communicator.comm.Iallreduce(mpi().IN_PLACE, worst, mpi().MAX)])
-            if size > 1 and worst[1] > QUICK_SECONDS:
-                break
-        _measured[communicator] = -worst[0] if -worst[2] > KERNEL_SHARE else 0.0
+        _measured[communicator] = _measure(communicator)
     return _measured[communicator]
 
 
+def _measure(communicator: Communicator) -> float:
+    leaders = np.unique(communicator.node_of).tolist()
+    for size in SIZES:
+        rate, seconds, kernel_share = np.inf, 0.0, 1.0
+        if communicator.rank in leaders:
+            rate, seconds, kernel_share = _ring(communicator, leaders, size)
+        # The lowest rate, the longest time and the lowest share, by one maximum.
+        worst = np.array([-rate, seconds, -kernel_share])
+        wait([communicator.comm.Iallreduce(mpi().IN_PLACE, worst, mpi().MAX)])
+        rate, seconds, kernel_share = -worst[0], worst[1], -worst[2]
+        if size > 1 and seconds > QUICK_SECONDS:
+            break
+    return rate if kernel_share > KERNEL_SHARE else 0.0
+
+
 def _ring(communicator: Communicator, leaders: list[int], size: int) -> tuple[float, float, float]:
-    place, (outgoing, incoming) = leaders.index(communicator.rank), np.ones((2, size), np.uint8)
-    ends = [Region.of(leaders[(place + 1) % len(leaders)], outgoing)], [Region.of(leaders[place - 1], incoming)]
+    """Sends that many bytes to the next node. Returns the rate, the seconds, and the kernel's share of those."""
+    place = leaders.index(communicator.rank)
+    outgoing, incoming = np.ones((2, size), np.uint8)
+    send, receive = Region.of(leaders[(place + 1) % len(leaders)], outgoing), Region.of(leaders[place - 1], incoming)
     began, kernel = time.perf_counter(), _kernel_seconds()
     # MPI's own wait, since yielding would count as the kernel's time.
-    mpi().Request.Waitall(start(communicator.comm, *ends))
+    mpi().Request.Waitall(start(communicator.comm, [send], [receive]))
     seconds = time.perf_counter() - began
     return size / seconds, seconds, (_kernel_seconds() - kernel) / seconds
 

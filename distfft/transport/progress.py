@@ -23,10 +23,11 @@ class Progress:
         self._comm = comm
         self._arriving: dict[Hashable, list[Any]] = {}
         self._queues: dict[int, deque[tuple[Hashable, Region]]] = defaultdict(deque)  # by peer
-        self._leaving: list[tuple[Any, Hashable, int]] = []
+        self._leaving: list[tuple[Any, Hashable, int]] = []  # each slice's request, round and peer
         self._unsent: Counter[Hashable] = Counter()
 
     def start(self, key: Hashable, sends: Iterable[Region], receives: Iterable[Region]) -> None:
+        """Posts all of the round's receives, and queues its sends."""
         self._arriving[key] = [post(self._comm.Irecv, part) for region in receives for part in sliced(region)]
         for region in sends:
             for part in sliced(region):
@@ -35,6 +36,8 @@ class Progress:
         self.test()
 
     def wait(self, key: Hashable) -> None:
+        """Returns once the round has been sent and received. Other rounds move on meanwhile."""
+
         def done() -> bool:
             self.test()
             return not self._unsent[key] and mpi().Request.Testall(self._arriving[key])
@@ -43,6 +46,7 @@ class Progress:
         del self._arriving[key], self._unsent[key]
 
     def test(self) -> None:
+        """Lets MPI move data, and starts the next slices in place of those that have left."""
         if not self._leaving and self._arriving:
             self._comm.Iprobe(tag=0)
         for number in sorted(mpi().Request.Testsome([each[0] for each in self._leaving]) or (), reverse=True):
@@ -58,12 +62,13 @@ class Progress:
 
 
 def sliced(region: Region) -> Iterator[Region]:
-    """Both ends cut alike, whatever their strides."""
+    """Cuts a region into slices of about `SLICE_BYTES`. Both ends cut alike, whatever their strides."""
     if not region.shape:
         region = region._replace(shape=(region.itemsize,), strides=(1,), itemsize=1)
     (count, *rest), stride = region.shape, region.strides[0]
     row_bytes = math.prod(rest) * region.itemsize
-    rows = -(-count // -(-count * row_bytes // SLICE_BYTES))
+    slices = -(-count * row_bytes // SLICE_BYTES)
+    rows = -(-count // slices)
     for first in range(0, count, rows):
         address = region.address + first * stride
         if row_bytes > SLICE_BYTES:
