@@ -12,7 +12,8 @@ from distfft import CallbackConflictError, CaseError, Plan, Planar, Side
 from distfft.cases.callbacks import Array, CaseCallbacks, PlacedBrick, span
 from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide, CppCallback
 from distfft.cases.memory import shortage
-from distfft.files.reading import convert, open_array
+from distfft.files.conversion import convert
+from distfft.files.reading import open_array
 from distfft.geometry.box import Shape
 from distfft.geometry.noise import fill_random, uniform
 from distfft.geometry.portions import Slices, extents

@@ -10,7 +10,7 @@ import distfft
 from distfft import DistFFTError, Side
 from distfft.files.names import ArrayName
 from distfft.files.reading import attributes_of, open_array, reporting
-from distfft.files.stripes import Stripes, box_hash, tile
+from distfft.files.stripes import Stripes, box_hash, cover_once
 from distfft.files.writing import PendingWrite, check_side
 
 __all__ = ["attrs", "read", "shape_of", "write", "xdmf"]
@@ -60,15 +60,17 @@ def read(side: Side, file: str | PathLike[str], comm: Any = None, *, index: int 
     with ExitStack() as cleanup:
         with distfft.together(comm):
             check_side(side)
-            name, shape, bricks = ArrayName.parse(file), tuple(side.shape), [brick.slices for brick in side.bricks]
+            name, shape = ArrayName.parse(file), tuple(side.shape)
             with reporting(name):
                 stored = cleanup.enter_context(open_array(name, index))
                 stored.check_fits(shape, side.dtype)
-            local, wanted = side.empty(), (name.path.resolve(), name.dataset, stored.entry, side.dtype)
-            own = wanted, bricks, box_hash(*bricks), sum(map(stored.elements_read, bricks))
+            local, bricks = side.empty(), [brick.slices for brick in side.bricks]
+            request = name.path.resolve(), name.dataset, stored.entry, side.dtype
+            own = request, bricks, box_hash(*bricks), sum(map(stored.elements_read, bricks))
         arrays = local if isinstance(local, list) else [local]
         requests, all_bricks, hashes, elements = zip(*comm.allgather(own), strict=True)
-        if len(set(requests)) == 1 and sum(elements) > MOST_REREADS * math.prod(shape) and tile(hashes, shape):
+        rereads_often = sum(elements) > MOST_REREADS * math.prod(shape)
+        if rereads_often and len(set(requests)) == 1 and cover_once(hashes, shape):
             Stripes(comm, shape, side.dtype, all_bricks).read(arrays, stored.read_into, step)
         else:
             with step():
@@ -127,6 +129,7 @@ def xdmf(file: str | PathLike[str], comm: Any = None, *, spacing: float | Sequen
 
 
 def _callers(side: Side, comm: Any) -> Any:
+    """The ranks that call. If `side` is no side, all ranks meet to refuse it."""
     if comm is not None:
         return comm
     return side.comm if hasattr(side, "comm") else distfft.world()

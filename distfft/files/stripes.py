@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from distfft.files.conversion import convert
 from distfft.files.raw import PORTION
-from distfft.files.reading import convert
 from distfft.geometry.box import Shape
 from distfft.geometry.portions import Slices, extents, within
 
 _PRIME = 2**127 - 1
 
-# Spans one rank's own work, and raises its error on all.
+# A `with` block round a rank's own work, whose error it raises on all ranks.
 Step = Callable[[], AbstractContextManager[None]]
 
 
@@ -156,18 +156,15 @@ def _overlaps(box: Slices, corners: NDArray[Any]) -> Iterator[tuple[int, Slices]
 
 def box_hash(*boxes: Slices) -> int:
     """Sums a polynomial with a term for each element, so boxes tile an array if their hashes add up to its own."""
-    return sum(
-        math.prod(
-            pow(x := _base(axis), part.stop, _PRIME) - pow(x, part.start, _PRIME) for axis, part in enumerate(box)
-        )
-        for box in boxes
-    )
+    return sum(math.prod(_span_hash(axis, part) for axis, part in enumerate(box)) for box in boxes)
 
 
-def tile(hashes: Sequence[int], shape: Shape) -> bool:
+def cover_once(hashes: Sequence[int], shape: Shape) -> bool:
     """Whether the boxes with these hashes cover an array exactly once."""
-    return not (sum(hashes) - box_hash(tuple(slice(0, length) for length in shape))) % _PRIME
+    whole = tuple(slice(0, length) for length in shape)
+    return (sum(hashes) - box_hash(whole)) % _PRIME == 0
 
 
-def _base(axis: int) -> int:
-    return pow(3, 1000 + 97 * axis, _PRIME) + axis
+def _span_hash(axis: int, part: slice) -> int:
+    base = pow(3, 1000 + 97 * axis, _PRIME) + axis
+    return pow(base, part.stop, _PRIME) - pow(base, part.start, _PRIME)

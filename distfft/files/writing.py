@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 import distfft
 from distfft import DistFFTError, Planar, Side
+from distfft.files.conversion import convert, converts
 from distfft.files.names import DEFAULT_DATASET, ArrayName
 from distfft.files.raw import PORTION, RawArray, reserve, run_length
-from distfft.files.reading import convert, converts
 from distfft.files.storage import Draft, only_writer, write_at
-from distfft.files.stripes import Stripes, box_hash, tile
+from distfft.files.stripes import Stripes, box_hash, cover_once
 from distfft.geometry.portions import Slices, extents, portions, within
 
 # Bricks whose runs in the file have fewer bytes, on average, are exchanged for stripes.
@@ -109,7 +109,7 @@ class PendingWrite:
                     raise DistFFTError(
                         f"ranks disagree on {subject}: rank 0 has {first}, but rank {rank} has {other[subject]}"
                     )
-        if not tile(hashes, tuple(side.shape)):
+        if not cover_once(hashes, tuple(side.shape)):
             raise DistFFTError(
                 f"cannot write {self._name}: the bricks of the calling ranks ({self._comm.size}) do not cover the "
                 f"array exactly once; all ranks of the side ({side.comm.size}) must pass that same side"
