@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from distfft import DistFFTError
-from distfft.files.names import import_h5py
+from distfft.files.names import h5py
 from distfft.files.raw import RawArray
 from distfft.files.storage import POLL_SECONDS, is_being_written, try_lock
 
@@ -27,28 +27,29 @@ def open_file(path: Path) -> Iterator[Any]:
         if stream.read(3) == b"CDF":
             raise DistFFTError(f"{path} is classic netCDF, which is not HDF5; convert it with `nccopy -k nc4`")
         # HDF5 refuses to open one file both with and without locking, and the caller may have it open.
-        with import_h5py().File(path, "r", locking=False if locked is None else None) as file:
+        with h5py.File(path, "r", locking=False if locked is None else None) as file:
             yield file
 
 
 def dataset_names(file: Any) -> list[str]:
     """Lists the first few datasets, leaving out netCDF's coordinates unless there is nothing else."""
-    h5py, found = import_h5py(), dict[bool, list[str]]({False: [], True: []})
+    variables: list[str] = []
+    coordinates: list[str] = []
 
     def note(name: str, item: Any) -> bool | None:
         if isinstance(item, h5py.Dataset):
-            found[item.is_scale].append(name)
-        return len(found[False]) >= MOST_LISTED or None
+            (coordinates if item.is_scale else variables).append(name)
+        return len(variables) >= MOST_LISTED or None  # anything but None ends the visit
 
     file.visititems(note)
-    return found[False] or found[True][:MOST_LISTED]
+    return variables or coordinates[:MOST_LISTED]
 
 
 def object_in(file: Any, name: str) -> Any:
     """The dataset or group of that name, or an error that names the link that leads nowhere."""
     if (found := file.get(name)) is not None:
         return found
-    h5py, group = import_h5py(), file
+    group = file
     for part in filter(None, name.split("/")):
         link = group.get(part, getlink=True) if isinstance(group, h5py.Group) else None
         if link is None:
@@ -61,7 +62,6 @@ def object_in(file: Any, name: str) -> Any:
 
 def dataset_in(file: Any, name: str | None) -> Any:
     """The dataset of that name, or the file's only one."""
-    h5py = import_h5py()
     if name is None and len(names := dataset_names(file)) == 1:
         name = names[0]
     if name is None or not isinstance(dataset := object_in(file, name), h5py.Dataset):
@@ -81,14 +81,14 @@ def as_raw(dataset: Any) -> RawArray | None:
     if offset is None or not dataset.shape or dataset.id.get_storage_size() != dataset.nbytes:
         return None
     # If this process has the file open for writing too, HDF5 may hold newer values than the disk.
-    if (file.mode, file.driver) != ("r", "sec2") or dataset.id.get_type() != import_h5py().h5t.py_create(dataset.dtype):
+    if (file.mode, file.driver) != ("r", "sec2") or dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
         return None
     return RawArray(file.id.get_vfd_handle(), offset, dataset.shape, dataset.dtype)
 
 
 def address_of(item: Any) -> int:
     """Tells an object from the others in its file, whichever link it was reached by."""
-    return int(import_h5py().h5o.get_info(item.id).addr)
+    return int(h5py.h5o.get_info(item.id).addr)
 
 
 def sources_of(dataset: Any, index: int | None = None, *, above: tuple[Source, ...] = ()) -> list[Source]:
@@ -98,13 +98,13 @@ def sources_of(dataset: Any, index: int | None = None, *, above: tuple[Source, .
     if (identity := (own[0].resolve(), own[1])) in above:
         raise DistFFTError(f"the virtual dataset {title} is made from itself")
     found: list[Source] = [own, *((file, None) for file in _external_files(dataset, title))]
-    for file_name, name, region in _mappings(dataset, index):
+    for file_name, name, target, selection in _mappings(dataset, index):
         path = _virtual_source(file_name, dataset)
         try:
             with open_file(path) as file:
                 source = dataset_in(file, name)
                 found += sources_of(source, above=(*above, identity))
-                if not _holds(source, *region):
+                if not _holds(source, target, selection):
                     raise DistFFTError(f"{name} has only the shape {source.shape}")
         except (OSError, DistFFTError) as error:
             raise DistFFTError(f"the virtual dataset {title} needs {path}: {error}") from error
@@ -112,6 +112,7 @@ def sources_of(dataset: Any, index: int | None = None, *, above: tuple[Source, .
 
 
 def _external_files(dataset: Any, title: str) -> Iterator[Path]:
+    """Yields the raw files that hold a dataset's values. Raises if any is missing or too short."""
     remaining = dataset.nbytes if dataset.external else 0
     for name, offset, size in dataset.external or ():
         path = Path(os.fsdecode(dataset.id.get_access_plist().get_efile_prefix()), name)
@@ -121,28 +122,31 @@ def _external_files(dataset: Any, title: str) -> Iterator[Path]:
         yield path
 
 
-def _mappings(dataset: Any, index: int | None) -> Iterator[tuple[str, str, tuple[Any, Any]]]:
+def _mappings(dataset: Any, index: int | None) -> Iterator[tuple[str, str, Any, Any]]:
     """Each source of a virtual dataset that the entry needs: its file, its name, and both ends' selections."""
     for target, file_name, name, source in dataset.virtual_sources() if dataset.is_virtual else ():
         if not _is_unlimited(target):
             bounds = target.get_select_bounds()
             if not bounds or (index is not None and not bounds[0][0] <= index <= bounds[1][0]):
                 continue
-        # A name with %b stands for a numbered series, whose first must be there.
-        first = ("%".join(piece.replace("%b", "0") for piece in text.split("%%")) for text in (file_name, name))
-        yield next(first), next(first), (target, source)
+        yield _first_of_series(file_name), _first_of_series(name), target, source
+
+
+def _first_of_series(name: str) -> str:
+    """A name with %b stands for a numbered series, whose first member must be there."""
+    return "%".join(piece.replace("%b", "0") for piece in name.split("%%"))
 
 
 def _is_unlimited(selection: Any) -> bool:
-    h5s = import_h5py().h5s
-    regular = selection.get_select_type() == h5s.SEL_HYPERSLABS and selection.is_regular_hyperslab()
-    return regular and any(h5s.UNLIMITED in numbers for numbers in selection.get_regular_hyperslab())
+    regular = selection.get_select_type() == h5py.h5s.SEL_HYPERSLABS and selection.is_regular_hyperslab()
+    return regular and any(h5py.h5s.UNLIMITED in numbers for numbers in selection.get_regular_hyperslab())
 
 
 def _holds(source: Any, target: Any, selection: Any) -> bool:
+    """Whether a source dataset is large enough for what a virtual one takes from it."""
     if _is_unlimited(target):
         return True
-    if selection.get_select_type() == import_h5py().h5s.SEL_ALL:
+    if selection.get_select_type() == h5py.h5s.SEL_ALL:
         return source.size == target.get_select_npoints()
     return all(last < length for last, length in zip(selection.get_select_bounds()[1], source.shape, strict=False))
 
@@ -157,6 +161,8 @@ def _virtual_source(name: str, dataset: Any) -> Path:
         os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix()),
     ]
     folders = [*map(Path, filter(None, prefixes)), own.parent, Path(), own.resolve().parent]
-    places = [given, *(folder / given.name for folder in folders)] if given.is_absolute() else []
-    places = places or [folder / given for folder in folders]
+    if given.is_absolute():
+        places = [given, *(folder / given.name for folder in folders)]
+    else:
+        places = [folder / given for folder in folders]
     return next((place for place in places if place.exists()), own.parent / given)

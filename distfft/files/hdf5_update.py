@@ -28,8 +28,8 @@ from distfft import DistFFTError
 from distfft.files import hdf5_format
 from distfft.files.hdf5 import address_of
 from distfft.files.hdf5_format import UNDEFINED, Link, OtherFormatError, Overlay, Superblock
-from distfft.files.names import import_h5py
-from distfft.files.storage import POLL_SECONDS, Draft, try_lock, write_at
+from distfft.files.names import h5py
+from distfft.files.storage import POLL_SECONDS, Allocation, Draft, Marker, try_lock, write_at
 
 COPY_BYTES = 2**22
 # A reader that stays longer has found its dataset, whose values are not touched.
@@ -74,8 +74,8 @@ class Update:
         self._end, self._unused = 0, list[Extent]()
         self._take_back = False
 
-    def prepare(self, addition: Addition) -> tuple[Path, list[int], tuple[int, bytes]]:
-        """Returns the file to fill, the datasets' offsets, and a place in it with the bytes that it now holds."""
+    def prepare(self, addition: Addition) -> Allocation:
+        """Makes room for the datasets, in the file or in a copy of it. Nothing shows until `publish`."""
         if not self._path.exists() or not self._path.stat().st_size:
             return self._prepare_copy(addition, {})
         self._stream = stream = self._cleanup.enter_context(self._path.open("r+b", buffering=0))
@@ -88,7 +88,8 @@ class Update:
         with suppress(OtherFormatError):
             self._end = Superblock(overlay).end
             self._unused = _read_trailer(stream.fileno(), self._end, size)
-            if 2 * sum(each.size for each in replaced.values()) < self._end - sum(each.size for each in self._unused):
+            in_use = self._end - sum(each.size for each in self._unused)
+            if sum(each.size for each in replaced.values()) < in_use / 2:
                 return self._prepare_in_place(stream, addition, replaced)
         return self._prepare_copy(addition, replaced)
 
@@ -99,12 +100,13 @@ class Update:
         assert self._stream is not None
         descriptor, overlay = self._stream.fileno(), self._changed
         self._exclude_readers(self._stream, READERS_SECONDS)
-        if os.pread(descriptor, len(self._marker[1]), self._marker[0]) != self._marker[1]:
-            self._take_back = False
+        is_untouched = self._marker.is_in(descriptor)
+        self._take_back = False  # from here on, the file's end is committed or another program's
+        if not is_untouched:
             raise DistFFTError(f"cannot write {self._path}: another program is writing it too")
-        self._take_back = False
         superblock = Superblock(overlay).content
         indexes = list(overlay.changes(len(superblock), self._end))
+        # Switch to the shadow, rewrite the indexes, and switch back.
         for step in [(0, self._shadow_superblock)], indexes, [(0, superblock)]:
             for at, content in step:
                 write_at(descriptor, content, at)
@@ -116,9 +118,7 @@ class Update:
             if self._take_back and self._stream:
                 self._cut(self._stream.fileno(), self._end, self._unused)
 
-    def _prepare_in_place(
-        self, stream: IO[bytes], addition: Addition, replaced: Mapping[int, Extent]
-    ) -> tuple[Path, list[int], tuple[int, bytes]]:
+    def _prepare_in_place(self, stream: IO[bytes], addition: Addition, replaced: Mapping[int, Extent]) -> Allocation:
         # A program that has the file open may still be reading a dataset that was replaced.
         may_reuse = bool(self._unused) and self._exclude_readers(stream, 0)
         try_lock(stream, fcntl.LOCK_SH)
@@ -135,16 +135,15 @@ class Update:
                 hdf5_format.point_dataset_at(overlay, header, offset)
         shadow, self._shadow_superblock = hdf5_format.shadow(overlay, groups)
         self._changed, self._unused_after = overlay, [*unused, *replaced.values()]
-        self._marker, self._take_back = (overlay.size + len(shadow), os.urandom(16)), True
+        self._marker, self._take_back = Marker(overlay.size + len(shadow), os.urandom(16)), True
         stream.truncate(self._end)
         for at, content in *overlay.changes(self._end, overlay.size), (overlay.size, shadow), self._marker:
             write_at(stream.fileno(), content, at)
         os.fsync(stream.fileno())
-        return self._path, [old or new for old, (_, new) in zip(reused, created, strict=True)], self._marker
+        offsets = [old or new for old, (_, new) in zip(reused, created, strict=True)]
+        return Allocation(self._path, offsets, self._marker)
 
-    def _prepare_copy(
-        self, addition: Addition, replaced: Mapping[int, Extent]
-    ) -> tuple[Path, list[int], tuple[int, bytes]]:
+    def _prepare_copy(self, addition: Addition, replaced: Mapping[int, Extent]) -> Allocation:
         overlay = self._overlay()
         with self._open(overlay, "r+" if self._stream else "w") as file:
             group, missing = _deepest_group(file, addition.group)
@@ -162,20 +161,20 @@ class Update:
             write_at(descriptor, content, at)
         self._cut(descriptor, overlay.size, self._unused)
         os.fsync(descriptor)
-        return self._draft.path, [offset for _, offset in created], (0, b"")
+        return Allocation(self._draft.path, [offset for _, offset in created])
 
     def _overlay(self) -> Overlay:
         return Overlay(self._stream.fileno() if self._stream else -1, self._end)
 
     def _open(self, overlay: Overlay, mode: str) -> Any:
         try:
-            return import_h5py().File(overlay, mode, libver=("earliest", "latest"), track_order=False)
+            return h5py.File(overlay, mode, libver=("earliest", "latest"), track_order=False)
         except OSError as error:
             raise DistFFTError(f"cannot add to {self._path}, since HDF5 cannot open it: {error}") from error
 
     def _replaced(self, file: Any, addition: Addition) -> dict[int, Extent]:
         """Returns the extents of the contiguous datasets that the addition frees, by their headers' addresses."""
-        h5py, found = import_h5py(), {}
+        found = {}
         try:
             group, missing = _deepest_group(file, addition.group)
             for name in () if missing else addition.names:
@@ -191,6 +190,7 @@ class Update:
 
     @staticmethod
     def _exclude_readers(stream: IO[bytes], seconds: float) -> bool:
+        """Tries for that long to lock the file exclusively. False if a reader stays."""
         deadline = time.monotonic() + seconds
         while try_lock(stream, fcntl.LOCK_EX) is False:
             try_lock(stream, fcntl.LOCK_SH)  # the failed attempt has dropped it
@@ -210,6 +210,7 @@ class Update:
 
 
 def _read_trailer(descriptor: int, end: int, size: int) -> list[Extent]:
+    """The unused extents that are listed between HDF5's end and the file's, or none if that list is not whole."""
     if size - end <= _TRAILER.size:
         return []
     length, checksum, name = _TRAILER.unpack(os.pread(descriptor, _TRAILER.size, size - _TRAILER.size))
@@ -224,13 +225,14 @@ def _take(unused: list[Extent], size: int) -> int | None:
     if not (fitting := [extent for extent in unused if extent.size >= size]):
         return None
     unused.remove(best := min(fitting, key=lambda extent: extent.size))
-    unused += [Extent(best.offset + size, best.size - size)] * (best.size > size)
+    if best.size > size:
+        unused.append(Extent(best.offset + size, best.size - size))
     return best.offset
 
 
 def _deepest_group(file: Any, parts: Sequence[str]) -> tuple[Any, Sequence[str]]:
     """The last group on a path that exists, and the rest of the path."""
-    h5py, group = import_h5py(), file["/"]
+    group = file["/"]
     for depth, part in enumerate(parts):
         if (link := group.get(part, getlink=True)) is None:
             return group, parts[depth:]
@@ -243,7 +245,7 @@ def _deepest_group(file: Any, parts: Sequence[str]) -> tuple[Any, Sequence[str]]
 
 def _check_shadow_suffices(file: Any, overlay: Overlay, addition: Addition) -> None:
     """Raises if the addition changes a block that would still be in use beside the shadow."""
-    h5py, (group, missing) = import_h5py(), _deepest_group(file, addition.group)
+    group, missing = _deepest_group(file, addition.group)
     if missing:
         return
     if addition.attrs and addition.attrs_on_group and hdf5_format.indexes_attributes(overlay, address_of(group)):
@@ -256,7 +258,7 @@ def _check_shadow_suffices(file: Any, overlay: Overlay, addition: Addition) -> N
 
 def _groups_on_the_way(file: Any, overlay: Overlay, addition: Addition) -> dict[int, list[Link]]:
     """Returns the old groups from the root down to the addition's, as `hdf5_format.shadow` takes them."""
-    h5py, groups = import_h5py(), {}
+    groups = {}
     for group in itertools.accumulate(_hard_path(file, addition.group), operator.getitem, initial=file["/"]):
         if (info := h5py.h5o.get_info(group.id)).rc > 1:  # its other link would bypass the shadow
             raise OtherFormatError
@@ -271,7 +273,7 @@ def _hard_path(file: Any, parts: Sequence[str]) -> list[str]:
     path: list[str] = []
     for part in parts:
         link = file["/".join(["", *path, "."])].get(part, getlink=True)
-        if isinstance(link, import_h5py().SoftLink):
+        if isinstance(link, h5py.SoftLink):
             target = [each for each in link.path.split("/") if each not in ("", ".")]
             path = _hard_path(file, target if link.path.startswith("/") else path + target)
         else:
@@ -280,7 +282,7 @@ def _hard_path(file: Any, parts: Sequence[str]) -> list[str]:
 
 
 def _links(links: Any) -> list[Link]:
-    found, h5l = [], import_h5py().h5l
+    found, h5l = [], h5py.h5l
 
     def note(name: bytes, info: Any) -> None:
         if info.type == h5l.TYPE_HARD:
@@ -302,27 +304,15 @@ def _add(file: Any, addition: Addition, allocate: Sequence[bool]) -> list[tuple[
 
     All is made before anything is linked. Linking frees space, which the old file uses until the commit.
     """
-    h5py, datasets = import_h5py(), []
     parent, missing = _deepest_group(file, addition.group)
     # netCDF writes to a file only if all of it tracks the order of creation.
     tracks = bool(parent.id.get_create_plist().get_link_creation_order())
-    for now in allocate:
-        options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY if now else h5py.h5d.ALLOC_TIME_LATE)
-        datasets.append(
-            file.create_dataset(
-                None, addition.shape, addition.dtype, dcpl=options, fill_time="never", track_order=tracks
-            )
-        )
+    datasets = [_new_dataset(file, addition, allocate=now, track_order=tracks) for now in allocate]
     groups = [parent, *(file.create_group(None, track_order=tracks) for _ in missing)]
-    for item in datasets + groups[-1:] * addition.attrs_on_group:
-        for key, value in addition.attrs.items():
-            try:
-                item.attrs[key] = value
-            except (TypeError, ValueError, OSError, RuntimeError) as error:
-                raise DistFFTError(
-                    f"the attribute {key!r} must be a number, a string or an array of up to 64 kB: {error}"
-                ) from error
+    for dataset in datasets:
+        _set_attributes(dataset, addition.attrs)
+    if addition.attrs_on_group:
+        _set_attributes(groups[-1], addition.attrs)
     links = [(groups[-1], name, dataset) for name, dataset in zip(addition.names, datasets, strict=True)]
     for group, name, item in links + list(zip(groups, missing, groups[1:], strict=False))[::-1]:
         if group.id.links.exists(name.encode()):
@@ -330,3 +320,22 @@ def _add(file: Any, addition: Addition, allocate: Sequence[bool]) -> list[tuple[
         # h5py would mark a name as UTF-8, for which HDF5 converts the group to its later format.
         h5py.h5o.link(item.id, group.id, name.encode())
     return [(address_of(dataset), dataset.id.get_offset()) for dataset in datasets]
+
+
+def _new_dataset(file: Any, addition: Addition, *, allocate: bool, track_order: bool) -> Any:
+    """A contiguous dataset without a name. Unless it is allocated, its values get their place later."""
+    options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY if allocate else h5py.h5d.ALLOC_TIME_LATE)
+    return file.create_dataset(
+        None, addition.shape, addition.dtype, dcpl=options, fill_time="never", track_order=track_order
+    )
+
+
+def _set_attributes(item: Any, attrs: Mapping[str, Any]) -> None:
+    for key, value in attrs.items():
+        try:
+            item.attrs[key] = value
+        except (TypeError, ValueError, OSError, RuntimeError) as error:
+            raise DistFFTError(
+                f"the attribute {key!r} must be a number, a string or an array of up to 64 kB: {error}"
+            ) from error

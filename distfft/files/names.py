@@ -33,7 +33,7 @@ class ArrayName:
             suffix = path.suffix.lower()
             if suffix == ".npy" and not inner:
                 return cls(path, False, None)
-            if suffix in HDF5_SUFFIXES or (suffix != ".npy" and path.is_file() and import_h5py().is_hdf5(path)):
+            if suffix in HDF5_SUFFIXES or (suffix != ".npy" and path.is_file() and h5py.is_hdf5(path)):
                 return cls(path, True, inner or None)
         for path, inner in candidates:
             if inner.startswith("/") and path.suffix.lower() != ".npy":
@@ -55,3 +55,13 @@ def import_h5py() -> Any:
     except ImportError as error:
         raise DistFFTError("HDF5 files need h5py; install distfft's hdf5 extra") from error
     return h5py
+
+
+class _LazyH5py:
+    """Stands for h5py, and imports it when it is first used."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_h5py(), name)
+
+
+h5py: Any = _LazyH5py()

@@ -11,41 +11,44 @@ import numpy as np
 
 from distfft import DistFFTError
 from distfft.files import hdf5
-from distfft.files.names import ArrayName, import_h5py
+from distfft.files.names import ArrayName, h5py
 from distfft.files.storage import write_text
 
 TIME_ATTRIBUTES = ("t", "time")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 # XML cannot hold control characters, and XDMF parts a file from its dataset at a colon.
-_UNSAYABLE = re.compile(r"[\x00-\x1f:\ud800-\udfff\ufffe\uffff]|^\s|\s$")
+_FORBIDDEN_IN_NAMES = re.compile(r"[\x00-\x1f:\ud800-\udfff\ufffe\uffff]|^\s|\s$")
 
 
 class Description:
     """An XDMF file in the making. Each grid gets a time series of its own."""
 
     def __init__(self, hdf5_file: Path) -> None:
-        self._file, self._series = hdf5_file, dict[str, dict[float, Element]]()
+        self._file = hdf5_file
+        self._series: dict[str, dict[float, Element]] = {}  # by the grid's shape, and then by step
 
     @staticmethod
     def can_show(item: Any) -> bool:
-        return isinstance(item, import_h5py().Dataset) and item.ndim in (2, 3) and item.dtype.str[1:] in ("f4", "f8")
+        return isinstance(item, h5py.Dataset) and item.ndim in (2, 3) and item.dtype.str[1:] in ("f4", "f8")
 
     def add(self, step: float, time: float, field: str, path: str, dataset: Any, axes: Sequence[Any]) -> None:
         """Adds the dataset at `path`. `axes` has the coordinates along each axis, or for each its spacing."""
         for text in self._file.name, path:
-            if _UNSAYABLE.search(text):
+            if _FORBIDDEN_IN_NAMES.search(text):
                 raise DistFFTError(f"XDMF cannot refer to {text!r}, with its colon, outer blank or control character")
-        # A plane is a volume of one layer, which readers place alike, unlike XDMF's own 2-D grids.
-        flat, is_uniform = [1] * (3 - len(axes)), not np.ndim(axes[0])
+        is_uniform = not np.ndim(axes[0])
         shape = dataset.shape if is_uniform else [len(along) for along in axes]
-        dimensions, title = _words([*flat, *shape]), "x".join(map(str, shape))
-        if (grid := (series := self._series.setdefault(title, {})).get(step)) is None:
+        title = "x".join(map(str, shape))
+        # A plane is a volume of one layer, which readers place alike, unlike XDMF's own 2-D grids.
+        dimensions = _words([1, *shape][-3:])
+        series = self._series.setdefault(title, {})
+        if (grid := series.get(step)) is None:
             grid = series[step] = Element("Grid", Name=title, GridType="Uniform")
             SubElement(grid, "Time", Value=repr(time))
-            SubElement(grid, "Topology", TopologyType=f"3D{'Co' * is_uniform}RectMesh", Dimensions=dimensions)
-            geometry = SubElement(grid, "Geometry", GeometryType="ORIGIN_DXDYDZ" if is_uniform else "VXVYVZ")
-            for numbers in ([0, 0, 0], [*flat, *axes]) if is_uniform else [*axes[::-1], *[[0]] * len(flat)]:
-                _data_item(geometry, str(len(numbers)), 8, "XML", _words(numbers))
+            if is_uniform:
+                _add_mesh(grid, "3DCoRectMesh", dimensions, "ORIGIN_DXDYDZ", [[0, 0, 0], [1, *axes][-3:]])
+            else:
+                _add_mesh(grid, "3DRectMesh", dimensions, "VXVYVZ", [*axes[::-1], [0]][:3])
         attribute = SubElement(grid, "Attribute", Name=field, AttributeType="Scalar", Center="Node")
         _data_item(attribute, dimensions, dataset.dtype.itemsize, "HDF", f"{self._file.name}:{path}")
 
@@ -64,7 +67,7 @@ class Description:
 
 def write_xdmf(name: ArrayName, spacing: float | Sequence[float]) -> None:
     """Describes a group's numbered groups as steps. Without any, its own fields are one step."""
-    description, h5py = Description(name.path), import_h5py()
+    description = Description(name.path)
     with hdf5.open_file(name.path) as file:
         if not isinstance(top := hdf5.object_in(file, name.dataset or "/"), h5py.Group):
             raise DistFFTError(f"{name} is a dataset; name the file, or the group that holds the numbered groups")
@@ -88,6 +91,13 @@ def _spacings(spacing: Any, shape: tuple[int, ...]) -> list[float]:
     if steps.dtype.kind not in "iuf" or steps.size not in (1, len(shape)) or not np.all((steps > 0) & (steps < np.inf)):
         raise DistFFTError(f"spacing must be a positive number, or one for each axis of {shape}, not {spacing!r}")
     return np.broadcast_to(steps, len(shape)).tolist()
+
+
+def _add_mesh(grid: Element, topology: str, dimensions: str, geometry: str, vectors: Sequence[Any]) -> None:
+    SubElement(grid, "Topology", TopologyType=topology, Dimensions=dimensions)
+    parent = SubElement(grid, "Geometry", GeometryType=geometry)
+    for numbers in vectors:
+        _data_item(parent, str(len(numbers)), 8, "XML", _words(numbers))
 
 
 def _data_item(parent: Element, dimensions: str, size: int, form: str, text: str) -> None:

@@ -6,13 +6,31 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 POLL_SECONDS = 0.005
-# A lock's holder touches it ten times as often.
+# A lock that is not touched for this long is stale. Its holder touches it ten times as often.
 DEAD_SECONDS = 20.0
+
+
+class Marker(NamedTuple):
+    """Bytes at an offset, by which a process knows that it sees a file as another left it. The default fits any."""
+
+    offset: int = 0
+    content: bytes = b""
+
+    def is_in(self, descriptor: int) -> bool:
+        return os.pread(descriptor, len(self.content), self.offset) == self.content
+
+
+class Allocation(NamedTuple):
+    """The file that the ranks are to fill, and the offset of each array in it."""
+
+    path: Path
+    offsets: list[int]
+    marker: Marker = Marker()
 
 
 def try_lock(stream: IO[bytes], kind: int) -> bool | None:
@@ -41,7 +59,7 @@ def only_writer(file: Path) -> Iterator[None]:
                 _wait_for_holder(lock, file)
     released = threading.Event()
 
-    def show_life() -> None:
+    def heartbeat() -> None:
         while not released.wait(DEAD_SECONDS / 10):
             with suppress(OSError, ValueError):
                 os.utime(stream.fileno())
@@ -51,7 +69,7 @@ def only_writer(file: Path) -> Iterator[None]:
             while try_lock(stream, fcntl.LOCK_EX) is False:  # a waiting job is looking at it
                 time.sleep(POLL_SECONDS)
             stream.write(os.uname().nodename.encode())
-            threading.Thread(target=show_life, daemon=True).start()
+            threading.Thread(target=heartbeat, daemon=True).start()
             yield
         finally:
             released.set()
@@ -61,11 +79,11 @@ def only_writer(file: Path) -> Iterator[None]:
 
 def _wait_for_holder(lock: Path, file: Path) -> None:
     """Waits until the lock is gone. If its holder was killed, it removes the lock and that job's drafts."""
-    last_sign, since = None, 0.0
+    last_touch, since = None, 0.0
     while True:
         with lock.open("rb") as stream:
-            if (sign := os.fstat(stream.fileno()).st_mtime_ns) != last_sign:
-                last_sign, since = sign, time.monotonic()
+            if (touch := os.fstat(stream.fileno()).st_mtime_ns) != last_touch:
+                last_touch, since = touch, time.monotonic()
             on_this_host = stream.read() == os.uname().nodename.encode()
             free = try_lock(stream, fcntl.LOCK_EX)
             dead = (on_this_host and free) or (free is not False and time.monotonic() - since > DEAD_SECONDS)
@@ -84,11 +102,12 @@ def is_being_written(file: Path) -> bool:
 
 
 def _beside(file: Path, ending: str) -> Path:
-    # The file's own name may be too long to add to.
+    """Names a hidden file next to `file`, by a hash, since its own name may be too long to add to."""
     return file.with_name(f".distfft-{zlib.crc32(os.fsencode(file.name)):08x}.{ending}")
 
 
 def _is_at(stream: IO[bytes], path: Path) -> bool:
+    """Whether the path still leads to the open file."""
     with suppress(FileNotFoundError):
         return os.path.samestat(os.fstat(stream.fileno()), path.stat())
     return False
@@ -131,12 +150,9 @@ def is_stream(file: Path) -> bool:
 
 def write_text(file: Path, text: str) -> None:
     """Replaces a file with UTF-8 text, wholly or not at all."""
-    draft = Draft(file.resolve())
-    try:
+    with closing(Draft(file.resolve())) as draft:
         write_at(draft.stream.fileno(), text.encode(), 0)
         draft.publish()
-    finally:
-        draft.close()
 
 
 def write_at(descriptor: int, content: Any, offset: int) -> None:

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +16,7 @@ from distfft import DistFFTError, Planar, Side
 from distfft.files.conversion import convert, converts
 from distfft.files.names import DEFAULT_DATASET, ArrayName
 from distfft.files.raw import PORTION, RawArray, reserve, run_length
-from distfft.files.storage import Draft, only_writer, write_at
+from distfft.files.storage import Allocation, Draft, only_writer, write_at
 from distfft.files.stripes import Stripes, box_hash, cover_once
 from distfft.geometry.portions import Slices, extents, portions, within
 
@@ -26,6 +25,7 @@ SHORTEST_WRITE = 2**18
 
 
 def check_side(side: Any) -> None:
+    """Raises unless it is a plan's side with a single field."""
     if not hasattr(side, "fields"):
         raise DistFFTError(f"side must be a plan's space or spectrum, not {type(side).__name__}")
     if side.fields[0] is not side:
@@ -43,8 +43,10 @@ class PendingWrite:
         self._side, self._grouped = side, isinstance(local, Mapping)
         with distfft.together(self._comm):
             check_side(side)
+            self._shape = tuple(side.shape)
             self._name = file if isinstance(file, ArrayName) else ArrayName.parse(file)
             self._dtype, self._attrs = _stored_type(dtype, side), _attributes(attrs, self._name)
+            self._nbytes = math.prod(self._shape) * self._dtype.itemsize
             self._group, parts = _datasets(local, self._name)
             self._arrays = {key: self._checked(key, parts[key], any_type=dtype is not None) for key in sorted(parts)}
             self._destination = self._name.path.resolve()
@@ -52,11 +54,11 @@ class PendingWrite:
 
     def __enter__(self) -> Self:
         with ExitStack() as self._cleanup:
-            room = None
+            allocation = None
             with self._step():
                 if self._comm.rank == 0:
-                    room = self._make_room()
-            self._fill(*self._comm.bcast(room))
+                    allocation = self._allocate()
+            self._fill(self._comm.bcast(allocation))
             self._cleanup = self._cleanup.pop_all()
         return self
 
@@ -71,6 +73,7 @@ class PendingWrite:
 
     @contextmanager
     def _step(self) -> Iterator[None]:
+        """Spans a rank's own work. A failure becomes an error on all ranks that names the file."""
         with distfft.together(self._comm):
             try:
                 yield
@@ -99,7 +102,7 @@ class PendingWrite:
         own = {
             "the file to write": f"{self._destination}:/{'/'.join(self._group)}",
             "the datasets to write": list(self._arrays),
-            "the side to write": f"a {side.name} of {side.dtype} {tuple(side.shape)}",
+            "the side to write": f"a {side.name} of {side.dtype} {self._shape}",
             "the dtype to write": str(self._dtype),
         }
         everyone, all_bricks, hashes = zip(*self._comm.allgather((own, bricks, box_hash(*bricks))), strict=True)
@@ -109,16 +112,16 @@ class PendingWrite:
                     raise DistFFTError(
                         f"ranks disagree on {subject}: rank 0 has {first}, but rank {rank} has {other[subject]}"
                     )
-        if not cover_once(hashes, tuple(side.shape)):
+        if not cover_once(hashes, self._shape):
             raise DistFFTError(
                 f"cannot write {self._name}: the bricks of the calling ranks ({self._comm.size}) do not cover the "
                 f"array exactly once; all ranks of the side ({side.comm.size}) must pass that same side"
             )
         return all_bricks
 
-    def _make_room(self) -> tuple[Path, list[int], tuple[int, bytes]]:
-        """Returns the file to fill, each array's offset in it, and bytes by which the ranks recognise that file."""
-        destination, shape = self._destination, tuple(self._side.shape)
+    def _allocate(self) -> Allocation:
+        """Rank 0's part: locks the file, and makes room for the arrays in it or in a draft."""
+        destination, shape = self._destination, self._shape
         if not destination.parent.is_dir():
             raise DistFFTError(f"cannot write {self._name}: there is no such folder")
         if destination.exists() and not destination.is_file():
@@ -138,21 +141,23 @@ class PendingWrite:
             {"descr": np.lib.format.dtype_to_descr(self._dtype), "fortran_order": False, "shape": shape},
         )
         write_at(draft.stream.fileno(), header.getvalue(), 0)
-        draft.stream.truncate(header.tell() + math.prod(shape) * self._dtype.itemsize)
-        return draft.path, [header.tell()], (0, b"")
+        draft.stream.truncate(header.tell() + self._nbytes)
+        return Allocation(draft.path, [header.tell()])
 
-    def _fill(self, path: Path, offsets: Sequence[int], marker: tuple[int, bytes]) -> None:
-        shape, bricks = tuple(self._side.shape), self._bricks[self._comm.rank]
+    def _fill(self, allocation: Allocation) -> None:
+        path, offsets, marker = allocation
+        shape, bricks = self._shape, self._bricks[self._comm.rank]
         with ExitStack() as cleanup:
             with self._step():
                 descriptor = cleanup.enter_context(path.open("r+b", buffering=0)).fileno()
                 # Without a lock on some range, Linux's NFS client widens a write to its page, over other hosts' bytes.
                 with suppress(OSError):  # a parallel file system may have no locks, and needs none
                     fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
-                if os.pread(descriptor, len(marker[1]), marker[0]) != marker[1]:
+                if not marker.is_in(descriptor):
                     raise DistFFTError(f"{path} is not the file that rank 0 sees; write to a shared file system")
-                for offset in offsets if self._comm.rank == 0 else ():
-                    reserve(descriptor, offset, math.prod(shape) * self._dtype.itemsize)
+                if self._comm.rank == 0:
+                    for offset in offsets:
+                        reserve(descriptor, offset, self._nbytes)
             stripes = Stripes(self._comm, shape, self._dtype, self._bricks) if self._has_short_runs() else None
             for offset, arrays in zip(offsets, self._arrays.values(), strict=True):
                 stored = RawArray(descriptor, offset, shape, self._dtype)
@@ -168,10 +173,9 @@ class PendingWrite:
                 cleanup.close()
 
     def _has_short_runs(self) -> bool:
-        shape = tuple(self._side.shape)
         bricks = [brick for own in self._bricks for brick in own if all(extents(brick))]
-        runs = sum(math.prod(extents(brick)) // run_length(shape, brick) for brick in bricks)
-        return runs > len(bricks) and math.prod(shape) * self._dtype.itemsize < SHORTEST_WRITE * runs
+        runs = sum(math.prod(extents(brick)) // run_length(self._shape, brick) for brick in bricks)
+        return runs > len(bricks) and self._nbytes < SHORTEST_WRITE * runs
 
 
 class _PlanePair:
@@ -190,6 +194,7 @@ class _PlanePair:
 
 
 def _unmasked(array: Any) -> Any:
+    """Returns a plain host or device array. Raises if it has masked elements."""
     if type(array) is np.ndarray or isinstance(array, distfft.DeviceArray):
         return array
     if np.ma.is_masked(array := np.ma.asanyarray(array)):
