@@ -10,7 +10,8 @@ import yaml
 
 from distfft import CaseError
 from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide, Unreadable
-from distfft.cases.reading import content_of, read_case
+from distfft.cases.keys import read_case
+from distfft.cases.reading import content_of
 from distfft.cases.yaml_nodes import Entry
 from distfft.geometry.box import Shape
 

@@ -3,6 +3,7 @@
 A scalar is read by what its key needs, not by YAML's own guess, which takes 1e-2 for text and 010 for eight.
 """
 
+import difflib
 import math
 import re
 import unicodedata
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import yaml
@@ -34,21 +35,42 @@ class Entry:
         return f"{self.file}:{self.node.start_mark.line + 1}" + (f": {self.key}" if self.key else "")
 
     @property
-    def blank(self) -> bool:
+    def is_blank(self) -> bool:
         return bool(self.node.tag == "tag:yaml.org,2002:null")
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.node, yaml.ScalarNode)
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self.node, yaml.SequenceNode)
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
 
     def error(self, message: str) -> CaseError:
         return CaseError(f"{self.where}: {message}")
 
     def _expected(self, what: str) -> CaseError:
-        kind = "a list" if isinstance(self.node, yaml.SequenceNode) else "a mapping"
-        found = repr(self.node.value[:60]) if isinstance(self.node, yaml.ScalarNode) else kind
+        kind = "a list" if self.is_list else "a mapping"
+        found = repr(self.node.value[:60]) if self.is_scalar else kind
         return self.error(f"expected {what}, but found {found}")
 
     def text(self, what: str = "text") -> str:
-        if not isinstance(self.node, yaml.ScalarNode):
+        if not self.is_scalar:
             raise self._expected(what)
         return str(self.node.value).strip()
+
+    def path(self, name: str) -> Path:
+        """The file of that name, relative to this entry's own."""
+        try:
+            path = Path(self.file).parent / Path(name).expanduser()
+            path.resolve()  # raises on a null character or a loop of links
+        except (ValueError, RuntimeError) as error:
+            raise self.error(f"{name!r} is not a usable path: {error}") from None
+        return path
 
     def number(self) -> float:
         try:
@@ -70,7 +92,7 @@ class Entry:
         return int(value)
 
     def integers(self, least: int | None = None, count: int | None = None) -> tuple[int, ...]:
-        if isinstance(self.node, yaml.ScalarNode) and re.fullmatch(r"[-+]?\d+", self.text()):
+        if self.is_scalar and re.fullmatch(r"[-+]?\d+", self.text()):
             items = [self]
         else:
             items = self.items("a list of integers such as [8, 8, 8]")
@@ -90,16 +112,16 @@ class Entry:
 
     def items_or_one(self) -> list["Entry"]:
         """A list's items. A single value stands for a list of one."""
-        return [self] if isinstance(self.node, yaml.ScalarNode) else self.items()
+        return [self] if self.is_scalar else self.items()
 
     def items(self, what: str = "a list") -> list["Entry"]:
-        if not isinstance(self.node, yaml.SequenceNode):
+        if not self.is_list:
             raise self._expected(what)
         return [Entry(node, self.file, f"{self.key}[{number}]") for number, node in enumerate(self.node.value)]
 
-    def mapping(self, known: Sequence[str] | None = None) -> dict[str, "Entry"]:
+    def mapping(self, known: Sequence[str] | None = None) -> "Keys":
         """Keys with no value count as absent. With `known`, no other key may appear."""
-        if not isinstance(self.node, yaml.MappingNode):
+        if not self.is_mapping:
             raise self._expected("keys and values, each as `key: value`")
         merged: dict[str, Entry] = {}
         own: dict[str, Entry] = {}
@@ -114,14 +136,14 @@ class Entry:
             lines[name] = key_node.start_mark.line + 1
             if name == "<<":
                 value = Entry(value_node, self.file, self.key)
-                for base in reversed(value.items() if isinstance(value_node, yaml.SequenceNode) else [value]):
+                for base in reversed(value.items() if value.is_list else [value]):
                     merged |= base.mapping(known)
             elif known and name not in known:
                 hint = "; put a space after the colon" if ":" in name else _suggestion(name, known)
                 raise key.error("unknown key" + (hint or f"; the keys here are {', '.join(known)}"))
             else:
                 own[name] = Entry(value_node, self.file, path)
-        return {name: entry for name, entry in (merged | own).items() if not entry.blank}
+        return Keys(self, {name: entry for name, entry in (merged | own).items() if not entry.is_blank})
 
     def datum(self) -> Any:
         """A number, a flag, or nested lists of them as an array."""
@@ -132,7 +154,7 @@ class Entry:
             raise self.error("the rows of a table must be of equal length") from None
 
     def _nested(self) -> Any:
-        if isinstance(self.node, yaml.SequenceNode):
+        if self.is_list:
             return [item._nested() for item in self.items()]
         text = self.text("a number or a list of numbers").lower()
         for kind in int, float, complex, _FLAGS.__getitem__:
@@ -143,14 +165,23 @@ class Entry:
         raise self._expected("a number or a list of numbers")
 
 
+class Keys(dict[str, Entry]):
+    """A mapping's entries. Indexing it by an absent key is the error that this key is missing."""
+
+    def __init__(self, parent: Entry, entries: dict[str, Entry]) -> None:
+        super().__init__(entries)
+        self._parent = parent
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise self._parent.error(f"the key {name!r} is missing")
+
+
 def spelling(word: str) -> str:
     """A key or a choice as it is compared: in lower case, with underscores."""
     return re.sub(r"[-\s]+", "_", unicodedata.normalize("NFKC", word).lower())
 
 
 def _suggestion(word: str, options: Sequence[str]) -> str:
-    import difflib
-
     nearest = difflib.get_close_matches(word, options, 1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
@@ -160,7 +191,7 @@ def documents_in(file: Path, content: bytes) -> Iterator[Entry]:
     try:
         _check_limits(file, content)
         for node in yaml.compose_all(content, yaml.SafeLoader):
-            if not (document := Entry(node, str(file))).blank:
+            if not (document := Entry(node, str(file))).is_blank:
                 yield document
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

@@ -12,7 +12,8 @@ import distfft
 from distfft import Plan, Side
 from distfft.cases import checksums, running
 from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide
-from distfft.cases.reading import KINDS, TRANSFORMS, read_cases
+from distfft.cases.keys import KINDS, TRANSFORMS
+from distfft.cases.reading import read_cases
 from distfft.cases.running import Job, run_case
 from distfft.testing import OPS
 
