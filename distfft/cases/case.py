@@ -69,6 +69,12 @@ class CaseSide:
     def callbacks(self) -> list[CaseCallback]:
         return list(filter(None, [self.callback, *(brick.callback for brick in self.bricks or ())]))
 
+    @property
+    def plane_offsets(self) -> Shape:
+        """An offset for each plane: two for planar data, and else one."""
+        offset = self.offset or (0,)
+        return (offset[0], offset[-1]) if self.planar else offset[:1]
+
     def layout(self, shape: Shape, rank: int | None) -> Any:
         """One rank's `space` or `spectrum` for a plan; with rank None, all ranks' for `distfft.explain`."""
         if self.bricks is None:

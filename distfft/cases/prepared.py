@@ -73,7 +73,7 @@ class LocalArrays:
         ]
         self._shapes = [extents(brick.slices) for brick in side.bricks]
         self._strides = [brick.stride for brick in self._own] or [None] * len(self._shapes)
-        self._offsets = (*described.offset, *described.offset, 0, 0)[: 1 + described.planar]
+        self._offsets = described.plane_offsets
         self._itemsize = side.dtype.itemsize // len(self._offsets)
         for brick, placed, shape in zip(self._own, side.bricks, self._shapes, strict=False):
             if brick.callback and described.callback:

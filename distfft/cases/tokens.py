@@ -1,6 +1,5 @@
-"""rocFFT's test tokens, read as cases and written from them. They are row-major, with the batch first."""
+"""rocFFT's test tokens, read as cases. They are row-major, with the batch first."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,16 +8,15 @@ from typing import Any, NoReturn
 import yaml
 
 from distfft import CaseError
-from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide, Unreadable
+from distfft.cases.case import Case, Unreadable
 from distfft.cases.keys import read_case
 from distfft.cases.reading import content_of
 from distfft.cases.yaml_nodes import Entry
-from distfft.geometry.box import Shape
 
 LONGEST_NAME = 200
 SCALE = 0.1239
-LOAD = {"op": "multiply", "scalar": 0.457813941}
-STORE = {"op": "add", "scalar": 0.391504938}
+LOAD: dict[str, Any] = {"op": "multiply", "scalar": 0.457813941}
+STORE: dict[str, Any] = {"op": "add", "scalar": 0.391504938}
 MOST_LENGTHS = 3
 _CONTEXT_PARTS = 4
 
@@ -46,12 +44,13 @@ def read_tokens(tokens: Sequence[str], files: Sequence[Path]) -> Iterator[tuple[
 def token_text(token: str, where: str) -> str:
     """The case file that a token stands for."""
     try:
-        return yaml.safe_dump(token_keys(token), sort_keys=False, default_flow_style=None, width=120)
+        return yaml.safe_dump(_keys(token), sort_keys=False, default_flow_style=None, width=120)
     except CaseError as error:
         raise CaseError(f"{where}: {error}") from None
 
 
 def token_case(token: str, where: str) -> Case | Unreadable:
+    """The case that a token stands for. It is read as its case file would be, so that the two agree."""
     try:
         (node,) = yaml.compose_all(token_text(token, where), yaml.SafeLoader)
         return replace(read_case(Entry(node, "token"), token), where=where)
@@ -76,15 +75,18 @@ class _Parts:
         raise CaseError(f"part {self.position + 1} of the token{place}: expected {expected}, but found {found}")
 
     def word(self, *options: str) -> str:
+        """Reads a word that must be one of these."""
         if (found := self.ahead) is None or found not in options:
             self.fail(" or ".join(options))
         self.position += 1
         return found
 
     def takes(self, word: str) -> bool:
+        """Reads the word if it comes next."""
         return self.ahead == word and bool(self.word(word))
 
     def numbers(self, fewest: int, most: int | None = None, least: int = 0) -> list[int]:
+        """Reads `fewest` numbers, or up to `most`, of which none may be below `least`."""
         found: list[int] = []
         while (part := self.ahead or "").isascii() and part.isdigit() and len(found) < (most or fewest):
             if len(part) > 18 or int(part) < least:
@@ -102,7 +104,8 @@ def array_types(transform: str) -> list[tuple[str, ...]]:
     return sides[::-1] if transform.endswith("inverse") else sides
 
 
-def token_keys(token: str) -> dict[str, Any]:
+def _keys(token: str) -> dict[str, Any]:
+    """Parses a token into the keys of a case."""
     parts = _Parts(token)
     transform = f"{parts.word('complex', 'real')}_{parts.word('forward', 'inverse')}"
     parts.word("len")
@@ -116,22 +119,17 @@ def token_keys(token: str) -> dict[str, Any]:
         _side(parts, letter, halved if types[0] == "HI" else shape, types)
         for letter, types in zip("io", array_types(transform), strict=True)
     ]
-    for letter, side in zip("io", sides, strict=True):
-        distance = parts.numbers(1) if parts.takes(f"{letter}dist") else None
-        if distance and "device" not in side["bricks"][0]:
-            side["bricks"][0]["stride"][0] = distance[0]
-    for letter, side in zip("io", sides, strict=True):
-        offsets = (
-            parts.numbers(1 + ("planar" in side), 2)[: 1 + ("planar" in side)] if parts.takes(f"{letter}offset") else []
-        )
-        side |= {"offset": offsets} if any(offsets) else {}
+    _read_distances_and_offsets(parts, sides)
     keys: dict[str, Any] = {"name": token, "shape": shape, "axes": list(range(1, len(shape))), "transform": transform}
     keys |= {"precision": precision, "placement": placement, "norm": "none"}
     if parts.takes("CB"):
         sides[0]["load"], sides[1]["store"] = dict(LOAD), dict(STORE)
-    keys |= {"scale": SCALE} if parts.takes("scale") else {}
-    keys |= {"devices": parts.numbers(1, least=1)[0]} if parts.takes("multigpu") else {}
-    keys |= {"workspace": "caller"} if parts.takes("autoallocation") and parts.word("on", "off") == "off" else {}
+    if parts.takes("scale"):
+        keys["scale"] = SCALE
+    if parts.takes("multigpu"):
+        (keys["devices"],) = parts.numbers(1, least=1)
+    if parts.takes("autoallocation") and parts.word("on", "off") == "off":
+        keys["workspace"] = "caller"
     if parts.ahead is not None:
         parts.fail("the end, or in this order idist, odist, ioffset, ooffset, CB, scale, multigpu and autoallocation")
     return keys | {"input": sides[0], "output": sides[1]}
@@ -149,87 +147,21 @@ def _side(parts: _Parts, letter: str, shape: list[int], types: tuple[str, ...]) 
     return {"bricks": [whole]} | ({"planar": True} if parts.word(*types) in types[1:] else {})
 
 
+def _read_distances_and_offsets(parts: _Parts, sides: Sequence[dict[str, Any]]) -> None:
+    for letter, side in zip("io", sides, strict=True):
+        if parts.takes(f"{letter}dist"):
+            (distance,), brick = parts.numbers(1), side["bricks"][0]
+            if "device" not in brick:  # a field's bricks have their own
+                brick["stride"][0] = distance
+    for letter, side in zip("io", sides, strict=True):
+        planes = 2 if "planar" in side else 1
+        if parts.takes(f"{letter}offset") and any(offsets := parts.numbers(planes, 2)[:planes]):
+            side["offset"] = offsets
+
+
 def _brick(parts: _Parts, count: int) -> dict[str, Any]:
     parts.word("brick")
     corners = {parts.word(name): parts.numbers(count) for name in ("lower", "upper", "stride")}
     rank = parts.numbers(1)[0] if parts.takes("rank") else 0
     parts.word("dev")
     return {"rank": rank, "device": parts.numbers(1)[0], **corners}
-
-
-def token_of(case: Case) -> str:
-    """The token of a case, or an error that says what no token can express."""
-    batched = len(case.shape) - len(case.axes)
-    if reason := _inexpressible(case, batched):
-        raise CaseError(f"{case.where}: a token cannot express {reason}")
-    shapes = case.input_shape, case.output_shape
-    parts: list[object] = [
-        case.transform,
-        "len",
-        *case.shape[batched:],
-        case.precision,
-        "ip" if case.placement == "in_place" else "op",
-    ]
-    parts += ["batch", math.prod(case.shape[:batched])]
-    distances: list[object] = []
-    offsets: list[object] = []
-    for letter, side, shape, types in zip(
-        "io", (case.input, case.output), shapes, array_types(case.transform), strict=True
-    ):
-        bricks = side.bricks or (CaseBrick("", 0, None, (0,) * len(shape), shape, None, None),)
-        first, *others = bricks
-        if plain := not others and (first.rank, first.device, first.upper) == (0, None, shape):
-            distance, *strides = _strides(first, batched)
-            parts += [f"{letter}stride", *strides, types[side.planar]]
-            distances += [f"{letter}dist", distance]
-        elif side.planar:
-            raise CaseError(f"{case.where}: a token cannot express planar data in bricks")
-        else:
-            parts += [f"{letter}field", *(part for brick in bricks for part in _brick_parts(brick, batched))]
-        if plain or any(side.offset):
-            offsets += [f"{letter}offset", *(*side.offset, 0, 0)[:2]]
-    parts += distances + offsets + ["CB"] * bool(case.input.callback) + ["scale"] * (case.scale != 1)
-    parts += ["multigpu", case.devices] * bool(case.devices) + ["autoallocation_off"] * (case.workspace == "caller")
-    return "_".join(map(str, parts))
-
-
-def _inexpressible(case: Case, batched: int) -> str | None:
-    sides: tuple[CaseSide, CaseSide] = case.input, case.output
-    usual = [[ArithmeticCallback(str(each["op"]), float(str(each["scalar"])))] for each in (LOAD, STORE)]
-    on_sides = all(side.callbacks == [side.callback] for side in sides) and [side.callbacks for side in sides] == usual
-    reasons = {
-        f"these axes: it has 1 to {MOST_LENGTHS}, in order, after at most one batch axis": batched > 1
-        or len(case.axes) > MOST_LENGTHS
-        or case.axes != tuple(range(batched, len(case.shape))),
-        "a norm; write `norm: none`": case.norm_factor != 1,
-        f"a scale other than {SCALE}": case.scale not in (1, SCALE),
-        "a grid or `layout: any`; list the bricks": any(side.grid or side.free for side in sides),
-        f"callbacks other than {LOAD} and {STORE} on the two sides": any(side.callbacks for side in sides)
-        and not on_sides,
-        "`kinds` or `modes`": case.truncates or not all(axis.is_fourier for axis in case.transformed),
-        "`s`": case.pads,
-        "`box`, `engine` or `tolerance`": case.box or case.engine or case.tolerance,
-        "a file": any(side.file for side in sides),
-        "`expect`": case.expect,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def _strides(brick: CaseBrick, batched: int) -> Shape:
-    """Returns a brick's strides, with the batch's distance first."""
-    extents = [high - low for low, high in zip(brick.lower, brick.upper, strict=True)]
-    strides = brick.stride or tuple(math.prod(extents[axis + 1 :]) for axis in range(len(extents)))
-    return strides if batched else (max(n * step for n, step in zip(extents, strides, strict=True)), *strides)
-
-
-def _brick_parts(brick: CaseBrick, batched: int) -> list[object]:
-    corners = ["lower", *[0] * (1 - batched), *brick.lower, "upper", *[1] * (1 - batched), *brick.upper]
-    return [
-        "brick",
-        *corners,
-        "stride",
-        *_strides(brick, batched),
-        *["rank", brick.rank] * bool(brick.rank),
-        "dev",
-        brick.device or 0,
-    ]

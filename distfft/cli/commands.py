@@ -74,7 +74,8 @@ def explain(options: Namespace) -> int:
 def convert(options: Namespace) -> int:
     """Prints cases as tokens and tokens as cases. Errors go to standard error, so the output can be saved."""
     from distfft.cases.reading import read_cases
-    from distfft.cases.tokens import read_tokens, token_of, token_text
+    from distfft.cases.token_writing import token_of
+    from distfft.cases.tokens import read_tokens, token_text
 
     status, separator = FINE, ""
     for entry in [*read_cases(options.cases), *read_tokens(options.token, options.tokens)]:

@@ -6,7 +6,8 @@ from drawn_tokens import token_for
 from distfft import CaseError
 from distfft.cases.case import Unreadable
 from distfft.cases.reading import read_cases
-from distfft.cases.tokens import read_tokens, token_case, token_of, token_text
+from distfft.cases.token_writing import token_of
+from distfft.cases.tokens import read_tokens, token_case, token_text
 
 PLAIN = "real_forward_len_6_8_single_op_batch_2_istride_8_1_R_ostride_5_1_HP"
 
@@ -68,11 +69,21 @@ def test_a_file_of_tokens_as_people_save_it(tmp_path):
         ("axes: [0]", "these axes"),
         ("scale: 2", "a scale"),
         ("input: {grid: [2, 1]}", "a grid"),
+        ("wire: single", "`wire`"),
+        ("input: {bricks: []}", "a side without bricks"),
+        ("input: {load: {op: multiply, scalar: 0.457813941}}", "callbacks other than"),
+        ("input: {planar: true, bricks: [{rank: 1, lower: [0, 0], upper: [4, 4]}]}", "planar data in bricks"),
     ],
 )
 def test_what_no_token_can_express(tmp_path, text, cause):
     with pytest.raises(CaseError, match=f"cannot express {cause}"):
         token_of(*read(tmp_path, f"shape: [4, 4]\n{text}"))
+
+
+def test_a_token_keeps_the_layout_of_its_case(tmp_path):
+    (case,) = read(tmp_path, "shape: 4\ninput: {planar: true, offset: 3}\noutput: {bricks: [{lower: 2, upper: 4}]}")
+    again = token_case(token_of(case), "here")
+    assert (again.input.offset, again.output.bricks[0].lower) == ((3, 3), (0, 2))
 
 
 def test_a_matrix(tmp_path):
