@@ -1,21 +1,15 @@
 """A case's callbacks: as the library takes them, and as validation applies them by plain NumPy."""
 
-import importlib
 import math
-import runpy
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import wraps
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 import distfft
-from distfft import Callback, CaseError, Position, Side, SourceCallback
-from distfft.cases.case import ArithmeticCallback, Case, CaseCallback, CppCallback, PythonCallback
+from distfft import Callback, Position, Side, SourceCallback
+from distfft.cases.case import ArithmeticCallback, Case, CaseCallback, CppCallback
+from distfft.cases.scripts import Scripts
 from distfft.geometry.box import Shape
 from distfft.geometry.portions import Slices
 from distfft.testing import op_callback
@@ -36,14 +30,13 @@ class PlacedBrick(NamedTuple):
 
 
 class CaseCallbacks:
-    """Runs each Python file once. Closing it forgets what those imported from beside them."""
+    """Makes and applies one case's callbacks. Close it when the case has ended."""
 
     def __init__(self, backend: str) -> None:
-        self._backend, self._cleanup = backend, ExitStack()
-        self._files: dict[Path, dict[str, Any]] = {}
+        self._backend, self._scripts = backend, Scripts()
 
     def close(self) -> None:
-        self._cleanup.close()
+        self._scripts.close()
 
     def make(self, callback: CaseCallback | None, direction: str, side: Side | None, *, undo: bool = False) -> Any:
         """Returns the library's form of a callback. Without a side it is for validation, and an op is in Python."""
@@ -55,7 +48,7 @@ class CaseCallbacks:
             return op_callback(op, callback.scalar, form, direction=direction, side=side, backend=self._backend)
         if isinstance(callback, CppCallback):
             return SourceCallback(callback.source, callback.symbol, callback.data, elementwise=callback.elementwise)
-        return Callback(self._function(callback), callback.data)
+        return Callback(self._scripts.function(callback), callback.data)
 
     def apply(
         self,
@@ -88,62 +81,9 @@ class CaseCallbacks:
             values[...] = callback.function(values.copy(), _position(case, brick, part, spectral), callback.data)
         return values
 
-    def _function(self, callback: PythonCallback) -> Any:
-        file, folder = callback.file, callback.file.resolve().parent
-        if file not in self._files:
-            try:
-                with _forgetting_imports(folder):
-                    self._files[file] = _as_script(runpy.run_path, folder)(str(file))
-            except Exception as error:
-                raise CaseError(f"{callback.where}: cannot load {file}: {type(error).__name__}: {error}") from error
-            self._cleanup.enter_context(_forgetting_imports(folder))  # those within its functions
-        function = self._files[file].get(callback.function)
-        if not callable(function):
-            raise CaseError(f"{callback.where}: {file} has no function {callback.function!r}")
-        return _as_script(function, folder)
-
-
-def _as_script(function: Callable[..., Any], folder: Path) -> Callable[..., Any]:
-    """Wraps a case's code so that it imports from its own folder first, and its `sys.exit` fails only that case."""
-
-    @wraps(function)
-    def guarded(*arguments: Any) -> Any:
-        sys.path.insert(0, str(folder))
-        try:
-            return function(*arguments)
-        except SystemExit as error:
-            raise CaseError(f"the callback's code called sys.exit({error.code!r})") from None
-        finally:
-            sys.path.remove(str(folder))
-
-    return guarded
-
-
-@contextmanager
-def _forgetting_imports(folder: Path) -> Iterator[None]:
-    """Forgets what a block imports from a folder, since that may be edited, or named like another case's modules."""
-    known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
-    # Bytecode would hide an edit within the same second.
-    sys.dont_write_bytecode = True
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        new = {name: sys.modules[name] for name in set(sys.modules) - known}
-        neighbours = {name for name, module in new.items() if _lies_in(module, folder)}
-        for name in new:
-            if name.partition(".")[0] in neighbours:
-                del sys.modules[name]
-        sys.dont_write_bytecode = no_bytecode
-
-
-def _lies_in(module: Any, folder: Path) -> bool:
-    spec = getattr(module, "__spec__", None)
-    places = spec and (spec.submodule_search_locations or [spec.origin or ""])
-    return any(Path(place).parent == folder for place in places or ())
-
 
 def _position(case: Case, brick: PlacedBrick, part: Slices, spectral: bool) -> Position:
+    """The `at` that a Python callback gets for a part of a brick."""
     signed = [axis.number for axis in case.transformed if axis.kind == "fft" or (axis.is_fourier and not spectral)]
     index, freq, local = [], [], []
     for axis, length in enumerate(case.spectrum_shape if spectral else case.shape):

@@ -5,16 +5,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distfft import Brick, CaseError, Grid, LayoutError, complex32
+from distfft.files.names import ArrayName
 from distfft.geometry.box import Shape
 from distfft.testing import Limits, limits_for
-
-if TYPE_CHECKING:
-    from distfft.files.names import ArrayName
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,10 @@ class CaseBrick:
     stride: Shape | None
     callback: CaseCallback | None
 
+    def folded(self, ranks: int, gpus: int | None) -> "CaseBrick":
+        device = self.device % gpus if self.device and gpus else self.device
+        return replace(self, rank=self.rank % ranks, device=device)
+
 
 @dataclass(frozen=True)
 class CaseSide:
@@ -59,11 +61,11 @@ class CaseSide:
 
     grid: Shape | None = None
     bricks: tuple[CaseBrick, ...] | None = None
-    free: bool = False
+    free: bool = False  # `layout: any`
     callback: CaseCallback | None = None
     planar: bool = False
     offset: Shape = ()  # in elements, for all planes or for each
-    file: "ArrayName | None" = None
+    file: ArrayName | None = None
 
     @property
     def callbacks(self) -> list[CaseCallback]:
@@ -78,7 +80,9 @@ class CaseSide:
     def layout(self, shape: Shape, rank: int | None) -> Any:
         """One rank's `space` or `spectrum` for a plan; with rank None, all ranks' for `distfft.explain`."""
         if self.bricks is None:
-            return Grid(*self.grid) if self.grid else "any" if self.free else None
+            if self.grid:
+                return Grid(*self.grid)
+            return "any" if self.free else None
         by_rank: dict[int, list[Brick]] = {}
         for brick in self.bricks:
             # Slices would be clipped to the array, but corners that lie outside it are a mistake.
@@ -91,16 +95,13 @@ class CaseSide:
         return by_rank if rank is None else by_rank.get(rank, [])
 
     def folded(self, shape: Shape, where: str, ranks: int, gpus: int | None) -> "CaseSide":
-        bricks, fixed = self.bricks, abs(math.prod(self.grid or ()))
-        if self.grid and (ranks % fixed if -1 in self.grid else ranks != fixed):
+        """Wraps the bricks onto a job's ranks and GPUs. A grid that does not fit the job becomes bricks first."""
+        bricks, named = self.bricks, abs(math.prod(self.grid or ()))
+        if self.grid and not (ranks % named == 0 if -1 in self.grid else ranks == named):
             bricks = _grid_bricks(self.grid, shape, where)
         if bricks is None:
             return self
-        wrapped = (
-            replace(brick, rank=brick.rank % ranks, device=brick.device and brick.device % (gpus or brick.device + 1))
-            for brick in bricks
-        )
-        return replace(self, grid=None, bricks=tuple(wrapped))
+        return replace(self, grid=None, bricks=tuple(brick.folded(ranks, gpus) for brick in bricks))
 
 
 def _grid_bricks(grid: Shape, shape: Shape, where: str) -> tuple[CaseBrick, ...]:
@@ -181,7 +182,7 @@ class Case:
         kinds = list(self.kinds or ["fft"] * len(self.axes))
         points = [self.shape[axis] for axis in self.axes]
         if self.real and "fft" in kinds:
-            kinds[-1 - kinds[::-1].index("fft")] = "rfft"
+            kinds[-1 - kinds[::-1].index("fft")] = "rfft"  # the last of them
         return list(map(Axis, self.axes, kinds, self.s or points, self.modes or self.s or points, points))
 
     @property
@@ -201,6 +202,11 @@ class Case:
     def spectrum_shape(self) -> Shape:
         kept = {axis.number: axis.spectrum_length for axis in self.transformed}
         return tuple(kept.get(number, length) for number, length in enumerate(self.shape))
+
+    @property
+    def full_spectrum_size(self) -> int:
+        """The elements of the spectrum before `modes` truncates it."""
+        return math.prod(replace(self, modes=None).spectrum_shape)
 
     @property
     def input_shape(self) -> Shape:
@@ -270,7 +276,8 @@ class Case:
             )
         space, spectrum = (self.output, self.input) if self.inverse else (self.input, self.output)
         names = ["shape", "axes", "norm", "kinds", "modes", "s", "box", "engine", "wire"]
-        names += ["devices", "workspace"] * (rank is not None)
+        if rank is not None:
+            names += ["devices", "workspace"]
         return {name: getattr(self, name) for name in names} | {
             "dtype": self.dtype(spectral=False),
             "space": space.layout(self.shape, rank),

@@ -6,6 +6,7 @@ those vectors transformed. Each rank sums over its own bricks, a portion at a ti
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from distfft.testing import in_double, l2_norm
 CHECKSUMS = 2
 # A checksum sees the L2 error times a normal deviate.
 DEVIATIONS = 4
-PORTION = 2**16
+PORTION = 2**16  # elements
 SAMPLED_PORTIONS = 8
 # The ends of a line that a cosine or sine transform counts half, and those that its inverse does.
 _HALVED_ENDS = {
@@ -43,6 +44,8 @@ class _Sums(NamedTuple):
 
 
 class _Sample(NamedTuple):
+    """A portion in which a store callback is checked, with what it held before if the callback can read that."""
+
     brick: PlacedBrick
     array: Any
     part: Slices
@@ -82,8 +85,10 @@ class ChecksumCheck:
         verdict = _compare(case, before, after, slack)
         if verdict.status != "passed":
             return verdict
-        if way_back and (back := _compare(case.opposite(), *way_back, slack * _round_trip_slack(way_back))).message:
-            return back._replace(message=f"after the round trip, {back.message}")
+        if way_back:
+            back = _compare(case.opposite(), *way_back, slack * _round_trip_slack(way_back))
+            if back.status != "passed":
+                return back._replace(message=f"after the round trip, {back.message}")
         with distfft.together(self._comm), np.errstate(all="ignore"):
             own = next(filter(None, map(self._store_fault, self._samples, stored)), None)
         for rank, fault in enumerate(self._comm.allgather(own)):
@@ -105,14 +110,14 @@ class ChecksumCheck:
         direction: str = "",
     ) -> _Sums:
         """Sums some portions. A direction first applies the load callback, or undoes the store callback."""
-        terms, norms, offsets, apply = [], [], [], self._prepared.callbacks.apply
+        terms, norms, offsets = [], [], []
+        apply = partial(self._prepared.callbacks.apply, self._case, direction, undo=direction == "store")
         with distfft.together(self._comm), np.errstate(all="ignore"):
             for brick, part, values in parts:
                 if direction:
-                    apply(self._case, direction, brick, part, values, undo=direction == "store")
-                if direction and self._case.round_trip:
-                    zeros = np.zeros_like(values)
-                    offsets.append(l2_norm(apply(self._case, direction, brick, part, zeros, undo=direction == "store")))
+                    apply(brick, part, values)
+                    if self._case.round_trip:
+                        offsets.append(l2_norm(apply(brick, part, np.zeros_like(values))))
                 terms.append([_dot(values, part, each) for each in vectors])
                 norms.append(l2_norm(values))
             own = _summed(terms), math.hypot(*norms), math.hypot(*offsets)
@@ -120,6 +125,7 @@ class ChecksumCheck:
         return _Sums(_summed(sums), math.hypot(*norms_by_rank), math.hypot(*offsets_by_rank))
 
     def _store_fault(self, sample: _Sample, got: Array) -> str | None:
+        """Says where `got` is not what the store callback makes of the output, which now holds the run without it."""
         brick, array, part, earlier = sample
         before = _read(array, brick, part)
         expected = self._prepared.callbacks.apply(self._case, "store", brick, part, before, earlier=earlier)
@@ -173,13 +179,14 @@ def _random_vector(rng: Any, size: int, *, real: bool) -> Array:
 
 
 def _transposed(case: Case, axis: Axis, vector: Array) -> Array:
+    """Takes a vector along an output axis through the transpose of that axis's transform."""
     vector = np.pad(vector, (0, axis.length - axis.points)) if case.inverse else padded(vector, axis, 0)
     if not axis.is_fourier:
         # Its kernel's transpose is its inverse's kernel. Only the weights of their ends differ.
         ortho, weights = case.norm == "ortho", np.ones((2, axis.length))
         for row, ends in zip(weights, () if ortho else _HALVED_ENDS.get(axis.kind, ()), strict=False):
             row[ends] = 0.5
-        own, other = weights[:: -1 if case.inverse else 1]
+        own, other = weights[::-1] if case.inverse else weights
         vector = own * cosine_or_sine(vector / other, axis, 0, inverse=not case.inverse, ortho=ortho)
     elif not case.inverse:
         vector = np.fft.fft(vector, axis.length)

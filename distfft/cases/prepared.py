@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,11 @@ from distfft.geometry.box import Shape
 from distfft.geometry.noise import fill_random, uniform
 from distfft.geometry.portions import Slices, extents
 
-# A brick's device and number, and the plane.
-BufferKey = tuple[int | None, int, int]
+
+class BufferKey(NamedTuple):
+    device: int | None
+    brick: int  # its number on this rank
+    plane: int
 
 
 def input_values(case: Case, part: Slices, array: Array | None = None) -> Array:
@@ -69,7 +72,7 @@ class LocalArrays:
             brick
             for brick in described.bricks or ()
             if brick.rank == rank
-            for _ in range(devices or 1 if brick.device is None else 1)
+            for _ in range(devices if devices and brick.device is None else 1)
         ]
         self._shapes = [extents(brick.slices) for brick in side.bricks]
         self._strides = [brick.stride for brick in self._own] or [None] * len(self._shapes)
@@ -90,13 +93,14 @@ class LocalArrays:
         """The bytes of each buffer."""
         bricks = enumerate(zip(self.side.bricks, self._shapes, self._strides, strict=True))
         return {
-            (brick.device, number, plane): (offset + span(shape, stride)) * self._itemsize
+            BufferKey(brick.device, number, plane): (offset + span(shape, stride)) * self._itemsize
             for number, (brick, shape, stride) in bricks
             for plane, offset in enumerate(self._offsets)
         }
 
     def lay_out(self, buffers: dict[BufferKey, Any]) -> None:
-        planes = [buffers[key][self._offsets[key[2]] * self._itemsize :] for key in self.sizes]
+        """Makes the arrays as views of the buffers, which have at least `sizes`."""
+        planes = [buffers[key][self._offsets[key.plane] * self._itemsize :] for key in self.sizes]
         own = list(map(Planar, planes[::2], planes[1::2])) if self._described.planar else planes
         self.arrays = self.side.view(own, self._strides) if self._listed else [self.side.view(own[0], self._strides[0])]
 
@@ -172,7 +176,7 @@ class PreparedCase:
             groups = [Counter({key: max(groups[0][key], groups[1][key]) for key in (*groups[0], *groups[1])})]
         self.lacking_on_root = self._check_memory(sum(group.total() for group in groups), reserve_on_root)
         with distfft.together(self.comm):
-            buffers = [{key: fft.buffer(size, key[0]) for key, size in group.items()} for group in groups]
+            buffers = [{key: fft.buffer(size, key.device) for key, size in group.items()} for group in groups]
             for buffer in (buffer for group in buffers for buffer in group.values()):
                 buffer[...] = 0xFF  # a NaN, so an element that the transform fails to write cannot pass
             self._workspace = fft.buffer(fft.workspace_bytes) if case.workspace == "caller" else None
@@ -183,6 +187,7 @@ class PreparedCase:
         self.fill_input()
 
     def _check_memory(self, buffer_bytes: int, reserve_on_root: int) -> str | None:
+        """Raises if the case does not fit. Returns why rank 0 cannot spare the reserve too, or None."""
         case, comm = self.case, self.comm
         # A GPU refuses what does not fit, but the host may promise it and then kill the process.
         needed = buffer_bytes + self.fft.workspace_bytes if self.fft.backend == "cpu" else 0
@@ -195,8 +200,11 @@ class PreparedCase:
         return lacking
 
     def _callback_arguments(self, undo: bool) -> dict[str, Any]:
-        sides = zip(("load", "store"), (self.input, self.output)[:: -1 if undo else 1], strict=True)
-        return {direction: side.callback_argument(self.callbacks, direction, undo=undo) for direction, side in sides}
+        source, target = (self.output, self.input) if undo else (self.input, self.output)
+        return {
+            "load": source.callback_argument(self.callbacks, "load", undo=undo),
+            "store": target.callback_argument(self.callbacks, "store", undo=undo),
+        }
 
     def fill_input(self) -> None:
         with distfft.together(self.comm):

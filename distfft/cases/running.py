@@ -2,11 +2,10 @@
 
 import math
 import resource
-import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,13 @@ import distfft
 from distfft import CallbackConflictError, DistFFTError, LayoutError, Plan
 from distfft.cases.callbacks import CaseCallbacks
 from distfft.cases.case import Case, Unreadable
+from distfft.cases.checksums import ChecksumCheck
+from distfft.cases.gathering import GatheredCheck
 from distfft.cases.prepared import PreparedCase
-from distfft.cases.reference import GatheredCheck, Verdict
+from distfft.cases.reference import Verdict
 from distfft.files.writing import PendingWrite
 
-FINE, WRONG_RESULT, BAD_INPUT = 0, 1, 2
+FINE, WRONG_RESULT, BAD_INPUT = 0, 1, 2  # exit statuses
 EXPECTED = {"callback_conflict": CallbackConflictError, "layout_error": LayoutError}
 # The gathered arrays, the reference and their temporaries, per element of the full spectrum.
 VALIDATION_BYTES = 7 * 16
@@ -129,16 +130,19 @@ def _run(case: Case, fft: Plan, callbacks: CaseCallbacks, job: Job) -> tuple[Ver
     """Returns the verdict, and the result's entries about the first call."""
     job.report("filling the input")
     gathering = case.validate in ("auto", "gather")
-    reserve = gathering * VALIDATION_BYTES * math.prod(replace(case, modes=None).spectrum_shape)
-    prepared, check = PreparedCase(case, fft, callbacks, reserve_on_root=reserve), None
-    if case.validate != "none":
-        check = _check_type(gathering and not prepared.lacking_on_root)(prepared)
+    reserve = VALIDATION_BYTES * case.full_spectrum_size if gathering else 0
+    prepared = PreparedCase(case, fft, callbacks, reserve_on_root=reserve)
+    check: GatheredCheck | ChecksumCheck | None = None
+    if gathering and not prepared.lacking_on_root:
+        check = GatheredCheck(prepared)
+    elif case.validate != "none":
+        check = ChecksumCheck(prepared)
     job.report("transforming")
     began = time.perf_counter()
     prepared.transform()
     seconds, callers = zip(*job.comm.allgather((time.perf_counter() - began, fft.callbacks_by)), strict=True)
-    by = max(filter(None, callers), key=len, default=None)
-    call = {"seconds": max(seconds), "transformed_by": fft.transformed_by, "callbacks_by": by}
+    callbacks_by = max(filter(None, callers), key=len, default=None)
+    call = {"seconds": max(seconds), "transformed_by": fft.transformed_by, "callbacks_by": callbacks_by}
     job.report("writing and validating" if case.output.file else "validating")
     # Written first, since validation may overwrite the output.
     output, file = prepared.output, case.output.file
@@ -151,37 +155,34 @@ def _run(case: Case, fft: Plan, callbacks: CaseCallbacks, job: Job) -> tuple[Ver
     return verdict, call
 
 
-def _check_type(gathering: bool) -> Any:
-    if gathering:
-        return GatheredCheck
-    from distfft.cases.checksums import ChecksumCheck
-
-    return ChecksumCheck
-
-
 def time_case(case: Case, job: Job, repeats: int) -> Timing:
     """Times a case's transform, without validating or saving it."""
-    case, comm, totals, phases = job.fitted(case), job.comm, [], []
+    case, comm = job.fitted(case), job.comm
     with job.planned(case) as fft, closing(CaseCallbacks(fft.backend)) as callbacks:
         job.report("filling the input")
-        prepared = PreparedCase(case, fft, callbacks)
-        for number in range(WARM_UPS + repeats):
-            job.report(f"call {number + 1} of {WARM_UPS + repeats}")
-            if case.placement == "in_place":
-                prepared.fill_input()
-            comm.Barrier()
-            began = time.perf_counter()
-            prepared.transform()
-            totals.append(time.perf_counter() - began)
-            phases.append(fft.timings)
-        by_phase = {name: float(np.median([run[name] for run in phases[WARM_UPS:]])) for name in phases[-1]}
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        everyone = comm.allgather((float(np.median(totals[WARM_UPS:])), by_phase, peak, fft.workspace_bytes))
-    seconds, by_phase, _, _ = max(everyone, key=lambda own: own[0])
+        medians = _median_times(PreparedCase(case, fft, callbacks), job, repeats)
+        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        by_rank, peaks, workspaces = zip(*comm.allgather((medians, peak, fft.workspace_bytes)), strict=True)
+    seconds, phases = max(by_rank, key=lambda medians: medians[0])
     stages = sum(math.log2(axis.length) for axis in case.transformed)
     gflops = (2.5 if case.real else 5) * math.prod(case.shape) * stages / seconds / 1e9
-    peak, workspace = (max(own[column] for own in everyone) for column in (2, 3))
-    return Timing(case.name, comm.size, fft.backend, fft.engine, seconds, gflops, by_phase, peak, workspace)
+    return Timing(case.name, comm.size, fft.backend, fft.engine, seconds, gflops, phases, max(peaks), max(workspaces))
+
+
+def _median_times(prepared: PreparedCase, job: Job, repeats: int) -> tuple[float, dict[str, float]]:
+    """This rank's seconds for a call, and for each of its phases."""
+    totals, phases = [], []
+    for number in range(WARM_UPS + repeats):
+        job.report(f"call {number + 1} of {WARM_UPS + repeats}")
+        if prepared.case.placement == "in_place":
+            prepared.fill_input()
+        job.comm.Barrier()
+        began = time.perf_counter()
+        prepared.transform()
+        totals.append(time.perf_counter() - began)
+        phases.append(prepared.fft.timings)
+    by_phase = {name: float(np.median([call[name] for call in phases[WARM_UPS:]])) for name in phases[-1]}
+    return float(np.median(totals[WARM_UPS:])), by_phase
 
 
 def located(case: Case | Unreadable, error: Exception) -> str:
@@ -191,4 +192,6 @@ def located(case: Case | Unreadable, error: Exception) -> str:
 
 def exit_status(results: Iterable[Result]) -> int:
     statuses = {result.status for result in results}
-    return WRONG_RESULT if "failed" in statuses else BAD_INPUT if "error" in statuses else FINE
+    if "failed" in statuses:
+        return WRONG_RESULT
+    return BAD_INPUT if "error" in statuses else FINE

@@ -1,0 +1,78 @@
+"""Runs the Python files that a case names, such that no case's code or imports affect a later one."""
+
+import importlib
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from distfft import CaseError
+from distfft.cases.case import PythonCallback
+
+
+class Scripts:
+    """Runs each file once. Closing it forgets what those imported from beside them."""
+
+    def __init__(self) -> None:
+        self._cleanup = ExitStack()
+        self._globals: dict[Path, dict[str, Any]] = {}
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def function(self, callback: PythonCallback) -> Callable[..., Any]:
+        file, folder = callback.file, callback.file.resolve().parent
+        if file not in self._globals:
+            try:
+                with _forgetting_imports(folder):
+                    self._globals[file] = _as_script(runpy.run_path, folder)(str(file))
+            except Exception as error:
+                raise CaseError(f"{callback.where}: cannot load {file}: {type(error).__name__}: {error}") from error
+            self._cleanup.enter_context(_forgetting_imports(folder))  # those within its functions
+        function = self._globals[file].get(callback.function)
+        if not callable(function):
+            raise CaseError(f"{callback.where}: {file} has no function {callback.function!r}")
+        return _as_script(function, folder)
+
+
+def _as_script(function: Callable[..., Any], folder: Path) -> Callable[..., Any]:
+    """Wraps a case's code so that it imports from its own folder first, and its `sys.exit` fails only that case."""
+
+    @wraps(function)
+    def guarded(*arguments: Any) -> Any:
+        sys.path.insert(0, str(folder))
+        try:
+            return function(*arguments)
+        except SystemExit as error:
+            raise CaseError(f"the callback's code called sys.exit({error.code!r})") from None
+        finally:
+            sys.path.remove(str(folder))
+
+    return guarded
+
+
+@contextmanager
+def _forgetting_imports(folder: Path) -> Iterator[None]:
+    """Forgets what a block imports from a folder, since that may be edited, or named like another case's modules."""
+    known, no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    # Bytecode would hide an edit within the same second.
+    sys.dont_write_bytecode = True
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        new = {name: sys.modules[name] for name in set(sys.modules) - known}
+        neighbours = {name for name, module in new.items() if _lies_in(module, folder)}
+        for name in new:
+            if name.partition(".")[0] in neighbours:
+                del sys.modules[name]
+        sys.dont_write_bytecode = no_bytecode
+
+
+def _lies_in(module: Any, folder: Path) -> bool:
+    spec = getattr(module, "__spec__", None)
+    places = spec and (spec.submodule_search_locations or [spec.origin or ""])
+    return any(Path(place).parent == folder for place in places or ())
