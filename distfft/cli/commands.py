@@ -13,13 +13,13 @@ from distfft import DistFFTError
 from distfft.cases.case import Case, Unreadable
 from distfft.cases.running import BAD_INPUT, FINE, Job, exit_status, located, run_case, time_case
 from distfft.cli import reports
-from distfft.cli.reports import Progress
+from distfft.cli.progress import Progress
 
 
 def run(options: Namespace) -> int:
     comm, results = distfft.world(), []
     cases, progress = _start(options, comm), Progress(shown=comm.rank == 0)
-    job = Job(comm, options.backend, options.fold, options.threads, options.tune, progress.report, options.strict)
+    job = Job(comm, report=progress.report, **job_options(options))
     for number, case in enumerate(cases, 1):
         with progress.of(case.name, number, len(cases)):
             results.append(run_case(case, job))
@@ -32,7 +32,7 @@ def run(options: Namespace) -> int:
 def bench(options: Namespace) -> int:
     comm, records, status = distfft.world(), [], FINE
     cases, progress = _start(options, comm), Progress(shown=comm.rank == 0)
-    job = Job(comm, options.backend, options.fold, options.threads, options.tune, progress.report, options.strict)
+    job = Job(comm, report=progress.report, **job_options(options))
     for number, case in enumerate(cases, 1):
         try:
             with progress.of(case.name, number, len(cases)):
@@ -54,7 +54,6 @@ def explain(options: Namespace) -> int:
         try:
             case = _readable(entry)
             ranks = options.ranks or case.ranks_named
-            layout = case.plan_options(ranks, None)
             text = distfft.explain(
                 ranks=ranks,
                 ranks_per_node=options.ranks_per_node,
@@ -62,7 +61,7 @@ def explain(options: Namespace) -> int:
                 threads=options.threads,
                 bandwidth=options.gbits * 1e9 / 8,
                 latency=options.latency_us * 1e-6,
-                **layout,
+                **case.plan_options(ranks, None),
             )
             print(f"{reports.printable(case.name)}\n{text}")
         except DistFFTError as error:
@@ -80,28 +79,30 @@ def convert(options: Namespace) -> int:
     status, separator = FINE, ""
     for entry in [*read_cases(options.cases), *read_tokens(options.token, options.tokens)]:
         try:
-            if not isinstance(entry, Case | Unreadable):
+            if isinstance(entry, Case | Unreadable):
+                print(token_of(_readable(entry)))
+            else:
                 print(separator + token_text(*entry), end="")
                 separator = "---\n"
-            else:
-                print(token_of(_readable(entry)))
         except DistFFTError as error:
             print(f"distfft: {reports.printable(str(error))}", file=sys.stderr)
             status = BAD_INPUT
     return status
 
 
+def job_options(options: Namespace) -> dict[str, Any]:
+    """The options that hold for all of a job's cases, as `Job` takes them."""
+    return {name: getattr(options, name) for name in ("backend", "threads", "fold", "tune", "strict")}
+
+
 def _read(options: Namespace) -> tuple[list[Case | Unreadable], list[Case | Unreadable]]:
     """All cases, and those that the filter selects."""
     from distfft.cases.reading import BUILT_IN, check_selection, matching, read_cases
+    from distfft.cases.tokens import read_tokens, token_case
 
-    has_tokens = options.token or options.tokens
-    found = list(read_cases(options.cases or ([] if has_tokens else [BUILT_IN])))
-    if has_tokens:
-        from distfft.cases.tokens import read_tokens, token_case
-
-        tokens = read_tokens(options.token, options.tokens)
-        found += [each if isinstance(each, Unreadable) else token_case(*each) for each in tokens]
+    tokens = list(read_tokens(options.token, options.tokens))
+    found = list(read_cases(options.cases if options.cases or tokens else [BUILT_IN]))
+    found += [each if isinstance(each, Unreadable) else token_case(*each) for each in tokens]
     check_selection(found, selected := matching(found, options.filter), options.filter)
     return found, selected
 

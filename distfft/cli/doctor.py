@@ -58,15 +58,21 @@ def _of_host() -> Iterator[Finding]:
     yield _launcher()
     for subject, (options, advice) in _CHECKS.items():
         yield _tried(subject, MPI.COMM_SELF, options, advice)
-    compiler = shutil.which(shlex.split(os.environ.get("CXX", "").strip() or "c++")[0])
-    yield Finding(
-        "C++", "ok" if compiler else "absent", compiler or "for C++ callbacks on the CPU, install one or set CXX"
-    )
+    yield _compiler()
+    yield _shared_memory()
+
+
+def _compiler() -> Finding:
+    if found := shutil.which(shlex.split(os.environ.get("CXX", "").strip() or "c++")[0]):
+        return Finding("C++", "ok", found)
+    return Finding("C++", "absent", "for C++ callbacks on the CPU, install one or set CXX")
+
+
+def _shared_memory() -> Finding:
     folder = os.environ.get("DISTFFT_SHM_DIR") or "/dev/shm"
     if os.access(folder, os.W_OK):
-        yield Finding("shared", "ok", f"{shutil.disk_usage(folder).free / 2**30:.1f} GiB free in {folder}")
-    else:
-        yield Finding("shared", "absent", f"{folder} cannot be written, so ranks send messages; set DISTFFT_SHM_DIR")
+        return Finding("shared", "ok", f"{shutil.disk_usage(folder).free / 2**30:.1f} GiB free in {folder}")
+    return Finding("shared", "absent", f"{folder} cannot be written, so ranks send messages; set DISTFFT_SHM_DIR")
 
 
 def _launcher() -> Finding:
@@ -86,11 +92,9 @@ def _tried(subject: str, comm: Any, options: dict[str, Any], advice: str | None)
     try:
         fft = distfft.plan(whole.shape, whole.dtype, comm=comm, **options)
     except DistFFTError as error:
-        return (
-            Finding(subject, "absent", f"{str(error).removeprefix('rank 0: ')}; {advice}")
-            if advice
-            else Finding(subject, "fault", str(error))
-        )
+        if advice:
+            return Finding(subject, "absent", f"{str(error).removeprefix('rank 0: ')}; {advice}")
+        return Finding(subject, "fault", str(error))
     try:
         with fft:
             assert_matches(fft.spectrum, fft.forward(fft.space.scatter(whole)), reference(whole), comm)

@@ -30,81 +30,102 @@ def _amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a positive number, not {text!r}")
 
 
+# The options that several commands take.
+_SHARED_OPTIONS: dict[str, dict[str, Any]] = {
+    "--token": {"action": "append", "default": [], "help": "one of rocFFT's test tokens"},
+    "--tokens": {"action": "append", "default": [], "type": Path, "metavar": "FILE", "help": "a token a line"},
+    "-k": {"metavar": "PATTERN", "help": "only cases whose names contain or match this"},
+    "-n": {"dest": "launch", "type": _positive, "metavar": "RANKS", "help": "start this many ranks"},
+    "--backend": {"choices": BACKENDS, "default": "auto", "help": "auto takes a GPU if all ranks have one"},
+    "--threads": {"type": _positive, "help": "per rank (default: the cores bound to it alone)"},
+    "--fold": {"action": "store_true", "help": "wrap ranks and GPUs onto those present"},
+    "--tune": {"action": "store_true", "help": "measure the planner's choices, or recall the winner"},
+    "--strict": {"action": "store_true", "help": "on rocm-native, fail unless rocFFT does all the work"},
+    "--json": {"type": Path, "metavar": "FILE", "help": "write the results there"},
+    "--junit": {"type": Path, "metavar": "FILE", "help": "write a JUnit XML report there"},
+}
+_JOB_OPTIONS = ("-n", "--backend", "--threads", "--fold", "--tune", "--strict")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="distfft", description="Fast Fourier transforms spread over MPI ranks.")
     parser.add_argument("--version", action="version", version=f"distfft {distfft.__version__}")
-    subparsers = parser.add_subparsers(dest="command", required=True)
-    run = subparsers.add_parser("run", help="run cases and validate their results")
-    run.add_argument("cases", nargs="*", type=Path, metavar="CASE", help="files or folders (default: a built-in case)")
-    bench = subparsers.add_parser("bench", help="time cases")
-    bench.add_argument("--repeats", type=_positive, default=10, help="timed calls (default: %(default)s)")
-    explain = subparsers.add_parser("explain", help="show a case's plan and memory, without starting a job")
-    explain.add_argument("--ranks", "-n", type=_positive, help="default: as many as the case names")
-    explain.add_argument("--ranks-per-node", type=_positive, default=64, help="default: %(default)s")
-    convert = subparsers.add_parser(
-        "convert", help="print case files as rocFFT's test tokens, and tokens as case files"
-    )
-    explain.add_argument("--gbits", type=_amount, default=100.0, help="a node's bandwidth in Gbit/s (default: 100)")
-    explain.add_argument("--latency-us", type=_amount, default=2.0, help="of a message (default: 2)")
-    serve, submit = _add_service_commands(subparsers)
-    doctor = subparsers.add_parser("doctor", help="try MPI, the engines and the GPUs on each host")
-    for command in bench, explain, convert:
-        command.add_argument("cases", nargs="*", type=Path, metavar="CASE", help="files or folders")
-    for command in run, bench, explain, convert:
-        command.add_argument("--token", action="append", default=[], help="one of rocFFT's test tokens")
-        command.add_argument("--tokens", action="append", default=[], type=Path, metavar="FILE", help="a token a line")
-    for command in run, bench, explain, submit:
-        command.add_argument("-k", "--filter", metavar="PATTERN", help="only cases whose names contain or match this")
-    for command in run, bench, doctor, serve:
-        command.add_argument("-n", dest="launch", type=_positive, metavar="RANKS", help="start this many ranks")
-    for command in run, bench, serve:
-        command.add_argument("--fold", action="store_true", help="wrap ranks and GPUs onto those present")
-        command.add_argument("--tune", action="store_true", help="measure the planner's choices, or recall the winner")
-        command.add_argument(
-            "--strict", action="store_true", help="on rocm-native, fail unless rocFFT does all the work"
-        )
-    for command in run, submit:
-        command.add_argument("--junit", type=Path, metavar="FILE", help="write a JUnit XML report there")
-    for command in run, bench, submit:
-        command.add_argument("--json", type=Path, metavar="FILE", help="write the results there")
-    for command in run, bench, explain, serve:
-        command.add_argument(
-            "--backend", choices=BACKENDS, default="auto", help="auto takes a GPU if all ranks have one"
-        )
-        command.add_argument("--threads", type=_positive, help="per rank (default: the cores bound to it alone)")
+    commands = parser.add_subparsers(dest="command", required=True)
+    _add_case_commands(commands)
+    _add_service_commands(commands)
+    doctor = commands.add_parser("doctor", help="try MPI, the engines and the GPUs on each host")
+    doctor.set_defaults(module="doctor")
+    _add_options(doctor, "-n")
     return parser
 
 
-def _add_service_commands(subparsers: Any) -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
-    serve = subparsers.add_parser("serve", help="stand by, and run the cases that are submitted to a folder")
-    submit = subparsers.add_parser("submit", help="queue cases for a service")
-    status = subparsers.add_parser("status", help="show a folder's services and submissions")
-    cancel = subparsers.add_parser("cancel", help="take submissions out of the queue")
-    stop = subparsers.add_parser("stop", help="end a folder's services after their current cases")
-    for command in serve, submit, status, cancel, stop:
+def _add_case_commands(commands: Any) -> None:
+    def add(name: str, summary: str, *shared: str, cases: str = "files or folders") -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary)
+        command.set_defaults(module="commands")
+        command.add_argument("cases", nargs="*", type=Path, metavar="CASE", help=cases)
+        _add_options(command, "--token", "--tokens", *shared)
+        return command
+
+    built_in = "files or folders (default: a built-in case)"
+    add("run", "run cases and validate their results", "-k", *_JOB_OPTIONS, "--json", "--junit", cases=built_in)
+
+    bench = add("bench", "time cases", "-k", *_JOB_OPTIONS, "--json")
+    bench.add_argument("--repeats", type=_positive, default=10, help="timed calls (default: %(default)s)")
+
+    explain = add("explain", "show a case's plan and memory, without starting a job", "-k", "--backend", "--threads")
+    explain.add_argument("--ranks", "-n", type=_positive, help="default: as many as the case names")
+    explain.add_argument("--ranks-per-node", type=_positive, default=64, help="default: %(default)s")
+    explain.add_argument("--gbits", type=_amount, default=100.0, help="a node's bandwidth in Gbit/s (default: 100)")
+    explain.add_argument("--latency-us", type=_amount, default=2.0, help="of a message (default: 2)")
+
+    add("convert", "print case files as rocFFT's test tokens, and tokens as case files")
+
+
+def _add_service_commands(commands: Any) -> None:
+    def add(name: str, summary: str, *shared: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary)
+        command.set_defaults(module="service_commands")
         command.add_argument("folder", type=Path, metavar="DIR")
+        _add_options(command, *shared)
+        return command
+
+    add("serve", "stand by, and run the cases that are submitted to a folder", *_JOB_OPTIONS)
+
+    submit = add("submit", "queue cases for a service", "-k", "--json", "--junit")
     submit.add_argument("cases", nargs="+", type=Path, metavar="CASE", help="files or folders")
     submit.add_argument("--wait", action="store_true", help="for the results, which set the exit status")
     submit.add_argument("--timeout", type=_amount, metavar="SECONDS", help="the longest wait for each file")
+
+    status = add("status", "show a folder's services and submissions")
     status.add_argument("numbers", nargs="*", type=_positive, metavar="NUMBER", help="show these with their results")
+
+    cancel = add("cancel", "take submissions out of the queue")
     cancel.add_argument("numbers", nargs="+", type=_positive, metavar="NUMBER")
+
+    stop = add("stop", "end a folder's services after their current cases")
     stop.add_argument("--wait", action="store_true", help="until they have ended")
-    return serve, submit
+
+
+def _add_options(command: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        command.add_argument(*(["-k", "--filter"] if name == "-k" else [name]), **_SHARED_OPTIONS[name])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options = parser.parse_args(arguments)
     if options.command in ("bench", "explain", "convert") and not (options.cases or options.token or options.tokens):
-        _parser().error(f"{options.command} needs a case or a token")
+        parser.error(f"{options.command} needs a case or a token")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         if getattr(options, "launch", None):
             relaunch(options.launch, arguments)
-        module = "service_commands" if "folder" in options else "doctor" if options.command == "doctor" else "commands"
-        return getattr(importlib.import_module(f"distfft.cli.{module}"), options.command)(options)
+        module = importlib.import_module(f"distfft.cli.{options.module}")
+        return getattr(module, options.command)(options)
     except DistFFTError as error:
         print(f"distfft: {error}", file=sys.stderr)
         return 2  # as argparse does for bad input

@@ -1,28 +1,22 @@
-"""What the commands show: results as text, JSON and JUnit XML, and the progress of a long case."""
+"""What the commands report: results as text, JSON and JUnit XML."""
 
+import json
 import math
 import os
 import re
-import shutil
 import sys
-import threading
-import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from distfft import DistFFTError
 from distfft.cases.running import Result, Timing
-from distfft.cli.launcher import ON_TERMINAL
 from distfft.files.storage import is_stream, write_text
 
-# Seconds until the first report of progress, and between the later ones. In a log they grow further apart.
-TERMINAL_PAUSE, LOG_PAUSE, LONGEST_LOG_PAUSE = 0.5, 5.0, 300.0
-CLEAR = "\r\x1b[K"
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
@@ -62,22 +56,27 @@ def timing_text(timing: Timing) -> str:
 
 
 def _ranks(count: int) -> str:
-    return f"{count} rank{'s' * (count != 1)}"
+    return "1 rank" if count == 1 else f"{count} ranks"
 
 
 def destinations(options: Namespace) -> list[tuple[str, Path]]:
     """Returns the option and file of each report. Raises now, before any work, if one cannot be written."""
     reports = [(f"--{name}", file) for name in ("json", "junit") if (file := getattr(options, name, None))]
     for option, file in reports:
-        if file.is_dir() or not os.access(file if is_stream(file) else file.resolve().parent, os.W_OK):
+        if not _is_writable(file):
             raise DistFFTError(f"{option} cannot write {file}; name a file in a folder that exists and is writable")
     return reports
 
 
+def _is_writable(file: Path) -> bool:
+    try:
+        return not file.is_dir() and os.access(file if is_stream(file) else file.resolve().parent, os.W_OK)
+    except (OSError, RuntimeError):  # the latter for a loop of links
+        return False
+
+
 def json_text(records: list[dict[str, Any]]) -> str:
     """Formats records as JSON, with null for numbers that are not finite."""
-    import json
-
     finite = [
         {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()}
         for record in records
@@ -86,8 +85,6 @@ def json_text(records: list[dict[str, Any]]) -> str:
 
 
 def junit_text(results: Sequence[Result]) -> str:
-    from xml.etree import ElementTree
-
     counts = Counter(result.status for result in results)
     totals = {
         "tests": len(results),
@@ -126,48 +123,3 @@ def save(file: Path, text: str) -> bool:
         print(f"distfft: cannot write {file}: {error.strerror}", file=sys.stderr)
         return False
     return True
-
-
-class Progress:
-    """What a long run is doing, on standard error: one line that is redrawn on a terminal, or plain lines in a log."""
-
-    def __init__(self, *, shown: bool) -> None:
-        self._shown, self._phase = shown, ""
-        self._terminal = (sys.stderr.isatty() or ON_TERMINAL in os.environ) and os.environ.get("TERM") != "dumb"
-
-    def report(self, phase: str) -> None:
-        self._phase = phase
-
-    @contextmanager
-    def of(self, name: str, number: int, total: int) -> Iterator[None]:
-        """Shows the progress of one case during a `with` block."""
-        self._phase, ended = "starting", threading.Event()
-        ticker = threading.Thread(target=self._tick, args=(f"[{number}/{total}]", printable(name), ended), daemon=True)
-        if self._shown:
-            ticker.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            if self._shown:
-                ticker.join()
-
-    def _tick(self, count: str, name: str, ended: threading.Event) -> None:
-        began = time.monotonic()
-        pause = TERMINAL_PAUSE if self._terminal else LOG_PAUSE
-        drawn = False
-        while not ended.wait(pause):
-            line = f"{count} {time.monotonic() - began:.0f} s, {self._phase}: {name}"
-            if self._terminal:
-                drawn = True
-                _write(CLEAR + line[: shutil.get_terminal_size().columns - 1])
-            else:
-                pause = min(2 * pause, LONGEST_LOG_PAUSE)
-                _write(f"{line}\n")
-        if drawn:
-            _write(CLEAR)
-
-
-def _write(text: str) -> None:
-    sys.stderr.write(text)
-    sys.stderr.flush()

@@ -9,7 +9,9 @@ from distfft.cases.overwrites import check_outputs
 from distfft.cases.reading import cases_in, check_selection, content_of, files_in, matching
 from distfft.cases.running import BAD_INPUT, FINE, Result, exit_status
 from distfft.cli import reports
+from distfft.cli.commands import job_options
 from distfft.service import Submission, server
+from distfft.service.folder import absolute_path
 
 
 def serve(options: Namespace) -> int:
@@ -19,11 +21,7 @@ def serve(options: Namespace) -> int:
     comm = distfft.world()
     # A back end that cannot run must end the service now, rather than fail every case in the queue.
     distfft.plan((1,), complex, comm=comm, backend=options.backend, threads=options.threads).close()
-    server.serve(
-        options.folder,
-        server.CachingJob(comm, options.backend, options.fold, options.threads, options.tune, strict=options.strict),
-        log,
-    )
+    server.serve(options.folder, server.CachingJob(comm, **job_options(options)), log)
     return FINE
 
 
@@ -35,7 +33,7 @@ def submit(options: Namespace) -> int:
     by_file = [list(cases_in(file, content_of(file))) for file in files]
     selected = matching(found := [case for cases in by_file for case in cases], options.filter)
     check_selection(found, selected, options.filter)
-    own_files = options.folder.expanduser().rglob("*") if options.json or options.junit else ()
+    own_files = absolute_path(options.folder).rglob("*") if options.json or options.junit else ()
     check_outputs(found, selected, [*files, *own_files], reports.destinations(options))
     numbers = [
         service.submit(options.folder, file, pattern=options.filter or "").number
@@ -83,7 +81,8 @@ def stop(options: Namespace) -> int:
 
 
 def _show(submission: Submission, *, in_full: bool) -> None:
-    outcome = f" ({reports.tally(submission.results)})" * bool(submission.results)
+    outcome = f" ({reports.tally(submission.results)})" if submission.results else ""
     print(f"{submission.number:<6} {submission.state:10}{reports.printable(submission.file)}{outcome}")
-    for result in submission.results if in_full else ():
-        print(reports.result_text(result))
+    if in_full:
+        for result in submission.results:
+            print(reports.result_text(result))

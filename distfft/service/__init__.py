@@ -1,7 +1,6 @@
 """The client of the service, a standing job that takes cases from a folder. Clients need no MPI."""
 
 import fcntl
-import math
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 
 from distfft import DistFFTError
 from distfft.cases.reading import content_of
-from distfft.service.folder import Folder, Submission
+from distfft.service.folder import Folder, Submission, absolute_path
 
 __all__ = ["Submission", "cancel", "services", "status", "stop", "submit", "wait"]
 
@@ -32,7 +31,7 @@ def submit(
         timeout: The most seconds to wait. After the error the submission stays queued.
         pattern: Runs only the cases whose names contain it, or match it as a shell pattern.
     """
-    file = Path(case).expanduser().absolute()
+    file = absolute_path(case)
     content, service = content_of(file), Folder(folder, create=True)
     with service.locked():
         submission = service.enqueue(file, content, pattern)
@@ -57,7 +56,8 @@ def _finished(service: Folder, number: int, timeout: float | None) -> Submission
             submission = service.submission(number)
         if submission.finished:
             return submission
-        if (waited := time.monotonic() - began) >= (math.inf if timeout is None else timeout):
+        waited = time.monotonic() - began
+        if timeout is not None and waited >= timeout:
             raise DistFFTError(
                 f"submission {number} is still {submission.state} after {timeout:g} s; it stays in {service.path}"
             )
@@ -73,9 +73,7 @@ def status(folder: Place, *numbers: int) -> list[Submission]:
     """
     service = Folder(folder)
     with service.locked():
-        return list(
-            map(service.submission, numbers or sorted({*service.numbers("queue"), *service.numbers("results")}))
-        )
+        return [service.submission(number) for number in numbers or service.all_numbers()]
 
 
 def cancel(folder: Place, number: int) -> Submission:
@@ -119,11 +117,11 @@ def stop(folder: Place, *, wait: bool = False) -> int:
             stopped = [files.enter_context((service.path / name).open("r+b")) for name in _living(service)]
             for file in stopped:
                 Path(file.name).with_suffix(".stop").touch()
-        for file in stopped if wait else ():
-            fcntl.flock(file, fcntl.LOCK_EX)
+        if wait:
+            for file in stopped:
+                fcntl.flock(file, fcntl.LOCK_EX)
     return len(stopped)
 
 
 def _living(service: Folder) -> list[str]:
-    names = [f"services/{file.name}" for file in sorted(service.path.glob("services/*.json"))]
-    return [name for name in names if service.is_locked(name)]
+    return [name for name, alive in service.services().items() if alive]

@@ -48,11 +48,19 @@ class Submission:
         return self.state in ("done", "cancelled")
 
 
+def absolute_path(path: str | PathLike[str]) -> Path:
+    """The path as another process would need it, with `~` expanded."""
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError as error:
+        raise DistFFTError(f"{os.fspath(path)!r} is not a usable path: {error}") from None
+
+
 class Folder:
     """A service's folder. All reading and writing happens within `locked`."""
 
     def __init__(self, path: str | PathLike[str], *, create: bool = False) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = absolute_path(path)
         with self._reporting():
             if create:
                 self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -67,6 +75,7 @@ class Folder:
                 )
 
     def _check_adoptable(self, create: bool) -> None:
+        """Raises unless a folder without a format may become a service's."""
         if not create:
             raise DistFFTError(f"{self.path} is not a service folder; `distfft serve` or `distfft submit` makes one")
         self._check_owner()
@@ -120,7 +129,7 @@ class Folder:
             return None
         return file
 
-    def is_locked(self, name: str) -> bool:
+    def _is_locked(self, name: str) -> bool:
         if file := self.try_lock(name):
             file.close()
         return not file
@@ -134,11 +143,21 @@ class Folder:
                 if file.suffix == ".json" and file.stem.isdecimal()
             )
 
+    def all_numbers(self) -> list[int]:
+        return sorted({*self.numbers("queue"), *self.numbers("results")})
+
+    def services(self) -> dict[str, bool]:
+        """The name of each service's file, and whether that service is alive."""
+        names = [f"services/{file.name}" for file in sorted(self.path.glob("services/*.json"))]
+        return {name: self._is_locked(name) for name in names}
+
+    def remove_service(self, name: str) -> None:
+        for suffix in ".stop", ".json":
+            (self.path / name).with_suffix(suffix).unlink(missing_ok=True)
+
     def enqueue(self, file: Path, content: bytes, pattern: str) -> Submission:
-        last = self.path / "last"
-        number = 1 + (
-            self.read("last") if last.exists() else max([0, *self.numbers("queue"), *self.numbers("results")])
-        )
+        last = self.read("last") if (self.path / "last").exists() else max(self.all_numbers(), default=0)
+        number = last + 1
         self.write("last", number)
         request = {"file": str(file), "content": base64.b64encode(content).decode()}
         self.write(f"queue/{number}.json", request | ({"pattern": pattern} if pattern else {}))
@@ -162,15 +181,17 @@ class Folder:
             return Submission(**record | {"results": tuple(Result(**each) for each in record["results"])})
 
     def submission(self, number: int) -> Submission:
+        """A submission as it stands. It is running only while a living service holds its lock."""
         record, name = self.recorded(number), f"queue/{number}.json"
         if record and record.finished:
             return record
         if not (self.path / name).exists():
             raise DistFFTError(f"{self.path} has no submission {number!r}")
         record = record or Submission(number, str(self.request(number)[0]))
-        return replace(record, state="running" if self.is_locked(name) else "queued")
+        return replace(record, state="running" if self._is_locked(name) else "queued")
 
     def record(self, submission: Submission) -> None:
+        """Saves its results so far. A finished one leaves the queue."""
         self.write(f"results/{submission.number}.json", asdict(submission))
         if submission.finished:
             self.dequeue(submission.number)

@@ -1,6 +1,5 @@
 """The service itself: rank 0 claims submissions and records their results, and all ranks run the cases."""
 
-import math
 import os
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -35,9 +34,7 @@ class CachingJob(Job):
 
     def planned(self, case: Case) -> AbstractContextManager[Plan]:
         key = repr((case.plan_options(self.comm.size, None), case.devices, case.workspace))
-        size = (
-            math.prod(replace(case, modes=None).spectrum_shape) * case.dtype(spectral=True).itemsize // self.comm.size
-        )
+        size = case.full_spectrum_size * case.dtype(spectral=True).itemsize // self.comm.size
         kept = self.plans.pop(key, None) or (self.new_plan(case), size)
         while self.plans and (
             len(self.plans) >= KEPT_PLANS or size + sum(each for _, each in self.plans.values()) > KEPT_BYTES
@@ -61,6 +58,7 @@ def serve(path: Path, job: CachingJob, log: Callable[[int, Result], None]) -> No
 
 
 def _next_case(dispatcher: Cases | None, result: Any, comm: Any) -> Case | Unreadable | None:
+    """Gives rank 0's dispatcher the last result, and all ranks its next case; None once the service is stopped."""
     case = None
     with distfft.together(comm):
         try:
@@ -81,35 +79,32 @@ def _dispatch(folder: Folder, ranks: int, backend: str, log: Callable[[int, Resu
     with _registered(folder, about) as stopping:
         while not stopping():
             if claim := _claim(folder):
-                with claim[1]:
-                    yield from _dispatch_submission(folder, claim[0], stopping, log)
+                number, lock = claim
+                with lock:
+                    yield from _dispatch_submission(folder, number, stopping, log)
             else:
                 time.sleep(IDLE_SECONDS)
 
 
 @contextmanager
 def _registered(folder: Folder, about: object) -> Iterator[Callable[[], bool]]:
+    """Lists this service in the folder during the block, and gives a function that says whether it should stop."""
     name = f"services/{os.urandom(16).hex()}.json"
     with folder.locked():
-        _remove_dead_services(folder)
+        for other, alive in folder.services().items():
+            if not alive:
+                folder.remove_service(other)
         folder.write(name, about)
         lock = folder.try_lock(name)
     assert lock is not None
     with lock:
         yield (folder.path / name).with_suffix(".stop").exists
         with folder.locked():
-            for suffix in ".json", ".stop":
-                (folder.path / name).with_suffix(suffix).unlink(missing_ok=True)
-
-
-def _remove_dead_services(folder: Folder) -> None:
-    for file in folder.path.glob("services/*.json"):
-        if not folder.is_locked(f"services/{file.name}"):
-            file.with_suffix(".stop").unlink(missing_ok=True)
-            file.unlink()
+            folder.remove_service(name)
 
 
 def _claim(folder: Folder) -> tuple[int, IO[bytes]] | None:
+    """Locks the first submission that no other service is running, and returns its number and the lock."""
     if folder.numbers("queue"):
         with folder.locked():
             for number in folder.numbers("queue"):
@@ -127,18 +122,16 @@ def _dispatch_submission(
         if record.starts >= MOST_STARTS:
             case = Unreadable(case.name, f"a service ended during this case {record.starts} times, so it was given up")
         with folder.locked():
-            cancelled = (folder.path / f"queue/{number}.cancel").exists()
-            record = replace(record, state="cancelled") if cancelled else replace(record, starts=record.starts + 1)
+            if (folder.path / f"queue/{number}.cancel").exists():
+                folder.record(replace(record, state="cancelled"))
+                return
+            folder.record(replace(record, starts=record.starts + 1))
+        result = yield case
+        results = (*record.results, result)
+        record = replace(record, results=results, starts=0, state="done" if len(results) >= len(cases) else "running")
+        with folder.locked():
             folder.record(record)
-        if not cancelled:
-            result = yield case
-            results = (*record.results, result)
-            record = replace(
-                record, results=results, starts=0, state="done" if len(results) >= len(cases) else "running"
-            )
-            with folder.locked():
-                folder.record(record)
-            log(number, result)
+        log(number, result)
 
 
 def _resume(folder: Folder, number: int) -> tuple[Submission, list[Case | Unreadable]]:

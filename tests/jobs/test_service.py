@@ -98,6 +98,13 @@ def test_the_commands(site, tmp_path, capsys):
     assert (job.wait(120), service.services(site.folder)) == (0, [])
 
 
+def test_an_unusable_path_is_bad_input(site, capsys):
+    folder, good, long = str(site.folder), str(site.case("good")), "x" * 300
+    for arguments in [folder, long], [folder, good, "--wait", "--json", long], ["~no such user/jobs", good]:
+        assert main(["submit", *arguments]) == 2
+        assert capsys.readouterr().err.startswith("distfft: ")
+
+
 def test_clients_start_no_mpi(site):
     program = "import sys; from distfft import service; service.submit(*sys.argv[1:]); print('mpi4py' in sys.modules)"
     assert succeed([PYTHON, "-c", program, site.folder, site.case("good")]) == "False\n"
