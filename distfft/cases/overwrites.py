@@ -15,6 +15,8 @@ from distfft.files.storage import is_stream
 
 # A report never replaces such a file: a forgotten argument may have put it there, or a callback may import it.
 PROTECTED_SUFFIXES = (".yaml", ".yml", ".npy", *HDF5_SUFFIXES, ".py", ".hip", ".cu", ".cuh", ".cpp", ".h", ".hpp")
+# A file that cannot be looked into is its own case's error, once that runs. HDF5 raises all of these.
+_UNREADABLE = (OSError, ValueError, RuntimeError, DistFFTError)
 
 
 class _Use(NamedTuple):
@@ -23,6 +25,9 @@ class _Use(NamedTuple):
     title: str
     part: Hashable  # a dataset's address, or its path while it does not exist; None for the whole file
     case: int = -1  # its place in the run; -1 for what is read at the start
+
+
+_Uses = defaultdict[Hashable, list[_Use]]  # by each file's `_identity`
 
 
 def check_outputs(
@@ -43,32 +48,40 @@ def check_outputs(
     idle = [case for case in found if isinstance(case, Case) and id(case) not in running]
     if not reports and not any(case.output.file for case in cases):
         return
-    uses: defaultdict[Hashable, list[_Use]] = defaultdict(list)
+    uses: _Uses = defaultdict(list)
     for path in {*sources, *(Path(case.file) for case in cases + idle)}:
         uses[_identity(path)].append(_Use(f"{path}, which this run reads", None))
     for number, case in [*enumerate(cases), *((len(cases), case) for case in idle)]:
         for path, part in _reads(case):
             uses[_identity(path)].append(_Use(f"the input of {case.name!r}, {path}", part, number))
     for number, case in enumerate(cases):
-        if name := case.output.file:
-            part = _part(name, DEFAULT_DATASET)
-            is_new = not name.path.exists() or isinstance(part, tuple)
-            for use in uses[_identity(name.path)]:
-                if _overlap(use.part, part) and not (is_new and use.case > number):
-                    raise CaseError(f"{case.where}: the output would overwrite {use.title}; give it a name of its own")
-            uses[_identity(name.path)].append(_Use(f"the output of {case.name!r}, {name}", part))
+        if case.output.file:
+            _claim_output(uses, case, case.output.file, number)
     for case in idle:
         if name := case.output.file:
             uses[_identity(name.path)].append(_Use(f"the output of {case.name!r}, {name}", None))
     for option, file in reports:
-        if is_stream(file):
-            continue
-        titles = [use.title for use in uses[_identity(file)]]
-        if {file.suffix.lower(), _resolved(file).suffix.lower()} & set(PROTECTED_SUFFIXES):
-            titles.append(f"{file}, which is named like a case, its code or its data")
-        if titles:
-            raise CaseError(f"{option} would overwrite {titles[0]}; name a file of its own")
-        uses[_identity(file)].append(_Use(f"the report of {option}, {file}", None))
+        if not is_stream(file):
+            _claim_report(uses, option, file)
+
+
+def _claim_output(uses: _Uses, case: Case, name: ArrayName, number: int) -> None:
+    others, part = uses[_identity(name.path)], _part(name, DEFAULT_DATASET)
+    is_new = not os.path.exists(name.path) or isinstance(part, tuple)  # noqa: PTH110 (never raises)
+    for use in others:
+        if _overlap(use.part, part) and not (is_new and use.case > number):
+            raise CaseError(f"{case.where}: the output would overwrite {use.title}; give it a name of its own")
+    others.append(_Use(f"the output of {case.name!r}, {name}", part))
+
+
+def _claim_report(uses: _Uses, option: str, file: Path) -> None:
+    others = uses[_identity(file)]
+    titles = [use.title for use in others]
+    if {file.suffix.lower(), _resolved(file).suffix.lower()} & set(PROTECTED_SUFFIXES):
+        titles.append(f"{file}, which is named like a case, its code or its data")
+    if titles:
+        raise CaseError(f"{option} would overwrite {titles[0]}; name a file of its own")
+    others.append(_Use(f"the report of {option}, {file}", None))
 
 
 def _resolved(path: Path) -> Path:
@@ -88,10 +101,11 @@ def _overlap(one: Hashable, other: Hashable) -> bool:
 
 
 def _part(name: ArrayName, default: str = "") -> Hashable:
+    """Which part of its file a name means, as in `_Use`."""
     if not name.is_hdf5 or not (parts := name.parts(default)):
         return None
     # The last object that exists, by its address, since several links may lead to it.
-    with suppress(OSError, DistFFTError), hdf5.open_file(name.path) as file:
+    with suppress(*_UNREADABLE), hdf5.open_file(name.path) as file:
         for count in range(len(parts), -1, -1):
             if (found := file.get("/" + "/".join(parts[:count]))) is not None:
                 return hdf5.address_of(found) if count == len(parts) else (hdf5.address_of(found), *parts[count:])
@@ -99,6 +113,7 @@ def _part(name: ArrayName, default: str = "") -> Hashable:
 
 
 def _reads(case: Case) -> Iterator[tuple[Path, Hashable]]:
+    """Each file that a case reads, and which part of it."""
     for callback in case.input.callbacks + case.output.callbacks:
         if isinstance(callback, PythonCallback):
             yield callback.file, None
@@ -107,6 +122,5 @@ def _reads(case: Case) -> Iterator[tuple[Path, Hashable]]:
     if name := case.input.file:
         yield name.path, _part(name)
         if name.is_hdf5:
-            # An input that cannot be read is that case's own error.
-            with suppress(OSError, ValueError, DistFFTError), hdf5.open_file(name.path) as file:
+            with suppress(*_UNREADABLE), hdf5.open_file(name.path) as file:
                 yield from hdf5.sources_of(hdf5.dataset_in(file, name.dataset))

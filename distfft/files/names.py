@@ -10,6 +10,8 @@ from distfft import DistFFTError
 
 DEFAULT_DATASET = "data"
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4")
+# The other surrogates stand for the bytes of a file name that is not UTF-8.
+_UNUSABLE = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class ArrayName:
     def parse(cls, name: str | os.PathLike[str], folder: Path = Path()) -> Self:
         """Splits a name, which is relative to `folder`. HDF5 is known by its suffix, its content or a `:/dataset`."""
         text = os.fspath(name)
-        if "\0" in text:
-            raise DistFFTError(f"a name cannot hold a null character, as {text!r} does")
+        if _UNUSABLE.search(text):
+            raise DistFFTError(f"a name cannot hold a null character or half a surrogate pair, as {text!r} does")
         # A colon may also belong to the file's own name.
         splits = [(text[: colon.start()], text[colon.end() :]) for colon in re.finditer(":(?=.)", text)]
         candidates = [(folder / Path(file).expanduser(), inner) for file, inner in [*splits, (text, "")] if file]

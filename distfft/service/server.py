@@ -117,8 +117,9 @@ def _dispatch_submission(
     folder: Folder, number: int, stopping: Callable[[], bool], log: Callable[[int, Result], None]
 ) -> Cases:
     record, cases = _resume(folder, number)
-    while not record.finished and not stopping():
-        case = cases[len(record.results)]
+    for position, case in enumerate(cases, 1):
+        if stopping():
+            return
         if record.starts >= MOST_STARTS:
             case = Unreadable(case.name, f"a service ended during this case {record.starts} times, so it was given up")
         with folder.locked():
@@ -127,15 +128,15 @@ def _dispatch_submission(
                 return
             folder.record(replace(record, starts=record.starts + 1))
         result = yield case
-        results = (*record.results, result)
-        record = replace(record, results=results, starts=0, state="done" if len(results) >= len(cases) else "running")
+        state = "done" if position == len(cases) else "running"
+        record = replace(record, results=(*record.results, result), starts=0, state=state)
         with folder.locked():
             folder.record(record)
         log(number, result)
 
 
 def _resume(folder: Folder, number: int) -> tuple[Submission, list[Case | Unreadable]]:
-    """Where the last service left off. A submission that cannot be read becomes one bad case."""
+    """A submission's record, and the cases that have no result yet. One that cannot be read becomes one bad case."""
     with folder.locked():
         try:
             record = folder.recorded(number)
@@ -146,10 +147,11 @@ def _resume(folder: Folder, number: int) -> tuple[Submission, list[Case | Unread
         except DistFFTError as error:
             return Submission(number, "", "running"), [Unreadable(f"submission {number}", str(error))]
     record = record or Submission(number, str(file), "running")
-    cases = matching(found := list(cases_in(file, content)), pattern)
     try:
-        check_selection(found, cases[len(record.results) :], pattern)
-        check_outputs(found, cases[len(record.results) :], [file])
-    except DistFFTError as error:
-        cases = [*cases[: len(record.results)], Unreadable(file.stem, str(error))]
-    return record, cases
+        found = list(cases_in(file, content))
+        remaining = matching(found, pattern)[len(record.results) :]
+        check_selection(found, remaining, pattern)
+        check_outputs(found, remaining, [file])
+    except Exception as error:  # or the submission would end this service, and every later one
+        return record, [Unreadable(file.stem, str(error))]
+    return record, remaining

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
+import h5py
 import numpy as np
 import pytest
 from launching import DISTFFT, PYTHON, mpiexec, run, succeed, until
@@ -126,6 +127,17 @@ def test_a_bad_case_fails_alone_and_a_file_runs_as_it_was_submitted(site):
     site.serve()
     assert site.statuses(good) == ["passed"]
     assert [site.statuses(number) for number in bad] == [["error"]] * 6
+
+
+def test_a_case_with_an_unusable_file_fails_alone(site):
+    with h5py.File(site.path / "loop.h5", "w") as file:
+        file["u"] = h5py.SoftLink("/u")
+    names = f"{'x' * 300}.npy", "loop.h5:/u", "\\ud800.npy"
+    saving = GOOD + "output: {file: out.npy}"
+    texts = [f'{GOOD}{side}: {{file: "{name}"}}\n---\n{saving}' for name in names for side in ("input", "output")]
+    numbers = [site.submit("unusable", text) for text in texts]
+    site.serve(1)
+    assert [site.statuses(number) for number in numbers] == [["error", "passed"]] * 6
 
 
 def test_a_kill_loses_nothing_and_a_cancel_drops_the_rest(site):
