@@ -127,8 +127,9 @@ class Ranks:
         self._config, self._comm, self._grace = config, world.Dup(), float(config.getini("distfft_grace"))
         self._reports: list[Any] = []  # of collectors, or of subtests, that failed on this rank
         self._in_call = False
-        # Of the running test: why this rank skips it, how it failed here, and whether a phase was cut short anywhere.
-        self._skipped_here, self._failure, self._cut_short = "", "", False
+        self._skipped_here = ""  # why this rank skips the running test
+        self._failure = ""  # how it failed on this rank
+        self._cut_short = False  # whether one of its phases did not pass on some rank
         self._left = ""  # says which rank has left the session
         if self._comm.rank:
             config.option.xmlpath = None
@@ -162,17 +163,7 @@ class Ranks:
         self._reports.clear()
         if not everyone:
             raise pytest.UsageError(self._left)
-        first = everyone[0][1]
-        if len({len(theirs) for _, theirs in everyone}) > 1:
-            common = set(first).intersection(*(theirs for _, theirs in everyone))
-            if not errors:
-                odd = sorted({name for _, theirs in everyone for name in theirs} - common)
-                raise pytest.UsageError(f"the ranks collected different tests; only some have {odd[:5]}")
-            session.items[:] = [item for item in session.items if item.nodeid in common]
-        # Parameters from a set come in another order in each process. Names that hold the rank keep their places.
-        if {item.nodeid for item in session.items} <= set(first):
-            places = {name: place for place, name in enumerate(first)}
-            session.items.sort(key=lambda item: places[item.nodeid])
+        _align_tests(session, [theirs for _, theirs in everyone], had_errors=bool(errors))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None]:
@@ -188,13 +179,15 @@ class Ranks:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if self._in_call:  # a subtest, which other ranks may not have
-            self._reports += [report] * report.failed
+            if report.failed:
+                self._reports.append(report)
             return report
         own = self._outcome(next(iter(self._reports), report) if report.passed else report)
         self._reports.clear()
         if report.when == "setup":
             # If others run the test, this rank goes through its phases with them.
-            self._skipped_here, self._failure, self._cut_short = own.text * report.skipped, "", False
+            self._skipped_here = own.text if report.skipped else ""
+            self._failure, self._cut_short = "", False
         if own.kind == "failed":
             self._failure = f"{item.nodeid}\n{own.text}"
         elif own.kind == "released" and self._cut_short and report.when == "teardown":
@@ -219,8 +212,10 @@ class Ranks:
         text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
         if hasattr(report, "wasxfail"):
             kind = "xfailed"
-        elif report.failed:
-            kind = "xpassed" if text.startswith("[XPASS(strict)]") else "released" if MEETING in text else kind
+        elif report.failed and text.startswith("[XPASS(strict)]"):
+            kind = "xpassed"
+        elif report.failed and MEETING in text:
+            kind = "released"
         serialized = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         return Outcome(self._comm.rank, kind, text, serialized | {"user_properties": []})
 
@@ -228,30 +223,22 @@ class Ranks:
         """Turns this rank's report into that of all."""
         kinds = {outcome.kind for outcome in outcomes}
         kind = min(kinds, key=PRECEDENCE.index)
-        kind = "skipped" if kind == "released" and "skipped" in kinds else kind
-        first, *others = alike = [outcome for outcome in outcomes if outcome.kind == kind]
+        if kind == "released" and "skipped" in kinds:  # the test needed a rank that skipped it
+            kind = "skipped"
         if kind == "passed":
             if not report.passed:
                 report.outcome, report.longrepr = "passed", None
             return
+        alike = [outcome for outcome in outcomes if outcome.kind == kind]
+        first = alike[0]
         theirs = self._config.hook.pytest_report_from_serializable(config=self._config, data=dict(first.serialized))
         report.outcome, report.longrepr = theirs.outcome, theirs.longrepr
         report.sections = [(f"{title} on rank {first.rank}", text) for title, text in theirs.sections]
         vars(report).pop("wasxfail", None)
         if kind == "xfailed":
             report.wasxfail = theirs.wasxfail
-        if not report.failed:
-            return
-        ranks = f"rank{'s' * bool(others)} {', '.join(str(outcome.rank) for outcome in alike)}"
-        different = {outcome.text: outcome.rank for outcome in others[::-1] if outcome.text != first.text}
-        sections = [(f"failed on {ranks}", f"The traceback above is that of rank {first.rank}.")]
-        sections += [(f"rank {rank}", text) for text, rank in reversed(different.items())]
-        if crash := getattr(report.longrepr, "reprcrash", None):
-            crash.message = f"{ranks}: {crash.message}"
-            for title, text in sections:
-                theirs.longrepr.addsection(title, text)
-        else:
-            report.longrepr = "\n\n".join([first.text, *(f"{title}: {text}" for title, text in sections)])
+        if report.failed:
+            _name_failed_ranks(report, alike)
 
     def _exchange(self, phase: str, value: Any, failure: str = "") -> list[Any]:
         """Every rank's value, or nothing if a rank has left the session, as by Ctrl-C or `pytest.exit`."""
@@ -285,6 +272,37 @@ class Ranks:
             threads.pop(communicator).join()
             if not all_came and communicator in open_communicators():
                 threads[communicator] = _attend_meeting(communicator, ended)
+
+
+def _align_tests(session: pytest.Session, names_by_rank: Sequence[list[str]], *, had_errors: bool) -> None:
+    """Gives all ranks equally many tests, in rank 0's order. Only an error in collecting excuses a difference."""
+    first = names_by_rank[0]
+    if any(len(names) != len(first) for names in names_by_rank):
+        common = set(first).intersection(*names_by_rank)
+        if not had_errors:
+            odd = sorted({name for names in names_by_rank for name in names} - common)
+            raise pytest.UsageError(f"the ranks collected different tests; only some have {odd[:5]}")
+        session.items[:] = [item for item in session.items if item.nodeid in common]
+    # Parameters from a set come in another order in each process. Names that hold the rank keep their places.
+    if {item.nodeid for item in session.items} <= set(first):
+        places = {name: place for place, name in enumerate(first)}
+        session.items.sort(key=lambda item: places[item.nodeid])
+
+
+def _name_failed_ranks(report: pytest.TestReport, failures: Sequence[Outcome]) -> None:
+    """Adds to the first failure's report which ranks failed, and each traceback that differs from it."""
+    first, *others = failures
+    ranks = f"{'ranks' if others else 'rank'} {', '.join(str(outcome.rank) for outcome in failures)}"
+    different = {outcome.text: outcome.rank for outcome in others[::-1] if outcome.text != first.text}
+    sections = [(f"failed on {ranks}", f"The traceback above is that of rank {first.rank}.")]
+    sections += [(f"rank {rank}", text) for text, rank in reversed(different.items())]
+    traceback: Any = report.longrepr
+    if crash := getattr(traceback, "reprcrash", None):
+        crash.message = f"{ranks}: {crash.message}"
+        for title, text in sections:
+            traceback.addsection(title, text)
+    else:
+        report.longrepr = "\n\n".join([first.text, *(f"{title}: {text}" for title, text in sections)])
 
 
 def _attend_meeting(communicator: Any, ended: "queue.SimpleQueue[tuple[Any, bool]]") -> threading.Thread:

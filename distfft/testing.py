@@ -70,8 +70,11 @@ def reference(
     """
     values = in_double(whole)
     axes = range(values.ndim) if axes is None else axes
-    real = real_shape is not None if inverse else values.dtype.kind != "c"
-    transform = getattr(np.fft, "i" * inverse + "r" * real + "fftn")
+    transform: Any
+    if inverse:
+        transform = np.fft.ifftn if real_shape is None else np.fft.irfftn
+    else:
+        transform = np.fft.fftn if values.dtype.kind == "c" else np.fft.rfftn
     lengths = [(values.shape if real_shape is None else real_shape)[axis] for axis in axes]
     unscaled = "forward" if inverse else "backward"
     return transform(values, lengths, axes, unscaled if norm == "none" else norm)
@@ -144,6 +147,7 @@ def mismatch(
 
 
 def norm_ratio(one: NDArray[Any], other: NDArray[Any]) -> float:
+    """One L2 norm over the other; 0 if both are 0."""
     return _ratio(l2_norm(one), l2_norm(other))
 
 
@@ -178,7 +182,7 @@ def op_callback(
         form: "python", "source" for C++, or "pointer" for a compiled function's address.
         direction: "load" or "store".
         side: The side that it acts on, which a pointer needs.
-        backend: The plan's back end, alike.
+        backend: The plan's back end, which a pointer needs too.
     """
     if op not in OPS or form not in FORMS or direction not in ("load", "store") or (form == "pointer" and side is None):
         raise DistFFTError(

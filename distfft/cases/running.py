@@ -36,7 +36,7 @@ class Result:
         name: The case's name.
         status: "passed", "failed", "error" or "unchecked".
         l2_error: Relative to the reference's norm; None if it was not measured.
-        linf_error: The largest error, relative to the reference's largest element; alike.
+        linf_error: The largest error, relative to the reference's largest element; or None.
         ranks: How many ran it.
         backend: The back end that ran it.
         engine: The plan's engine; None if there was no plan.
