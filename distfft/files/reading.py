@@ -128,5 +128,5 @@ def reporting(name: ArrayName) -> Iterator[None]:
     """Turns a failure to read into an error that names the file."""
     try:
         yield
-    except (OSError, ValueError, FloatingPointError) as error:
+    except (OSError, ValueError, RuntimeError, FloatingPointError) as error:
         raise DistFFTError(f"cannot read {name}: {error}") from error
