@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -232,6 +233,11 @@ class Tracer:
     def _returned(self, leaf: Any) -> int:
         recorder, graph = self._recorder, self._recorder.graph
         if not isinstance(leaf, Traced) and not is_array(leaf):
+            # Any other object could hold stand-ins, which would reach the caller.
+            if not (leaf is None or isinstance(leaf, Number | np.generic | str)):
+                raise CallbackError(
+                    f"a fused function returns arrays and numbers, in tuples, lists or dicts, not {type(leaf).__name__}"
+                )
             return graph.add_value(leaf)
         if type(leaf := recorder.operand(leaf)) is HostValue:
             return leaf.slot

@@ -52,7 +52,7 @@ _COMPARISONS = {
 }
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 # An array's methods that do what NumPy's function of that name does.
-_METHODS = frozenset({"sum", "prod", "mean", "max", "min", "any", "all", "clip", "round", "conj", "conjugate"})
+_METHODS = frozenset({"sum", "prod", "mean", "max", "min", "any", "all", "clip", "round"})
 
 
 class Unfusable(CallbackError):
@@ -92,6 +92,12 @@ class Traced:
     def __index__(self) -> int:
         return operator.index(self._number())
 
+    def __format__(self, specification: str) -> str:
+        return format(self._number(), specification) if specification else repr(self)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.__copy__()  # type: ignore[attr-defined]
+
     def __iter__(self) -> Iterator[Any]:
         return (self[number] for number in range(len(self)))  # type: ignore[arg-type, index]
 
@@ -103,6 +109,10 @@ class Traced:
 
     def _operate(self, python: Callable[..., Any], ufunc: np.ufunc, *operands: Any) -> Any:
         return self.recorder.call(ufunc, operands, {})
+
+    def _update(self, python: Callable[..., Any], ufunc: np.ufunc, other: Any) -> Any:
+        """Does `self += other` and its kin."""
+        return self.recorder.call(ufunc, (self, other), {"out": self})
 
 
 class HostValue(Traced):
@@ -130,6 +140,12 @@ class HostValue(Traced):
     def __getitem__(self, key: Any) -> Any:
         return self.recorder.on_host(operator.getitem, self, key)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise CallbackError("the elements of a reduction's result cannot be set; write np.where(condition, a, b)")
+
+    def __copy__(self) -> "HostValue":
+        return HostValue(self.recorder, self.slot)
+
     def __round__(self, *digits: int) -> Any:
         return self.recorder.on_host(round, self, *digits)
 
@@ -147,6 +163,13 @@ class HostValue(Traced):
         if all(isinstance(each, HostValue | int | float | complex | np.generic) for each in operands):
             return self.recorder.on_host(python, *operands)
         return self.recorder.call(ufunc, operands, {})
+
+    def _update(self, python: Callable[..., Any], ufunc: np.ufunc, other: Any) -> Any:
+        """An array changes under all of its names, whereas a number is replaced."""
+        if not isinstance(self.sample, np.ndarray):
+            return NotImplemented
+        self.slot = self.recorder.slot_of(self._operate(python, ufunc, self, other))
+        return self
 
 
 class TracedArray(Traced):
@@ -181,9 +204,23 @@ class TracedArray(Traced):
     def real(self) -> "TracedArray":
         return self._part("real") if self.cells.item(0).dtype.kind == "c" else self
 
+    @real.setter
+    def real(self, value: Any) -> None:
+        refuse_write()
+
     @property
     def imag(self) -> "TracedArray":
         return self._part("imag")
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        refuse_write()
+
+    def conjugate(self) -> Any:
+        """As in NumPy, a real array's is that array, and no copy."""
+        return np.conjugate(self) if self.cells.item(0).dtype.kind == "c" else self
+
+    conj = conjugate
 
     def astype(self, dtype: Any, *, copy: bool = True) -> "TracedArray":
         if not copy and dtype == self.dtype:
@@ -192,6 +229,8 @@ class TracedArray(Traced):
 
     def copy(self, order: str = "C") -> "TracedArray":
         return TracedArray(self.recorder, self.cells.copy(), self.grid, self.dtype)
+
+    __copy__ = copy
 
     def fill(self, value: Any) -> None:
         self.assign(value)
@@ -291,18 +330,18 @@ def _add_operators() -> None:
         return self._operate(python, ufunc, other, self)
 
     def in_place(python: Any, ufunc: np.ufunc, self: Traced, other: Any) -> Any:
-        return self.recorder.call(ufunc, (self, other), {"out": self})
+        return self._update(python, ufunc, other)
 
-    def define(owner: type, prefix: str, form: Callable[..., Any], ufuncs: dict[str, Any]) -> None:
+    def define(prefix: str, form: Callable[..., Any], ufuncs: dict[str, Any]) -> None:
         def method(python: Any, ufunc: np.ufunc) -> Callable[..., Any]:
             return lambda *operands: form(python, ufunc, *operands)
 
         for name, ufunc in ufuncs.items():
-            setattr(owner, f"__{prefix}{name}__", method(getattr(operator, f"__{name}__"), ufunc))
+            setattr(Traced, f"__{prefix}{name}__", method(getattr(operator, f"__{name}__"), ufunc))
 
-    define(Traced, "", plain, _ARITHMETIC | _COMPARISONS | _UNARY)
-    define(Traced, "r", reflected, _ARITHMETIC)
-    define(TracedArray, "i", in_place, _ARITHMETIC)
+    define("", plain, _ARITHMETIC | _COMPARISONS | _UNARY)
+    define("r", reflected, _ARITHMETIC)
+    define("i", in_place, _ARITHMETIC)
 
 
 _add_operators()

@@ -1,11 +1,11 @@
 """Makes a transform's callback a part of the graph. The callback may read the function's own arrays and numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from distfft.callbacks.expression import INT64, Node, Place
+from distfft.callbacks.expression import INT64, Expression, Node, Place
 from distfft.callbacks.forms import Function
 from distfft.callbacks.symbols import Symbol, record
 from distfft.callbacks.tables import Data
@@ -25,20 +25,24 @@ def inlined(
 ) -> Symbol:
     """Returns the symbol of what the callback makes of a brick's element."""
     whole = recorder.graph.expression
-    given = [value.node]  # the graph's node for each `value` of the callback
-    known: dict[int, int] = {}
-    slots: dict[int, tuple[int, Any]] = {}  # of the tables that are values of the graph
+    given: list[int] = []  # the graph's node for each `value` of the callback
+    slots: dict[int, tuple[int, Any]] = {}  # by id: the tables that are values of the graph, each after its slot
 
     def with_stand_ins(element: Symbol, at: Any, data: Any) -> Any:
+        # The run that checks for purity computes anew with the stand-ins, and must number them as the first did.
+        given[:] = [value.node]
+        numbers: dict[int, int] = {}  # their nodes, by slot
+
         def own(node: int) -> Symbol:
-            given.extend([node] * (node not in given))
+            if node not in given:
+                given.append(node)
             return record(element.expression, "value", whole.nodes[node].dtype, (), given.index(node))
 
         def read(traced: Traced, key: Any) -> Any:
             if type(traced) is HostValue:
-                if traced.slot not in known:
-                    known[traced.slot] = recorder.number(traced, np.result_type(traced.sample)).node
-                return np.fromiter([own(known[traced.slot])], object).reshape(())
+                if traced.slot not in numbers:
+                    numbers[traced.slot] = recorder.number(traced, np.result_type(traced.sample)).node
+                return np.fromiter([own(numbers[traced.slot])], object).reshape(())
             assert type(traced) is TracedArray
             if traced.shape == place.box.shape and key is at.local:
                 return own(traced.cells.item().node)
@@ -62,6 +66,14 @@ def inlined(
     with_stand_ins.__name__ = with_stand_ins.__qualname__ = getattr(function, "__name__", type(function).__name__)
     expression = trace(with_stand_ins, data, place, value.dtype)
     assert expression
+    return _appended(recorder, expression, place, given, slots)
+
+
+def _appended(
+    recorder: Recorder, expression: Expression, place: Place, given: Sequence[int], slots: Mapping[int, tuple[int, Any]]
+) -> Symbol:
+    """Copies a callback's nodes into the graph, and returns the symbol of the last."""
+    whole = recorder.graph.expression
     moved: list[int] = []
     for node in expression.nodes:
         node = node._replace(args=tuple(moved[arg] for arg in node.args))

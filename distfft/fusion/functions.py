@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from copy import copy
+from functools import partial, reduce, wraps
 from typing import Any
 
 import numpy as np
@@ -69,10 +70,6 @@ def _fold(name: str, ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = Non
     return _rearranged(np.expand_dims, result, axes) if keepdims else result
 
 
-def _reduce(name: str, ufunc: np.ufunc, array: Any, axis: Any = 0, **options: Any) -> Any:
-    return _fold(name, ufunc, array, axis, **options)
-
-
 def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     total = _fold("mean", np.add, a, axis, keepdims=keepdims)
     return total / (_traced(a)[0].cells.size // total.cells.size)
@@ -113,20 +110,16 @@ def _reordered(function: Callable[..., Any], a: TracedArray, axis: Any, *args: A
 
 def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     refusal = 'np.einsum can be fused only over leading axes of fields; write it as in "i...,i...->..."'
-    if (
-        not isinstance(subscripts, str)
-        or not re.fullmatch(r"(\w*\.\.\.(,|->))+\w*\.\.\.", subscripts)
-        or "->" not in subscripts
-    ):
+    if not isinstance(subscripts, str) or not re.fullmatch(r"\w*\.{3}(,\w*\.{3})*->\w*\.{3}", subscripts):
         raise Unfusable(refusal)
-    arrays = _traced(*operands)
-    if any(
-        term.index(".") > array.cells.ndim for term, array in zip(re.split(",|->", subscripts), arrays, strict=False)
-    ):
+    arrays, terms = _traced(*operands), re.split(",|->", subscripts)
+    if any(term.index(".") > array.cells.ndim for term, array in zip(terms, arrays, strict=False)):
         raise Unfusable(refusal)
-    result = np.einsum(subscripts, *(array.cells for array in arrays))
+    dtype = np.result_type(*arrays)
+    result = np.einsum(subscripts, *(array.astype(dtype, copy=False).cells for array in arrays))
     cells = result.copy() if isinstance(result, np.ndarray) else np.fromiter([result], object).reshape(())
-    return TracedArray(arrays[0].recorder, cells, np.broadcast_shapes(*(array.grid for array in arrays)))
+    grid = np.broadcast_shapes(*(array.grid for array in arrays))
+    return TracedArray(arrays[0].recorder, cells, grid).astype(dtype, copy=False)
 
 
 def _broadcast_to(array: TracedArray, shape: Any) -> TracedArray:
@@ -162,17 +155,23 @@ def _copyto(dst: Any, src: Any) -> None:
     (dst if hasattr(dst, "recorder") else src).recorder.store(src, dst)
 
 
+def _as_new_array(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A callback's helper may return its operand, which a later change in place must not reach."""
+    return wraps(function)(lambda *args, **options: copy(function(*args, **options)))
+
+
 _REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 _REDUCTIONS |= {"amax": np.maximum, "amin": np.minimum, "any": np.logical_or, "all": np.logical_and}
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{function: rewritten for function, rewritten in symbols.REWRITTEN.items() if function is not np.dot},
     **{getattr(np, name): partial(_fold, name, ufunc) for name, ufunc in _REDUCTIONS.items()},
+    **{function: _as_new_array(symbols.REWRITTEN[function]) for function in (np.clip, np.round, np.around)},
     np.astype: TracedArray.astype,
     np.copy: TracedArray.copy,
     np.copyto: _copyto,
     np.where: _where,
     np.divmod: lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)),
-    **{ufunc.reduce: partial(_reduce, name, ufunc) for name, ufunc in _REDUCTIONS.items()},
+    **{ufunc.reduce: partial(_fold, name, ufunc, axis=0) for name, ufunc in _REDUCTIONS.items()},
     np.mean: _mean,
     np.einsum: _einsum,
     np.roll: lambda a, shift, axis=None: _reordered(np.roll, a, axis, shift),

@@ -4,6 +4,7 @@ Elementwise work on arrays becomes nodes. Any other work is done by the host if 
 numbers and captured arrays, and is recorded so that it can be done again at the next call.
 """
 
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
@@ -195,7 +196,11 @@ class Recorder:
             if function in QUESTIONS:
                 return function(*map(_model, args), **options)
             if function in FUNCTIONS and not (args and type(args[0]) is HostValue and function is not np.where):
-                return FUNCTIONS[function](*args, **options)
+                try:
+                    return FUNCTIONS[function](*args, **options)
+                except TypeError:
+                    if _accepts(FUNCTIONS[function], args, options):
+                        raise
             refusal = f"{function.__name__}{' with these options' * bool(options)} {_NOT_ELEMENTWISE}"
         except Unfusable as error:
             refusal = str(error)
@@ -329,6 +334,14 @@ class Recorder:
         if not self.in_callback:
             raise symbols.left_behind()
         return self.in_callback(array, key)
+
+
+def _accepts(function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **options)
+    except TypeError:
+        return False
+    return True
 
 
 def _model(given: Any) -> Any:

@@ -1,5 +1,6 @@
 """Fused functions against the undecorated ones, what they cost, and what they refuse."""
 
+import copy
 import gc
 import math
 import re
@@ -169,16 +170,42 @@ def callbacks(fft, u, v):
     return spectrum, fft.filter(u[1:], lambda value, at, data: value / (1 + at.freq[0] ** 2 + at.index[1]))
 
 
+def arithmetic_in_callbacks(fft, u, v):
+    largest = fft.space.max(v)
+    load = Callback(lambda value, at, data: value / (2 * largest) + (3 * data["v"])[at.local], {"v": v[0]})
+    return fft.forward(u[0], load=load)
+
+
+def aliases(fft, u, v):
+    power = fft.space.shell_sum(u**2, [0, 2.5, 4, 9])
+    same, other = power, copy.copy(power)
+    power /= 2
+    whole, real = (3 * u).astype(int), 2 * v
+    changed = [np.clip(u, None, None), np.round(whole), copy.copy(v), copy.deepcopy(v), real.conj()]
+    for array in changed:
+        array += 1
+    return same, other, changed, whole, real, u + v
+
+
+def options(fft, u, v):
+    x, _ = fft.space.coordinates()
+    return u * np.max(x, initial=-1), np.einsum("i...->...", v > 0), np.add.reduce(u[None], 1)
+
+
 def not_a_number(fft, u, v):
     spoiled = np.where(fft.space.indices()[0] == SHAPE[0] - 1, np.nan, u)
     return fft.space.sum(spoiled), fft.space.max(spoiled), fft.space.min(spoiled)
+
+
+FUNCTIONS = fields, normalised, other_types, assignments, callbacks, not_a_number
+FUNCTIONS += arithmetic_in_callbacks, aliases, options
 
 
 @pytest.mark.parametrize(
     ("function", "static"),
     [
         pytest.param(function, static, marks=[slow] * (not static or function not in (fields, normalised, callbacks)))
-        for function in (fields, normalised, other_types, assignments, callbacks, not_a_number)
+        for function in FUNCTIONS
         for static in (False, True)
     ],
 )
@@ -421,6 +448,11 @@ REFUSED = [
     (lambda fft, u: fft.space.shell_sum(u, [2, 1]), "ascend"),
     (lambda fft, u: fft.space.gather(u), "outside"),
     (lambda fft, u: fft.space.fields[0].sum(u) / undefined, "NameError"),  # noqa: F821
+    (lambda fft, u: np.sum(u[None], axis=0, where=u > 0), "sum with these options"),
+    (lambda fft, u: setattr(1j * u, "real", u), r"not through \.real"),
+    (lambda fft, u: fft.space.shell_sum(u, [0, 1]).__setitem__(0, 1), r"np\.where"),
+    (lambda fft, u: f"{fft.space.max(u):.2f}", "reduction's result is not known"),
+    (lambda fft, u: SimpleNamespace(u=u), "tuples, lists or dicts, not SimpleNamespace"),
     (into_numpy, r"np\.zeros_like"),
     (changed_later, "changed in place"),
     (accumulated, r"a = a \+ b"),
