@@ -25,7 +25,7 @@ NUMBER_DTYPES = ("bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits 
 
 
 def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes: Any, box: Any, s: Any) -> Problem:
-    lengths = _integers("shape", shape)
+    lengths = integers_from("shape", shape)
     if not 1 <= len(lengths) <= MOST_AXES:
         raise DistFFTError(f"shape must have 1 to {MOST_AXES} axes, not {len(lengths)}")
     if min(lengths) < 1:
@@ -33,14 +33,8 @@ def problem_from(shape: Any, dtype: Any, axes: Any, norm: Any, kinds: Any, modes
     if math.prod(lengths) > MOST_ELEMENTS:
         raise DistFFTError(f"shape {lengths} has more than 2^56 elements")
     stored = dtype_from(dtype, DTYPES)
-    s = None if s is None else _integers("s", s)
-    usual = tuple(range(len(lengths)))[-len(s or ()) :]
-    given = usual if axes is None else () if axes is NO_AXES else _integers("axes", axes)
-    if not all(-len(lengths) <= axis < len(lengths) for axis in given):
-        raise DistFFTError(f"axes {given} are out of range for an array of {len(lengths)} axes")
-    transformed = tuple(axis % len(lengths) for axis in given)
-    if not (transformed or axes is NO_AXES) or len(set(transformed)) < len(transformed):
-        raise DistFFTError(f"axes must name at least one axis, and none twice, but are {given}")
+    s = None if s is None else integers_from("s", s)
+    transformed = _axes(axes, len(lengths), s)
     norm = "backward" if norm is None else norm
     if norm not in NORMS:
         raise DistFFTError(f"norm must be one of {', '.join(NORMS)}, not {norm!r}")
@@ -66,6 +60,28 @@ def natural_from(name: str, given: Any, bits: int) -> int:
     if isinstance(given, bool) or not isinstance(given, Integral) or not 0 <= int(given) < 2**bits:
         raise DistFFTError(f"{name} must be an integer from 0 to below 2^{bits}, not {given!r}")
     return int(given)
+
+
+def integers_from(name: str, given: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, given if np.iterable(given) else [given]))
+    except TypeError:
+        raise DistFFTError(f"{name} must be a sequence of integers, not {given!r}") from None
+
+
+def _axes(axes: Any, ndim: int, s: tuple[int, ...] | None) -> tuple[int, ...]:
+    """As in NumPy, the default is all axes, or as many of the last as `s` has lengths."""
+    if axes is NO_AXES:
+        return ()
+    if axes is None:
+        return tuple(range(ndim))[-len(s) if s else 0 :]
+    given = integers_from("axes", axes)
+    if not all(-ndim <= axis < ndim for axis in given):
+        raise DistFFTError(f"axes {given} are out of range for an array of {ndim} axes")
+    transformed = tuple(axis % ndim for axis in given)
+    if not transformed or len(set(transformed)) < len(transformed):
+        raise DistFFTError(f"axes must name at least one axis, and none twice, but are {given}")
+    return transformed
 
 
 def _padded_lengths(s: tuple[int, ...] | None, shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
@@ -97,7 +113,7 @@ def _modes(given: Any, lengths: tuple[int, ...], kinds: tuple[str, ...]) -> tupl
         if given != "2/3":
             raise DistFFTError(f'modes must be "2/3" or a sequence of integers, not {given!r}')
         return tuple(map(_two_thirds, lengths, kinds))
-    modes = lengths if given is None else _integers("modes", given)
+    modes = lengths if given is None else integers_from("modes", given)
     if len(modes) != len(lengths) or not all(1 <= kept <= length for kept, length in zip(modes, lengths, strict=True)):
         raise DistFFTError(
             f"modes must be from 1 to the transformed axes' lengths, {lengths}, one for each, not {modes}"
@@ -131,8 +147,14 @@ def scale_from(scale: Any) -> float | None:
         return None
 
 
+def checked_scale(scale: Any) -> float:
+    if (factor := scale_from(scale)) is None:
+        raise DistFFTError(f"scale must be a finite real number, not {scale!r}")
+    return factor
+
+
 def halo_from(width: Any, periodic: Any, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[bool, ...]]:
-    widths = _integers("width", width if np.iterable(width) else [width] * len(shape))
+    widths = integers_from("width", width if np.iterable(width) else [width] * len(shape))
     wraps = tuple(periodic) if np.iterable(periodic) else (periodic,) * len(shape)
     if len(widths) != len(shape) or not all(0 <= each <= MOST_WRAPS * n for each, n in zip(widths, shape, strict=True)):
         raise DistFFTError(
@@ -145,8 +167,14 @@ def halo_from(width: Any, periodic: Any, shape: tuple[int, ...]) -> tuple[tuple[
 
 def timeout_from(timeout: Any) -> float:
     """In seconds; infinite if there is none."""
-    given = os.environ.get("DISTFFT_TIMEOUT") or math.inf if timeout is None else timeout
+    given = (os.environ.get("DISTFFT_TIMEOUT") or math.inf) if timeout is None else timeout
     return positive("timeout (or DISTFFT_TIMEOUT)", given)
+
+
+def flag_from(name: str, given: Any) -> bool:
+    if not isinstance(given, bool | np.bool):
+        raise DistFFTError(f"{name} must be True or False, not {given!r}")
+    return bool(given)
 
 
 def positive(name: str, given: Any) -> float:
@@ -166,10 +194,3 @@ def single_on_wire(wire: Any) -> bool:
     if wire not in (None, "single"):
         raise DistFFTError(f'wire must be None or "single", not {wire!r}')
     return wire is not None
-
-
-def _integers(name: str, given: Any) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, given if np.iterable(given) else [given]))
-    except TypeError:
-        raise DistFFTError(f"{name} must be a sequence of integers, not {given!r}") from None

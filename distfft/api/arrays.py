@@ -123,12 +123,12 @@ def planes_of(array: Array) -> tuple[Array, Array]:
 
 
 def in_buffer(name: str, buffer: Any, shape: Shape, dtype: DType, strides: Shape) -> Array:
-    """Returns an array that begins where the dense `buffer` does."""
+    """Returns an array that begins where the dense `buffer` does. The strides are in bytes, and not negative."""
     _check_unmasked(name, buffer)
     if not is_array(buffer) or buffer.dtype.hasobject or (span := span_of(buffer)).size != buffer.nbytes:
         raise DistFFTError(f"{name} must be an array without gaps")
     reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)) + dtype.itemsize
-    if min(strides) < 0 or (reach > buffer.nbytes and 0 not in shape):
+    if reach > buffer.nbytes and 0 not in shape:
         raise DistFFTError(
             f"{name} has {buffer.nbytes} bytes, but shape {shape} with byte strides {strides} needs {reach}"
         )

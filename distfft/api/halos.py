@@ -103,8 +103,12 @@ class Halo:
         Args:
             padded: Arrays like those of `empty()`.
         """
+        arrays = self._side.flat("padded", padded)
+        for array, shape in zip(arrays, self._shapes, strict=True):
+            if (given := getattr(array, "shape", type(array).__name__)) != shape:
+                raise DistFFTError(f"a padded array must have shape {shape}, not {given}")
         inside = tuple(slice(width, -width or None) for width in self.width)
-        return self._side.nested([array[inside] for array in self._side.flat("padded", padded)])
+        return self._side.nested([array[inside] for array in arrays])
 
     def fill(self, padded: Any) -> None:
         """Sets each ghost cell to the cell that it stands for. Collective.

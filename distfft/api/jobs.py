@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from distfft.api.arguments import positive, problem_from, single_on_wire, threads_from, timeout_from
 from distfft.api.backends import candidates, link, select_backend, select_transport
-from distfft.api.layouts import LayoutRequest, devices_in_use, layout_request, resolve_layouts
+from distfft.api.layouts import Fields, LayoutRequest, devices_in_use, layout_request, resolve_layouts
 from distfft.errors import DistFFTError, LayoutError
 from distfft.geometry.box import Shape
 from distfft.runtime.report import Network
@@ -80,16 +81,35 @@ def explain(
     bandwidth: float = 12.5e9,
     latency: float = 2e-6,
 ) -> str:
-    """What rank 0's `plan(...).explain()` would say in a job of `ranks`, without MPI and without allocating.
+    """Returns what rank 0's `plan(...).explain()` would say in another job. It starts no MPI and allocates nothing.
 
-    Bricks are given as a mapping from each rank that has some to its list of them. The time is predicted from
-    each node's `bandwidth` in bytes per second, and the `latency` of a message in seconds.
+    Args:
+        shape: As for `plan`.
+        dtype: As for `plan`.
+        ranks: The number of ranks in that job, up to 2^20.
+        ranks_per_node: How many share a node; all by default.
+        axes: As for `plan`.
+        norm: As for `plan`.
+        kinds: As for `plan`.
+        modes: As for `plan`.
+        box: As for `plan`.
+        s: As for `plan`.
+        space: None, "any", a `Grid`, or a mapping from each rank that has bricks to its list of them.
+        spectrum: The same for the result.
+        backend: As for `plan`. It needs no GPU.
+        engine: As for `plan`.
+        transport: As for `plan`.
+        threads: For each rank; one by default.
+        wire: As for `plan`.
+        bandwidth: Each node's, in bytes per second, for predicting the time.
+        latency: A message's, in seconds, for the same.
     """
     per_node = ranks if ranks_per_node is None else ranks_per_node
-    if not all(isinstance(count, int) and 1 <= count <= MOST_EXPLAINED_RANKS for count in (ranks, per_node)):
+    if not all(isinstance(count, Integral) and 1 <= int(count) <= MOST_EXPLAINED_RANKS for count in (ranks, per_node)):
         raise DistFFTError(
-            f"ranks and ranks per node must be from 1 to {MOST_EXPLAINED_RANKS}, not {ranks} and {per_node}"
+            f"ranks and ranks per node must be from 1 to {MOST_EXPLAINED_RANKS}, not {ranks!r} and {per_node!r}"
         )
+    ranks = int(ranks)
     problem = problem_from(shape, dtype, axes, norm, kinds, modes, box, s)
     name = candidates(backend, engine, transport)[0]
     chosen = select_backend(name, engine, threads_from(threads) or 1, offline=True)
@@ -98,9 +118,8 @@ def explain(
     spaces = _requests("space", space, problem.shape, ranks)
     spectra = _requests("spectrum", spectrum, problem.spectrum_shape, ranks)
     # A job that is not running may have any number of GPUs, and its MPI is taken to know of them.
-    count = (
-        MOST_EXPLAINED_RANKS if name != "cpu" and any(isinstance(side, Mapping) for side in (space, spectrum)) else None
-    )
+    has_bricks = isinstance(space, Mapping) or isinstance(spectrum, Mapping)
+    count = MOST_EXPLAINED_RANKS if name != "cpu" and has_bricks else None
     in_use = [devices_in_use([pair], 0, count) for pair in zip(spaces, spectra, strict=True)]
     node_of = np.arange(ranks) // per_node
     topology, links = link(chosen, transport, node_of, [Capabilities(own, gpu_aware_mpi=True) for own in in_use])
@@ -110,8 +129,12 @@ def explain(
 
 
 def _requests(name: str, given: Any, shape: Shape, ranks: int) -> list[LayoutRequest]:
+    if isinstance(given, Fields):
+        raise LayoutError("explain takes the layout of one field, not Fields")
     if not isinstance(given, Mapping):
         return [layout_request(name, given, shape, ranks)] * ranks
-    if not all(rank in range(ranks) for rank in given):
+    if not all(isinstance(rank, Integral) and int(rank) >= 0 for rank in given):
+        raise LayoutError(f"the keys of the {name} bricks must be ranks, not {list(given)}")
+    if max(given, default=0) >= ranks:
         raise LayoutError(f"the {name} bricks need {max(given) + 1} ranks, but there are {ranks}")
     return [layout_request(name, given.get(rank, []), shape, ranks) for rank in range(ranks)]

@@ -3,14 +3,11 @@
 import ctypes
 from typing import Any
 
-import numpy as np
-
+from distfft.api.arguments import DTYPES, dtype_from
 from distfft.callbacks.cpp import PointerCallback, SourceCallback, address_on, check_source
 from distfft.codegen.cpp import device_source, finder, function_in, reads_files, users_namespace, with_types
 from distfft.errors import CallbackError
-from distfft.geometry.dtypes import complex32
 
-ELEMENTS = (*map(np.dtype, "efdFD"), complex32)
 # The kind of hardware that each back end's addresses are valid on.
 _HARDWARE = {"cpu": "cpu", "cuda": "cuda", "rocm": "rocm", "rocm-native": "rocm"}
 # Where each address that was looked up is valid: the hardware, and the device.
@@ -39,9 +36,9 @@ class CallbackModule:
 
     def __init__(self, source: str, dtype: Any, backend: str = "cpu") -> None:
         check_source(source, "any")
-        if backend not in _HARDWARE or dtype not in ELEMENTS:
-            raise CallbackError(f"a module takes a plan's back end and a side's dtype, not {backend!r} and {dtype!r}")
-        self._source, self._dtype, self._backend = source, np.dtype(dtype), backend
+        if backend not in list(_HARDWARE):
+            raise CallbackError(f"a module's backend must be one of {', '.join(_HARDWARE)}, not {backend!r}")
+        self._source, self._dtype, self._backend = source, dtype_from(dtype, DTYPES), backend
         # A header may change, so such a module shares its code with no other.
         self._identity = source, self._dtype, object() if reads_files(source) else None
 

@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,16 +135,17 @@ class Pack:
 
 
 def _listed(overrides: Any) -> Sequence[Override]:
+    if overrides is None:
+        return []
     if isinstance(overrides, Mapping):
-        return [
-            Override(uid, **given) if isinstance(given, Mapping) else Override(uid, *given)
-            for uid, given in overrides.items()
-        ]
-    if overrides is not None and not (
-        isinstance(overrides, list | tuple) and all(isinstance(each, Override) for each in overrides)
-    ):
-        raise DistFFTError("overrides are a list of distfft.Override, or a mapping from ids to (shape, strides)")
-    return overrides or []
+        with suppress(TypeError):
+            return [
+                Override(uid, **given) if isinstance(given, Mapping) else Override(uid, *given)
+                for uid, given in overrides.items()
+            ]
+    elif isinstance(overrides, list | tuple) and all(isinstance(each, Override) for each in overrides):
+        return overrides
+    raise DistFFTError("overrides are a list of distfft.Override, or a mapping from ids to (shape, strides)")
 
 
 def _integers(uid: int, name: str, values: Any, least: Sequence[int]) -> Shape | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 from numpy import ndarray
 
+from distfft.api.arguments import natural_from
 from distfft.api.bricks import Context, Layout, LocalSide
 from distfft.api.dispatcher import Dispatcher
 from distfft.api.plan_calls import PlanCall
@@ -223,9 +224,9 @@ class Plan:
         """
         device = self._context.capabilities.devices[0] if device is None else device
         count = self.gpu_count or math.inf
-        if not (isinstance(size, Integral) and size >= 0 and isinstance(device, Integral) and 0 <= device < count):
+        if not (isinstance(device, Integral) and 0 <= device < count):
             raise DistFFTError(f"cannot allocate {size!r} bytes on device {device!r}")
-        return self._backend.empty((int(size),), np.dtype(np.uint8), (0,), int(device))
+        return self._backend.empty((natural_from("size", size, 62),), np.dtype(np.uint8), (0,), int(device))
 
     def synchronize(self) -> None:
         """Waits until this rank's GPUs have finished the plan's work. Only timing needs this."""

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.api.arguments import NUMBER_DTYPES, dtype_from, natural_from
+from distfft.api.arguments import NUMBER_DTYPES, dtype_from, integers_from, natural_from
 from distfft.api.arrays import as_input, by_planes, check_input, in_buffer
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.api.reductions import reduced, shell_sum
@@ -280,9 +280,11 @@ def view_of(
     side: LocalSide, brick: LocalBrick, name: str, buffer: Any, shape: Shape, strides: Any, dtype: DType
 ) -> Any:
     """Returns an array of that shape over a dense buffer. `strides` are in elements, or None for the brick's own."""
-    steps = lay_out(brick.box.shape, brick.order, 1, pad=False)[0] if strides is None else strides
-    if len(steps) != len(shape):
-        raise DistFFTError(f"{name} needs {len(shape)} strides, not {len(steps)}")
+    if strides is None:
+        strides, _ = lay_out(brick.box.shape, brick.order, 1, pad=False)
+    steps = integers_from("strides", strides)
+    if len(steps) != len(shape) or min(steps) < 0:
+        raise DistFFTError(f"{name} needs {len(shape)} strides, none of them negative, not {steps}")
     return in_buffer(name, side.backend.adopt(buffer), shape, dtype, tuple(step * dtype.itemsize for step in steps))
 
 

@@ -175,6 +175,28 @@ def test_running_out_of_memory(comm, culprit, monkeypatch):
         check_both_ways(fft)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (lambda fft: fft.space.view(fft.buffer(4000), (20.5, 1)), "strides must be a sequence of integers"),
+        (lambda fft: fft.space.view(fft.buffer(4000), 3), "needs 2 strides"),
+        (lambda fft: fft.space.view(fft.buffer(4000), (-20, 1)), "none of them negative"),
+        (lambda fft: fft.buffer(2**70), "size must be"),
+        (lambda fft: fft.execute({}, overrides={0: 3}), "overrides are a list"),
+        (lambda fft: distfft.Halo(fft.space).interior(fft.space.empty()), "must have shape"),
+        (lambda fft: distfft.Halo(fft.space).interior(None), "must have shape"),
+        (lambda fft: distfft.CallbackModule("", None), "dtype must be"),
+        (lambda fft: distfft.CallbackModule("", "complex32", []), "backend must be"),
+        (lambda fft: distfft.explain((8, 8), float, ranks=np.int64(2), space={"a": []}), "must be ranks"),
+        (lambda fft: distfft.explain((8, 8), float, ranks=2, space={-1: []}), "must be ranks"),
+        (lambda fft: distfft.explain((8, 8), float, ranks=2, space=distfft.Fields(None)), "one field"),
+    ],
+)
+def test_bad_arguments_of_the_smaller_calls(mistake, cause):
+    with distfft.plan((12, 10), float) as fft, pytest.raises(DistFFTError, match=cause):
+        mistake(fft)
+
+
 def test_together(comm, culprit):
     with everywhere(comm, DistFFTError, f"rank {comm.size - 1}: KeyError"), distfft.together():
         {False: 0}[culprit]
