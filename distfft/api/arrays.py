@@ -86,6 +86,14 @@ def check_output(name: str, array: Array, shape: Shape, dtype: DType) -> None:
         raise DistFFTError(f"{name} has strides {array.strides} that put several elements in the same place")
 
 
+def check_broadcasts(name: str, given: Shape, side: str, part: Shape) -> None:
+    """Refuses a shape whose last axes do not broadcast to this rank's part of a side."""
+    if any(have not in (1, want) for have, want in zip(given[::-1], part[::-1], strict=False)):
+        raise DistFFTError(
+            f"{name} has shape {given}, which does not broadcast to this rank's part of the {side}, {part}"
+        )
+
+
 def check_device(name: str, array: Array, device: int) -> None:
     if in_device_memory(array) and array.size and array.device != device:
         raise DistFFTError(f"{name} is on device {array.device}, but its brick is on device {device}")

@@ -41,6 +41,7 @@ class Context(NamedTuple):
     shells: dict[int, tuple[bytes, NDArray[Any]]]
 
     def call(self, name: str) -> AbstractContextManager[None]:
+        """Spans a collective call that a fused function cannot make."""
         if TRACER.get():
             raise CallbackError(f"{name} cannot be fused; make that call outside the function")
         return self.communicator.call(name, self.timeout)
@@ -66,6 +67,8 @@ class Layout:
 
 
 class LocalBrick(NamedTuple):
+    """One of this rank's bricks."""
+
     place: Place
     device: int
     order: Order
@@ -116,6 +119,7 @@ class LocalSide:
     def of(
         cls, name: SideName, context: Context, layouts: Sequence[Layout], has_fields: bool, first_uid: int
     ) -> "LocalSide":
+        """Returns a plan's side, with its bricks' unique ids counted from `first_uid`."""
         shape, total = layouts[0].partition.shape, sum(len(layout.devices) for layout in layouts)
         negative_from = context.spec.problem.negative_from(name == "spectrum")
         bricks = list[LocalBrick]()
@@ -137,7 +141,7 @@ class LocalSide:
 
     @cached_property
     def plain_ndim(self) -> int:
-        """The number of axes that shows an array to be a single field, or -1 where the ranks must confer."""
+        """The number of axes that shows an array to be a single field, or -1 if a rank has no array to tell by."""
         return -1 if self.has_idle_ranks else len(self.shape)
 
     def fields(self) -> list["LocalSide"]:

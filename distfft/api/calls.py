@@ -49,13 +49,14 @@ class Transform:
         upper: Shape,
         further: Sequence[Operand] = (),
     ) -> None:
-        """`further` operands have an expression but no array."""
+        """`upper` is the padded shape, perhaps with a shorter batch. `further` operands have no array, only a map."""
         self.executor, self.source, self.target, self._backend = executor, source, target, source.backend
         self._norm_factor = executor.spec.problem.norm_factor(inverse=direction != "forward")
         role = "result" if direction == "filter" else target.name
         outputs = [brick.operand and replace(brick.operand, role=role) for brick in target.bricks]
-        self._request = direction, [*(brick.operand for brick in source.bricks), *outputs, *further], upper
-        self._tasks = {Variant(): executor.task(*self._request)}
+        self._direction, self._upper = direction, upper
+        self._operands = [*(brick.operand for brick in source.bricks), *outputs, *further]
+        self._tasks = {Variant(): executor.task(direction, self._operands, upper)}
         self._is_single = source.is_single and target.is_single
         is_replayed = len(source.bricks) + len(outputs) <= MOST_REPLAYED_ARRAYS
         self._locate = locator(executor) if is_replayed else nowhere
@@ -76,10 +77,8 @@ class Transform:
         arrays, splits = self._arrays(x, out, loads, is_checked=bool(replay))
         if (loads or stores) and Planar in map(type, given):
             raise CallbackError(_PLANAR_REFUSAL)
-        signatures, padded = (
-            tuple(map(self._backend.signature, arrays)),
-            arrays + [None] * (len(self._request[1]) - len(arrays)),
-        )
+        signatures = tuple(map(self._backend.signature, arrays))
+        padded = arrays + [None] * (len(self._operands) - len(arrays))
         task = self._task_for(arrays, loads, stores)
         if not replay:
             expressions = self._traced(units := _units(arrays), loads, stores, scale)
@@ -99,13 +98,14 @@ class Transform:
         return (replay, packed) if packed else None
 
     def _task_for(self, arrays: Sequence[Any], *callbacks: Entries) -> Task:
-        (direction, operands, upper), spec = self._request, self.executor.spec
+        direction, spec = self._direction, self.executor.spec
         variant = variant_for(direction, *arrays) if len(arrays) == 2 and has_variants(spec) else Variant()
         # A C++ callback may read the output, or store elsewhere.
         if any(isinstance(function, CppCallback) for entries in callbacks for function, _ in entries.values()):
             variant = variant._replace(in_output=False)
         if variant not in self._tasks:
-            self._tasks[variant] = Task(self.executor, steps_for(variant, spec, direction, upper), operands, {})
+            steps = steps_for(variant, spec, direction, self._upper)
+            self._tasks[variant] = Task(self.executor, steps, self._operands, {})
         return self._tasks[variant]
 
     def _arrays(self, x: Any, out: Any, loads: Entries, is_checked: bool) -> tuple[list[Any], list[Callable[[], None]]]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.api.arguments import scale_from
+from distfft.api.arguments import checked_scale, scale_from
 from distfft.api.bricks import Context, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
@@ -45,14 +45,15 @@ class _Repeat:
     empty: Callable[[], Any]  # makes a result
     call: Span | None
     check: Span
-    options: Hashable  # until it has been offered for a shortcut
+    options: Hashable  # the key of its shortcut; None once it has been offered for one
 
 
 class Dispatcher:
+    """Runs one plan's calls, and keeps what makes the next ones quicker."""
+
     def __init__(self, context: Context, executor: Executor, space: LocalSide, spectrum: LocalSide) -> None:
         self.context, self.executor, self.space, self.spectrum = context, executor, space, spectrum
-        # What ran the last call, and whether that had callbacks.
-        self.latest = executor, False
+        self.last_executor, self.last_had_callbacks = executor, False
         # Calls share the plan's memory, and run without the interpreter's lock.
         self.lock = threading.RLock()
         self.is_closed = False
@@ -67,14 +68,12 @@ class Dispatcher:
     def sides(self, direction: Direction) -> tuple[LocalSide, LocalSide]:
         return (self.spectrum, self.space) if direction == "inverse" else (self.space, self.spectrum)
 
-    def check_call(self, factor: float | None = 1.0, scale: Any = 1.0) -> None:
+    def check_open(self) -> None:
         if self.is_closed:
             raise DistFFTError("the plan is closed")
-        if factor is None:
-            raise DistFFTError(f"scale must be a finite real number, not {scale!r}")
 
     def close(self) -> None:
-        """Belongs within the lock."""
+        """Frees the executors' memory. The caller holds the lock."""
         self.is_closed = True
         self._transforms, self._shortened, self._repeats, self._shortcuts = {}, {}, {}, {}
         for executor in {self.executor, self._filtering}:
@@ -96,7 +95,7 @@ class Dispatcher:
             with self.lock:
                 is_open = self._communicator.is_open and not self.is_closed
                 if is_open and self.executor.take(shortcut, repeat.packed.program, x, result):
-                    self.latest = self.executor, False
+                    self.last_executor, self.last_had_callbacks = self.executor, False
                     return result
             del result
         facts, addresses = self._locate((x,) if out is None else (x, out))
@@ -117,9 +116,8 @@ class Dispatcher:
         with self.context.call(name), self.lock:
             with self.context.check_collectively(name):
                 filter_callback(callback, self.space)
-            return self.transform(
-                "inverse", self.transform("forward", x, None, 1.0, None, callback), out, 1.0, None, None
-            )
+            spectrum = self.transform("forward", x, None, 1.0, None, callback)
+            return self.transform("inverse", spectrum, out, 1.0, None, None)
 
     def execute(
         self, direction: Direction, buffers: Any, workspace: Any, overrides: Any, scale: Any, load: Any, store: Any
@@ -128,11 +126,11 @@ class Dispatcher:
         if workspace is None and overrides is None and (arrays := self._as_they_are(buffers, *sides)):
             self.transform(direction, *arrays, scale, load, store)
             return
-        factor = scale_from(scale)
-        name = f"execute with inverse={direction == 'inverse'} and scale {factor} on {context.name}"
+        name = f"execute with inverse={direction == 'inverse'} and scale {scale_from(scale)} on {context.name}"
         with context.call(name), self.lock:
             with context.check_collectively(name):
-                self.check_call(factor, scale)
+                self.check_open()
+                factor = checked_scale(scale)
                 pack = Pack(buffers, overrides, sides, context.spec.problem)
             upper = self._least_on_all_ranks(pack.upper)
             if not self.executor.is_ready(direction):
@@ -140,15 +138,17 @@ class Dispatcher:
             with context.check_collectively(name):
                 x, out = (pack.arrays(side, upper) for side in sides)
                 pack.lend(workspace, self.executor, context)
-                clipped = (side.clipped(upper) for side in sides)
-                transform = recalled(
-                    self._shortened,
-                    (direction, upper),
-                    lambda: Transform(self.executor, direction, next(clipped), next(clipped), upper),
+                shortened = partial(self._shortened_transform, direction, upper)
+                run = recalled(self._shortened, (direction, upper), shortened).prepare(
+                    x, out, factor or 0.0, load, store
                 )
-                run = transform.prepare(x, out, factor or 0.0, load, store)
-            self.latest = self.executor, load is not None or store is not None
+            self.last_executor, self.last_had_callbacks = self.executor, load is not None or store is not None
             run()
+
+    def _shortened_transform(self, direction: Direction, upper: Shape) -> Transform:
+        """Returns the transform of a batch that ends at `upper`."""
+        source, target = self.sides(direction)
+        return Transform(self.executor, direction, source.clipped(upper), target.clipped(upper), upper)
 
     def _as_they_are(self, buffers: Any, source: LocalSide, target: LocalSide) -> tuple[Any, Any] | None:
         """Returns a pack's input and output if a transform can take them. Several ranks would have to agree."""
@@ -163,19 +163,19 @@ class Dispatcher:
         with self.lock:
             with repeat.check:
                 if self.is_closed:
-                    self.check_call()
+                    self.check_open()
                 if out is None:
                     addresses.append(address_of(out := repeat.empty()))
                 if repeat.options:
                     self._find_shortcut(repeat, x, out, addresses)
                 run = repeat.replay.prepare(repeat.packed, (x, out), addresses)
-            self.latest = self.executor, False
+            self.last_executor, self.last_had_callbacks = self.executor, False
             run()
         return out
 
     def _find_shortcut(self, repeat: _Repeat, x: Any, out: Any, addresses: list[int]) -> None:
         options, repeat.options = repeat.options, None
-        earlier = self._shortcuts.get(options, (None,))[0]
+        earlier, _ = self._shortcuts.get(options, (None, None))
         if shortcut := repeat.replay.shortcut(repeat.packed, x, out, addresses, earlier):
             self._shortcuts.pop(options, None)
             recalled(self._shortcuts, options, lambda: (shortcut, repeat), KEPT_CALLS)
@@ -183,12 +183,13 @@ class Dispatcher:
     def _prepare_and_run(
         self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any, is_field: bool, key: Any
     ) -> Any:
-        """With a key, it keeps the call for repeating."""
+        """Takes the long way. With a key, it keeps the call for repeating. `is_field` says that `x` is not a stack."""
+        # The difference is zero only for a finite number.
         factor = scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
         name, call, check = self._spans(direction, factor)
         with call or self.lock, self.lock:
             if factor is None or not (transform := self._transforms.get(direction)):
-                transform = self._first_transform(direction, x, name, factor, scale)
+                transform = self._first_transform(direction, x, name, scale)
             if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
                 again = partial(self._prepare_and_run, key=None) if direction == "filter" else self.transform
                 one_field = partial(again, direction, scale=scale, load=load, store=store, is_field=True)
@@ -203,14 +204,17 @@ class Dispatcher:
                     repeat = _Repeat(*found, empty, call, check, options) if found else None
                     self._repeats.pop(key, None)
                     recalled(self._repeats, key, lambda: repeat, KEPT_CALLS)
-            self.latest = transform.executor, type(load) not in _FIXED or type(store) not in _FIXED
+            self.last_executor = transform.executor
+            self.last_had_callbacks = type(load) not in _FIXED or type(store) not in _FIXED
             run()
         return out
 
-    def _first_transform(self, direction: Direction, x: Any, name: str, factor: float | None, scale: Any) -> Transform:
+    def _first_transform(self, direction: Direction, x: Any, name: str, scale: Any) -> Transform:
+        """Makes a direction ready at its first call. A bad scale comes here too, to be refused on all ranks."""
         context, executor, is_filter = self.context, self.executor, direction == "filter"
         with context.check_collectively(name):
-            self.check_call(factor, scale)
+            self.check_open()
+            checked_scale(scale)
             if executor.spec.borrows and is_filter:
                 raise DistFFTError("a filter needs a plan with its own workspace")
             if executor.spec.borrows:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from distfft.api.dispatcher import Dispatcher
-from distfft.api.fused_calls import KEPT, BoundTrace, FusedCall, Fusion
+from distfft.api.fused_calls import BoundTrace, FusedCall
+from distfft.api.fused_programs import KEPT, Fusion
 from distfft.api.fused_repeats import Repeats
 from distfft.api.tracer import Tracer, adopted, is_number
 from distfft.callbacks.tables import is_array
@@ -36,18 +37,17 @@ class Fused:
     `out` is nested as the results are, with None for any to be allocated. It may be or overlap the arguments.
     """
 
-    def __init__(self, calls: Dispatcher, fusion: Fusion, function: Callable[..., Any], static: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, fusion: Fusion, function: Callable[..., Any], static: bool) -> None:
         if not callable(function):
             raise DistFFTError(f"fuse takes a function, not {type(function).__name__}")
         update_wrapper(self, function, updated=())
-        self._calls, self._function, self._static = calls, function, static
-        self._context, self._fusion, self._space = calls.context, fusion, calls.space
-        self._name = (
-            f"the fused function {getattr(function, '__name__', type(function).__name__)} on {self._context.name}"
-        )
+        self._dispatcher, self._function, self._static = dispatcher, function, static
+        self._context, self._fusion, self._space = dispatcher.context, fusion, dispatcher.space
+        name = getattr(function, "__name__", type(function).__name__)
+        self._name = f"the fused function {name} on {self._context.name}"
         self._traces: dict[Hashable, BoundTrace] = {}
         self._repeats = Repeats(fusion, self._context)
-        self._told: list[Shape] = []
+        self._told: list[Shape] = []  # each transform's leading shape, for ranks without bricks
         self._why_traced = "" if static else "static=True was not given"
 
     def __repr__(self) -> str:
@@ -56,16 +56,16 @@ class Fused:
     def __call__(self, *args: Any, out: Any = None, **options: Any) -> Any:
         if tracer := TRACER.get():
             return tracer.inline(self._function, args, options, out)
-        calls, context = self._calls, self._context
-        with context.call(self._name), calls.lock:
+        dispatcher, context = self._dispatcher, self._context
+        with context.call(self._name), dispatcher.lock:
             call, run = self._prepared(args, options, out)
-            calls.latest = self._fusion.executor, True  # type: ignore[assignment]
+            dispatcher.last_executor, dispatcher.last_had_callbacks = self._fusion.executor, True  # type: ignore[assignment]
             run()
             if call.pending:
                 call.reduce(None)
         results, traced = call.results(), call.traced
         if traced.is_new and self._static:
-            del call, run
+            del call, run  # or they would keep alive the arrays that the function made
             self._keep(traced)
         return results
 
@@ -76,7 +76,7 @@ class Fused:
             *args: As for a call.
             **options: As for a call.
         """
-        with self._context.call(self._name), self._calls.lock:
+        with self._context.call(self._name), self._dispatcher.lock:
             traced = self._prepared(args, options, options.pop("out", None))[0].traced
             assert traced.binding and self._fusion.executor
             text = report(traced.binding.program, traced.trace.graph, self._fusion.executor.spec)
@@ -85,6 +85,7 @@ class Fused:
         return f"{text}\ntraced " + (f"at every call, since {self._why_traced}" if self._why_traced else "once")
 
     def _prepared(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared]:
+        """Returns the call and what runs it, with a program that all ranks agree on. Collective."""
         context, name, communicator = self._context, self._name, self._context.communicator
         if communicator.size == 1 and communicator.is_open:
             try:
@@ -101,7 +102,7 @@ class Fused:
                 call, run = self._begun(args, options, out)
             if self._is_same_on_all_ranks(call) and run:
                 return call, run
-        program = self._fusion.program(call.traced.trace.graph, name, call.edges)
+        program = self._fusion.agreed_program(call.traced.trace.graph, name, call.edges)
         with context.check_collectively(name):
             call.traced.binding = Binding(program, call.traced.trace.graph)
             return call, call.prepare(out)
@@ -127,7 +128,7 @@ class Fused:
 
     def _begun(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:
         """Traces, and prepares the call if this rank has a program for it. Local."""
-        self._calls.check_call()
+        self._dispatcher.check_open()
         if self._traces and (repeat := self._repeats.prepare(args, options, out)):
             return repeat
         tree, leaves, key, model = self._arguments(args, options)
@@ -177,21 +178,24 @@ class Fused:
             raise DistFFTError("a fused function needs a plan with its own workspace")
         tracer = Tracer(self._space, self._fusion.sides["spectrum"], self._told, self._static)
         traced = BoundTrace(tracer.trace(self._function, tree, leaves), key)
-        graph, programs = traced.trace.graph, self._fusion.programs
-        if program := programs.pop(structure := graph.structure(), None):
-            programs[structure], traced.binding = program, Binding(program, graph)
+        if program := self._fusion.program_for(traced.trace.graph):
+            traced.binding = Binding(program, traced.trace.graph)
         return traced
 
     def _keep(self, traced: BoundTrace) -> None:
         """Keeps a static trace for later calls, unless it has seen contents that they should read afresh."""
-        key, graph, traced.is_new = traced.key, traced.trace.graph, False
+        key, graph = traced.key, traced.trace.graph
+        traced.is_new = False
         self._traces.pop(key, None)
         finders = weakly_held(traced.trace.strangers)
         graph.forget([*range(traced.trace.arguments), *finders])
         traced.trace.strangers.clear()
         found = {slot: find() for slot, find in finders.items()}
         is_lost = any(array is None for array in found.values())
-        self._why_traced = "an argument cannot be hashed" if key is None else graph.single_use or _MADE_INSIDE * is_lost
+        if key is None:
+            self._why_traced = "an argument cannot be hashed"
+        else:
+            self._why_traced = graph.single_use or (_MADE_INSIDE if is_lost else "")
         if not self._why_traced:
             for slot, array in found.items():
                 graph.values[slot] = array

@@ -1,108 +1,30 @@
-"""The programs and the memory of a plan's fused functions, and one call of such a function."""
+"""One call of a fused function: its results and their checks, its reductions, and the arithmetic on those."""
 
-import weakref
 import zlib
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import fields
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from distfft.api.arrays import as_output, check_device, check_disjoint, check_output
-from distfft.api.bricks import Context, LocalSide
+from distfft.api.bricks import Context
+from distfft.api.fused_programs import KEPT, Fusion
 from distfft.api.reductions import brick_result, checked_bounds, over_ranks, shell_sum
 from distfft.api.tracer import Trace, adopted
 from distfft.callbacks.tables import is_array
 from distfft.errors import DistFFTError
 from distfft.frameworks import framework_of
 from distfft.frameworks.results import allocator_like, like, without_gradient
-from distfft.fusion.graph import SHELL_SUM, TRANSFORM, Graph, Site
-from distfft.fusion.groups import GroupSpec
-from distfft.fusion.passes import Lowering
-from distfft.fusion.program import Binding, Program
-from distfft.fusion.timeline import Outline, Placement, Timeline
+from distfft.fusion.graph import SHELL_SUM, TRANSFORM, Site
+from distfft.fusion.program import Binding
 from distfft.fusion.trees import flatten_like, unflatten
-from distfft.geometry.box import Box
-from distfft.geometry.dtypes import DType, part_of
-from distfft.recent import recalled
-from distfft.runtime.executor import Executor, Prepared
+from distfft.runtime.executor import Prepared
 from distfft.runtime.memory import layout_of
-
-if TYPE_CHECKING:
-    from distfft.api.fused_repeats import Repeats
-
-# Programs for each plan, and traces for each static function. The least recently used goes first.
-KEPT = 32
-
-
-class Fusion:
-    """What a plan's fused functions share: one executor, the temporaries, and a program for each structure."""
-
-    def __init__(self, context: Context, space: LocalSide, spectrum: LocalSide) -> None:
-        self._context, self.sides = context, {"space": space, "spectrum": spectrum}
-        self._sites = {side.name: _sites(side) for side in (space, spectrum)}
-        self.executor: Executor | None = None
-        self.programs: dict[Hashable, Program] = {}
-        self._in_use: weakref.WeakSet[Program] = weakref.WeakSet()  # traces keep some beyond those
-        self.repeats: weakref.WeakSet[Repeats] = weakref.WeakSet()
-        self._temporaries: dict[Hashable, Any] = {}
-
-    def program(self, graph: Graph, call: str, edges: int) -> Program:
-        """Agrees with the other ranks on the order of the graph's collectives, and lowers it. Collective."""
-        context, structure = self._context, graph.structure()
-        with context.check_collectively(call):
-            own = Outline.of(graph)
-        outlines, all_edges = zip(*context.communicator.comm.allgather((own, edges)), strict=True)
-        with context.check_collectively(call):
-            timeline = Timeline.of(Outline.common(outlines), graph)
-            if len(set(all_edges)) > 1:
-                raise DistFFTError("ranks disagree on the edges of a shell sum")
-        executor = self._executor_for(frozenset(map(len, timeline.groups.values())))
-        with context.check_collectively(call):
-            if structure in self.programs and self.programs[structure].timeline != timeline:
-                del self.programs[structure]
-            return recalled(self.programs, structure, partial(self._lowered, executor, graph, timeline), KEPT)
-
-    def release(self) -> None:
-        if self.executor:
-            self.executor.release()
-        for program in self._in_use:
-            program.release()
-        for repeats in self.repeats:
-            repeats.clear()
-        self.executor, self.programs, self._temporaries = None, {}, {}
-
-    def _executor_for(self, sizes: frozenset[int]) -> Executor:
-        """A group of a new size needs new messages and perhaps more memory, so the executor is replaced."""
-        earlier = self.executor.spec.sizes if self.executor else frozenset()  # type: ignore[attr-defined]
-        if not self.executor or not sizes <= earlier:
-            self.release()
-            spec = self._context.spec
-            same = {each.name: getattr(spec, each.name) for each in fields(spec)}
-            executor = self._context.executor(GroupSpec(**same, sizes=sizes | earlier))
-            executor.make_ready("forward")
-            self.executor = executor
-        return self.executor
-
-    def _lowered(self, executor: Executor, graph: Graph, timeline: Timeline) -> Program:
-        spec, order = executor.spec, tuple(range(len(self.sides["space"].shape)))
-        assert isinstance(spec, GroupSpec)
-        anywhere = Site(None, Box.whole(spec.problem.shape), spec.rank, self._context.capabilities.devices[0], order)
-        placement = Placement(graph, timeline, self._sites, anywhere, part_of(spec.problem.dtype))
-        lowering = Lowering(graph, timeline, placement, spec)
-        self._in_use.add(program := Program(executor, graph, timeline, placement, lowering, self._temporary))
-        return program
-
-    def _temporary(self, site: Site, dtype: DType, number: int) -> Any:
-        key = site.box.shape, dtype, site.order, site.device
-        if (key, number) not in self._temporaries:
-            self._temporaries[key, number] = self._context.spec.backend.empty(*key)
-        return self._temporaries[key, number]
 
 
 class BoundTrace:
-    """A trace with what has been found for it."""
+    """A trace, with its program once that is known. `key` finds it again if the function is static."""
 
     __slots__ = ("binding", "checked", "is_new", "key", "reductions", "trace")
 
@@ -114,7 +36,14 @@ class BoundTrace:
 
 
 class FusedCall:
-    """One call's values and arrays."""
+    """One call's values and arrays.
+
+    Attributes:
+        outs: What takes each leaf of the results, or None for a number.
+        new: The places in `outs` of the arrays that the call has allocated.
+        pending: The reductions that are not complete, by their places among the graph's collectives.
+        edges: A checksum of its shell sums' edges, which all ranks must share.
+    """
 
     __slots__ = ("_context", "_fusion", "_known", "_model", "edges", "new", "outs", "pending", "traced", "values")
 
@@ -199,6 +128,7 @@ class FusedCall:
             return over_ranks(communicator, kind, totals + [brick_result(array, kind) for _, array in arrays]).item()
 
     def pause(self, time: int) -> None:
+        """Completes the reductions that later passes need, and gives them the numbers that follow. Collective."""
         graph, binding = self.traced.trace.graph, self.traced.binding
         assert binding
         self.reduce(time)
@@ -234,6 +164,7 @@ class FusedCall:
             check_disjoint("out", outputs)
 
     def _changed_argument(self, slot: int) -> Any:
+        """Returns an argument that the function changes in place, which must overlap none of its other arrays."""
         graph, array = self.traced.trace.graph, self.values[slot]
         derived = {slot}.union(each.slot for each in graph.early)
         others = (each for place, each in enumerate(self.values) if place not in derived and is_array(each))
@@ -247,15 +178,7 @@ class FusedCall:
         check_output("out", as_output("out", given), sample.shape, sample.dtype)
 
 
-def _sites(side: LocalSide) -> list[Site]:
-    workers = [worker for layout in side.layouts for worker in layout.workers]
-    return [
-        Site(side.name, brick.box, worker, brick.device, brick.order, brick.operand)
-        for brick, worker in zip(side.bricks, workers, strict=True)
-    ]
-
-
 def _order(site: Site, axes: int) -> tuple[int, ...]:
-    """Each field lies as the site's arrays do."""
+    """Returns the order of a result's axes in which each field lies as the site's arrays do."""
     leading = axes - len(site.order)
     return (*range(leading), *(axis + leading for axis in site.order if axis + leading >= 0))

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from distfft.api.bricks import Context, LocalSide
-from distfft.api.fused_calls import KEPT, BoundTrace, FusedCall, Fusion
+from distfft.api.fused_calls import BoundTrace, FusedCall
+from distfft.api.fused_programs import KEPT, Fusion
 from distfft.api.tracer import adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.frameworks import framework_of
@@ -30,18 +31,18 @@ COMPARED_BYTES = 2**16
 
 @dataclass(slots=True)
 class _Form:
-    """Where calls with the same nesting and types have what, among their leaves: the arguments and then `out`."""
+    """The places of each kind of leaf, in calls with the same nesting and types. `out` follows the arguments."""
 
     arrays: list[int]
-    uploaded: list[int]
+    uploaded: list[int]  # host arrays that a GPU reads
     numbers: list[int]
-    others: list[int]
+    others: list[int]  # which select the trace, such as flags
     model: int | None  # the first argument of a framework
 
 
 @dataclass(slots=True)
 class _Call:
-    """One that has been prepared, and the numbers that it last had."""
+    """A call that has been prepared, and the numbers that it last had."""
 
     pinned: Pinned
     values: list[Any]
@@ -125,7 +126,7 @@ class Repeats:
             recalled(family.calls, memory, lambda: kept, KEPT)
 
     def _leaves(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[list[Any], Hashable]:
-        """Returns them, and their nesting and types."""
+        """Returns a call's leaves, and a key for their nesting and types."""
         leaves = [*args, out]
         if not options and (kinds := tuple(map(type, leaves))) in self._forms:
             return leaves, kinds
@@ -174,21 +175,13 @@ class Repeats:
         return self._on_gpu and type(array) is np.ndarray
 
     def _family(self, form: _Form, leaves: Sequence[Any], call: FusedCall) -> _Family | None:
-        """Returns None if the host does more with an array than take views of it."""
+        """Returns the call's family, or None if the host does more with an array than take views of it."""
         trace, binding, values = call.traced.trace, call.traced.binding, call.values
-        graph, side = trace.graph, self._fusion.sides["space"]
+        graph = trace.graph
         assert binding
-        varying, arithmetic = set(form.numbers), []
-        derived = {place for place in form.arrays + form.uploaded if place < trace.arguments}
-        for each in graph.early:
-            arrays = [values[arg] for arg in each.args if _has_array(values[arg])]
-            if arrays or _has_array(values[each.slot]):
-                if varying.intersection(each.args) or not _is_view(values[each.slot], arrays, side):
-                    return None
-                derived.update([each.slot] * bool(derived.intersection(each.args)))
-            elif varying.intersection(each.args):
-                varying.add(each.slot)
-                arithmetic.append(each)
+        if not (found := self._dependents(form, call)):
+            return None
+        arithmetic, derived = found
         edges = [each.edges for each in graph.collectives if each.kind == SHELL_SUM]
         if derived.intersection([*trace.returned, *edges, *(arg for each in graph.late for arg in each.args)]):
             return None
@@ -203,13 +196,33 @@ class Repeats:
             call.traced,
             binding,
             arithmetic,
-            sorted(derived),
-            [each for each in captured if type(each) is not np.ndarray],
-            list(filter(self._is_uploaded, captured)),
-            outs,
-            [(place, call.maker(place)) for place in call.new],
-            [number for number, place in enumerate(form.arrays) if place in written],
+            forgotten=sorted(derived),
+            captured=[each for each in captured if type(each) is not np.ndarray],
+            uploaded=list(filter(self._is_uploaded, captured)),
+            outs=outs,
+            makers=[(place, call.maker(place)) for place in call.new],
+            written=[number for number, place in enumerate(form.arrays) if place in written],
         )
+
+    def _dependents(self, form: _Form, call: FusedCall) -> tuple[list[Computation], set[int]] | None:
+        """Returns the host's arithmetic on the number arguments, and the slots of the array arguments and their views.
+
+        Returns None if the host computes an array, or a view depends on a number.
+        """
+        trace, values, side = call.traced.trace, call.values, self._fusion.sides["space"]
+        varying, arithmetic = set(form.numbers), []
+        derived = {place for place in form.arrays + form.uploaded if place < trace.arguments}
+        for each in trace.graph.early:
+            arrays = [values[arg] for arg in each.args if _has_array(values[arg])]
+            if arrays or _has_array(values[each.slot]):
+                if varying.intersection(each.args) or not _is_view(values[each.slot], arrays, side):
+                    return None
+                if derived.intersection(each.args):
+                    derived.add(each.slot)
+            elif varying.intersection(each.args):
+                varying.add(each.slot)
+                arithmetic.append(each)
+        return arithmetic, derived
 
 
 def _with_numbers(family: _Family, kept: list[Any], slots: Sequence[int], numbers: Sequence[Any]) -> list[Any] | None:
@@ -221,6 +234,7 @@ def _with_numbers(family: _Family, kept: list[Any], slots: Sequence[int], number
 
 
 def _contents(arrays: Sequence[Any]) -> Hashable:
+    """Returns a key for what the arrays hold, which is true even for none of them, or None if one is too large."""
     if any(array.nbytes > COMPARED_BYTES for array in arrays):
         return None
     return (True, *[(array.shape, array.dtype, array.tobytes()) for array in arrays])

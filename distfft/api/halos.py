@@ -24,7 +24,7 @@ from distfft.geometry.ghosts import ghosts_of, grown
 from distfft.geometry.partition import Partition
 from distfft.planner.problem import Problem
 from distfft.planner.route import Stage
-from distfft.planner.steps import Direction, Operand, SideName
+from distfft.planner.steps import SIDES, Direction, Operand
 from distfft.runtime.executor import Executor, Task
 
 
@@ -52,7 +52,7 @@ class Halo:
         self._side, self._lock, self._closed = local_side(side), threading.Lock(), False
         self._context, (layout,) = self._side.context, self._side.layouts
         self._tasks: dict[Direction, Task] = {}
-        context, partition = self._context, layout.partition
+        context = self._context
         with context.call("Halo"):
             with context.check_collectively("Halo"):
                 self.width, wraps = halo_from(width, periodic, side.shape)
@@ -60,28 +60,34 @@ class Halo:
                     raise DistFFTError("a halo needs single or double precision")
             self._name = f"the halo of {self.width}, periodic {wraps}, round {self._side.title}"
             self._shapes = [grown(brick.box, self.width).shape for brick in self._side.bricks]
-            rows = partition.rows_of(context.spec.rank)
-            with context.check_collectively(self._name):
-                own = [
-                    (row, ghost)
-                    for row in rows
-                    for ghost in ghosts_of(partition.box(row), partition, self.width, wraps)
-                ]
-            gathered = zip(*context.communicator.comm.allgather((layout.workers, own)), strict=True)
-            workers, ghosts = (list(itertools.chain(*each)) for each in gathered)
-            ends: dict[SideName, list[_End]] = {
-                "space": [_End(workers[ghost.row], ghost.row, ghost.owned) for _, ghost in ghosts],
-                "spectrum": [_End(workers[row], row, ghost.cells) for row, ghost in ghosts],
-            }
+            owned, ghosts = self._ends(wraps)
+            first_row = layout.partition.rows_of(context.spec.rank).start
+            # The owned cells are the space side of the move, and the ghosts its spectrum.
             self._blocks = {
-                Operand(name, worker, 0, number): (end.row - rows.start, end.cells)
-                for name, blocks in ends.items()
+                Operand(name, worker, 0, number): (end.row - first_row, end.cells)
+                for name, ends in zip(SIDES, (owned, ghosts), strict=True)
                 for worker in set(layout.workers)
-                for number, end in enumerate(end for end in blocks if end.worker == worker)
+                for number, end in enumerate(end for end in ends if end.worker == worker)
             }
-            self._executor = self._mover(ends["space"], ends["spectrum"]) if ghosts else None
+            self._executor = self._mover(owned, ghosts) if ghosts else None
+
+    def _ends(self, wraps: tuple[bool, ...]) -> tuple[list[_End], list[_End]]:
+        """Returns where each of all ranks' blocks lies as owned cells, and where as ghosts. Collective."""
+        context, (layout,) = self._context, self._side.layouts
+        partition = layout.partition
+        with context.check_collectively(self._name):
+            own = [
+                (row, ghost)
+                for row in partition.rows_of(context.spec.rank)
+                for ghost in ghosts_of(partition.box(row), partition, self.width, wraps)
+            ]
+        gathered = zip(*context.communicator.comm.allgather((layout.workers, own)), strict=True)
+        workers, ghosts = (list(itertools.chain(*each)) for each in gathered)
+        owned = [_End(workers[ghost.row], ghost.row, ghost.owned) for _, ghost in ghosts]
+        return owned, [_End(workers[row], row, ghost.cells) for row, ghost in ghosts]
 
     def _mover(self, *sides: Sequence[_End]) -> Executor:
+        """Returns the executor that moves the blocks, numbered along an extra first axis. Collective."""
         dtype = self._side.dtype
         upper = np.array([(number + 1, *end.cells.shape) for number, end in enumerate(sides[0])])
         lower, shape = np.zeros_like(upper), tuple(upper.max(axis=0).tolist())

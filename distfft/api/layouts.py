@@ -47,7 +47,7 @@ class LayoutRequest:
 
 
 def layout_request(name: str, given: Any, shape: Shape, ranks: int, device: int = 0) -> LayoutRequest:
-    """`device` is the rank's default."""
+    """Checks a `space` or `spectrum` argument for one field. `device` is the rank's default."""
     if given is None:
         return LayoutRequest(DEFAULT, devices=(device,))
     if isinstance(given, str):
@@ -73,14 +73,7 @@ def layout_request(name: str, given: Any, shape: Shape, ranks: int, device: int 
 
 def field_layouts(space: Any, spectrum: Any) -> list[tuple[Any, Any]] | None:
     """Both sides' layouts for each field, or None for a plan without fields. A single layout serves all fields."""
-    sides = [
-        side.fields
-        if isinstance(side, Side) and local_side(side).has_fields
-        else side.layouts
-        if isinstance(side, Fields)
-        else None
-        for side in (space, spectrum)
-    ]
+    sides = [_fields_of(space), _fields_of(spectrum)]
     counts = {len(side) for side in sides if side is not None}
     if len(counts) > 1 or 0 in counts:
         raise LayoutError(f"space and spectrum must have the same number of fields, at least 1, not {sorted(counts)}")
@@ -88,6 +81,12 @@ def field_layouts(space: Any, spectrum: Any) -> list[tuple[Any, Any]] | None:
         return None
     (count,) = counts
     return list(zip(sides[0] or [space] * count, sides[1] or [spectrum] * count, strict=True))
+
+
+def _fields_of(given: Any) -> Sequence[Any] | None:
+    if isinstance(given, Side) and local_side(given).has_fields:
+        return given.fields
+    return given.layouts if isinstance(given, Fields) else None
 
 
 def split_over_devices(
@@ -121,6 +120,7 @@ def split_over_devices(
 
 
 def _as_in(name: str, other: Side, shape: Shape) -> LayoutRequest:
+    """Returns the layout of another plan's side, with any extra leading axes whole."""
     extra, (layout, *_) = len(shape) - len(other.shape), local_side(other).layouts
     if extra < 0 or shape[extra:] != other.shape:
         raise LayoutError(f"{name} has shape {shape}, so it cannot follow a layout of shape {other.shape}")
@@ -158,7 +158,10 @@ def resolve_layouts(
     rank: int,
     place: int = 0,
 ) -> tuple[Route, Layout, Layout]:
-    """Takes every rank's requests and devices in use, and returns the route and both sides as `rank` sees them."""
+    """Takes every rank's requests and devices in use, and returns the route and both sides as `rank` sees them.
+
+    `place` counts the routes that are cheaper than the one to take.
+    """
     space = _partition("space", spaces, problem, problem.shape)
     spectrum = _partition("spectrum", spectra, problem, problem.spectrum_shape)
     if space is None and (spaces[0].kind == DEFAULT or spectrum is None):
@@ -192,6 +195,7 @@ def resolve_layouts(
 
 
 def _partition(name: str, requests: Sequence[LayoutRequest], problem: Problem, shape: Shape) -> Partition | None:
+    """Returns all ranks' boxes, or None if they have left the choice to distfft."""
     if requests[0].kind in (DEFAULT, ANY):
         return None
     if requests[0].kind != BRICKS:

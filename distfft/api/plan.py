@@ -12,7 +12,7 @@ from numpy import ndarray
 from distfft.api.arguments import natural_from
 from distfft.api.bricks import Context, Layout, LocalSide
 from distfft.api.dispatcher import Dispatcher
-from distfft.api.plan_calls import PlanCall
+from distfft.api.plan_calls import AdjointParts, PlanCall
 from distfft.api.side import Side
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.errors import DistFFTError
@@ -20,7 +20,7 @@ from distfft.frameworks import framework_of
 from distfft.geometry.dtypes import name_of
 
 if TYPE_CHECKING:
-    from distfft.api.fused_calls import Fusion
+    from distfft.api.fused_programs import Fusion
 
 
 class Plan:
@@ -43,8 +43,8 @@ class Plan:
         self._executor = backend.executor(context.spec, context.communicator, context.capabilities)
         self._space = LocalSide.of("space", context, spaces, has_fields, 0)
         self._spectrum = LocalSide.of("spectrum", context, spectra, has_fields, len(self._space.bricks))
-        self._calls = Dispatcher(context, self._executor, self._space, self._spectrum)
-        self._adjoints: dict[bool, tuple[Any, Any, float]] = {}  # for `PlanCall`
+        self._dispatcher = Dispatcher(context, self._executor, self._space, self._spectrum)
+        self._adjoints: dict[bool, AdjointParts] = {}  # by whether they are the inverse's
         self._fusion: Fusion | None = None
         self.space, self.spectrum, self.comm = Side(self._space), Side(self._spectrum), self._communicator.callers_comm
         self.backend = backend.name
@@ -54,7 +54,7 @@ class Plan:
     def __repr__(self) -> str:
         ranks = f"{self._communicator.size} rank{'s' * (self._communicator.size > 1)}"
         return (
-            f"<{'closed ' * self._calls.is_closed}distfft plan: {name_of(self.space.dtype)} {self.space.shape}, "
+            f"<{'closed ' * self._dispatcher.is_closed}distfft plan: {name_of(self.space.dtype)} {self.space.shape}, "
             f"axes {self._problem.axes}, {ranks}, back end {self.backend}>"
         )
 
@@ -80,7 +80,7 @@ class Plan:
         """
         if type(x) is not ndarray and (apply := framework_of(x, out)):
             return apply(PlanCall(self, "forward", scale, load, store), x, out)
-        return self._calls.transform("forward", x, out, scale, load, store)
+        return self._dispatcher.transform("forward", x, out, scale, load, store)
 
     def inverse(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
         """Transforms from the spectrum to the space side: load, transform, scale, store. Collective.
@@ -97,7 +97,7 @@ class Plan:
         """
         if type(x) is not ndarray and (apply := framework_of(x, out)):
             return apply(PlanCall(self, "inverse", scale, load, store), x, out)
-        return self._calls.transform("inverse", x, out, scale, load, store)
+        return self._dispatcher.transform("inverse", x, out, scale, load, store)
 
     def filter(self, x: Any, callback: Any, out: Any = None) -> Any:
         """Runs `forward`, a callback on each element of the spectrum, and `inverse`, as one. Collective.
@@ -112,7 +112,7 @@ class Plan:
         """
         if type(x) is not ndarray and (apply := framework_of(x, out)):
             return apply(PlanCall(self, "filter", store=callback), x, out)
-        return self._calls.filter(x, callback, out)
+        return self._dispatcher.filter(x, callback, out)
 
     def adjoint(self, y: Any, out: Any = None, *, of: str = "forward") -> Any:
         """Applies the conjugate transpose of a transform, under the inner product `Re(vdot)`. Collective.
@@ -146,12 +146,12 @@ class Plan:
         """
         # Late, so that other programs start sooner.
         from distfft.api.fused import Fused
-        from distfft.api.fused_calls import Fusion
+        from distfft.api.fused_programs import Fusion
 
         if function is None:
             return partial(self.fuse, static=static)
         self._fusion = self._fusion or Fusion(self._context, self._space, self._spectrum)
-        return Fused(self._calls, self._fusion, function, bool(static))
+        return Fused(self._dispatcher, self._fusion, function, bool(static))
 
     def execute(
         self,
@@ -175,7 +175,7 @@ class Plan:
             load: As for `forward`.
             store: As for `forward`.
         """
-        self._calls.execute("inverse" if inverse else "forward", pack, workspace, overrides, scale, load, store)
+        self._dispatcher.execute("inverse" if inverse else "forward", pack, workspace, overrides, scale, load, store)
 
     def callback_map(self, load: Any = None, store: Any = None, inverse: bool = False) -> dict[int, DeviceCallbacks]:
         """Returns this rank's callbacks by device, as a transform would use them. Collective.
@@ -185,7 +185,7 @@ class Plan:
             store: As for `forward`.
             inverse: Whether that transform is the inverse.
         """
-        (source, target) = self._calls.sides("inverse" if inverse else "forward")
+        source, target = self._dispatcher.sides("inverse" if inverse else "forward")
         name = f"callback_map on {self._context.name}"
         with self._context.call(name), self._context.check_collectively(name):
             return callback_map(load, store, source.placed, target.placed, self._communicator.rank, self._backend.adopt)
@@ -202,18 +202,18 @@ class Plan:
     @property
     def timings(self) -> dict[str, float]:
         """The seconds that this rank spent in each phase of the last transform."""
-        return self._calls.latest[0].timings()
+        return self._dispatcher.last_executor.timings()
 
     @property
     def transformed_by(self) -> str:
         """Whose distributed plan ran the last transform: "rocFFT" or "distfft"."""
-        return self._calls.latest[0].transformed_by
+        return self._dispatcher.last_executor.transformed_by
 
     @property
     def callbacks_by(self) -> str | None:
         """Who applied its callbacks: "rocFFT", "distfft" or "rocFFT and distfft". None if it had none."""
-        executor, had_callbacks = self._calls.latest
-        return executor.callbacks_by or ("distfft" if had_callbacks else None)
+        dispatcher = self._dispatcher
+        return dispatcher.last_executor.callbacks_by or ("distfft" if dispatcher.last_had_callbacks else None)
 
     def buffer(self, size: int, device: int | None = None) -> Any:
         """Returns uninitialised bytes where this back end keeps its arrays, for `Side.view` or as a workspace.
@@ -230,13 +230,13 @@ class Plan:
 
     def synchronize(self) -> None:
         """Waits until this rank's GPUs have finished the plan's work. Only timing needs this."""
-        for executor in {self._executor, self._calls.latest[0]}:
+        for executor in {self._executor, self._dispatcher.last_executor}:
             executor.synchronize()
 
     def close(self) -> None:
         """Frees the plan's memory, without communicating. Results stay valid."""
-        with self._calls.lock:
-            self._calls.close()
+        with self._dispatcher.lock:
+            self._dispatcher.close()
             self._context.shells.clear()
             if self._fusion:
                 self._fusion.release()

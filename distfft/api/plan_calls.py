@@ -2,26 +2,32 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from distfft.api.arguments import scale_from
+from distfft.api.arguments import checked_scale
 from distfft.api.bricks import LocalSide
 from distfft.api.calls import filter_callback
 from distfft.callbacks.cpp import CppCallback
-from distfft.callbacks.device_map import callback_map
 from distfft.callbacks.expression import Expression, Place
 from distfft.callbacks.forms import FixedFunction, Function
 from distfft.callbacks.recording import PlaceKey, Recording, recorded
 from distfft.errors import CallbackError, DistFFTError
 from distfft.geometry.box import Box, Shape
-from distfft.geometry.dtypes import computed_as
 from distfft.planner.adjoint import Weight, adjoint_weights
 from distfft.planner.steps import Direction
 
 if TYPE_CHECKING:
     from distfft.api.plan import Plan
+
+
+class AdjointParts(NamedTuple):
+    """The load, store and scale with which one direction of a plan is the adjoint of the other."""
+
+    load: Function | None
+    store: Function | None
+    scale: float
 
 
 class PlanCall:
@@ -63,8 +69,8 @@ class PlanCall:
         if self.is_adjoint:
             return self._filter_adjoint(x, out) if self.direction == "filter" else self._transform_adjoint(x, out)
         if self.direction == "filter":
-            return self.plan._calls.filter(x, self.store, out)
-        return self.plan._calls.transform(self.direction, x, out, self.scale, self.load, self.store)
+            return self.plan._dispatcher.filter(x, self.store, out)
+        return self.plan._dispatcher.transform(self.direction, x, out, self.scale, self.load, self.store)
 
     @property
     def is_plain_and_alone(self) -> bool:
@@ -73,7 +79,7 @@ class PlanCall:
         return is_plain and self.plan._communicator.size == 1
 
     def adjoint(self) -> "PlanCall":
-        """The callbacks must have been recorded."""
+        """Returns the call's adjoint, or fails on all ranks if it has none. The callbacks must have been recorded."""
         self.linear()
         return PlanCall(self.plan, self.direction, self.scale, self.load, self.store, not self.is_adjoint)
 
@@ -97,13 +103,11 @@ class PlanCall:
 
     def recorded(self) -> "PlanCall":
         """Returns the same call, with its Python callbacks fixed as they are now. Local."""
-        if (scale := scale_from(self.scale)) is None:
-            raise DistFFTError(f"scale must be a finite real number, not {self.scale!r}")
-        load, store = self.load, self.store
+        scale, load, store = checked_scale(self.scale), self.load, self.store
         if self.direction == "filter":
             store = self._recorded_filter()
         elif load is not None or store is not None:
-            load, store = map(_recorded_on, self.plan._calls.sides(self.direction), (load, store))
+            load, store = map(_recorded_on, self.plan._dispatcher.sides(self.direction), (load, store))
         return PlanCall(self.plan, self.direction, scale, load, store, self.is_adjoint)
 
     def result_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
@@ -114,7 +118,7 @@ class PlanCall:
 
     def check(self, arrays: Sequence[Any]) -> None:
         """Checks the shapes and types of inputs that have no values yet. Local."""
-        self.plan._calls.check_call()
+        self.plan._dispatcher.check_open()
         fields = len(arrays[0].shape) == len(self.source.shape) + 1
         blanks = [np.broadcast_to(np.zeros((), array.dtype), array.shape[fields:]) for array in arrays]
         self.source.check("x", blanks, writing=False)
@@ -133,16 +137,16 @@ class PlanCall:
         load, store, ratio = _adjoint_parts(self.plan, of_inverse)
         if self.load is not None or self.store is not None:
             load, store = _then_adjoint(load, self.store), _then_adjoint(store, self.load)
-        return self.plan._calls.transform(
+        return self.plan._dispatcher.transform(
             "forward" if of_inverse else "inverse", x, out, self.scale * ratio, load, store
         )
 
     def _filter_adjoint(self, x: Any, out: Any) -> Any:
-        """The spectrum's weights cancel, and so do the norms."""
+        """Runs a filter's adjoint, in which the spectrum's weights cancel, and so do the norms."""
         if not (weights := adjoint_weights(self.plan._problem, "space")):
-            return self.plan._calls.filter(x, self.store.adjoint, out)
-        spectrum = self.plan._calls.transform("forward", x, None, 1.0, _weighing(weights, -1), self.store.adjoint)
-        return self.plan._calls.transform("inverse", spectrum, out, 1.0, None, _weighing(weights, 1))
+            return self.plan._dispatcher.filter(x, self.store.adjoint, out)
+        spectrum = self.plan._dispatcher.transform("forward", x, None, 1.0, _weighing(weights, -1), self.store.adjoint)
+        return self.plan._dispatcher.transform("inverse", spectrum, out, 1.0, None, _weighing(weights, 1))
 
     def _recorded_filter(self) -> Recording:
         spectrum = self.plan._spectrum
@@ -151,13 +155,12 @@ class PlanCall:
             return _recorded_on(spectrum, self.store)
         # The filter meets the spectrum in bricks of its own, so one trace for each field serves them all.
         fields = spectrum.fields()
-        dtype = computed_as(spectrum.dtype)
         expressions = dict[PlaceKey, Expression]()
         for number, field in enumerate(fields):
             whole = Box.whole(spectrum.shape), number, len(fields), spectrum.shape
             place = Place(*whole, self.plan._problem.negative_from(True), self.plan._problem.rulers, is_callers=False)
             keys = [(False, number), *((True, brick.place.number) for brick in field.bricks)]
-            expressions |= dict.fromkeys(keys, recorded(function, data, place, dtype))
+            expressions |= dict.fromkeys(keys, recorded(function, data, place, spectrum.computed_as))
         return Recording(expressions)
 
 
@@ -165,24 +168,23 @@ def _recorded_on(side: LocalSide, callback: Any) -> Any:
     """Returns the recording of a load or store, in any of its forms. A C++ callback stays as it is."""
     if callback is None or isinstance(callback, Recording):
         return callback
-    entries = callback_map(callback, None, side.placed, [], side.context.spec.rank, side.backend.adopt)
-    if any(isinstance(entry.load_fn, CppCallback) for entry in entries.values()):
+    entries = side.callbacks("load", callback)
+    if any(isinstance(function, CppCallback) for function, _ in entries.values()):
         return callback
     expressions = {}
     for brick in side.bricks:
-        entry: Any = entries.get(brick.device)
-        if brick.operand and entry and entry.load_fn:
-            key = True, brick.place.number
-            expressions[key] = recorded(entry.load_fn, entry.load_data, brick.place, computed_as(side.dtype))
+        function, data = entries.get(brick.device, (None, None))
+        if brick.operand and function:
+            expressions[True, brick.place.number] = recorded(function, data, brick.place, side.computed_as)
     return Recording(expressions)
 
 
-def _adjoint_parts(plan: "Plan", of_inverse: bool) -> tuple[Function | None, Function | None, float]:
-    """Returns the load, store and scale with which the other direction is this one's adjoint."""
+def _adjoint_parts(plan: "Plan", of_inverse: bool) -> AdjointParts:
     if of_inverse not in plan._adjoints:
-        problem, sides = plan._problem, plan._calls.sides("forward" if of_inverse else "inverse")
+        problem, sides = plan._problem, plan._dispatcher.sides("forward" if of_inverse else "inverse")
         load, store = (_weighing(adjoint_weights(problem, side.name), -1 if of_inverse else 1) for side in sides)
-        plan._adjoints[of_inverse] = load, store, problem.norm_factor(of_inverse) / problem.norm_factor(not of_inverse)
+        ratio = problem.norm_factor(of_inverse) / problem.norm_factor(not of_inverse)
+        plan._adjoints[of_inverse] = AdjointParts(load, store, ratio)
     return plan._adjoints[of_inverse]
 
 

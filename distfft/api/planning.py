@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from distfft.api.arguments import NO_AXES, problem_from, single_on_wire, threads_from, timeout_from
+from distfft.api.arguments import NO_AXES, flag_from, problem_from, single_on_wire, threads_from, timeout_from
 from distfft.api.backends import candidates, link, number_in_node, select_backend, select_transport
 from distfft.api.bricks import Context
 from distfft.api.jobs import collective_call
@@ -30,7 +28,7 @@ from distfft.errors import DistFFTError, LayoutError
 from distfft.frameworks import framework_of
 from distfft.geometry.dtypes import name_of
 from distfft.planner.problem import Problem
-from distfft.runtime.specification import Choices, PlanSpec
+from distfft.runtime.specification import Capabilities, Choices, PlanSpec
 from distfft.transport import environment
 from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
@@ -103,19 +101,14 @@ def plan(
         with communicator.check_collectively("plan"):
             timeout_from(timeout)
             threads, narrow = threads_from(threads), single_on_wire(wire)
-            if not isinstance(tune, bool | np.bool):
-                raise DistFFTError(f"tune must be True or False, not {tune!r}")
-            if not isinstance(strict, bool | np.bool):
-                raise DistFFTError(f"strict must be True or False, not {strict!r}")
+            tune, strict = flag_from("tune", tune), flag_from("strict", strict)
             if strict and backend != "rocm-native":
                 raise DistFFTError(
                     f"strict needs the back end rocm-native, where rocFFT runs its own plan, not {backend!r}"
                 )
             problem = problem_from(shape, dtype, axes, norm, kinds, modes, box, s)
             usable = candidates(backend, engine, transport, number_in_node(communicator))
-        asked, usable_by_rank = zip(*communicator.comm.allgather(({"backend": backend}, usable)), strict=True)
-        _check_same(asked)
-        name = next((each for each in usable if all(each in others for others in usable_by_rank)), "cpu")
+        name = _common_backend(communicator, backend, usable)
         with communicator.check_collectively("plan"):
             chosen, transport = select_backend(name, engine), select_transport(name, transport)
             count = chosen.device_count()
@@ -126,15 +119,7 @@ def plan(
             if workspace not in ("own", "caller") or (workspace == "caller" and len(in_use) > 1):
                 raise DistFFTError(f'workspace must be "own", or "caller" with one device per rank, not {workspace!r}')
             own_capabilities = chosen.capabilities(in_use, transport, communicator)
-        common = {
-            "shape": problem.shape,
-            "dtype": name_of(problem.stored(problem.dtype)),
-            "axes": problem.axes,
-            "norm": problem.norm,
-            "kinds": problem.kinds,
-            "s": problem.s,
-            "modes": problem.modes,
-            "box": problem.box,
+        common = _described(problem) | {
             "engine": chosen.engine_name if count else None,  # on a GPU it shapes the schedule
             "transport": transport,
             "workspace": workspace,
@@ -144,69 +129,118 @@ def plan(
             "space": ", ".join(request.kind for request, _ in fields),
             "spectrum": ", ".join(request.kind for _, request in fields),
         }
-        commons, fields_by_rank, all_capabilities = zip(
-            *communicator.comm.allgather((common, fields, own_capabilities)), strict=True
-        )
+        gathered = communicator.comm.allgather((common, fields, own_capabilities))
+        commons, fields_by_rank, capabilities = zip(*gathered, strict=True)
         _check_same(commons)
-        threads, borrows = _threads(threads, communicator), workspace == "caller"
-
-        def build(choices: Choices) -> Plan:
-            # All ranks now know the same, so a faulty layout is the same error on each.
-            worker = select_backend(name, engine, threads)
-            topology, links = link(worker, transport, communicator.node_of, all_capabilities, borrows, choices.sharing)
-            all_devices, resolved = [each.devices for each in all_capabilities], []
-            for pairs in zip(*fields_by_rank, strict=True):
-                spaces, spectra = zip(*pairs, strict=True)
-                resolved.append(
-                    resolve_layouts(problem, spaces, spectra, all_devices, topology, communicator.rank, choices.route)
-                )
-            routes, *layouts = zip(*resolved, strict=True)
-            spec = PlanSpec(
-                problem,
-                routes,
-                topology,
-                communicator.rank,
-                worker,
-                links,
-                communicator.node_of,
-                borrows,
-                narrow,
-                choices,
-                strict=bool(strict),
-            )
-            if spec.delivery.chunks > 1 and not choices.chunks and not worker.dense:
-                spec = replace(spec, overlap_pays=_overlap_pays(communicator, threads))
-            communicator.plans_made += 1
-            return Plan(
-                Context(f"plan {communicator.plans_made}", spec, communicator, own_capabilities, seconds, shells={}),
-                list(layouts[0]),
-                list(layouts[1]),
-                given is not None,
-            )
-
-        made = (
-            tuned(build, communicator, (common, name, chosen.engine_name, fields_by_rank, all_capabilities, threads))
-            if tune
-            else build(Choices())
+        threads = _threads(threads, communicator)
+        agreed = _Agreed(
+            communicator=communicator,
+            problem=problem,
+            fields_by_rank=fields_by_rank,
+            has_fields=given is not None,
+            capabilities=capabilities,
+            backend=name,
+            engine=engine,
+            transport=transport,
+            threads=threads,
+            borrows=workspace == "caller",
+            single_on_wire=narrow,
+            strict=strict,
+            timeout=seconds,
         )
-        executor = made._executor
-        if executor.gathers and math.prod(problem.padded_shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
+        if tune:
+            key = common, name, chosen.engine_name, fields_by_rank, capabilities, threads
+            made = tuned(agreed.build, communicator, key)
+        else:
+            made = agreed.build(Choices())
+        if made._executor.gathers and math.prod(problem.padded_shape) * problem.dtype.itemsize > QUIET_GATHER_BYTES:
             with communicator.check_collectively("plan"):  # a warning may be set to raise
                 if communicator.rank == 0:
-                    warnings.warn(f"one rank will hold all of {problem.shape}: {executor.gathers}", stacklevel=2)
+                    warnings.warn(f"one rank will hold all of {problem.shape}: {made._executor.gathers}", stacklevel=2)
         return made
 
 
+class _Agreed(NamedTuple):
+    """A plan's checked arguments, with every rank's layouts. A faulty layout is thus the same error on each."""
+
+    communicator: Communicator
+    problem: Problem
+    fields_by_rank: Sequence[Sequence[tuple[LayoutRequest, LayoutRequest]]]
+    has_fields: bool
+    capabilities: Sequence[Capabilities]  # by rank
+    backend: str
+    engine: str | None
+    transport: str
+    threads: int
+    borrows: bool
+    single_on_wire: bool
+    strict: bool
+    timeout: float
+
+    def build(self, choices: Choices) -> Plan:
+        """Makes this rank's part of the plan. Collective."""
+        communicator, rank, node_of = self.communicator, self.communicator.rank, self.communicator.node_of
+        backend = select_backend(self.backend, self.engine, self.threads)
+        topology, links = link(backend, self.transport, node_of, self.capabilities, self.borrows, choices.sharing)
+        devices, resolved = [each.devices for each in self.capabilities], []
+        for field in zip(*self.fields_by_rank, strict=True):
+            spaces, spectra = zip(*field, strict=True)
+            resolved.append(resolve_layouts(self.problem, spaces, spectra, devices, topology, rank, choices.route))
+        routes, space_layouts, spectrum_layouts = zip(*resolved, strict=True)
+        spec = PlanSpec(
+            self.problem,
+            routes,
+            topology,
+            rank,
+            backend,
+            links,
+            node_of,
+            borrows=self.borrows,
+            single_on_wire=self.single_on_wire,
+            choices=choices,
+            strict=self.strict,
+        )
+        if spec.delivery.chunks > 1 and not choices.chunks and not backend.dense:
+            spec = replace(spec, overlap_pays=_overlap_pays(communicator, self.threads))
+        communicator.plans_made += 1
+        name = f"plan {communicator.plans_made}"
+        context = Context(name, spec, communicator, self.capabilities[rank], self.timeout, shells={})
+        return Plan(context, list(space_layouts), list(spectrum_layouts), self.has_fields)
+
+
+def _common_backend(communicator: Communicator, asked: str, usable: Sequence[str]) -> str:
+    """Returns the best of this rank's usable back ends that all ranks can use. Collective."""
+    asked_by_rank, usable_by_rank = zip(*communicator.comm.allgather(({"backend": asked}, usable)), strict=True)
+    _check_same(asked_by_rank)
+    return next((each for each in usable if all(each in others for others in usable_by_rank)), "cpu")
+
+
+def _described(problem: Problem) -> dict[str, Any]:
+    """Returns the problem by the names of `plan`'s arguments."""
+    return {
+        "shape": problem.shape,
+        "dtype": name_of(problem.stored(problem.dtype)),
+        "axes": problem.axes,
+        "norm": problem.norm,
+        "kinds": problem.kinds,
+        "s": problem.s,
+        "modes": problem.modes,
+        "box": problem.box,
+    }
+
+
 def _overlap_pays(communicator: Communicator, threads: int) -> bool:
-    """Collective. Cores that are busy moving the messages have no idle time to fill, and chunks then only cost."""
-    return (
-        rate_by_cores(communicator) / communicator.comm.allreduce(threads * communicator.node.size, mpi().MAX)
-        < BUSY_RATE
-    )
+    """Whether to send in chunks, which only cost where the cores are busy moving the messages. Collective."""
+    rate = rate_by_cores(communicator)
+    cores = communicator.comm.allreduce(threads * communicator.node.size, mpi().MAX)
+    return rate / cores < BUSY_RATE
 
 
 def _threads(wanted: int | None, communicator: Communicator) -> int:
-    """Collective. Ranks outside the communicator cannot be asked, and may be on the same cores."""
+    """Returns this rank's number of threads. Collective.
+
+    In part of a job the default is one, since the other ranks cannot be asked and may be on the same cores.
+    """
     mine = environment.bound_cpus()
     node = communicator.node.allgather(mine)
     return wanted or (environment.own_cores(mine, node) if communicator.is_whole_job else 1)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.api.arrays import Array, check_device, planes_of
+from distfft.api.arrays import Array, check_broadcasts, check_device, planes_of
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
@@ -84,11 +84,7 @@ def _broadcast_arrays(side: LocalSide, given: Any) -> list[Array]:
         name, shape = "a" + brick.label, array.shape[: -len(side.shape)] + brick.box.shape
         if computed_as(array.dtype).kind not in "biufc":
             raise DistFFTError(f"{name} must hold numbers, but has dtype {name_of(array.dtype)}")
-        if any(have not in (1, want) for have, want in zip(array.shape[::-1], shape[::-1], strict=False)):
-            raise DistFFTError(
-                f"{name} has shape {array.shape}, which does not broadcast to this rank's part of "
-                f"the {side.name}, {brick.box.shape}"
-            )
+        check_broadcasts(name, array.shape, side.name, brick.box.shape)
         check_device(name, array, brick.device)
         view = np.broadcast_to(layout_of(array), shape, subok=True)
         arrays.append(view if isinstance(array, np.ndarray) else type(array)(array.storage, view))
@@ -135,7 +131,7 @@ def _shell_sums(side: LocalSide, brick: LocalBrick, array: Array, bounds: Double
 
 
 def _shells(squares: Sequence[NDArray[Any]], shape: Shape, bounds: Doubles) -> NDArray[Any]:
-    """Returns how many of the bounds each mode has reached."""
+    """Returns each mode's shell: the number of bounds that its wave number has reached."""
     shells = np.empty(shape, np.min_scalar_type(len(bounds)))
     squares = [np.broadcast_to(square, shape) for square in squares]
     for portion in portions(Box.whole(shape).slices, CACHED_PORTION):

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from distfft.api.arguments import NUMBER_DTYPES, dtype_from, natural_from, scale_from
-from distfft.api.arrays import as_input, check_input
+from distfft.api.arguments import NUMBER_DTYPES, checked_scale, dtype_from, natural_from
+from distfft.api.arrays import as_input, check_broadcasts, check_input
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.api.calls import filter_callback
 from distfft.callbacks.cpp import CppCallback
-from distfft.callbacks.device_map import callback_map
 from distfft.callbacks.symbols import Symbol, record
 from distfft.callbacks.tables import NUMBERS, is_array
 from distfft.errors import CallbackError, DistFFTError
@@ -22,9 +21,10 @@ from distfft.frameworks.results import without_gradient
 from distfft.fusion.active import TRACER
 from distfft.fusion.arrays import HostValue, Traced, TracedArray, refuse_write
 from distfft.fusion.callbacks import inlined
-from distfft.fusion.captures import Captures, numpy_stacks
+from distfft.fusion.captures import Captures
 from distfft.fusion.graph import HALF, SHELL_SUM, TRANSFORM, Collective, Graph, Result
 from distfft.fusion.recorder import Recorder
+from distfft.fusion.stacking import numpy_stacks
 from distfft.fusion.trees import Tree, flatten, unflatten
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import complex32, computed_as, name_of, part_of
@@ -38,10 +38,10 @@ class Trace:
     """A graph, and how its results are handed back."""
 
     graph: Graph
-    tree: Tree
+    tree: Tree  # how the results are nested
     returned: list[int]  # for each leaf the slot of a value, or the complement of a result's number
-    arguments: int  # how many of the values are
-    strangers: dict[int, Any]
+    arguments: int  # how many there are; they come first among the graph's values
+    strangers: dict[int, Any]  # as the recorder's
 
 
 def adopted(side: LocalSide, given: Any) -> Any:
@@ -64,7 +64,7 @@ class Tracer:
         self._captures = Captures(self._recorder, of_objects=static)
 
     def trace(self, function: Callable[..., Any], tree: Tree, leaves: Sequence[Any]) -> Trace:
-        """The arguments are the leaves. In a static trace, numbers get stand-ins too."""
+        """Runs the function on stand-ins for the arrays among `leaves`, and in a static trace for the numbers too."""
         recorder, graph, token = self._recorder, self._recorder.graph, TRACER.set(self)
         try:
             graph.values += leaves
@@ -104,10 +104,8 @@ class Tracer:
 
     def transform(self, source: LocalSide, x: Any, out: Any, scale: Any, load: Any, store: Any) -> Any:
         target = self._spectrum if self._own(source).name == "space" else self._space
-        rank, adopt = source.context.spec.rank, source.backend.adopt
-        callbacks = callback_map(load, store, source.placed, target.placed, rank, adopt)
-        loads = {device: (entry.load_fn, entry.load_data) for device, entry in callbacks.items()}
-        stores = {device: (entry.store_fn, entry.store_data) for device, entry in callbacks.items()}
+        loads = {} if load is None else source.callbacks("load", load)
+        stores = {} if store is None else target.callbacks("store", store)
         leading, fields = self._fields(source, x)
         fields = [self._applied(source, loads, each) for each in fields]
         fields = [self._applied(target, stores, self._transformed(source, target, each, scale)) for each in fields]
@@ -181,6 +179,7 @@ class Tracer:
         ]
 
     def _applied(self, side: LocalSide, callbacks: dict[int, Any], symbols: list[Symbol]) -> list[Symbol]:
+        """Returns each brick's symbol after its device's callback."""
         results = []
         for brick, symbol in zip(side.bricks, symbols, strict=True):
             function, data = callbacks.get(brick.device, (None, None))
@@ -194,8 +193,7 @@ class Tracer:
 
     def _transformed(self, source: LocalSide, target: LocalSide, symbols: list[Symbol], scale: Any) -> list[Symbol]:
         graph, dtype = self._recorder.graph, computed_as(target.dtype)
-        if scale_from(scale.sample if type(scale) is HostValue else scale) is None:
-            raise DistFFTError(f"scale must be a finite real number, not {scale!r}")
+        checked_scale(scale.sample if type(scale) is HostValue else scale)
         arrivals = [record(graph.expression, "arrival", dtype, (), len(graph.collectives)) for _ in target.bricks]
         inputs = tuple((number, symbol.node) for number, symbol in enumerate(symbols))
         graph.collectives.append(Collective(TRANSFORM, source.name, inputs, tuple(each.node for each in arrivals)))
@@ -206,6 +204,8 @@ class Tracer:
         return [record(graph.expression, "scale", dtype, (each.node, real)) for each in arrivals]
 
     def _delivered(self, side: LocalSide, leading: Shape, fields: list[list[Symbol]], out: Any) -> Any:
+        """Returns a transform's result as the caller nests it, or writes it to `out`."""
+
         def array(number: int, brick: LocalBrick) -> TracedArray:
             symbols = [each[number] if side.dtype == complex32 else each[number].astype(side.dtype) for each in fields]
             return self._recorder.of_symbols(symbols, leading + brick.box.shape, side.dtype)
@@ -223,14 +223,11 @@ class Tracer:
         if type(given) is not TracedArray:
             (array := self._recorder.zeros(brick.box.shape, np.result_type(given))).assign(given)
             return array
-        if any(have not in (1, want) for have, want in zip(given.grid[::-1], brick.box.shape[::-1], strict=False)):
-            raise DistFFTError(
-                f"a{brick.label} has shape {given.shape}, which does not broadcast to this rank's part of "
-                f"the {side.name}, {brick.box.shape}"
-            )
+        check_broadcasts("a" + brick.label, given.shape, side.name, brick.box.shape)
         return given
 
     def _returned(self, leaf: Any) -> int:
+        """Records one leaf of the results, and returns its entry in `Trace.returned`."""
         recorder, graph = self._recorder, self._recorder.graph
         if not isinstance(leaf, Traced) and not is_array(leaf):
             # Any other object could hold stand-ins, which would reach the caller.
@@ -246,7 +243,7 @@ class Tracer:
 
 
 def is_number(given: Any) -> bool:
-    """A bool is not, since it is there to steer the function."""
+    """Whether an argument is a number that is read at each call. A bool is not, since it steers the function."""
     return (type(given) in NUMBERS and type(given) is not bool) or isinstance(given, np.number)
 
 

@@ -29,7 +29,7 @@ LEAST_ROUNDS, MOST_ROUNDS, ENOUGH_SECONDS = 3, 30, 0.3
 
 
 def tuned(build: Callable[[Choices], Plan], communicator: Communicator, problem: object) -> Plan:
-    """Collective. Rank 0 keeps the record, and every rank sees the same times."""
+    """Returns the plan with the fastest choices. Rank 0 keeps them on disk, by the `repr` of `problem`. Collective."""
     record = _record_for(problem, communicator)
     remembered = communicator.comm.bcast(_recalled(record) if communicator.rank == 0 else None)
     best = remembered or _race(build, communicator)
@@ -42,6 +42,7 @@ def tuned(build: Callable[[Choices], Plan], communicator: Communicator, problem:
 
 
 def _race(build: Callable[[Choices], Plan], communicator: Communicator) -> Choices:
+    """Varies one option after another, and keeps each value that wins. Every rank sees the same times."""
     best, seen = Choices(), dict[Hashable, float]()
 
     def seconds(choices: Choices) -> float:
@@ -60,7 +61,7 @@ def _race(build: Callable[[Choices], Plan], communicator: Communicator) -> Choic
 
 
 def _essence(spec: PlanSpec) -> Hashable:
-    """Many choices come to the same plan."""
+    """Returns what tells plans apart, since many choices come to the same one."""
     stages = tuple((stage.before.ownership, stage.operations) for route in spec.stages for stage in route)
     return stages, spec.topology.group.tobytes(), spec.delivery
 
@@ -88,7 +89,8 @@ def _zeros(side: Side) -> Iterator[tuple[int, Any]]:
 
 
 def _record_for(problem: object, communicator: Communicator) -> Path:
-    """A cluster's nodes differ in their numbers alone, and each job gets other ones."""
+    """Returns the file of the choices for this problem and these machines. Collective."""
+    # A cluster's nodes differ in their numbers alone, and each job gets other ones.
     hosts = sorted(set(communicator.comm.allgather((re.sub(r"\d+", "", platform.node()), _processor()))))
     key = problem, hosts, communicator.node_of.tolist(), communicator.size > 1 and mpi().Get_library_version()
     return communicator.comm.bcast(

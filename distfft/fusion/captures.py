@@ -1,15 +1,13 @@
-"""Lets a function see stand-ins for the arrays that it captures, and lets `np.array` stack stand-ins.
+"""Lets a function see stand-ins for the arrays that it captures.
 
 Otherwise NumPy would compute `kx**2 + ky**2` in full before the tracer saw any of it.
 """
 
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from copy import copy as shallow_copy
 from dis import get_instructions
-from functools import lru_cache, partial, wraps
+from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,7 +15,7 @@ import numpy as np
 
 from distfft.callbacks.tables import in_device_memory
 from distfft.errors import CallbackError
-from distfft.fusion.arrays import Traced, TracedArray
+from distfft.fusion.arrays import Traced
 from distfft.fusion.recorder import Recorder
 from distfft.fusion.trees import flatten, unflatten
 from distfft.runtime.memory import address_of, laid_over, span_of
@@ -25,7 +23,6 @@ from distfft.runtime.memory import address_of, laid_over, span_of
 # A longer container is not searched for arrays at each trace.
 MOST_ENTRIES = 64
 _GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
-_numpy_lock, _numpy_users = threading.Lock(), [0]
 
 
 class _Names(NamedTuple):
@@ -34,6 +31,14 @@ class _Names(NamedTuple):
     globals: frozenset[str]
     writes_globals: bool
     written_cells: frozenset[str]
+
+
+class _Copied(NamedTuple):
+    """An object, and the copy that has stand-ins for its arrays."""
+
+    original: Any
+    copy: Any
+    attributes: dict[str, Any]  # the copy's, before the function ran
 
 
 @lru_cache(maxsize=1024)
@@ -58,11 +63,9 @@ class Captures:
         """With `of_objects`, objects that hold arrays are copied too, such as a method's `self`."""
         self._recorder, self._of_objects = recorder, of_objects
         self._module: dict[str, Any] | None = None
-        self._objects: dict[
-            int, tuple[Any, Any, dict[str, Any]]
-        ] = {}  # each with its copy, and that's first attributes
-        self._copies: dict[Any, Any] = {}
-        self._containers: list[tuple[Any, list[Any]]] = []
+        self._objects: dict[int, _Copied] = {}  # by the original's id
+        self._copies: dict[FunctionType, FunctionType] = {}
+        self._containers: list[tuple[Any, list[Any]]] = []  # each copy, and its leaves as they first were
 
     def rebound(self, value: Any) -> Any:
         """Returns a value with stand-ins for its arrays, or the value itself if it has none."""
@@ -110,8 +113,8 @@ class Captures:
                 return value
             copy = shallow_copy(value)
             vars(copy).update({name: self._arrays_of(each) for name, each in vars(value).items()})
-            self._objects[id(value)] = value, copy, dict(vars(copy))
-        return self._objects[id(value)][1]
+            self._objects[id(value)] = _Copied(value, copy, dict(vars(copy)))
+        return self._objects[id(value)].copy
 
     def _arrays_of(self, attribute: Any) -> Any:
         return (
@@ -153,52 +156,6 @@ def _is_plain_object(value: Any) -> bool:
     has_hooks = any(hasattr(kind, hook) for hook in ("__del__", "__copy__", "__setstate__", "__getattr__"))
     is_default = all(getattr(kind, name) is getattr(object, name) for name in ("__new__", "__reduce__"))
     return kind is SimpleNamespace or (is_default and hasattr(value, "__dict__") and not has_hooks)
-
-
-def _stacking(original: Callable[..., Any], copies: bool) -> Callable[..., Any]:
-    @wraps(original)
-    def array(*args: Any, **options: Any) -> Any:
-        flatten(args[0] if args else None, leaves := list[Any]())
-        traced = next((each for each in leaves if isinstance(each, Traced)), None)
-        if traced is None or traced.recorder.in_callback:
-            return original(*args, **options)
-        if not any(type(each) is TracedArray for each in leaves):
-            return traced.recorder.on_host(original, *args, **options)
-        result = traced.recorder.operand(args[0])
-        dtype = args[1] if len(args) > 1 else options.get("dtype")
-        return result.astype(result.dtype if dtype is None else dtype, copy=options.get("copy") or copies)
-
-    return array
-
-
-def _of_list(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def reduce(a: Any, *args: Any, **options: Any) -> Any:
-        is_traced = isinstance(a, list | tuple) and any(isinstance(each, Traced) for each in a)
-        return original(np.array(a) if is_traced else a, *args, **options)
-
-    return reduce
-
-
-_STACKING = {"array": _stacking(np.array, copies=True), "asarray": _stacking(np.asarray, copies=False)}
-_STACKING |= {name: _of_list(getattr(np, name)) for name in ("sum", "max", "min")}
-_ORIGINALS = {name: getattr(np, name) for name in _STACKING}
-
-
-@contextmanager
-def numpy_stacks() -> Iterator[None]:
-    """NumPy has no protocol by which `np.array([a, b])` could reach stand-ins, so a trace wraps such functions."""
-
-    def count(change: int) -> None:
-        with _numpy_lock:
-            _numpy_users[0] += change
-            vars(np).update(_STACKING if _numpy_users[0] else _ORIGINALS)
-
-    count(1)
-    try:
-        yield
-    finally:
-        count(-1)
 
 
 def weakly_held(strangers: Mapping[int, Any]) -> dict[int, Callable[[], Any]]:
