@@ -68,6 +68,7 @@ def check_source(source: object, symbol: object) -> None:
 
 
 def packed(data: Any) -> bytes:
+    """Returns the bytes that a C++ callback's `data` points to. A mapping becomes a struct of doubles."""
     if type(data) is dict and {*map(type, data.values())} <= {float}:  # the usual case, which must be quick
         return struct.pack(f"{len(data)}d", *data.values())
     if data is None or isinstance(data, bytes | bytearray | memoryview):
@@ -107,7 +108,7 @@ def cpp_expression(
         raise CallbackError("callbacks get no shared memory, as in rocFFT; shared_bytes must be 0")
     if isinstance(callback, SourceCallback):
         if type(callback.source) is not str or type(callback.symbol) is not str:
-            check_source(callback.source, callback.symbol)  # or it comes when they are first seen
+            check_source(callback.source, callback.symbol)  # text is checked once, by `_expression`
         source, symbol, function = callback.source, callback.symbol, 0
     else:
         source, symbol, function = None, "", address_on(callback, device)

@@ -77,7 +77,7 @@ def by_device(direction: str, given: Any, bricks: Placed, rank: int, adopt: Adop
 
 
 def _fold(direction: str, given: Sequence[Any], bricks: Placed, rank: int, adopt: Adopt) -> dict[int, tuple[Any, Data]]:
-    """Folds a list with an entry per brick."""
+    """Turns a list with an entry per brick into one entry per device, or refuses entries that conflict."""
     if len(given) != len(bricks):
         raise CallbackError(
             f"{len(given)} {direction} callbacks were given for {len(bricks)} bricks; "

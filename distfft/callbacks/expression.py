@@ -14,8 +14,6 @@ from distfft.geometry.rulers import Rulers
 
 INT64 = np.dtype(np.int64)
 MOST_NOTES = 256
-
-
 # What goes in or comes out where a C++ callback does the loading or storing.
 NOTHING = np.dtype("V1")
 

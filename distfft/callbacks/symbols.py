@@ -193,7 +193,7 @@ class _Alone:
 _ALONE = _Alone()
 # The operands whose type, or for a symbol whose node, decides what a ufunc adds to an expression.
 _BY_TYPE = _WEAK | {Symbol, _Alone, np.float32, np.float64, np.complex64, np.complex128, np.int64}
-# Those nodes, and the type of the constant among them.
+# By the key of `apply`: the nodes that it adds, and the type of the constant among them.
 _added: dict[Any, tuple[list[Node], Any]] = {}
 _MOST_ADDED = 2**14
 

@@ -20,7 +20,7 @@ READ_ONLY = (
     "change the data between calls, and take sums or counts from the result array"
 )
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
-# At an eighth of an object's id, this has its first field.
+# All of memory as 64-bit words, shifted so that word `id(x) // 8` is the first field after the header of the object x.
 _FIRST_FIELDS = memoryview((ctypes.c_uint8 * 2**62).from_address(object.__basicsize__)).cast("B").cast("Q")
 
 

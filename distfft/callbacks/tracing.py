@@ -23,7 +23,7 @@ _MOST_REPRODUCED = 4096
 def trace(
     function: Function | None, data: Mapping[str, Any] | None, place: Place, dtype: DType, scale: float = 1.0
 ) -> Expression | None:
-    """Returns what happens to an element of a brick, or None if nothing does. It is scaled, then passed on."""
+    """Returns the expression that scales an element of a brick and then applies the function, or None for neither."""
     if function is None and scale == 1:
         return None
     # A function's value is scaled even by 1, so that a change of scale is not a change of structure.

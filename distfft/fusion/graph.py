@@ -21,6 +21,7 @@ from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import Order
 from distfft.planner.steps import Operand, SideName
 
+# Either half of a 64-bit integer.
 HALF = np.dtype(np.uint32)
 TRANSFORM, SHELL_SUM = "transform", "shell_sum"
 
@@ -44,7 +45,7 @@ class Collective(NamedTuple):
     inputs: tuple[tuple[int, int], ...]  # pairs of a brick's number and a node
     arrivals: tuple[int, ...] = ()  # a transform's node for each brick of the other side
     slot: int = -1  # of a reduction's result
-    edges: int = -1  # the slot of a shell sum's
+    edges: int = -1  # the slot of a shell sum's edges
 
     @property
     def name(self) -> str:
@@ -68,7 +69,7 @@ class Result(NamedTuple):
 
     @property
     def in_halves(self) -> bool:
-        """Passes store floating-point numbers, which cannot hold a 64-bit integer."""
+        """Whether it has 64-bit integers. Passes store floating-point numbers, which hold only half of one."""
         return self.dtype.kind in "iu" and self.dtype.itemsize == 8
 
 
@@ -92,7 +93,7 @@ class Graph:
     arrays: dict[int, tuple[Shape, int | None]] = field(default_factory=dict)
     needs: dict[int, int] = field(default_factory=dict)  # as a computation's, for the values that wait
     early: list[Computation] = field(default_factory=list)  # before the first pass
-    late: list[Computation] = field(default_factory=list)
+    late: list[Computation] = field(default_factory=list)  # once the reductions that they need are complete
     collectives: list[Collective] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     fixed: list[tuple[int, Any]] = field(default_factory=list)  # the values that Python's control flow has seen
@@ -102,7 +103,7 @@ class Graph:
     single_use: str = ""
 
     def add_value(self, value: Any, needs: int = 0) -> int:
-        """Returns its slot."""
+        """Appends a value that waits for the collectives in `needs`, and returns its slot."""
         self.values.append(value)
         if needs:
             self.needs[len(self.values) - 1] = needs

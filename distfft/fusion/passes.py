@@ -8,6 +8,7 @@ value takes a pass of its own, which reads the others as tables.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,15 @@ from distfft.planner.steps import Allreduce, Barrier, Body, Map, Operand, Pass, 
 DOUBLE = np.dtype(np.float64)
 # A brick's passes in a group, by the box of their chunk and then by their transform's place in the group.
 Ends = dict[Box, list[Pass]]
+# The arrays that a map loads or stores, each with the type of its port.
+Arrays = Sequence[tuple[Operand, DType]]
+
+
+class Total(NamedTuple):
+    """One entry of the array that a map reduces into."""
+
+    collective: int
+    is_imaginary: bool
 
 
 class Lowering:
@@ -31,8 +41,7 @@ class Lowering:
         self._graph, self._nodes, self._placement, self._spec = graph, graph.expression.nodes, placement, spec
         self._precision = part_of(spec.problem.dtype)
         self.formulas: dict[Operand, Formula] = {}
-        # For each entry of a map's array: its collective, and 1 or 1j.
-        self.totals: dict[Operand, list[tuple[int, complex]]] = {}
+        self.totals: dict[Operand, list[Total]] = {}  # by map
         self._landed: dict[int, Operand] = {}  # the arrivals that lie in memory at their own visit
         self._groups: dict[int, Sequence[Step]] = {}
         for time, members in timeline.groups.items():
@@ -88,6 +97,9 @@ class Lowering:
         has_two_ends = not self._spec.four_step and min(map(len, self._spec.stages)) > 1
         if (arriving or departing) and (precision != self._precision or not has_two_ends):
             return None
+        if not work.roots:
+            self._drop(time - 1, arriving)
+            return []
         loads = self._loadable(visit, work.roots, np.promote_types(precision, np.complex64), work.arrivals)
         dtypes = {node: np.promote_types(self._nodes[node].dtype, precision) for node in loads}
         stored = [Root(node, np.promote_types(self._port_dtype(operand), precision)) for node, operand in work.stores]
@@ -98,34 +110,32 @@ class Lowering:
         ]
         kinds: tuple[Reduction, ...] = tuple(self._graph.collectives[number].kind for _, number in totals)  # type: ignore[misc]
         step = Map(self._next_map(site), (), len(loads), len(stored), kinds)
-        passes: dict[Box, Pass] = {}
-        for box in arriving or departing or [site.box]:
-            last, first = arriving.get(box, []), departing.get(box, [])
-            inputs = [each.inputs[0] for each in last] + [_port(site, box, dtypes[n], loads[n]) for n in loads]
-            outputs = [each.outputs[0] for each in first]
-            outputs += [_port(site, box, root.dtype, to) for root, (_, to) in zip(stored, work.stores, strict=True)]
-            body: Body = (*(last[0].operations if last else ()), step, *(first[0].operations if first else ()))
-            chunks = max((each.chunks for each in last + first), default=1)
-            passes[box] = Pass(0, site.worker, tuple(inputs), body, tuple(outputs), chunks)
-        if work.roots:
-            if not all(map(self._spec.backend.fuses, passes.values())):
-                return None
-            values = {node: self._nodes[node].dtype for node in work.arrivals} | dtypes
-            departures = [Root(node, self._nodes[node].dtype) for node in work.departures]
-            self._add_formula(visit, departures + stored + [root for root, _ in totals], values)
-            if self._spec.backend.dense and (operations := next(iter(passes.values())).operations):
-                # A block of threads takes only a few lines, which are then one span of each temporary.
-                self._placement.lay_along(operations[0].axis, work)
-            self.totals[step.operand] = [(number, 1j if root.part == "imag" else 1) for root, number in totals]
-        for group, ends in (time - 1, arriving), (time, departing):
-            self._changed |= {(group, each): None for chunk in ends.values() for each in chunk}
-        if work.roots:
-            # There, it overlaps the messages of later chunks.
-            self._changed |= {(time - 1, chunk[-1]): passes[box] for box, chunk in arriving.items()}
-        return list(passes.values()) if work.roots and not arriving else []
+        read = [(operand, dtypes[node]) for node, operand in loads.items()]
+        written = [(operand, root.dtype) for root, (_, operand) in zip(stored, work.stores, strict=True)]
+        passes = {
+            box: _joined(site, box, arriving.get(box, []), step, departing.get(box, []), read, written)
+            for box in arriving or departing or [site.box]
+        }
+        if not all(map(self._spec.backend.fuses, passes.values())):
+            return None
+        values = {node: self._nodes[node].dtype for node in work.arrivals} | dtypes
+        departures = [Root(node, self._nodes[node].dtype) for node in work.departures]
+        self._add_formula(visit, departures + stored + [root for root, _ in totals], values)
+        if self._spec.backend.dense and (operations := next(iter(passes.values())).operations):
+            # A block of threads takes only a few lines, which are then one span of each temporary.
+            self._placement.lay_along(operations[0].axis, work)
+        self.totals[step.operand] = [Total(number, root.part == "imag") for root, number in totals]
+        self._drop(time - 1, arriving)
+        self._drop(time, departing)
+        # In the place of the arriving passes, it overlaps the messages of later chunks.
+        self._changed |= {(time - 1, chunk[-1]): passes[box] for box, chunk in arriving.items()}
+        return [] if arriving else list(passes.values())
+
+    def _drop(self, time: int, ends: Ends) -> None:
+        self._changed |= {(time, each): None for chunk in ends.values() for each in chunk}
 
     def _land(self, visit: Visit, work: Work) -> None:
-        """Stores the arrivals one by one. One that only a single store needs takes that along."""
+        """Lets each arrival's last pass store it, or compute and store the one value that needs it."""
         (time, site), placement = visit, self._placement
         needed = [set(reach(self._nodes, [root], lambda node: self._source(visit, node))) for root in work.roots]
         stores, arrivals = dict(enumerate(work.stores, len(work.departures))), set(work.arrivals)
@@ -178,7 +188,7 @@ class Lowering:
         loads = self._loadable(visit, [node], dtype, ())
         if node in loads:
             return loads[node], []
-        # An argument in flight can be overwritten in place, whereas a table would be copied first.
+        # Prefer the caller's array: a pass can overwrite the one that it loads, but a table would be copied first.
         main = min(loads, key=lambda each: loads[each].role != "value", default=None)
         source = self._placement.temporary(visit[1], dtype) if main is None else loads[main]
         return source, [self._add_formula(visit, [Root(node, dtype)], {} if main is None else {main: dtype})]
@@ -197,6 +207,7 @@ class Lowering:
         }
 
     def _source(self, visit: Visit, node: int) -> Source | None:
+        """Returns the array that holds a node at this visit, if one does."""
         if self._nodes[node].op == "array":
             slot = self._nodes[node].slot
             return Source(Operand("value", visit[1].worker, 0, slot), self._graph.arrays[slot][0])
@@ -218,6 +229,17 @@ class Lowering:
 
 def _port(site: Site, box: Box, dtype: DType, operand: Operand) -> Port:
     return Port(box, dtype, operand, site.box.lower)
+
+
+def _joined(
+    site: Site, box: Box, last: list[Pass], step: Map, first: list[Pass], read: Arrays, written: Arrays
+) -> Pass:
+    """Returns one pass that does the `last` passes of some transforms, a map, and the `first` passes of others."""
+    inputs = [each.inputs[0] for each in last] + [_port(site, box, dtype, array) for array, dtype in read]
+    outputs = [each.outputs[0] for each in first] + [_port(site, box, dtype, array) for array, dtype in written]
+    body: Body = (*(last[0].operations if last else ()), step, *(first[0].operations if first else ()))
+    chunks = max((each.chunks for each in last + first), default=1)
+    return Pass(0, site.worker, tuple(inputs), body, tuple(outputs), chunks)
 
 
 def _redirected(step: Pass, array: Operand, maps: Sequence[Map], *, is_target: bool) -> Pass:

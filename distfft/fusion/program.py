@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
@@ -14,7 +15,7 @@ from distfft.callbacks.tables import in_device_memory
 from distfft.errors import DistFFTError
 from distfft.fusion.formulas import Formula
 from distfft.fusion.graph import HALF, Graph, Result, Site
-from distfft.fusion.passes import Lowering
+from distfft.fusion.passes import Lowering, Total
 from distfft.fusion.timeline import Placement, Timeline
 from distfft.geometry.dtypes import DType
 from distfft.planner.steps import Allreduce, Operand, Pass
@@ -28,6 +29,37 @@ IDENTITIES = {"sum": 0.0, "max": -np.inf, "min": np.inf}
 # Returns the plan's nth temporary of a site's shape and a type.
 Pool = Callable[[Site, DType, int], Any]
 Numbers = dict[Operand, int]
+
+
+@dataclass(slots=True)
+class _Totals:
+    """The array that one map reduces into."""
+
+    number: int  # of the map, among the operands
+    entries: list[Total]
+    identities: Any
+    array: Any
+
+
+@dataclass(slots=True)
+class _OpenMap:
+    """A map whose tables are found at each call."""
+
+    number: int  # among the operands
+    nodes: list[Node]
+    constants: list[Any]
+    tables: list[Any]  # None where it is missing
+    missing: list[tuple[int, Operand]]  # with their places in `tables`
+
+
+@dataclass(slots=True)
+class _Number:
+    """A call's number `values[slot]`, which goes to `constants[place]` of some map."""
+
+    constants: list[Any]
+    place: int
+    slot: int
+    convert: Callable[[Any], Any]
 
 
 class _Uses:
@@ -95,22 +127,19 @@ class Program(Task):
         numbers = self._numbers
         self.temporaries, self._reused = _allocate(uses, placement, pool, numbers)
         self.arrays = [self.temporaries.get(operand) for operand in operands]
-        self.inputs = [(numbers[each], each.number) for each in ports if each.role == "value"]
-        results = [each for each in ports if each.role == "result"]
+        inputs, results = ([each for each in ports if each.role == role] for role in ("value", "result"))
         axes = len(executor.spec.problem.shape)
+        # These lists begin each entry with the operand's number.
+        self.inputs = [(numbers[each], each.number) for each in inputs]
         self.results = [
             (numbers[each], each.number, _picker(graph.results[each.number], each.field, axes)) for each in results
         ]
         self.formulas = [(numbers[operand], formula) for operand, formula in lowering.formulas.items()]
-        self.totals = [(numbers[operand], entries) for operand, entries in lowering.totals.items() if entries]
-        self.identities = [
-            (numbers[each], each.worker, np.array([IDENTITIES[graph.collectives[n].kind] for n, _ in entries]))
-            for each, entries in lowering.totals.items()
-            if entries
-        ]
+        self.totals = [(numbers[each], each.worker, entries) for each, entries in lowering.totals.items() if entries]
+        # The arrays that passes leave for the host to reduce, each after its collective and its brick.
         self.reduced = [(*place, self.temporaries[operand]) for operand, place in placement.reduced.items()]
         self._devices = {site.worker: site.device for _, site in placement.work}
-        self._hazards = list(uses.hazards([each for each in ports if each.role == "value"], results, numbers))
+        self._hazards = list(uses.hazards(inputs, results, numbers))
         self._table_hazards = list(uses.table_hazards(self.formulas, results, numbers))
 
     @property
@@ -151,32 +180,36 @@ class Binding:
 
     def __init__(self, program: Program, graph: Graph) -> None:
         self.program = program
-        self._maps = list[tuple[int, list[Node], list[Any], list[Any], list[Any]]]()
         self._expressions: list[Expression | None] = [None] * len(program.arrays)  # those that all calls share
-        # Where each number goes, and in what type, by the collectives that it waits for.
-        self._numbers: defaultdict[int, list[tuple[list[Any], int, int, Any]]] = defaultdict(list)
+        self._open_maps: list[_OpenMap] = []
+        self._numbers: defaultdict[int, list[_Number]] = defaultdict(list)  # by the collectives that they wait for
         self._with_numbers = [
-            number for number, (_, sources, _) in program.formulas if any(each.op == "number" for each in sources)
+            number for number, formula in program.formulas if any(each.op == "number" for each in formula.constants)
         ]
-        own: dict[Operand, Any] = {}
-        for number, (nodes, sources, operands) in program.formulas:
-            constants = [_constant(graph, source) for source in sources]
-            for place, source in enumerate(sources):
-                if source.op == "number":
-                    self._numbers[graph.needs.get(source.slot, 0)].append(
-                        (constants, place, source.slot, source.dtype.type)
-                    )
-            for operand in operands:
-                if operand.role == "value" and operand.number in graph.immutable and operand not in own:
-                    own[operand] = program.placed(graph.values[operand.number], operand.worker)
-            tables = [own.get(operand) for operand in operands]
-            if others := [(place, each) for place, each in enumerate(operands) if each not in own]:
-                self._maps.append((number, nodes, constants, tables, others))
+        fixed: dict[Operand, Any] = {}  # the tables that never change
+        for number, formula in program.formulas:
+            constants = self._constants(graph, formula.constants)
+            for table in formula.tables:
+                if table.role == "value" and table.number in graph.immutable and table not in fixed:
+                    fixed[table] = program.placed(graph.values[table.number], table.worker)
+            tables = [fixed.get(table) for table in formula.tables]
+            if missing := [(place, table) for place, table in enumerate(formula.tables) if table not in fixed]:
+                self._open_maps.append(_OpenMap(number, formula.nodes, constants, tables, missing))
             else:
-                self._expressions[number] = Expression(nodes, constants, tables)
-        self._totals = [
-            (number, start, program.placed(start.copy(), worker)) for number, worker, start in program.identities
-        ]
+                self._expressions[number] = Expression(formula.nodes, constants, tables)
+        self._totals: list[_Totals] = []
+        for number, worker, entries in program.totals:
+            identities = np.array([IDENTITIES[graph.collectives[each.collective].kind] for each in entries])
+            self._totals.append(_Totals(number, entries, identities, program.placed(identities.copy(), worker)))
+
+    def _constants(self, graph: Graph, sources: Sequence[Node]) -> list[Any]:
+        """Returns a map's constants, and notes the places that take a call's numbers."""
+        constants = [_constant(graph, source) for source in sources]
+        for place, source in enumerate(sources):
+            if source.op == "number":
+                number = _Number(constants, place, source.slot, source.dtype.type)
+                self._numbers[graph.needs.get(source.slot, 0)].append(number)
+        return constants
 
     def prepare(self, values: Sequence[Any], results: Sequence[Any], pause: Callable[[int], object]) -> Prepared:
         """Does all that can fail, and changes none of the caller's data. `pause` is called at each `Allreduce`."""
@@ -189,37 +222,38 @@ class Binding:
         for number, result, pick in program.results:
             arrays[number] = array = pick(results[result]) if pick else results[result]
             signatures.append(signature(array))
-        for number, _, totals in self._totals:
-            arrays[number] = totals
+        for totals in self._totals:
+            arrays[totals.number] = totals.array
         self.reset()
         expressions = self._expressions.copy()
-        for number, nodes, constants, tables, others in self._maps:
-            tables = tables.copy()
-            for place, operand in others:
+        for each in self._open_maps:
+            tables = each.tables.copy()
+            for place, operand in each.missing:
                 tables[place] = values[operand.number] if operand.role == "value" else program.temporaries[operand]
-            expressions[number] = Expression(nodes, constants, tables)
+            expressions[each.number] = Expression(each.nodes, each.constants, tables)
         self.assign(values)
         return program.prepare(arrays, tuple(signatures), expressions, pause)
 
     def reset(self) -> None:
         """Begins the reductions anew."""
-        for _, start, totals in self._totals:
-            totals[:] = start
+        for totals in self._totals:
+            totals.array[:] = totals.identities
 
     def update(self, values: Sequence[Any], known: int) -> None:
         """Gives the later passes the numbers that have become known. `known` has a bit for each collective."""
         for needs, numbers in self._numbers.items():
-            for constants, place, slot, convert in numbers if needs and needs & known == needs else ():
-                constants[place] = convert(values[slot])
+            if needs and needs & known == needs:
+                for each in numbers:
+                    each.constants[each.place] = each.convert(values[each.slot])
 
     def totals(self, collective: int) -> list[Any]:
         """Returns this rank's partial results of a reduction, as far as passes have computed them."""
         return [
-            complex(0, total) if unit == 1j else total
-            for (_, entries), (_, _, totals) in zip(self.program.totals, self._totals, strict=True)
-            if any(number == collective for number, _ in entries)
-            for (number, unit), total in zip(entries, np.asarray(totals).tolist(), strict=True)
-            if number == collective
+            complex(0, total) if entry.is_imaginary else total
+            for totals in self._totals
+            if any(entry.collective == collective for entry in totals.entries)
+            for entry, total in zip(totals.entries, np.asarray(totals.array).tolist(), strict=True)
+            if entry.collective == collective
         ]
 
     def unreduced(self, collective: int) -> list[tuple[int, Any]]:
@@ -228,8 +262,8 @@ class Binding:
 
     def assign(self, values: Sequence[Any]) -> list[int]:
         """Gives the passes the numbers that wait for no collective. Returns the operands that have any."""
-        for constants, place, slot, convert in self._numbers[0]:
-            constants[place] = convert(values[slot])
+        for each in self._numbers[0]:
+            each.constants[each.place] = each.convert(values[each.slot])
         return self._with_numbers
 
 
@@ -278,6 +312,7 @@ def _picker(result: Result, place: int, axes: int) -> Callable[[Any], Any] | Non
 
 
 def _constant(graph: Graph, source: Node) -> Any:
+    """A call's number is zero until it is assigned."""
     if source.op == "constant":
         return graph.expression.constants[source.slot]
     return source.dtype.type(source.slot if source.op == "literal" else 0)

@@ -50,7 +50,7 @@ class Recorder:
         self._captured: dict[int, tuple[Any, TracedArray]] = {}
         self._wholes: dict[tuple[Any, ...], int] = {}  # the slots of arrays, by their shape and their cells' nodes
         self._locked: list[np.ndarray[Any, Any]] = []
-        # The slots of the arrays that the function may have computed with NumPy, unseen.
+        # By slot: the arrays that had no stand-in, which the function may therefore have computed with NumPy, unseen.
         self.strangers: dict[int, Any] = {}
         # While a callback is traced, this finds its symbol for an element of an array, or for a number.
         self.in_callback: Callable[[Traced, Any], Any] | None = None
@@ -94,7 +94,7 @@ class Recorder:
         return self._captured[id(given)][1]
 
     def stranger(self, given: Any) -> int:
-        """Returns the slot of an array that the function has handed over itself."""
+        """Returns the slot of a plain array that the function has combined with a stand-in."""
         self.strangers[slot := self.graph.add_value(given)] = given
         self._lock(given)
         return self._readable(slot)
@@ -131,12 +131,12 @@ class Recorder:
         return TracedArray(self, cells, shape[-self.axes :], dtype)
 
     def _readable(self, slot: int) -> int:
-        """Another library's array is adopted at every call, since that may copy it or wait for its stream."""
+        """Returns the slot of the array as kernels read it. Adopting may copy or wait, so each call does it anew."""
         array = self.graph.values[slot]
         return slot if self._adopt(array) is array else computed(self.graph, self._adopt, (slot,))
 
     def _lock(self, given: Any) -> None:
-        """Passes read it after the function has returned, so a change before then must not go unnoticed."""
+        """Makes an array read-only until the trace ends, since passes would see only its last contents."""
         while isinstance(given, np.ndarray):
             if given.flags.writeable and (given.flags.owndata or isinstance(given.base, np.ndarray)):
                 given.flags.writeable = False
@@ -158,6 +158,7 @@ class Recorder:
         return HostValue(self, slot)
 
     def _array(self, slot: int) -> TracedArray:
+        """Returns the stand-in for an array, with a view of each field as a value of its own."""
         shape, dtype = self.graph.values[slot].shape, self.graph.values[slot].dtype
         indices = itertools.product(*map(range, shape[: -self.axes]))
         slots = [
@@ -171,9 +172,7 @@ class Recorder:
         graph = self.graph
         array = graph.values[slot]
         if array.dtype == complex32:
-            real, imag = (
-                self._element(computed(self.graph, partial(plane, name), (slot,))) for name in ("real", "imag")
-            )
+            real, imag = (self._element(computed(graph, partial(plane, name), (slot,))) for name in ("real", "imag"))
             return real + np.complex64(1j) * imag
         graph.arrays[slot] = array.shape, array.device if in_device_memory(array) else None
         return record(graph.expression, "array", compiled_dtype(array.dtype), (), slot)
@@ -290,16 +289,18 @@ class Recorder:
             raise CallbackError(refusal) from None
 
     def slot_of(self, given: Any, *, may_be_local: bool = False) -> int:
-        """Returns where the host has a value. An array's nodes are evaluated there by NumPy."""
+        """Returns where the host has a value. An array's nodes are evaluated there by NumPy.
+
+        An argument that is this rank's part of an array is refused, unless `may_be_local` and it is unchanged.
+        """
         if not isinstance(given, Traced) and not is_array(given):
             return self.graph.add_value(given)
         given, graph = self.operand(given), self.graph
         if type(given) is HostValue:
             return given.slot
         roots = given.nodes
-        if (slot := self._wholes.get((given.shape, roots))) is not None and (
-            may_be_local or roots[0] not in self._local
-        ):
+        slot = self._wholes.get((given.shape, roots))
+        if slot is not None and (may_be_local or roots[0] not in self._local):
             return slot
         needed = graph.expression.needed_for(*roots)
         nodes = [graph.expression.nodes[number] for number in needed]

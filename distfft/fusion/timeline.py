@@ -20,7 +20,7 @@ from distfft.geometry.dtypes import DType, computed_as
 from distfft.planner.steps import SIDES, Operand, SideName
 
 Sides = Mapping[SideName, Sequence[Site]]
-Visit = tuple[int, Site]
+Visit = tuple[int, Site]  # its time, and one site
 
 
 class Outline(NamedTuple):
@@ -28,23 +28,23 @@ class Outline(NamedTuple):
 
     calls: tuple[str, ...]
     sides: tuple[SideName, ...]
-    needs: tuple[int, ...]  # a bit for each earlier collective that a collective needs, then the results, then `risky`
+    needs: tuple[int, ...]  # for each collective, a bit for each earlier one whose result it reads
+    results_need: int  # the same for all the results
+    risky: int  # as the graph's
 
     @classmethod
     def of(cls, graph: Graph) -> "Outline":
         by_node = _needs(graph)
 
         def needs(nodes: Iterable[int]) -> int:
-            return reduce(or_, (by_node[node] for node in nodes), 0)
+            return _union(by_node[node] for node in nodes)
 
         return cls(
-            tuple(each.name for each in graph.collectives),
-            tuple(each.side for each in graph.collectives),
-            (
-                *(needs((node for _, node in each.inputs)) for each in graph.collectives),
-                needs(node for result in graph.results for node in result.nodes),
-                graph.risky,
-            ),
+            calls=tuple(each.name for each in graph.collectives),
+            sides=tuple(each.side for each in graph.collectives),
+            needs=tuple(needs(node for _, node in each.inputs) for each in graph.collectives),
+            results_need=needs(node for result in graph.results for node in result.nodes),
+            risky=graph.risky,
         )
 
     @classmethod
@@ -57,8 +57,11 @@ class Outline(NamedTuple):
                     "ranks disagree on a fused function's transforms and reductions: "
                     f"rank 0 has {list(first.calls)}, but rank {rank} has {list(other.calls)}"
                 )
-        columns = zip(*(each.needs for each in by_rank), strict=True)
-        return first._replace(needs=tuple(reduce(or_, column) for column in columns))
+        return first._replace(
+            needs=tuple(map(_union, zip(*(each.needs for each in by_rank), strict=True))),
+            results_need=_union(each.results_need for each in by_rank),
+            risky=_union(each.risky for each in by_rank),
+        )
 
 
 class Timeline(NamedTuple):
@@ -76,21 +79,21 @@ class Timeline(NamedTuple):
 
         def beginning_on(first: int) -> list[int]:
             times: list[int] = []
-            for side, needs in zip(outline.sides, outline.needs, strict=False):
+            for side, needs in zip(outline.sides, outline.needs, strict=True):
                 time = _ready(needs, times)
                 times.append(time + (time + first + SIDES.index(side)) % 2)
             return times
 
-        times = min(
-            map(beginning_on, (0, 1)), key=lambda times: (len({times[each] for each in transforms}), sum(times))
-        )
+        def cost(times: list[int]) -> tuple[int, int]:
+            return len({times[each] for each in transforms}), sum(times)
+
+        times = min(beginning_on(0), beginning_on(1), key=cost)
         groups: dict[int, list[int]] = {}
         for number in transforms:
             groups.setdefault(times[number], []).append(number)
-        needed = set(_bits(reduce(or_, outline.needs))) - set(transforms)
-        return cls(
-            tuple(times), groups, frozenset(times[number] for number in needed), _ready(outline.needs[-1], times)
-        )
+        needed = _union([*outline.needs, outline.results_need, outline.risky])
+        pauses = frozenset(times[number] for number in _bits(needed) if number not in transforms)
+        return cls(tuple(times), groups, pauses, safe=_ready(outline.risky, times))
 
 
 @dataclass
@@ -111,24 +114,19 @@ class Placement:
     """This rank's work at each visit, and the values that it keeps in temporaries from one to a later one."""
 
     def __init__(self, graph: Graph, timeline: Timeline, sides: Sides, anywhere: Site, precision: DType) -> None:
+        """`anywhere` is the model for the site of a result that has no brick's shape."""
         self._graph, self._nodes, self._sides, self._precision = graph, graph.expression.nodes, sides, precision
         self.work: defaultdict[Visit, Work] = defaultdict(Work)
         self.arrays: dict[Operand, tuple[Site, DType]] = {}  # that passes write
         self.kept: dict[int, tuple[int, Operand]] = {}  # by node: the visit that stores it, and where
         self.reduced: dict[Operand, tuple[int, int]] = {}  # the temporaries that the host reduces: collective and brick
         self.shared: set[int] = set()  # the arrivals that another brick needs at the same visit
-        self._homes: dict[int, Visit] = {}  # of the last arrival that a node needs
+        self._homes: dict[int, Visit] = {}  # by node: the visit of the last arrival that it needs
         self._add_collectives(timeline)
         self._ready = [_ready(needs, timeline.times) for needs in _needs(graph)]
         self._follow_nodes()
         self.result_sites = [self._site_for(result, anywhere) for result in graph.results]
-        for number, (result, site) in enumerate(zip(graph.results, self.result_sites, strict=True)):
-            for place, node in enumerate(result.nodes if site.box.volume else ()):
-                self.arrays[operand := Operand("result", site.worker, place, number)] = (
-                    site,
-                    HALF if result.in_halves else result.dtype,
-                )
-                self.work[max(self._ready[node], timeline.safe), site].stores.append((node, operand))
+        self._add_results(timeline.safe)
         self.last = max([time for time, _ in self.work] + [time + 1 for time in timeline.times], default=0)
         self._add_temporaries()
 
@@ -168,6 +166,13 @@ class Placement:
                 if site.operand:
                     self.work[time + 1, site].arrivals.append(node)
 
+    def _add_results(self, safe: int) -> None:
+        for number, (result, site) in enumerate(zip(self._graph.results, self.result_sites, strict=True)):
+            for place, node in enumerate(result.nodes if site.box.volume else ()):
+                operand = Operand("result", site.worker, place, number)
+                self.arrays[operand] = site, HALF if result.in_halves else result.dtype
+                self.work[max(self._ready[node], safe), site].stores.append((node, operand))
+
     def _follow_nodes(self) -> None:
         """Finds each node's home, its shape, and the device of its arrays."""
         self._shapes: list[Shape] = []
@@ -183,6 +188,7 @@ class Placement:
             self._devices.append(next((self._devices[a] for a in node.args if self._devices[a] is not None), device))
 
     def _site_for(self, result: Result, anywhere: Site) -> Site:
+        """Returns a brick of the result's shape, preferring those that its values arrive in, or else a new site."""
         shape = (1,) * (len(anywhere.box.shape) - len(result.grid)) + result.grid
         homes = [self._homes[node][1] for node in result.nodes if node in self._homes]
         device = self._devices[result.nodes[0]]
@@ -193,7 +199,7 @@ class Placement:
         return next((site for site in homes + bricks if site.box.shape == shape), other)
 
     def _add_temporaries(self) -> None:
-        """Goes back in time, so that all who want a value are known when its visit comes."""
+        """Keeps the values that later visits need. It takes the last visit first, so that those needs are known."""
         wanted: defaultdict[Visit, set[int]] = defaultdict(set)
         for now in range(self.last, -1, -1):
             for (time, site), work in list(self.work.items()):
@@ -232,7 +238,7 @@ class Placement:
         return is_float and self._ready[node] == time and self._shapes[node] == site.box.shape
 
     def _fewest(self, wanted: set[int], visit: Visit) -> list[int]:
-        """Many values that follow from few arrivals are kept as those."""
+        """Returns the nodes to keep: the wanted ones, or the arrivals that they follow from if those are smaller."""
         sources = {node: set(self._frontier([node], visit[0])) for node in wanted}
         own = {node for node in wanted if all(self._homes[each] == visit for each in sources[node])}
         arrivals = set().union(*(sources[node] for node in own))
@@ -257,6 +263,10 @@ def _needs(graph: Graph) -> list[int]:
     return needs
 
 
+def _union(needs: Iterable[int]) -> int:
+    return reduce(or_, needs, 0)
+
+
 def _bits(needs: int) -> Iterator[int]:
     while needs:
         yield (bit := needs.bit_length() - 1)
@@ -264,4 +274,5 @@ def _bits(needs: int) -> Iterator[int]:
 
 
 def _ready(needs: int, times: Sequence[int]) -> int:
+    """Returns the first visit that has the results of these collectives."""
     return max((times[bit] + 1 for bit in _bits(needs)), default=0)
