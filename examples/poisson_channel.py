@@ -14,13 +14,14 @@ import numpy as np
 import distfft
 
 SHAPE = nx, ny, nz = 96, 63, 48
-# The box is 2 pi x pi x pi. A dst1 leaves the walls out, and a dct2 has its points at the cells' centres.
-KINDS, SPACING = ("fft", "dst1", "dct2"), (2 * np.pi / nx, np.pi / (ny + 1), np.pi / nz)
+KINDS, BOX = ("fft", "dst1", "dct2"), (2 * np.pi, np.pi, np.pi)
+# A dst1 leaves the walls out, and a dct2 has its points at the cells' centres.
+SPACING = np.divide(BOX, (nx, ny + 1, nz))
 
 
 def invert_laplacian(value, at, data):
-    kx, ky, kz = at.freq
-    return value / -(kx * kx + (ky + 1) * (ky + 1) + kz * kz)
+    kx, ky, kz = at.k
+    return -value / (kx**2 + ky**2 + kz**2)
 
 
 def exact(x, y, z):
@@ -38,22 +39,22 @@ def differenced(padded):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", default="cpu")
-    comm, backend = distfft.world(), parser.parse_args().backend
+    options = parser.parse_args()
     with (
-        distfft.plan(SHAPE, np.float64, kinds=KINDS, backend=backend) as fft,
-        distfft.Halo(fft.space, 1, (True, False, False)) as halo,
+        distfft.plan(SHAPE, np.float64, kinds=KINDS, box=BOX, backend=options.backend) as fft,
+        distfft.Halo(fft.space, width=1, periodic=(True, False, False)) as halo,
     ):
-        i, j, k = fft.space.indices()
-        solution, source = exact(i * SPACING[0], (j + 1) * SPACING[1], (k + 0.5) * SPACING[2])
+        solution, source = exact(*fft.space.coordinates())
         padded = halo.empty()
         padded[...] = 0
         u = fft.filter(source, invert_laplacian, out=halo.interior(padded))
         halo.fill(padded)
+        _, _, k = fft.space.indices()
         away_from_z_walls = (k > 0) & (k < nz - 1)
-        differences = np.asarray(u) - solution, (differenced(np.asarray(padded)) - source) * away_from_z_walls
-        error, residual = (max(comm.allgather(np.abs(each).max(initial=0))) for each in differences)
+        error = fft.space.max(abs(np.asarray(u) - solution))
+        residual = fft.space.max(abs(differenced(np.asarray(padded)) - source) * away_from_z_walls)
     good = error < 1e-13 and residual < 0.05  # second-order differences on this grid
-    if comm.rank == 0:
+    if fft.comm.rank == 0:
         print(
             f"largest error {error:.1e}, finite-difference residual {residual:.1e}: {'verified' if good else 'WRONG'}"
         )

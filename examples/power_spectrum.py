@@ -16,15 +16,12 @@ import distfft.files
 
 
 def power_by_shell(file, backend):
-    comm, shape = distfft.world(), distfft.files.shape_of(file)
+    """Returns each shell's number of modes, and its power."""
+    shape = distfft.files.shape_of(file)
+    edges = np.arange(round(np.linalg.norm(np.array(shape) // 2)) + 2) - 0.5
     with distfft.plan(shape, np.float64, norm="forward", spectrum="any", backend=backend) as fft:
         power = np.abs(np.asarray(fft.forward(distfft.files.read(fft.space, file)))) ** 2
-        k = fft.spectrum.frequencies()
-    shell = np.rint(np.sqrt(sum(each * each for each in k))).astype(int)
-    # A mode of the halved axis also stands for its mirror image, unless it is its own.
-    count = np.broadcast_to(np.where(2 * k[-1] % shape[-1] == 0, 1, 2), shell.shape)
-    shells = round(np.linalg.norm(np.array(shape) // 2)) + 1
-    return [comm.reduce(np.bincount(shell.ravel(), each.ravel(), shells)) for each in (count, count * power)]
+        return fft.spectrum.shell_sum(1, edges), fft.spectrum.shell_sum(power, edges)
 
 
 def main():
