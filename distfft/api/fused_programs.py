@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from distfft.api.bricks import Context, LocalSide
 from distfft.errors import DistFFTError
 from distfft.fusion.graph import Graph, Site
-from distfft.fusion.groups import GroupSpec
+from distfft.fusion.groups import GroupKind, GroupSpec
 from distfft.fusion.passes import Lowering
 from distfft.fusion.program import Program
 from distfft.fusion.timeline import Outline, Placement, Timeline
@@ -32,7 +32,7 @@ class Fusion:
         self._context, self.sides = context, {"space": space, "spectrum": spectrum}
         self._sites = {side.name: _sites(side) for side in (space, spectrum)}
         self.executor: Executor | None = None
-        self._sizes = frozenset[int]()  # of the groups of transforms that the executor can run
+        self._kinds = frozenset[GroupKind]()  # of the groups of transforms that the executor can run
         self._programs: dict[Hashable, Program] = {}
         self._in_use: weakref.WeakSet[Program] = weakref.WeakSet()  # also those that only a trace still keeps
         self.repeats: weakref.WeakSet[Repeats] = weakref.WeakSet()
@@ -48,7 +48,7 @@ class Fusion:
             timeline = Timeline.of(Outline.common(outlines), graph)
             if len(set(all_edges)) > 1:
                 raise DistFFTError("ranks disagree on the edges of a shell sum")
-        executor = self._executor_for(frozenset(map(len, timeline.groups.values())))
+        executor = self._executor_for(frozenset(map(timeline.kind_at, timeline.groups)))
         with context.check_collectively(call):
             if structure in self._programs and self._programs[structure].timeline != timeline:
                 del self._programs[structure]
@@ -67,17 +67,17 @@ class Fusion:
             program.release()
         for repeats in self.repeats:
             repeats.clear()
-        self.executor, self._sizes, self._programs, self._temporaries = None, frozenset(), {}, {}
+        self.executor, self._kinds, self._programs, self._temporaries = None, frozenset(), {}, {}
 
-    def _executor_for(self, sizes: frozenset[int]) -> Executor:
-        """A group of a new size needs new messages and perhaps more memory, so the executor is replaced."""
-        if not self.executor or not sizes <= self._sizes:
-            spec, sizes = self._context.spec, sizes | self._sizes
+    def _executor_for(self, kinds: frozenset[GroupKind]) -> Executor:
+        """A group of a new kind needs new messages and perhaps more memory, so the executor is replaced."""
+        if not self.executor or not kinds <= self._kinds:
+            spec, kinds = self._context.spec, kinds | self._kinds
             self.release()
             same = {each.name: getattr(spec, each.name) for each in fields(spec)}
-            executor = self._context.executor(GroupSpec(**same, sizes=sizes))
+            executor = self._context.executor(GroupSpec(**same, kinds=kinds))
             executor.make_ready("forward")
-            self.executor, self._sizes = executor, sizes
+            self.executor, self._kinds = executor, kinds
         return self.executor
 
     def _lowered(self, executor: Executor, graph: Graph, timeline: Timeline) -> Program:

@@ -6,43 +6,55 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from operator import or_
-from typing import cast
+from typing import NamedTuple, cast
 
 from distfft.planner.four_step import FourStep
 from distfft.planner.problem import Operation
 from distfft.planner.route import Route, Stage
 from distfft.planner.schedule import Schedule, build_schedule
-from distfft.planner.steps import SIDES, Arena, Barrier, Operand, Pass, Port, Segment, Step
+from distfft.planner.steps import SIDES, Arena, Barrier, Operand, Pass, Port, Segment, SideName, Step
 from distfft.runtime.specification import PlanSpec
+
+
+class GroupKind(NamedTuple):
+    """All that a group's schedule depends on."""
+
+    size: int
+    merging: frozenset[SideName]  # the sides at which its function has more to do than one load or store
 
 
 @dataclass(frozen=True, eq=False)
 class GroupSpec(PlanSpec):
-    """A plan's transforms in groups of several sizes, which all work in the same arenas."""
+    """A plan's transforms in groups of several kinds, which all work in the same arenas."""
 
-    sizes: frozenset[int] = frozenset({1})
+    kinds: frozenset[GroupKind] = frozenset()
 
     @cached_property
     def four_step(self) -> FourStep | None:
         """A long line stays spread here too, unlike in other auxiliary steps."""
         return replace(self, auxiliary=False).four_step if self.auxiliary else super().four_step
 
-    @cached_property
-    def stages(self) -> list[Route]:
-        stages = super().stages
-        return stages if self.four_step else list(map(self._lone_ends if self.backend.dense else _two_ends, stages))
+    def stages_for(self, merging: frozenset[SideName]) -> list[Route]:
+        """Only a side that merges needs its pass cut off from the others, which may cost a trip through memory."""
+        if self.four_step or not merging:
+            return self.stages
+        return [self._lone_ends(route, merging) if self.backend.dense else _two_ends(route) for route in self.stages]
 
     @cached_property
-    def groups(self) -> dict[int, Schedule]:
-        if self.four_step:
-            line, in_turn = self.schedule, self._in_turn
-            return {size: Schedule(in_turn(line.forward, size), in_turn(line.inverse, size), {}) for size in self.sizes}
-        # Merged kernels work in place on many fields, and only messages need their rows end to end.
-        padding = "rows" if self.backend.dense and self.topology.groups == 1 else self.padding
+    def groups(self) -> dict[GroupKind, Schedule]:
+        # All ranks list their messages in the same order.
         return {
-            size: build_schedule(self.stages * size, self.topology, self.rank, padding=padding, delivery=self.delivery)
-            for size in sorted(self.sizes)
+            kind: self._group(kind) for kind in sorted(self.kinds, key=lambda kind: (kind.size, sorted(kind.merging)))
         }
+
+    def _group(self, kind: GroupKind) -> Schedule:
+        if self.four_step:
+            line = self.schedule
+            return Schedule(self._in_turn(line.forward, kind.size), self._in_turn(line.inverse, kind.size), {})
+        # Merged kernels work in place on many fields, and only messages need their rows end to end.
+        padding = "rows" if kind.merging and self.backend.dense and self.topology.groups == 1 else self.padding
+        routes = self.stages_for(kind.merging) * kind.size
+        return build_schedule(routes, self.topology, self.rank, padding=padding, delivery=self.delivery)
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -70,15 +82,15 @@ class GroupSpec(PlanSpec):
                 joined = replace(passes[0], inputs=inputs, outputs=outputs)
                 yield from [joined] if self.backend.fuses(joined) else passes
 
-    def _lone_ends(self, route: Route) -> Route:
+    def _lone_ends(self, route: Route, merging: frozenset[SideName]) -> Route:
         """A GPU merges one axis with a map, so the first and the last get stages of their own."""
 
         def merges(operation: Operation) -> bool:
             return self.backend.fuses(Pass(0, self.rank, (), (operation,), ()))
 
-        if route[0].operations[1:] and merges(route[0].operations[0]):
+        if "space" in merging and route[0].operations[1:] and merges(route[0].operations[0]):
             route = *_split(route[0], 1), *route[1:]
-        if route[-1].operations[1:] and merges(route[-1].operations[-1]):
+        if "spectrum" in merging and route[-1].operations[1:] and merges(route[-1].operations[-1]):
             route = *route[:-1], *_split(route[-1], -1)
         return route
 

@@ -40,12 +40,13 @@ class Lowering:
     def __init__(self, graph: Graph, timeline: Timeline, placement: Placement, spec: GroupSpec) -> None:
         self._graph, self._nodes, self._placement, self._spec = graph, graph.expression.nodes, placement, spec
         self._precision = part_of(spec.problem.dtype)
+        self._has_two_ends = not spec.four_step and min(map(len, spec.stages_for(timeline.merging))) > 1
         self.formulas: dict[Operand, Formula] = {}
         self.totals: dict[Operand, list[Total]] = {}  # by map
         self._landed: dict[int, Operand] = {}  # the arrivals that lie in memory at their own visit
         self._groups: dict[int, Sequence[Step]] = {}
         for time, members in timeline.groups.items():
-            schedule = spec.groups[len(members)]
+            schedule = spec.groups[timeline.kind_at(time)]
             self._groups[time] = schedule.forward if graph.collectives[members[0]].side == "space" else schedule.inverse
         # What becomes of the groups' passes that touch a brick. None drops one.
         self._changed: dict[tuple[int, Pass], Pass | None] = {}
@@ -94,8 +95,7 @@ class Lowering:
         departing = self._ends(visit, arriving=False) if work.departures else {}
         widths = [part_of(self._port_dtype(operand)) for _, operand in work.stores]
         precision = np.result_type(self._precision, *widths)
-        has_two_ends = not self._spec.four_step and min(map(len, self._spec.stages)) > 1
-        if (arriving or departing) and (precision != self._precision or not has_two_ends):
+        if (arriving or departing) and (precision != self._precision or not self._has_two_ends):
             return None
         if not work.roots:
             self._drop(time - 1, arriving)

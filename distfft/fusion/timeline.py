@@ -15,6 +15,7 @@ import numpy as np
 
 from distfft.errors import CallbackError, DistFFTError
 from distfft.fusion.graph import HALF, SHELL_SUM, TRANSFORM, Graph, Result, Site
+from distfft.fusion.groups import GroupKind
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType, computed_as
 from distfft.planner.steps import SIDES, Operand, SideName
@@ -71,6 +72,7 @@ class Timeline(NamedTuple):
     groups: dict[int, list[int]]  # the transforms that depart from each visit
     pauses: frozenset[int]  # the visits whose reductions a later pass needs
     safe: int  # the first visit that may write results, since nothing can fail after it
+    merging: frozenset[SideName]  # where transforms turn round, are several, or stand beside a reduction
 
     @classmethod
     def of(cls, outline: Outline, graph: Graph) -> "Timeline":
@@ -93,7 +95,13 @@ class Timeline(NamedTuple):
             groups.setdefault(times[number], []).append(number)
         needed = _union([*outline.needs, outline.results_need, outline.risky])
         pauses = frozenset(times[number] for number in _bits(needed) if number not in transforms)
-        return cls(tuple(times), groups, pauses, safe=_ready(outline.risky, times))
+        merging = {side for number, side in enumerate(outline.sides) if number not in transforms}
+        for time, members in groups.items():
+            merging.update(SIDES if len(members) > 1 else [outline.sides[members[0]]] if time - 1 in groups else [])
+        return cls(tuple(times), groups, pauses, _ready(outline.risky, times), frozenset(merging))
+
+    def kind_at(self, time: int) -> GroupKind:
+        return GroupKind(len(self.groups[time]), self.merging)
 
 
 @dataclass

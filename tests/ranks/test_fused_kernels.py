@@ -81,6 +81,22 @@ def test_the_padding_of_odd_rows_reaches_no_result(dtype, length):
         np.testing.assert_allclose(got[1], greatest, rtol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", "Fd")
+def test_only_a_side_where_transforms_turn_round_gets_a_pass_of_its_own(comm, dtype):
+    u = draw_values(np.random.default_rng(0), (8, 6, 10), np.dtype(dtype))
+    u_hat = np.fft.fftn(u * u)[..., : 6 if dtype == "d" else 10]
+    with distfft.plan(u.shape, dtype, engine="generated", spectrum="any") as fft:
+        space, spectrum = u[fft.space.slices], u_hat[fft.spectrum.slices]
+        for function, given, expected, passes in [
+            (lambda x: fft.forward(x * x) + 1, space, spectrum + 1, 1),
+            (lambda x: fft.inverse(2 * fft.forward(x * x)) - x, space, 2 * space**2 - space, 3),
+            (lambda y: fft.forward(fft.inverse(y) / 2) - y, spectrum, -spectrum / 2, 3),
+        ]:
+            fused = fft.fuse(function)
+            np.testing.assert_allclose(fused(given), expected, rtol=0, atol=20 * np.finfo(dtype).eps * abs(u_hat).max())
+            assert comm.size > 1 or passes_in(fused.explain(given)) == passes
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fields", [3, 20, 130])
 def test_what_one_kernel_cannot_hold_is_split(comm, fields):
