@@ -59,6 +59,9 @@ class Lowering:
             group = (self._changed.get((time, step), step) for step in self._groups.get(time, ()))  # type: ignore[arg-type]
             self.steps += spec.fields_together(filter(None, group))
         self.steps = list(_numbered(self.steps))
+        # The one pass of a transform whose result is unused goes, with the map of its input.
+        named = {operand for step in self.steps if isinstance(step, Pass) for operand in step.operands}
+        self.formulas = {operand: each for operand, each in self.formulas.items() if operand in named}
 
     def _visit(self, time: int) -> list[Pass]:
         """Returns the passes that stand between the two groups."""

@@ -519,3 +519,11 @@ def test_a_call_keeps_none_of_its_arrays(fft, static):
             assert [reference() is None for reference in references] == [True, True]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("shape", [(12,), (6, 8)])
+def test_a_transform_whose_result_is_unused(shape):
+    with distfft.plan(shape, complex) as fft:
+        x = fft.space.random(0)
+        result = fft.fuse(lambda x: [fft.forward(2 * x), x + 1][1])(x)
+        np.testing.assert_array_equal(np.asarray(result), np.asarray(x) + 1)
