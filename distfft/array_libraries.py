@@ -1,11 +1,18 @@
-"""Tells which library an array belongs to, without importing any."""
+"""Tells which library an array belongs to and where it lies, without importing any but NumPy."""
 
+import ctypes
 import sys
 from typing import Any
+
+from numpy.typing import NDArray
+
+from distfft.errors import DistFFTError
 
 _NAMESPACES = {"numpy": "numpy", "cupy": "cupy", "torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
 # Not functools.cache, of which torch.compile warns.
 _by_type: dict[type, str | None] = {}
+# All of memory as 64-bit words, shifted so that word `id(x) // 8` is the first field after the header of the object x.
+_FIRST_FIELDS = memoryview((ctypes.c_uint8 * 2**62).from_address(object.__basicsize__)).cast("B").cast("Q")
 
 
 def namespace_of(array: object) -> str | None:
@@ -20,3 +27,20 @@ def has_tangent(tensor: Any) -> bool:
     """Whether PyTorch carries a forward derivative with it. Asking takes long, so the level of those comes first."""
     forward = sys.modules["torch.autograd.forward_ad"]
     return getattr(forward, "_current_level", 0) >= 0 and forward.unpack_dual(tensor).tangent is not None
+
+
+def host_address(array: NDArray[Any]) -> int:
+    """Returns `array.ctypes.data`, but quickly. It is the first field of NumPy's array object."""
+    return _FIRST_FIELDS[id(array) >> 3]
+
+
+def in_device_memory(value: Any) -> bool:
+    """Whether it is a `DeviceArray`, as other libraries' arrays are once a GPU back end has adopted them."""
+    return getattr(value, "in_device_memory", False)
+
+
+def without_tangent(value: Any) -> Any:
+    """Returns its argument, unless that is a tensor whose forward derivative PyTorch would drop without a word."""
+    if namespace_of(value) == "torch" and isinstance(value, sys.modules["torch"].Tensor) and has_tangent(value):
+        raise DistFFTError("the tensor has a tangent, which this call would cut; pass tensor.detach()")
+    return value

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from distfft.callbacks.tables import in_device_memory
+from distfft.array_libraries import in_device_memory
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType, complex32, converts_safely, name_of, part_of

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.api.arrays import Planar, as_input, as_output, check_device, check_input, check_output, planes_of
+from distfft.array_libraries import in_device_memory
 from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Place
-from distfft.callbacks.tables import in_device_memory
 from distfft.errors import CallbackError, DistFFTError
 from distfft.fusion.active import TRACER
 from distfft.geometry.box import Box, Shape

@@ -16,7 +16,7 @@ import numpy as np
 from distfft.api.arguments import halo_from
 from distfft.api.arrays import Array, as_output, check_device, check_disjoint, check_output
 from distfft.api.side import Side, local_side
-from distfft.callbacks.tables import in_device_memory
+from distfft.array_libraries import in_device_memory
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import computed_as

@@ -12,7 +12,7 @@ import numpy as np
 from distfft.api.arrays import Array, by_planes, check_device, in_buffer, is_array
 from distfft.api.bricks import Context, LocalBrick, LocalSide
 from distfft.api.side import view_of
-from distfft.callbacks.tables import in_device_memory
+from distfft.array_libraries import in_device_memory
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, name_of

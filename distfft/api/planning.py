@@ -29,7 +29,7 @@ from distfft.frameworks import framework_of
 from distfft.geometry.dtypes import name_of
 from distfft.planner.problem import Problem
 from distfft.runtime.specification import Capabilities, Choices, PlanSpec
-from distfft.transport import environment
+from distfft.transport import cores
 from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
 from distfft.transport.network import rate_by_cores
@@ -241,9 +241,9 @@ def _threads(wanted: int | None, communicator: Communicator) -> int:
 
     In part of a job the default is one, since the other ranks cannot be asked and may be on the same cores.
     """
-    mine = environment.bound_cpus()
+    mine = cores.bound_cpus()
     node = communicator.node.allgather(mine)
-    return wanted or (environment.own_cores(mine, node) if communicator.is_whole_job else 1)
+    return wanted or (cores.own_cores(mine, node) if communicator.is_whole_job else 1)
 
 
 def _requests(

@@ -1,7 +1,5 @@
 """A callback's data as its function sees it: read-only, with arrays that a position can index."""
 
-import ctypes
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -9,10 +7,10 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import NDArray
 
-from distfft.array_libraries import has_tangent, namespace_of
+from distfft.array_libraries import in_device_memory
 from distfft.callbacks.expression import INT64, Expression, Place
 from distfft.callbacks.symbols import Symbol, as_scalar, compiled_dtype, lift, record, unmasked
-from distfft.errors import CallbackError, DistFFTError
+from distfft.errors import CallbackError
 
 NUMBERS = frozenset({bool, int, float, complex})
 READ_ONLY = (
@@ -20,24 +18,6 @@ READ_ONLY = (
     "change the data between calls, and take sums or counts from the result array"
 )
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
-# All of memory as 64-bit words, shifted so that word `id(x) // 8` is the first field after the header of the object x.
-_FIRST_FIELDS = memoryview((ctypes.c_uint8 * 2**62).from_address(object.__basicsize__)).cast("B").cast("Q")
-
-
-def host_address(array: NDArray[Any]) -> int:
-    """Returns `array.ctypes.data`, but quickly. It is the first field of NumPy's array object."""
-    return _FIRST_FIELDS[id(array) >> 3]
-
-
-def in_device_memory(value: Any) -> bool:
-    return getattr(value, "in_device_memory", False)
-
-
-def without_tangent(value: Any) -> Any:
-    """Returns its argument, unless that is a tensor whose forward derivative PyTorch would drop without a word."""
-    if namespace_of(value) == "torch" and isinstance(value, sys.modules["torch"].Tensor) and has_tangent(value):
-        raise DistFFTError("the tensor has a tangent, which this call would cut; pass tensor.detach()")
-    return value
 
 
 def is_array(value: Any) -> bool:

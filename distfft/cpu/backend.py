@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.callbacks.tables import host_address, in_device_memory, without_tangent
+from distfft.array_libraries import host_address, in_device_memory, without_tangent
 from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, block_extents, long_operations
 from distfft.cpu.long_lines import is_long
 from distfft.cpu.resources import ALIGNMENT_MATTERS_FROM, HostResources
@@ -23,7 +23,7 @@ from distfft.runtime.executor import Executor
 from distfft.runtime.memory import aligned_empty
 from distfft.runtime.report import Network, report_with_forecast
 from distfft.runtime.specification import Capabilities, Links, PlanSpec
-from distfft.transport import environment
+from distfft.transport import cores
 from distfft.transport.communicator import Communicator
 
 # Bytes per second on one core: of any pass, and of each axis in it.
@@ -46,7 +46,7 @@ class CpuBackend:
             mkl()
 
     def capabilities(self, devices: tuple[int, ...], transport: str, communicator: Communicator) -> Capabilities:
-        return Capabilities(numa_domain=environment.numa_domain(environment.bound_cpus()))
+        return Capabilities(numa_domain=cores.numa_domain(cores.bound_cpus()))
 
     def links(self, transport: str, node_of: Integers, ranks: Sequence[Capabilities], why_unshared: str) -> Links:
         return Links(why_unshared=why_unshared)

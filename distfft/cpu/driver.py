@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.callbacks.tables import host_address
+from distfft.array_libraries import host_address
 from distfft.cpu import jit
 from distfft.cpu.ir import BOOL, I8, I32, I64, POINTER, VOID, Function, Operand, Type, Value, Variable
 from distfft.cpu.records import ARGUMENTS_PLACE, JOB, SCRATCH, STEP, TASK, TOTALS_PLACE

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distfft.array_libraries import host_address
 from distfft.callbacks.expression import Expression, Node, index_axes, result_nodes
-from distfft.callbacks.tables import host_address
 from distfft.codegen.operations import cast, compute
 from distfft.codegen.scalars import Number, Numbers, Scalar, from_parts, literal, parts, where
 from distfft.cpu import ir, vector_math

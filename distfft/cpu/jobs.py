@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distfft.callbacks.tables import host_address
+from distfft.array_libraries import host_address
 from distfft.cpu import records
 from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall, resized
 from distfft.cpu.jit import Processor

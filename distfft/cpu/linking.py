@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.callbacks.tables import host_address
+from distfft.array_libraries import host_address
 from distfft.cpu import records
 from distfft.cpu.access import Access, Elements, Slots
 from distfft.cpu.jit import Processor

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distfft.array_libraries import host_address
 from distfft.callbacks.expression import INT64, Expression, Node
 from distfft.callbacks.symbols import Symbol
-from distfft.callbacks.tables import host_address
 from distfft.codegen import lowering
 from distfft.codegen.butterflies import divisors, smooth_lengths
 from distfft.codegen.lowering import ZERO

@@ -11,8 +11,8 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import NDArray
 
+from distfft.array_libraries import host_address
 from distfft.callbacks.expression import Expression
-from distfft.callbacks.tables import host_address
 from distfft.cpu import driver, jit, jobs
 from distfft.cpu.chains import LibraryCall
 from distfft.cpu.expressions import pack_parameters

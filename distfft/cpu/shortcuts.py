@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.callbacks.tables import host_address
+from distfft.array_libraries import host_address
 from distfft.cpu import driver, jit
 from distfft.cpu.ir import BOOL, DOUBLE, I32, I64, POINTER, VOID, Function, Value, Variable
 from distfft.cpu.records import FIRST_OPERAND

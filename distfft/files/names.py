@@ -50,7 +50,7 @@ class ArrayName:
         return [part for part in (self.dataset or default).split("/") if part not in ("", ".")]
 
 
-def import_h5py() -> Any:
+def _import_h5py() -> Any:
     """Imports h5py, which is optional and slow to load."""
     try:
         import h5py
@@ -63,7 +63,7 @@ class _LazyH5py:
     """Stands for h5py, and imports it when it is first used."""
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(import_h5py(), name)
+        return getattr(_import_h5py(), name)
 
 
 h5py: Any = _LazyH5py()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distfft.callbacks.tables import in_device_memory
+from distfft.array_libraries import in_device_memory
 from distfft.errors import CallbackError
 from distfft.fusion.arrays import Traced
 from distfft.fusion.recorder import Recorder

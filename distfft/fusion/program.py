@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from distfft.array_libraries import in_device_memory
 from distfft.callbacks.expression import Expression, Node
-from distfft.callbacks.tables import in_device_memory
 from distfft.errors import DistFFTError
 from distfft.fusion.formulas import Formula
 from distfft.fusion.graph import HALF, Graph, Result, Site

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from distfft.array_libraries import in_device_memory
 from distfft.callbacks import symbols
 from distfft.callbacks.symbols import UFUNCS, Symbol, compiled_dtype, lift, record
-from distfft.callbacks.tables import NUMBERS, in_device_memory, is_array
+from distfft.callbacks.tables import NUMBERS, is_array
 from distfft.errors import CallbackError
 from distfft.fusion.arrays import Cells, HostValue, Traced, TracedArray, Unfusable, refuse_write
 from distfft.fusion.functions import FUNCTIONS, QUESTIONS, stack

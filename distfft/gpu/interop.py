@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.array_libraries import has_tangent, namespace_of
+from distfft.array_libraries import has_tangent, namespace_of, without_tangent
 from distfft.callbacks.expression import Node
-from distfft.callbacks.tables import without_tangent
 from distfft.errors import DistFFTError
 from distfft.geometry.dtypes import DType, complex32
 from distfft.gpu.arrays import Description, DeviceArray

@@ -14,7 +14,7 @@ from numpy import ndarray
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from distfft.callbacks.tables import host_address
+from distfft.array_libraries import host_address
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import CACHE_LINE, Order, lay_out, round_up

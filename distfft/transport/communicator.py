@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from distfft.errors import DistFFTError
-from distfft.transport import aborting, environment
+from distfft.transport import aborting, cores, environment
 from distfft.transport.alone import NO_MPI
 from distfft.transport.checks import FORKED, LEFT, Checks
 from distfft.transport.comparisons import Allreduction, NodeFlags
@@ -118,7 +118,7 @@ class Communicator(Checks):
         # Checks and the watchdog have their own, since a failing rank uses them while the others do something else.
         self._control = self.comm.Dup()
         self.node = thread_safe(self.comm.Split_type(mpi().COMM_TYPE_SHARED, key=self.rank))
-        ranks, cpus = zip(*self.node.allgather((self.rank, environment.bound_cpus())), strict=True)
+        ranks, cpus = zip(*self.node.allgather((self.rank, cores.bound_cpus())), strict=True)
         crowded = len(ranks) > (len(frozenset().union(*cpus)) or os.cpu_count() or 1)
         flags = NodeFlags.of(self.node, 0 if crowded else SPINS)
         self._node_flags = flags if self.node.allreduce(flags is not None, mpi().LAND) else None

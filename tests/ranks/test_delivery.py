@@ -13,7 +13,7 @@ import distfft
 from distfft.api import planning, tuning
 from distfft.runtime.specification import Choices
 from distfft.testing import op_callback, random_bricks
-from distfft.transport import environment, progress
+from distfft.transport import cores, progress
 
 pytestmark = pytest.mark.mpi
 on_cpu = pytest.mark.backends("cpu")
@@ -50,7 +50,7 @@ def test_any_choices(seed, comm, engine, monkeypatch):
     monkeypatch.setattr(planning, "Choices", lambda: choices)
     monkeypatch.setattr(progress, "SLICE_BYTES", draw(rng, [100, 3000]))
     shrink_thresholds(monkeypatch, rng)
-    monkeypatch.setattr(environment, "numa_domain", lambda cpus: comm.rank // 2 - 1)
+    monkeypatch.setattr(cores, "numa_domain", lambda cpus: comm.rank // 2 - 1)
     fft, whole, axes = draw_plan(rng, comm, threads=draw(rng, [1, 2, 3]))
     with fft:
         check(fft, whole, axes, comm, form="source" if seed % 5 == 0 else None)
@@ -76,7 +76,7 @@ def test_the_wire_halves_the_bytes_only_when_asked():
 @on_cpu
 @pytest.mark.mpi(min_size=3)
 def test_ranks_share_within_a_numa_domain(comm, monkeypatch):
-    monkeypatch.setattr(environment, "numa_domain", lambda cpus: int(comm.rank == 2))
+    monkeypatch.setattr(cores, "numa_domain", lambda cpus: int(comm.rank == 2))
     fft = distfft.plan((12, 12), complex)
     group = fft._executor.spec.topology.group
     assert (group == group[2]).sum() == 1

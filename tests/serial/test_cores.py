@@ -1,6 +1,6 @@
 import pytest
 
-from distfft.transport import environment
+from distfft.transport import cores
 
 
 @pytest.fixture(autouse=True)
@@ -11,10 +11,10 @@ def machine(tmp_path, monkeypatch):
         (folder / "topology").mkdir(parents=True)
         (folder / f"node{cpu % 8 // 4}").mkdir()
         (folder / "topology/thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
-    monkeypatch.setattr(environment, "SYSTEM", tmp_path)
+    monkeypatch.setattr(cores, "SYSTEM", tmp_path)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for function in "_core_of", "_domain_of":
-        monkeypatch.setattr(environment, function, getattr(environment, function).__wrapped__)
+        monkeypatch.setattr(cores, function, getattr(cores, function).__wrapped__)
     return tmp_path
 
 
@@ -31,7 +31,7 @@ def machine(tmp_path, monkeypatch):
 )
 def test_a_rank_takes_the_cores_that_are_its_alone(ranks, expected):
     node = list(map(frozenset, ranks))
-    assert [environment.own_cores(mine, node) for mine in node] == expected
+    assert [cores.own_cores(mine, node) for mine in node] == expected
 
 
 def test_quotas(machine, monkeypatch):
@@ -40,13 +40,13 @@ def test_quotas(machine, monkeypatch):
     for quota, threads, expected in ("max", "", 8), ("300000", "", 3), ("300000", "2", 2):
         (machine / "fs/cgroup/cpu.max").write_text(f"{quota} 100000\n")
         monkeypatch.setenv("OMP_NUM_THREADS", threads)
-        assert environment.own_cores(everything, [everything]) == expected
+        assert cores.own_cores(everything, [everything]) == expected
 
 
 def test_numa_domains():
-    assert [environment.numa_domain(frozenset(cpus)) for cpus in ([0, 9], [5], [3, 4], [])] == [0, 1, -1, -1]
+    assert [cores.numa_domain(frozenset(cpus)) for cpus in ([0, 9], [5], [3, 4], [])] == [0, 1, -1, -1]
 
 
 def test_omp_num_threads_may_list_a_number_for_each_level(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3,2")
-    assert environment.own_cores(frozenset(range(16)), [frozenset(range(16))]) == 3
+    assert cores.own_cores(frozenset(range(16)), [frozenset(range(16))]) == 3

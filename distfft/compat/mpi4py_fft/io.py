@@ -14,7 +14,7 @@ from distfft import DistFFTError, files
 from distfft.compat.mpi4py_fft.pencil import Shape
 from distfft.compat.mpi4py_fft.xdmf import generate_xdmf
 from distfft.files import hdf5
-from distfft.files.names import import_h5py
+from distfft.files.names import h5py
 
 __all__ = ["FileBase", "HDF5File", "NCFile", "generate_xdmf"]
 
@@ -111,7 +111,7 @@ class HDF5File(FileBase):
         return "hdf5"
 
     def _opened(self, mode: str) -> Any:
-        return import_h5py().File(self.filename, mode)
+        return h5py.File(self.filename, mode)
 
     def _place(self, name: str, step: int, dimensions: int) -> tuple[str, int | None]:
         return f"{name}/{dimensions}D/{step}", None
