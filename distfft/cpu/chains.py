@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distfft.callbacks.expression import index_axes
 from distfft.cpu.jit import Processor
 from distfft.cpu.sweeps import MOST_TILE_ELEMENTS, Item, Join, Mapping, Piece, Sweep, View, best_tiling
 from distfft.geometry.box import Box, with_length
@@ -37,6 +38,7 @@ class Fold(NamedTuple):
 
     factors: Factors
     spectral: bool
+    mirrored: bool = False  # a real line's modes past the middle stand for their conjugates
 
 
 class Chain:
@@ -57,6 +59,8 @@ class Chain:
         self._stores: list[View] = []
 
     def apply(self, item: Mapping | Join, loads: Sequence[View] = (), stores: Sequence[View] = ()) -> None:
+        if self._is_mirrored and isinstance(item, Mapping) and index_axes(item.nodes):
+            self.materialize(self.order)
         if isinstance(item, Join):
             self.dtypes = [np.promote_types(self.dtypes[0], np.complex64)]
         else:
@@ -83,6 +87,8 @@ class Chain:
 
     def finish(self, targets: Sequence[View], *, is_folded: bool = False) -> None:
         """Ends the sweep, with the values in flight going there."""
+        if self._is_mirrored and not is_folded and any(view.cpp or view.pieces[1:] for view in targets):
+            self.materialize(self.order)
         if self.fold and not is_folded:
             targets = [folded(view, self.fold) for view in targets]
         self.links.append(self._sweep(self.body, targets))
@@ -115,6 +121,10 @@ class Chain:
             return order
         axis = self.fold.factors.axis
         return tuple(reversed(dict.fromkeys(each - (each > axis) for each in reversed(order))))
+
+    @property
+    def _is_mirrored(self) -> bool:
+        return bool(self.fold and self.fold.mirrored)
 
     @property
     def _folding(self) -> Folding:
@@ -152,7 +162,9 @@ def resized(box: Box, axis: int, length: int) -> Box:
 
 def folded(view: View, fold: Fold) -> View:
     """The same memory, with a long axis as rows and columns."""
-    (factors, spectral), pieces = fold, []
+    if fold.mirrored:
+        return _mirrored(view, fold.factors)
+    factors, spectral, pieces = fold.factors, fold.spectral, []
     folding = factors.folding(len(view.box.shape), spectral)
     for piece in view.pieces:
         strides = tuple(piece.strides[axis] * multiple for axis, multiple in folding)
@@ -164,6 +176,29 @@ def folded(view: View, fold: Fold) -> View:
         factors.with_axis_as(view.box.lower, 0, 0), factors.with_axis_as(view.box.upper, factors.rows, factors.columns)
     )
     return view._replace(box=box, pieces=tuple(pieces))
+
+
+def _mirrored(view: View, factors: Factors) -> View:
+    """A half spectrum in one piece, as half of the rows. The later columns run backwards through the mirror images."""
+    (piece,), axis, rows = view.pieces, factors.axis, factors.rows // 2 + 1
+    stride, middle = piece.strides[axis], -(-factors.columns // 2)
+
+    def columns(first: int, last: int) -> Box:
+        return Box(factors.with_axis_as(view.box.lower, 0, first), factors.with_axis_as(view.box.upper, rows, last))
+
+    pieces = (
+        piece._replace(
+            box=box,
+            offset=piece.offset + mode * stride,
+            strides=factors.with_axis_as(piece.strides, sign * stride, sign * stride * factors.rows),
+        )
+        for box, mode, sign in (
+            (columns(0, middle), 0, 1),
+            (columns(middle, factors.columns), factors.length - middle * factors.rows, -1),
+        )
+        if box.volume
+    )
+    return view._replace(box=columns(0, factors.columns), pieces=tuple(pieces))
 
 
 def _unplaced(box: Box, dtype: DType, order: Order, padded: bool = True) -> tuple[View, int]:

@@ -1,12 +1,13 @@
 """Transforms lines that are too long for a tile, or too few to fill its lanes.
 
-The four-step method folds such a line into rows and columns, each of which are neighbours for the other. The rest of
-the lowering runs along the line: a pick is a view of a buffer, and a rotation is a map.
+The four-step method folds such a line into rows and columns, each of which are neighbours for the other. Any other
+step of the lowering runs along the line: a pick is a view of a buffer, and a rotation is a map.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from distfft.geometry.partition import Integers
 from distfft.geometry.strides import Order, lay_out, round_up
 from distfft.planner.four_step import Factors
 from distfft.planner.problem import Operation
-from distfft.runtime.four_step import twiddles
+from distfft.runtime.four_step import traced, twiddles
 from distfft.runtime.memory import aligned_bytes
 
 # In complex points. A tile of longer lines outgrows a core's cache.
@@ -42,7 +43,7 @@ MOST_LISTED_TWIDDLES = 2**17
 
 def is_long(operation: Operation, lines: int, lanes: int) -> bool:
     points = operation.length // (1 if operation.kind == "fft" or operation.length % 2 else 2)
-    # A real line takes a third sweep, and whole lines that are a power of two apart crowd the cache.
+    # Real lines gain less by folding, and whole lines that are a power of two apart crowd the cache.
     least_share = 0.5 if operation.kind != "fft" else 0.6 if points % 1024 else 0.9
     return points > MOST_TILE_POINTS or (points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes))
 
@@ -76,6 +77,13 @@ class _Line:
         chain, operation = self._chain, self._operation
         if chain.fold or any(isinstance(item, Operation) for item in chain.body):
             chain.materialize(self._line_order if chain.dtypes[0] == self._real else chain.order)
+        if (
+            operation.is_real
+            and operation.is_plain
+            and (factors := self._factors_if_worthwhile(operation.length, real=True))
+        ):
+            self._real_four_step(factors)
+            return
         for step in lowering.lower(operation):
             if isinstance(step, lowering.Pick):
                 picks = step.indices
@@ -135,60 +143,101 @@ class _Line:
         self._apply(split, 2, step.weights(count), with_index=True)
 
     def _dft(self, step: lowering.Dft) -> None:
-        factors, cost = self._best_factors(step.length)
-        convolution = min(map(self._best_factors, smooth_lengths(2 * step.length - 1)), key=lambda found: found[1])
-        if cost <= 2.5 * convolution[1]:
+        if factors := self._factors_if_worthwhile(step.length):
             self._four_step(factors, step.inverse)
         else:
-            self._bluestein(convolution[0], step)
+            self._bluestein(self._convolution(step.length)[0], step)
 
-    def _best_factors(self, length: int) -> tuple[Factors, float]:
+    def _factors_if_worthwhile(self, length: int, *, real: bool = False) -> Factors | None:
+        """Returns None if Bluestein's method would be faster."""
+        factors, cost = self._best_factors(length, real=real)
+        points = length // 2 if real and length % 2 == 0 else length
+        return factors if cost <= 2.5 * self._convolution(points)[1] else None
+
+    def _convolution(self, length: int) -> tuple[Factors, float]:
+        return min(map(self._best_factors, smooth_lengths(2 * length - 1)), key=lambda found: found[1])
+
+    def _best_factors(self, length: int, *, real: bool = False) -> tuple[Factors, float]:
         processor = self._chain.processor
         lanes = processor.vector_bytes // self._real.itemsize
 
         def cost(rows: int) -> float:
-            total = 0.0
-            for points, lines in (rows, length // rows), (length // rows, rows):
+            total, columns, kept = 0.0, length // rows, rows // 2 + 1 if real else rows
+            for transformed, points, lines in (rows, kept, columns), (columns, columns, kept):
                 if points > max(4 * MOST_TILE_POINTS, 4 * math.isqrt(length)):
                     return math.inf
                 crowding = 1 + 0.25 * max(0.0, math.log2(points / 256))
-                total += (
-                    (best_method(points, processor.registers).cost + 15) * crowding * points * round_up(lines, lanes)
-                )
+                each = (best_method(transformed, processor.registers).cost + 15) * crowding
+                total += each * points * round_up(lines, lanes)
             # The stages' costs miss that the longer tile is the slower, for each element.
-            return total * (1 + 0.05 * abs(math.log2(rows**2 / length)))
+            return total * (1 + 0.05 * abs(math.log2(kept / columns)))
 
         rows = min(divisors(length), key=cost)
         return Factors(self._axis, rows, length // rows), cost(rows)
 
     def _four_step(self, factors: Factors, inverse: bool, *, spectral: bool = False) -> None:
         """Leaves the second sweep open. From a `spectral` order, it ends in the natural one."""
-        chain, axis = self._chain, self._axis
         if not spectral:
-            if chain.fold:
-                chain.materialize(chain.order)
-            body, fold = chain.body, Fold(factors, spectral=False)
-            chain.start([folded(view, fold) for view in chain.sources], chain.box, fold)
-            for item in body:
-                assert not isinstance(item, Operation)
-                chain.apply(item)
-        first, second = (axis + 1, axis) if spectral else (axis, axis + 1)
-        box = chain.sources[0].box
-        order = [each for each in chain.sources[0].order if each != first]
-        # The axis that has been transformed is where the second sweep's lanes run, unless a batch axis is faster.
-        order.insert(order.index(second) + 1, first)
-        expression = twiddles(
-            factors, inverse, Box(with_length(box.lower, axis + 1, 0), box.upper), self._complex, MOST_LISTED_TWIDDLES
-        )
+            self._fold_sources(factors)
+        down = Operation(self._axis, "fft", factors.rows, factors.rows, self._complex, inverse)
+        along = Operation(self._axis + 1, "fft", factors.columns, factors.columns, self._complex, inverse)
+        self._two_sweeps(*((along, down) if spectral else (down, along)), Fold(factors, not spectral))
+
+    def _real_four_step(self, factors: Factors) -> None:
+        """Real columns leave half of the rows. Their modes past the middle are the mirror images of the others."""
+        chain, operation, spectrum = self._chain, self._operation, Fold(factors, spectral=True, mirrored=True)
+        down = replace(operation, length=factors.rows, modes=factors.rows)
+        along = Operation(self._axis + 1, "fft", factors.columns, factors.columns, self._complex, operation.inverse)
+        dense = self._dense() if operation.inverse else None
+        result = resized(chain.box, self._axis, operation.length_out)
+        if dense:
+            chain.start([folded(dense, spectrum)], result, spectrum)
+            chain.body.append(self._conjugating(factors))
+            self._two_sweeps(along, down, Fold(factors, spectral=False))
+        else:
+            self._fold_sources(factors)
+            self._two_sweeps(down, along, spectrum)
+            chain.body.append(self._conjugating(factors))
+        chain.box, chain.dtypes = result, [operation.dtype_out]
+
+    def _conjugating(self, factors: Factors) -> Mapping:
+        """The map between the later columns and their mirror images. A mode that is its own image is real."""
+
+        def conjugated(value: Any, at: Any, data: Any) -> Any:
+            row, column = at.index[self._axis : self._axis + 2]
+            twice = 2 * row + 2 * factors.rows * column
+            value = np.where(2 * column < factors.columns, value, np.conj(value))
+            return np.where((twice == 0) | (twice == factors.length), value.real, value)
+
+        expression = traced(conjugated, {}, self._chain.sources[0].box, self._complex)
         assert expression
-        chain.body += (
-            Operation(first, "fft", box.shape[first], box.shape[first], self._complex, inverse),
-            _fixed(expression),
-        )
-        middle, fold = chain.buffer(box, self._complex, tuple(order)), Fold(factors, not spectral)
+        return _fixed(expression)
+
+    def _fold_sources(self, factors: Factors) -> None:
+        """Begins the sweep anew, with the line as rows and columns in their natural order."""
+        chain = self._chain
+        if chain.fold:
+            chain.materialize(chain.order)
+        body, fold = chain.body, Fold(factors, spectral=False)
+        chain.start([folded(view, fold) for view in chain.sources], chain.box, fold)
+        for item in body:
+            assert not isinstance(item, Operation)
+            chain.apply(item)
+
+    def _two_sweeps(self, first: Operation, second: Operation, ending: Fold) -> None:
+        """Ends the sweep with the first operation and the twiddles, and begins one with the second."""
+        chain, source = self._chain, self._chain.sources[0]
+        box = resized(source.box, first.axis, first.length_out)
+        order = [each for each in source.order if each != first.axis]
+        # The axis that has been transformed is where the second sweep's lanes run, unless a batch axis is faster.
+        order.insert(order.index(second.axis) + 1, first.axis)
+        expression = twiddles(ending.factors, first.inverse, box, self._complex, MOST_LISTED_TWIDDLES)
+        assert expression
+        chain.body += first, _fixed(expression)
+        middle = chain.buffer(box, self._complex, tuple(order))
         chain.finish([middle], is_folded=True)
-        chain.start([middle], chain.box, fold)
-        chain.body.append(Operation(second, "fft", box.shape[second], box.shape[second], self._complex, inverse))
+        chain.start([middle], chain.box, ending)
+        chain.body.append(second)
 
     def _bluestein(self, factors: Factors, step: lowering.Dft) -> None:
         length, padded = step.length, factors.length

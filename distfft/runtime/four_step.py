@@ -97,7 +97,7 @@ def twiddles(factors: Factors, inverse: bool, box: Box, dtype: DType, most_liste
         return value * (coarse * data["fine"][row & (2**bits - 1), column] if bits else coarse)
 
     columns = np.arange(box.lower[axis + 1], box.upper[axis + 1]) * (-1 if inverse else 1)
-    rows = {"coarse": np.arange(0, factors.rows, 2**bits), "fine": np.arange(2**bits)}
+    rows = {"coarse": np.arange(0, box.upper[axis], 2**bits), "fine": np.arange(2**bits)}
     tables = {
         name: roots_of_unity(np.outer(each, columns), factors.length).astype(dtype) for name, each in rows.items()
     }

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from drawing import DTYPES, assert_close, draw, draw_values, spectral
 
+import distfft
 from distfft.cpu import driver, jit, jobs, long_lines, records
 from distfft.cpu.sweeps import Piece, Sweep, View
 from distfft.geometry.box import Box, with_length
 from distfft.planner.problem import KINDS, Problem
 from distfft.runtime.memory import workspace_memory
+from distfft.testing import op_callback
 
 # Each radix, twiddled and coprime factors, Rader's method alone, nested and as a factor, and Bluestein's.
 LENGTHS = [*range(1, 33), 37, 47, 49, 64, 83, 100, 111, 120, 167, 243, 256, 359, 719, 1369]
@@ -106,3 +108,26 @@ def test_lines_do_not_spoil_each_other():
     run_pass(x, y, Problem(x.shape, x.dtype, (1,), "none").operations, jit.processor())
     assert_close(y[5:], np.fft.rfft(x[5:]))
     assert_close(y[:3], np.fft.rfft(x[:3]))
+
+
+@pytest.mark.parametrize("length", [6075, 6250, 6400, 2 * 3**8, 2 * 3109])
+def test_a_long_real_line_has_real_ends(length):
+    x = np.random.default_rng(length).standard_normal(length)
+    y, back = np.empty(length // 2 + 1, complex), np.empty(length)
+    (operation,) = Problem(x.shape, x.dtype, (0,), "none").operations
+    run_pass(x, y, [operation], jit.processor())
+    assert_close(y, np.fft.rfft(x))
+    ends = [0] if length % 2 else [0, -1]
+    assert not y.imag[ends].any()
+    y.imag[ends] = np.nan
+    run_pass(y, back, [operation.reversed()], jit.processor())
+    assert_close(back / length, x)
+
+
+@pytest.mark.parametrize("shape", [(6075,), (6400,), (2, 6250)], ids=str)
+def test_stores_after_a_long_real_line(shape):
+    x = np.random.default_rng(0).standard_normal(shape)
+    fft, expected = distfft.plan(shape, x.dtype, axes=[-1], comm=distfft.NO_MPI), np.fft.rfft(x)
+    by_mode = fft.forward(x, store=lambda value, at, data: value * at.index[-1])
+    assert_close(by_mode, expected * np.arange(expected.shape[-1]))
+    assert_close(fft.forward(x, store=op_callback("add", 1.0, "source", direction="store")), expected + 1)
