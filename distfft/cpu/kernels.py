@@ -6,8 +6,9 @@ Lengths, strides and the direction come in tables at run time, so shapes share t
 
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -165,9 +166,20 @@ class Kernel(NamedTuple):
     prefetches: tuple[tuple[str, int], ...] = ()  # the name of each table, and its entries for each turn
 
 
-@lru_cache(maxsize=KEPT_KERNELS)
-def compiled_kernel(kernel: Kernel, body_name: str, processor: jit.Processor) -> jit.MachineCode:
-    """The body's name is only part of the key, in which bodies with equal fields would otherwise be equal."""
+_kept: OrderedDict[tuple[Kernel, type, jit.Processor], jit.MachineCode] = OrderedDict()
+
+
+def compiled_kernel(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
+    """The oldest kernel goes first, even if it is used often, since each keeps the linker that loaded it alive."""
+    key = kernel, type(kernel.body), processor  # bodies of different types can have equal fields
+    if (code := _kept.get(key)) is None:
+        code = _kept[key] = _compile(kernel, processor)
+        if len(_kept) > KEPT_KERNELS:
+            _kept.popitem(last=False)
+    return code
+
+
+def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
     function = Function(records.KERNEL_PARAMETERS, fuses=True)
     frame = records.Frame(function, *function.parameters)
     vector = scalar_type(kernel.real).times(kernel.lanes)

@@ -84,7 +84,7 @@ class LinkedRoutine:
             if self._processor.has("avx512f") and not streams
             else [full, partial][: 1 + self._geometry.ragged]
         )
-        return [compiled_kernel(kernel, type(kernel.body).__name__, self._processor) for kernel in kernels]
+        return [compiled_kernel(kernel, self._processor) for kernel in kernels]
 
     def _place(self, name: str, group: Group, table: Integers) -> dict[str, int]:
         words = {"table": self._own(table), "base": group.base, **self._locator(group.column)}
