@@ -13,3 +13,9 @@ def recalled(recent: dict[Key, Entry], key: Key, build: Callable[[], Entry], mos
     if len(recent) > most:
         del recent[next(iter(recent))]
     return entry
+
+
+def renewed(recent: dict[Key, Entry], key: Key, entry: Entry, most: int) -> None:
+    """Makes that the most recently used entry, in place of any other with its key."""
+    recent.pop(key, None)
+    recalled(recent, key, lambda: entry, most)

@@ -1,6 +1,7 @@
 """Takes a plan's calls. Each prepares locally, checks with the other ranks that all could, and then runs.
 
-A call from one array to another whose callbacks cannot change is repeated: only its addresses are found anew.
+A call from one array to another whose callbacks cannot change is repeated: only its addresses are found anew. On a
+lone GPU, one that recurs at the same addresses is restarted, with nothing left to find.
 """
 
 import os
@@ -17,13 +18,14 @@ from distfft.api.arguments import checked_scale, scale_from
 from distfft.api.bricks import Context, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
+from distfft.array_libraries import namespace_of
 from distfft.callbacks.forms import FixedFunction
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
 from distfft.geometry.box import Shape
 from distfft.planner.steps import Direction
-from distfft.recent import recalled
-from distfft.runtime.backend import Shortcut
+from distfft.recent import recalled, renewed
+from distfft.runtime.backend import Restart, Shortcut
 from distfft.runtime.executor import Executor
 from distfft.runtime.memory import address_of
 from distfft.runtime.replay import Packed, Replay
@@ -63,6 +65,11 @@ class Dispatcher:
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
         self._repeats: dict[Hashable, _Repeat | None] = {}  # None for a call that has come only once
         self._shortcuts: dict[Hashable, tuple[Shortcut, _Repeat]] = {}
+        self.describers = context.spec.backend.describers
+        self._restarts: dict[Hashable, tuple[Restart, _Repeat]] = {}
+        # Of the inputs among those, apart from PyTorch's, which `torch.compile` must not follow here.
+        self.restarted_types: set[type] = set()
+        self.has_restarts = context.spec.topology.workers == 1 and context.spec.backend.device_count() is not None
         _dispatchers.add(self)
 
     def sides(self, direction: Direction) -> tuple[LocalSide, LocalSide]:
@@ -76,6 +83,7 @@ class Dispatcher:
         """Frees the executors' memory. The caller holds the lock."""
         self.is_closed = True
         self._transforms, self._shortened, self._repeats, self._shortcuts = {}, {}, {}, {}
+        self._restarts = {}
         for executor in {self.executor, self._filtering}:
             executor.release()
 
@@ -89,7 +97,12 @@ class Dispatcher:
             scale = factor
         if type(scale) is not float or type(load) not in _FIXED or type(store) not in _FIXED:
             return self._prepare_and_run(direction, x, out, scale, load, store, is_field, None)
-        if known := self._shortcuts.get(options := (direction, scale, load, store)):
+        options = direction, scale, load, store
+        if self._restarts:
+            if self.restart(options, x, result := self.sides(direction)[1].empty() if out is None else out):
+                return result
+            del result
+        elif known := self._shortcuts.get(options):
             shortcut, repeat = known
             result = repeat.empty() if out is None else out
             with self.lock:
@@ -106,6 +119,19 @@ class Dispatcher:
             return self._repeat(found, x, out, addresses)
         with found.call:
             return self._repeat(found, x, out, addresses)
+
+    def restart(self, options: Hashable, x: Any, out: Any, is_new: bool = False) -> bool:
+        """Runs a transform that has had these very arrays before, if it can. Returns whether it did."""
+        key = options, self.describers[type(x)](x), self.describers[type(out)](out)
+        with self.lock:
+            found = self._communicator.is_open and not TRACER.get() and self._restarts.get(key)
+            if found and found[0](() if is_new else (x, out)):
+                self.last_executor, self.last_had_callbacks = self.executor, False
+                return True
+        return False
+
+    def restart_into_new(self, options: Hashable, make: Callable[[], Any], x: Any) -> Any:
+        return out if self.restart(options, x, out := make(), True) else None
 
     def filter(self, x: Any, callback: Any, out: Any) -> Any:
         if tracer := TRACER.get():
@@ -166,19 +192,26 @@ class Dispatcher:
                     self.check_open()
                 if out is None:
                     addresses.append(address_of(out := repeat.empty()))
-                if repeat.options:
+                if repeat.options and self.has_restarts:
+                    self._keep_restart(repeat, x, out, addresses)
+                elif repeat.options:
                     self._find_shortcut(repeat, x, out, addresses)
                 run = repeat.replay.prepare(repeat.packed, (x, out), addresses)
             self.last_executor, self.last_had_callbacks = self.executor, False
             run()
         return out
 
+    def _keep_restart(self, repeat: _Repeat, x: Any, out: Any, addresses: list[int]) -> None:
+        key = repeat.options, self.describers[type(x)](x), self.describers[type(out)](out)
+        renewed(self._restarts, key, (repeat.replay.restarter(repeat.packed, addresses), repeat), KEPT_CALLS)
+        if namespace_of(x) != "torch":
+            self.restarted_types.add(type(x))
+
     def _find_shortcut(self, repeat: _Repeat, x: Any, out: Any, addresses: list[int]) -> None:
         options, repeat.options = repeat.options, None
         earlier, _ = self._shortcuts.get(options, (None, None))
         if shortcut := repeat.replay.shortcut(repeat.packed, x, out, addresses, earlier):
-            self._shortcuts.pop(options, None)
-            recalled(self._shortcuts, options, lambda: (shortcut, repeat), KEPT_CALLS)
+            renewed(self._shortcuts, options, (shortcut, repeat), KEPT_CALLS)
 
     def _prepare_and_run(
         self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any, is_field: bool, key: Any
@@ -202,8 +235,7 @@ class Dispatcher:
                     found = key in self._repeats and transform.repeatable(x, out, factor, load, store)
                     options, empty = None if call else key[0], transform.target.empty
                     repeat = _Repeat(*found, empty, call, check, options) if found else None
-                    self._repeats.pop(key, None)
-                    recalled(self._repeats, key, lambda: repeat, KEPT_CALLS)
+                    renewed(self._repeats, key, repeat, KEPT_CALLS)
             self.last_executor = transform.executor
             self.last_had_callbacks = type(load) not in _FIXED or type(store) not in _FIXED
             run()

@@ -12,6 +12,7 @@ from distfft.api.dispatcher import Dispatcher
 from distfft.api.fused_calls import BoundTrace, FusedCall
 from distfft.api.fused_programs import KEPT, Fusion
 from distfft.api.fused_repeats import Repeats
+from distfft.api.fused_shortcuts import MISSED, Shortcuts
 from distfft.api.tracer import Tracer, adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.errors import DistFFTError
@@ -46,7 +47,8 @@ class Fused:
         name = getattr(function, "__name__", type(function).__name__)
         self._name = f"the fused function {name} on {self._context.name}"
         self._traces: dict[Hashable, BoundTrace] = {}
-        self._repeats = Repeats(fusion, self._context)
+        self._shortcuts = Shortcuts(dispatcher)
+        self._repeats = Repeats(fusion, self._context, self._shortcuts)
         self._told: list[Shape] = []  # each transform's leading shape, for ranks without bricks
         self._why_traced = "" if static else "static=True was not given"
 
@@ -56,6 +58,8 @@ class Fused:
     def __call__(self, *args: Any, out: Any = None, **options: Any) -> Any:
         if tracer := TRACER.get():
             return tracer.inline(self._function, args, options, out)
+        if self._shortcuts.known and not options and (results := self._shortcuts.run(args, out)) is not MISSED:
+            return results
         dispatcher, context = self._dispatcher, self._context
         with context.call(self._name), dispatcher.lock:
             call, run = self._prepared(args, options, out)
@@ -63,6 +67,9 @@ class Fused:
             run()
             if call.pending:
                 call.reduce(None)
+            if call.offer:
+                call.offer(args, out, results := call.results())
+                return results
         results, traced = call.results(), call.traced
         if traced.is_new and self._static:
             del call, run  # or they would keep alive the arrays that the function made

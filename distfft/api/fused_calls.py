@@ -43,13 +43,13 @@ class FusedCall:
         new: The places in `outs` of the arrays that the call has allocated.
         pending: The reductions that are not complete, by their places among the graph's collectives.
         edges: A checksum of its shell sums' edges, which all ranks must share.
+        offer: Makes a shortcut for a call that could have one, given its arguments, `out` and results.
     """
-
-    __slots__ = ("_context", "_fusion", "_known", "_model", "edges", "new", "outs", "pending", "traced", "values")
 
     def __init__(self, fusion: Fusion, context: Context, traced: BoundTrace, values: list[Any], model: Any) -> None:
         """`model` is an argument in whose framework the results are wanted, or None."""
         self._model = model
+        self.offer: Callable[[tuple[Any, ...], Any, Any], None] | None = None
         self._fusion, self._context, self.traced, self.values = fusion, context, traced, values
         self.pending, self._known, self.edges = traced.reductions, 0, 0
         for number in self.pending:

@@ -14,13 +14,15 @@ import numpy as np
 from distfft.api.bricks import Context, LocalSide
 from distfft.api.fused_calls import BoundTrace, FusedCall
 from distfft.api.fused_programs import KEPT, Fusion
+from distfft.api.fused_shortcuts import Shortcut, Shortcuts
 from distfft.api.tracer import adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.frameworks import framework_of
 from distfft.fusion.graph import SHELL_SUM, Computation
 from distfft.fusion.program import Binding
 from distfft.fusion.trees import flatten
-from distfft.recent import recalled
+from distfft.recent import recalled, renewed
+from distfft.runtime.backend import Describers, Restart
 from distfft.runtime.executor import Prepared, Run
 from distfft.runtime.memory import layout_of
 from distfft.runtime.replay import Pinned
@@ -62,14 +64,15 @@ class _Family:
     outs: list[int | None]  # for each leaf of the results, that of the call which takes it
     makers: list[tuple[int, Callable[[], Any]]]  # for the results that are allocated
     written: list[int]  # among the form's arrays
+    has_shortcuts: bool  # only on a lone worker, with no result that the host works out
     calls: dict[Hashable, _Call | None] = field(default_factory=dict)  # None if it has come only once
 
 
 class Repeats:
     """The calls of one function that it can repeat."""
 
-    def __init__(self, fusion: Fusion, context: Context) -> None:
-        self._fusion, self._context = fusion, context
+    def __init__(self, fusion: Fusion, context: Context, shortcuts: Shortcuts) -> None:
+        self._fusion, self._context, self._shortcuts = fusion, context, shortcuts
         self._on_gpu = context.spec.backend.device_count() is not None
         self._forms: dict[Hashable, _Form] = {}
         self._families: dict[Hashable, _Family | None] = {}
@@ -77,6 +80,7 @@ class Repeats:
 
     def clear(self) -> None:
         self._families.clear()
+        self._shortcuts.clear()
 
     def prepare(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared] | None:
         """Returns the call, if it is like one that has been kept. Local."""
@@ -92,8 +96,9 @@ class Repeats:
         if not (kept := family.calls.get(self._memory(family, outs, addresses))):
             return None
         numbers = [leaves[place] for place in form.numbers]
+        recurs = numbers == kept.numbers
         # Zeros are equal whatever their signs.
-        if numbers != kept.numbers or 0 in numbers or kept.pinned.pauses:
+        if not recurs or 0 in numbers or kept.pinned.pauses:
             if not (values := _with_numbers(family, kept.values, form.numbers, numbers)):
                 return None
             kept.numbers = [None]  # in case of an error
@@ -102,6 +107,8 @@ class Repeats:
         model = None if form.model is None else leaves[form.model]
         call = FusedCall(self._fusion, self._context, family.traced, kept.values.copy(), model)
         call.outs, call.new = outs, [place for place, _ in family.makers]
+        if recurs and family.has_shortcuts and not options:
+            call.offer = partial(self._offer, form, family, kept, outs.copy())
         family.binding.reset()
         return call, kept.pinned.prepare(arrays + family.captured, family.written, call.pause)
 
@@ -122,8 +129,19 @@ class Repeats:
                 values[slot] = None
             numbers = [leaves[place] for place in form.numbers]
             kept = _Call(run.pinned(), values, numbers) if memory in family.calls else None
-            family.calls.pop(memory, None)
-            recalled(family.calls, memory, lambda: kept, KEPT)
+            renewed(family.calls, memory, kept, KEPT)
+
+    def _offer(
+        self, form: _Form, family: _Family, kept: _Call, outs: list[Any], args: tuple[Any, ...], out: Any, results: Any
+    ) -> None:
+        assert self._fusion.executor
+        restart = kept.pinned.restarter([form.arrays[number] for number in family.written])
+        if family.captured or family.uploaded:
+            describe = partial(_captures, family, self._context.spec.backend.describers)
+            restart = partial(_if_unchanged, describe, describe(), restart)
+        made = [(outs[place], make) for place, make in family.makers]
+        shortcut = Shortcut(restart, self._fusion.executor, kept.pinned)
+        family.has_shortcuts = self._shortcuts.keep(shortcut, made, args, out, results)
 
     def _leaves(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[list[Any], Hashable]:
         """Returns a call's leaves, and a key for their nesting and types."""
@@ -202,6 +220,9 @@ class Repeats:
             outs=outs,
             makers=[(place, call.maker(place)) for place in call.new],
             written=[number for number, place in enumerate(form.arrays) if place in written],
+            has_shortcuts=self._context.spec.topology.workers == 1
+            and not call.traced.reductions
+            and all(slot < 0 or values[slot] is None for slot in trace.returned),
         )
 
     def _dependents(self, form: _Form, call: FusedCall) -> tuple[list[Computation], set[int]] | None:
@@ -231,6 +252,14 @@ def _with_numbers(family: _Family, kept: list[Any], slots: Sequence[int], number
     for slot, number in zip(slots, numbers, strict=True):
         values[slot] = number
     return values if family.traced.trace.graph.holds_for(values, family.arithmetic) else None
+
+
+def _captures(family: _Family, describers: Describers) -> Hashable:
+    return _contents(family.uploaded), *[describers[type(array)](array) for array in family.captured]
+
+
+def _if_unchanged(describe: Callable[[], Hashable], earlier: Hashable, restart: Restart, arrays: Sequence[Any]) -> bool:
+    return describe() == earlier and restart(arrays)
 
 
 def _contents(arrays: Sequence[Any]) -> Hashable:

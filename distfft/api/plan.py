@@ -1,7 +1,7 @@
 """The plan: a transform and its inverse."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -12,7 +12,7 @@ from numpy import ndarray
 from distfft.api.arguments import natural_from
 from distfft.api.bricks import Context, Layout, LocalSide
 from distfft.api.dispatcher import Dispatcher
-from distfft.api.plan_calls import AdjointParts, PlanCall
+from distfft.api.plan_calls import AdjointParts, PlanCall, Restarts
 from distfft.api.side import Side
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.errors import DistFFTError
@@ -45,6 +45,7 @@ class Plan:
         self._spectrum = LocalSide.of("spectrum", context, spectra, has_fields, len(self._space.bricks))
         self._dispatcher = Dispatcher(context, self._executor, self._space, self._spectrum)
         self._adjoints: dict[bool, AdjointParts] = {}  # by whether they are the inverse's
+        self._restarts: dict[Hashable, Restarts | None] = {}
         self._fusion: Fusion | None = None
         self.space, self.spectrum, self.comm = Side(self._space), Side(self._spectrum), self._communicator.callers_comm
         self.backend = backend.name
@@ -78,8 +79,12 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not ndarray and (apply := framework_of(x, out)):
-            return apply(PlanCall(self, "forward", scale, load, store), x, out)
+        if type(x) is not ndarray:
+            is_plain = load is store is None and type(scale) is float and type(x) in self._dispatcher.restarted_types
+            if is_plain and self._dispatcher.restart(("forward", scale, None, None), x, out):
+                return out
+            if apply := framework_of(x, out):
+                return apply(PlanCall(self, "forward", scale, load, store), x, out)
         return self._dispatcher.transform("forward", x, out, scale, load, store)
 
     def inverse(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
@@ -95,8 +100,12 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not ndarray and (apply := framework_of(x, out)):
-            return apply(PlanCall(self, "inverse", scale, load, store), x, out)
+        if type(x) is not ndarray:
+            is_plain = load is store is None and type(scale) is float and type(x) in self._dispatcher.restarted_types
+            if is_plain and self._dispatcher.restart(("inverse", scale, None, None), x, out):
+                return out
+            if apply := framework_of(x, out):
+                return apply(PlanCall(self, "inverse", scale, load, store), x, out)
         return self._dispatcher.transform("inverse", x, out, scale, load, store)
 
     def filter(self, x: Any, callback: Any, out: Any = None) -> Any:

@@ -1,7 +1,8 @@
 """One call of a plan without its arrays, which a framework can keep, run later, and take the adjoint of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,9 +15,11 @@ from distfft.callbacks.expression import Expression, Place
 from distfft.callbacks.forms import FixedFunction, Function
 from distfft.callbacks.recording import PlaceKey, Recording, recorded
 from distfft.errors import CallbackError, DistFFTError
+from distfft.frameworks.results import allocator_like
 from distfft.geometry.box import Box, Shape
 from distfft.planner.adjoint import Weight, adjoint_weights
 from distfft.planner.steps import Direction
+from distfft.recent import recalled
 
 if TYPE_CHECKING:
     from distfft.api.plan import Plan
@@ -28,6 +31,13 @@ class AdjointParts(NamedTuple):
     load: Function | None
     store: Function | None
     scale: float
+
+
+class Restarts(NamedTuple):
+    """Each takes an array and returns a new one, or None unless the call has had those addresses before."""
+
+    call: Callable[[Any], Any]
+    adjoint: Callable[[Any], Any]
 
 
 class PlanCall:
@@ -66,11 +76,18 @@ class PlanCall:
 
     def __call__(self, x: Any, out: Any = None) -> Any:
         """Runs it on arrays as they are, without gradients. Collective."""
-        if self.is_adjoint:
-            return self._filter_adjoint(x, out) if self.direction == "filter" else self._transform_adjoint(x, out)
+        dispatcher = self.plan._dispatcher
         if self.direction == "filter":
-            return self.plan._dispatcher.filter(x, self.store, out)
-        return self.plan._dispatcher.transform(self.direction, x, out, self.scale, self.load, self.store)
+            return self._filter_adjoint(x, out) if self.is_adjoint else dispatcher.filter(x, self.store, out)
+        direction, *options = self._options()
+        return dispatcher.transform(direction, x, out, *options)
+
+    def restarts(self, model: Any) -> Restarts | None:
+        """Returns the quickest way for a plain transform of a CuPy or PyTorch array on a lone GPU."""
+        if self.load is not None or self.store is not None or type(self.scale) is not float:
+            return None
+        key: Any = self.direction, self.is_adjoint, self.scale, type(model)
+        return self.plan._restarts.get(key) or recalled(self.plan._restarts, key, partial(self._new_restarts, model))
 
     @property
     def is_plain_and_alone(self) -> bool:
@@ -132,14 +149,28 @@ class PlanCall:
         with self.plan._context.check_collectively(repr(self)):
             raise
 
-    def _transform_adjoint(self, x: Any, out: Any) -> Any:
+    def _options(self) -> tuple[Direction, Any, Any, Any]:
+        """The direction, scale, load and store of the transform that it comes to."""
+        if not self.is_adjoint:
+            return self.direction, self.scale, self.load, self.store
         of_inverse = self.direction == "inverse"
         load, store, ratio = _adjoint_parts(self.plan, of_inverse)
         if self.load is not None or self.store is not None:
             load, store = _then_adjoint(load, self.store), _then_adjoint(store, self.load)
-        return self.plan._dispatcher.transform(
-            "forward" if of_inverse else "inverse", x, out, self.scale * ratio, load, store
-        )
+        return "forward" if of_inverse else "inverse", self.scale * ratio, load, store
+
+    def _new_restarts(self, model: Any) -> Restarts | None:
+        dispatcher = self.plan._dispatcher
+        if self.direction == "filter" or not (
+            self.source.is_single and self.target.is_single and dispatcher.has_restarts
+        ):
+            return None
+        ways = [
+            partial(dispatcher.restart_into_new, call._options(), make)
+            for call in (self, self.adjoint())
+            if (make := allocator_like(model, call.target.shapes[0], call.target.dtype, call.target.bricks[0].device))
+        ]
+        return Restarts(*ways) if len(ways) == 2 else None
 
     def _filter_adjoint(self, x: Any, out: Any) -> Any:
         """Runs a filter's adjoint, in which the spectrum's weights cancel, and so do the norms."""

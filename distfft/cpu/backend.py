@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from distfft.array_libraries import host_address, in_device_memory, without_tangent
 from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, block_extents, long_operations
@@ -19,6 +20,7 @@ from distfft.planner.blocking import Cache, fit_to_cache
 from distfft.planner.problem import Operation
 from distfft.planner.route import Route
 from distfft.planner.steps import Pass
+from distfft.runtime.backend import Describers, undescribed
 from distfft.runtime.executor import Executor
 from distfft.runtime.memory import aligned_empty
 from distfft.runtime.report import Network, report_with_forecast
@@ -31,9 +33,14 @@ COPY_RATE, AXIS_RATE = 14e9, 25e9
 ENGINE_NAMES = {"auto": "generated kernels", "generated": "generated kernels", "mkl": "MKL", "scipy": "SciPy"}
 
 
+def _described(array: NDArray[Any]) -> Hashable:
+    return host_address(array), array.shape, array.strides, array.dtype, array.flags.writeable
+
+
 class CpuBackend:
     name = "cpu"
     dense = False
+    describers = Describers(lambda _: undescribed, {np.ndarray: _described})
     # A pass takes several axes only while their lines fit in this. It is the same on all ranks, whatever their caches.
     cache_bytes = 4 * 2**20
 

@@ -23,7 +23,8 @@ from distfft.cpu.sweeps import Mapping, Piece, Sweep, View
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Arena, Message, Operand, Pass, Port, Start
-from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Runner
+from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Restart, Runner
+from distfft.runtime.executor import Executor, Program
 from distfft.runtime.memory import Distances, end_to_end, workspace_memory
 from distfft.runtime.specification import PlanSpec
 from distfft.transport import messages, shared_memory
@@ -100,6 +101,13 @@ class HostResources:
 
     def restage(self, arrays: Sequence[Any], outputs: Sequence[int]) -> Closing:
         return ()
+
+    def restarter(self, executor: Executor, program: Program, arguments: Any, outputs: Sequence[int]) -> Restart:
+        def restart(arrays: Sequence[Any]) -> bool:
+            executor.run(program, arguments, (), None, None)
+            return True
+
+        return restart
 
     def with_usable_tables(self, expression: Expression, operand: Operand) -> Expression:
         return expression

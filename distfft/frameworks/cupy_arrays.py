@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call into new CuPy arrays. CuPy has no complex half, so such a result stays a `DeviceArray`."""
+    if type(x) is cupy.ndarray and (restarts := call.restarts(x)) and (result := restarts.call(x)) is not None:
+        return result
     target = call.target
     if target.dtype != distfft.complex32:
         try:

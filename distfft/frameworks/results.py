@@ -1,4 +1,4 @@
-"""A fused function's arrays in the type of its arguments. No gradient flows through it."""
+"""New arrays in the type of a call's arguments, and the arguments of a fused function, which has no gradient."""
 
 import sys
 from collections.abc import Callable
@@ -10,6 +10,7 @@ import numpy as np
 
 import distfft
 from distfft.array_libraries import has_tangent, namespace_of
+from distfft.geometry.strides import lay_out
 
 _DLPACK_HOST = 1
 
@@ -24,7 +25,9 @@ def allocator_like(model: Any, shape: tuple[int, ...], dtype: np.dtype[Any], dev
         return partial(import_module("distfft.frameworks.cupy_arrays").empty, shape, dtype, device)
     if library == "torch" and dtype != distfft.complex32 and model.is_cuda:
         torch = sys.modules["torch"]
-        return partial(torch.empty, shape, dtype=getattr(torch, dtype.name), device=torch.device("cuda", device))
+        empty = torch.empty(0, dtype=getattr(torch, dtype.name), device=torch.device("cuda", device))
+        strides = lay_out(shape, tuple(range(len(shape))), 1, pad=False)[0]
+        return partial(empty.new_empty_strided, shape, strides)  # which is quicker than `torch.empty`
     return None
 
 

@@ -13,12 +13,19 @@ from distfft import DistFFTError
 from distfft.array_libraries import has_tangent
 
 if TYPE_CHECKING:
-    from distfft.api.plan_calls import PlanCall
+    from distfft.api.plan_calls import PlanCall, Restarts
+
+_is_transforming = torch._C._are_functorch_transforms_active
 
 
 @torch.compiler.disable  # a compiled graph ends here, so that all ranks' calls keep their order
 def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call on the caller's tensors, with lists and fields as its sides have them."""
+    if out is None and type(x) is Tensor and x.is_cuda and not _is_transforming() and (restarts := call.restarts(x)):
+        if x.requires_grad and x.dtype is _dtype(call.source.dtype):
+            return _Restarted.apply(call, x, restarts)
+        if (result := restarts.call(x)) is not None:
+            return result
     try:
         tensors = [x] if type(x) is Tensor and call.source.is_single else list(map(_tensor, call.source.flat("x", x)))
         if out is not None and any(map(_is_tracked, tensors)):
@@ -42,7 +49,7 @@ def _differentiably(call: "PlanCall", tensors: Sequence[Any]) -> Sequence[Any]:
             if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
                 call.check_linear()
             tensors = [each.to(torch.promote_types(each.dtype, wanted)) for each in tensors]
-    return (_Transformable if torch._C._are_functorch_transforms_active() else _Function).apply(call, *tensors)
+    return (_Transformable if _is_transforming() else _Function).apply(call, *tensors)
 
 
 class _Function(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
@@ -61,6 +68,25 @@ class _Function(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         return tuple(_differentiably(ctx.call.linear(), tangents))
+
+
+class _Restarted(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    """A plain call on one GPU, in as few of Python's steps as can be. No restart takes a tensor that is tracked."""
+
+    @staticmethod
+    def forward(ctx: Any, call: "PlanCall", x: Any, restarts: "Restarts") -> Any:
+        ctx.call, ctx.restarts = call, restarts
+        return _run(call, [x])[0] if (result := restarts.call(x)) is None else result
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:  # type: ignore[override, unused-ignore]
+        result = ctx.restarts.adjoint(gradient)
+        return None, _differentiably(ctx.call.adjoint(), [gradient])[0] if result is None else result, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _differentiably(ctx.call, tangents[1:2])[0]
 
 
 class _Transformable(_Function):

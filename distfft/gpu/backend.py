@@ -14,7 +14,7 @@ from distfft.geometry.partition import Integers
 from distfft.geometry.strides import Order
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, device_numbered
-from distfft.gpu.interop import adopt
+from distfft.gpu.interop import DESCRIBERS, adopt
 from distfft.gpu.kernels.turns import can_turn
 from distfft.gpu.memory import Pool
 from distfft.gpu.merged import can_merge
@@ -41,6 +41,7 @@ class GpuBackend:
 
     dense = True
     threads = 1
+    describers = DESCRIBERS
 
     def __init__(self, name: str, vendor: Vendor, engine: str, *, offline: bool = False) -> None:
         self.name, self.vendor, self._offline, self.pool = name, vendor, offline, Pool()

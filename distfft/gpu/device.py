@@ -20,6 +20,7 @@ from distfft.recent import recalled
 
 # For each device, beside those that open plans use.
 KEPT_KERNELS = 128
+_NO_STREAMS = frozenset[int]()
 
 
 class Note(NamedTuple):
@@ -68,6 +69,7 @@ class Device:
             self._link = runtime.new_event(timed=False)
         self._lock = threading.RLock()
         self._torch_stream: Callable[[int], int] | None = None
+        self._cupy_stream: Callable[[int], Any] | None = None
         self._kernels: dict[tuple[str, int, bool], Kernel] = {}
 
     def __enter__(self) -> Runtime:
@@ -108,15 +110,15 @@ class Device:
         with self as runtime:
             runtime.finish_device()
 
-    def callers_streams(self) -> set[int]:
+    def callers_streams(self) -> frozenset[int]:
         """Returns the current streams of CuPy and PyTorch, unless they are the default one."""
-        streams = set()
-        if (cupy := sys.modules.get("cupy")) and (stream := cupy.cuda.get_current_stream(self.number).ptr):
-            streams.add(stream)
-        self._torch_stream = self._torch_stream or _torch_stream()
-        if self._torch_stream and (stream := self._torch_stream(self.number)):
-            streams.add(stream)
-        return streams
+        if not self._torch_stream and "torch" in sys.modules:
+            self._torch_stream = _torch_stream()
+        if not self._cupy_stream and (cupy := sys.modules.get("cupy")):
+            self._cupy_stream = cupy.cuda.get_current_stream
+        of_cupy = self._cupy_stream(self.number).ptr if self._cupy_stream else 0
+        of_torch = self._torch_stream(self.number) if self._torch_stream else 0
+        return frozenset({of_cupy, of_torch} - {0}) if of_cupy or of_torch else _NO_STREAMS
 
     def follow(self, streams: Iterable[int]) -> None:
         """Makes distfft's later work wait for what is on those streams now."""

@@ -29,6 +29,8 @@ class Chain:
         self._arguments: list[tuple[Any, ...] | None] = [note.arguments for note in notes]
         self._setters: list[Callable[..., None]] = []
         self.actions: list[Callable[[], object]] = []
+        # Issues it all without entering the device, if that can be done. Returns whether it was.
+        self.try_issuing: Callable[[], bool] = bool
         for are_launches, run in itertools.groupby(notes, lambda note: note.grid is not None):
             if are_launches and isinstance(device.runtime, GraphRuntime):
                 launches = [(note.grid, note.arguments[0]) for note in run if note.grid]
@@ -36,6 +38,7 @@ class Chain:
                 device.when_dropped(self, graph.destroy)
                 self._setters += [partial(graph.update, node) for node in range(len(launches))]
                 self.actions.append(graph.launch)
+                self.try_issuing = graph.try_launching if len(launches) == len(notes) else bool
                 continue
             for note in run:
                 self._setters.append(partial(_set_action, self.actions, len(self.actions), note.function))
@@ -59,8 +62,6 @@ class Starter:
 
     def __init__(self, device: Device, runners: Sequence[Runner]) -> None:
         self._device, self._runners, self._calls = device, runners, 0
-        runtime = device.runtime
-        self._is_current = runtime.current_test(device.number) if isinstance(runtime, GraphRuntime) else bool
         self._own: dict[Hashable, Chain] = {}
         self._shared: Chain | None = None
         self._seen: dict[Hashable, tuple[int, list[Note]]] = {}  # how often, and with what tape
@@ -71,9 +72,7 @@ class Starter:
         self._seen.clear()
 
     def start(self, arguments: Hashable) -> None:
-        if (chain := self._own.get(arguments)) and self._is_current():
-            for action in chain.actions:
-                action()
+        if (chain := self._own.get(arguments)) and chain.try_issuing():
             return
         with self._device:
             chain = chain or self._chain(arguments)

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -19,6 +19,7 @@ from distfft.gpu.device import device_numbered
 from distfft.gpu.ends import BASE_ALIGNMENT
 from distfft.gpu.memory import Pool, Storage, StreamOrder
 from distfft.gpu.vendor import DLPACK_CUDA, DLPACK_CUDA_MANAGED, DLPACK_ROCM, Runtime
+from distfft.runtime.backend import Describe, Describers, undescribed
 
 _BFLOAT, _COMPLEX = 4, 5
 _BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
@@ -91,23 +92,22 @@ def locate(arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
     return tuple(facts), addresses
 
 
-class _Describers(dict[type, Callable[[Any], tuple[Any, ...] | None]]):
-    """By an array's type, what gives its address and then its layout, or None unless kernels may use it as it is."""
-
-    def __missing__(self, kind: type) -> Callable[[Any], tuple[Any, ...] | None]:
-        if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
-            self[kind] = attrgetter("data.ptr", "shape", "strides", "dtype", "data.device_id")
-        else:
-            self[kind] = _tensor_facts if kind is getattr(sys.modules.get("torch"), "Tensor", None) else lambda _: None
-        return self[kind]
+def _describer(kind: type) -> Describe:
+    if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return attrgetter("data.ptr", "shape", "strides", "dtype", "data.device_id")
+    return _tensor_facts if kind is getattr(sys.modules.get("torch"), "Tensor", None) else undescribed
 
 
-DESCRIBERS = _Describers({DeviceArray: lambda array: (array.address, array.signature) if array.is_in_order else None})
+DESCRIBERS = Describers(
+    _describer, {DeviceArray: lambda array: (array.address, array.signature) if array.is_in_order else None}
+)
 
 
 def _tensor_facts(tensor: Any) -> tuple[Any, ...] | None:
-    """Returns None for all that `adopt` would refuse or leave alone."""
-    if not tensor.is_cuda or tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or has_tangent(tensor):
+    """Returns None if its memory does not hold all that it stands for."""
+    if not tensor.is_cuda or tensor.is_conj() or tensor.is_neg() or has_tangent(tensor):
+        return None
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         return None
     try:
         address = tensor.data_ptr()

@@ -4,10 +4,11 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from distfft.array_libraries import in_device_memory
 from distfft.gpu.device import Device, finish_releases
 from distfft.gpu.vendor import OutOfMemoryError
 from distfft.recent import recalled
@@ -45,13 +46,16 @@ class Storage:
         self.spare: _Spare | None = None
 
     def count_write(self) -> None:
-        count_write(self.owner)
+        count_writes((self.owner,), (0,))
 
 
-def count_write(array: Any) -> None:
-    """Tells PyTorch if its tensor changes, so that autograd refuses to use a value that it had saved."""
-    if hasattr(array, "is_inference") and not array.is_inference():
-        sys.modules["torch"].autograd.graph.increment_version(array)
+def count_writes(arrays: Sequence[Any], outputs: Iterable[int]) -> None:
+    """Tells PyTorch if its tensors change, so that autograd refuses to use a value that it had saved."""
+    if torch := sys.modules.get("torch"):
+        for number in outputs:
+            owner = arrays[number].storage.owner if in_device_memory(arrays[number]) else arrays[number]
+            if isinstance(owner, torch.Tensor):
+                torch.autograd.graph.increment_version(owner)
 
 
 class _Spare(weakref.ref[Storage]):
@@ -123,7 +127,7 @@ class StreamOrder:
 
     def __init__(self, storages: Iterable[Storage], devices: Iterable[Device] = ()) -> None:
         """Begins the span that `end` closes."""
-        streams: dict[Device, set[int] | None] = {}
+        streams: dict[Device, frozenset[int] | None] = {}
         for device in devices:
             streams[device] = device.callers_streams()
         for storage in storages:
@@ -133,7 +137,7 @@ class StreamOrder:
             elif device not in streams:
                 streams[device] = device.callers_streams().union(storage.streams)
             elif storage.streams and (known := streams[device]) is not None:
-                known.update(storage.streams)
+                streams[device] = known.union(storage.streams)
         self._streams = streams
         for device, known in streams.items():
             if known is None:

@@ -3,12 +3,13 @@
 With one worker the host only issues work. With more, a call returns when this rank's own is done.
 """
 
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -20,13 +21,13 @@ from distfft.gpu.exchanges import Exchanges
 from distfft.gpu.graphs import Starter
 from distfft.gpu.interop import locate
 from distfft.gpu.ipc import DeviceArenas, StreamBarrier, free_closed_exports
-from distfft.gpu.memory import Block, StreamOrder, count_write
+from distfft.gpu.memory import Block, StreamOrder, count_writes
 from distfft.gpu.passes import Arguments, Parameters, PassBuilder, parameters_of
-from distfft.gpu.shortcuts import Shortcut
 from distfft.gpu.transports import Transport, open_transport
 from distfft.planner.steps import Arena, Operand, Pass, Start
 from distfft.recent import recalled
-from distfft.runtime.backend import BoundPass, Call, Closing, Runner
+from distfft.runtime.backend import BoundPass, Call, Closing, Restart, Runner
+from distfft.runtime.executor import Executor, Program
 from distfft.runtime.memory import Distances, address_of, end_to_end, span_of, twin
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT, PlanSpec
 from distfft.transport.communicator import Communicator
@@ -154,13 +155,28 @@ class GpuResources:
             if streams := device.callers_streams():
                 device.follow(streams)
                 closing.insert(0, partial(device.lead, streams))
-        for number in outputs:
-            array = arrays[number]
-            count_write(array.storage.owner if type(array) is DeviceArray else array)
+        count_writes(arrays, outputs)
         if self._workspace is not None:
             self._workspace.storage.count_write()
             self._workspace = None
         return closing
+
+    def restarter(self, executor: Executor, program: Program, arguments: Arguments, outputs: Sequence[int]) -> Restart:
+        """Each Python call within it would add a twentieth to a small transform's time."""
+        (start,), callers_streams = cast(list[Runner], program.runners), self._devices[0].callers_streams
+
+        def restart(arrays: Sequence[Any]) -> bool:
+            if executor.is_running or callers_streams():
+                return False
+            if arrays and "torch" in sys.modules:
+                count_writes(arrays, outputs)
+            self._last = self._measured = []
+            began = perf_counter()
+            start(arguments)
+            executor.clock = program.phases, (began, perf_counter())
+            return True
+
+        return restart
 
     def with_usable_tables(self, expression: Expression, operand: Operand) -> Expression | None:
         device, tables = self._devices[operand.worker], []
@@ -220,38 +236,33 @@ class GpuResources:
         return written
 
     def compile(self, bound: BoundPass) -> Runner:
-        for starter in self._starters:
-            starter.forget()  # this may move the scratch memory
+        self._forget_graphs()  # this may move the scratch memory
         return self._builders[bound.step.worker].build(bound, self._offsets)
 
     def link(self, passes: Sequence[Pass], runners: Sequence[Runner]) -> Runner:
-        device = self._devices[passes[0].worker]
-        plain, timed = Starter(device, runners), None
-        self._starters.add(plain)
+        timed = [partial(self._run_pass, *each) for each in zip(passes, runners, strict=True)]
+        self._starters.add(starter := Starter(self._devices[passes[0].worker], timed))
+        return starter.start
 
-        def run(arguments: Arguments) -> None:
-            nonlocal timed
-            if not self._timed:
-                return plain.start(arguments)
-            if not timed:
-                self._starters.add(timed := Starter(device, list(map(self._between_events, passes, runners))))
-            self._measured += passes
-            return timed.start(arguments)
+    def _forget_graphs(self) -> None:
+        for starter in self._starters:
+            starter.forget()
 
-        return run
-
-    def _between_events(self, step: Pass, runner: Runner) -> Runner:
+    def _run_pass(self, step: Pass, runner: Runner, arguments: Arguments) -> None:
+        """Runs it between two events, if passes are timed."""
+        if not self._timed:
+            runner(arguments)
+            return
         if step not in self._events:
             device = self._devices[step.worker]
             self._events[step] = Event(device, timed=True), Event(device, timed=True)
-        before, after = self._events[step]
+        noted(self._events[step][0].record)
+        runner(arguments)
+        noted(self._end_pass, step)
 
-        def run(arguments: Arguments) -> None:
-            noted(before.record)
-            runner(arguments)
-            noted(after.record)
-
-        return run
+    def _end_pass(self, step: Pass) -> None:
+        self._events[step][1].record()
+        self._measured.append(step)
 
     def pack(self, expression: Expression) -> Parameters:
         return parameters_of(expression)
@@ -264,19 +275,8 @@ class GpuResources:
 
     def shortcut(
         self, runners: Sequence[Any], arguments: Arguments, x: Any, out: Any, meeting: Distances, earlier: Any
-    ) -> Shortcut | None:
-        if not self._is_alone or len(runners) != 1:
-            return None
-        shortcut: Shortcut = earlier or Shortcut(self._may_start)
-        shortcut.add(runners[0], arguments, x, out, meeting)
-        return shortcut
-
-    def _may_start(self) -> bool:
-        """Whether a call needs nothing but its runner. If so, its measurements begin."""
-        if self._devices[0].callers_streams():
-            return False
-        self._last = self._measured = []
-        return True
+    ) -> None:
+        return None
 
     def _close_call(self) -> None:
         if not self._is_alone:
@@ -311,7 +311,9 @@ class GpuResources:
 
     def timings(self) -> dict[str, float]:
         """A stage takes as long as its busiest device. Small passes are timed once this has been asked for."""
-        self._timed = True
+        if not self._timed:
+            self._timed = True
+            self._forget_graphs()
         busy: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for entry in self._last:
             if isinstance(entry, Pass):

@@ -98,6 +98,9 @@ class Graph(Protocol):
     """Launches that run one after another, and are issued as one."""
 
     def launch(self) -> None: ...
+    def try_launching(self) -> bool:
+        """Launches it if the calling thread is in its device already. Returns whether it did."""
+
     def update(self, node: int, argument: bytes) -> None:
         """Changes a launch's argument, for the launches of the graph that are still to be issued."""
 
@@ -107,8 +110,6 @@ class Graph(Protocol):
 @runtime_checkable
 class GraphRuntime(Protocol):
     def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> Graph: ...
-    def current_test(self, device: int) -> Callable[[], bool]:
-        """Returns what tells whether the calling thread is in that device already."""
 
 
 @runtime_checkable

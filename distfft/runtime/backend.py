@@ -15,7 +15,7 @@ from distfft.runtime.memory import Distances
 from distfft.transport.communicator import Communicator
 
 if TYPE_CHECKING:
-    from distfft.runtime.executor import Executor
+    from distfft.runtime.executor import Executor, Program
     from distfft.runtime.report import Network
     from distfft.runtime.specification import Capabilities, Links, PlanSpec
 
@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 Runner = Callable[[Any], object]
 # The type of `Resources.locate`.
 Locate = Callable[[Sequence[Any]], tuple[Hashable, list[int]]]
+# Gives an array's address and then its layout, or None unless kernels may use it as it is.
+Describe = Callable[[Any], Any]
+# Runs a call again on the same memory, given the caller's arrays, or none if its results are new. Returns whether it
+# could; if not, it has done nothing.
+Restart = Callable[[Sequence[Any]], bool]
 # What runs after a call's last step.
 Closing = Sequence[Callable[[], object]]
 
@@ -30,6 +35,21 @@ Closing = Sequence[Callable[[], object]]
 def nowhere(arrays: Sequence[Any]) -> tuple[Hashable, list[int]]:
     """A `Locate` for calls that are never replayed."""
     return None, []
+
+
+class Describers(dict[type, Describe]):
+    """The `Describe` for each type of array. `find` gives it when that type first comes."""
+
+    def __init__(self, find: Callable[[type], Describe], known: Mapping[type, Describe]) -> None:
+        super().__init__(known)
+        self._find = find
+
+    def __missing__(self, kind: type) -> Describe:
+        return self.setdefault(kind, self._find(kind))
+
+
+def undescribed(array: Any) -> None:
+    """The `Describe` for a type that kernels cannot use."""
 
 
 class Call:
@@ -98,6 +118,7 @@ class Backend(Protocol):
     # Whether stage buffers keep C order without padding.
     dense: bool
     threads: int  # of the host, that share a pass
+    describers: Describers
 
     def capabilities(self, devices: tuple[int, ...], transport: str, communicator: Communicator) -> "Capabilities":
         """Finds what this rank brings to a plan, and raises if that will not do. Local."""
@@ -164,6 +185,9 @@ class Resources(Protocol):
 
     def restage(self, arrays: Sequence[Any], outputs: Sequence[int]) -> Closing:
         """A quicker `stage` for located arrays that need no replacing."""
+
+    def restarter(self, executor: "Executor", program: "Program", arguments: Any, outputs: Sequence[int]) -> Restart:
+        """Returns the quickest way to run a lone worker's call again. It must need neither copies nor pauses."""
 
     def with_usable_tables(self, expression: Expression, operand: Operand) -> Expression | None:
         """The same for an expression's tables. Returns None if they need `stage`."""

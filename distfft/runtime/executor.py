@@ -53,9 +53,10 @@ class Executor:
     def __init__(self, resources: Resources, communicator: Communicator, device: int) -> None:
         self.resources, self._communicator, self._device = resources, communicator, device
         self.remarks: list[str] = []
-        self._ready = self._running = False
+        self._ready = self.is_running = False
         self.supplied: Supplied = {}
-        self._clock: tuple[Sequence[list[str]], Sequence[float]] = (), ()
+        # The phases of each runner in the last call, and the times round them.
+        self.clock: tuple[Sequence[list[str]], Sequence[float]] = (), ()
 
     @property
     def spec(self) -> PlanSpec:
@@ -93,10 +94,10 @@ class Executor:
         self, program: Program, arguments: Any, closing: Closing, kept: object, resume: Callable[[int], Any] | None
     ) -> None:
         """`kept` holds the memory that the arguments point to. `resume` does an `Allreduce`, and returns new ones."""
-        if self._running:
+        if self.is_running:
             raise DistFFTError("a plan cannot be called from a signal handler that has interrupted it")
         try:
-            self._running, stamps = True, [perf_counter()]
+            self.is_running, stamps = True, [perf_counter()]
             for runner in program.runners:
                 if type(runner) is not Allreduce:
                     runner(arguments)  # type: ignore[operator]
@@ -106,19 +107,19 @@ class Executor:
             for action in closing:
                 action()
         finally:
-            self._running = False
-        self._clock = program.phases, stamps
+            self.is_running = False
+        self.clock = program.phases, stamps
 
     def take(self, shortcut: Shortcut, program: Program, x: Any, out: Any) -> bool:
         """Runs a call by a shortcut, if it can."""
-        if self._running or not shortcut.run(x, out):
+        if self.is_running or not shortcut.run(x, out):
             return False
-        self._clock = program.phases, shortcut.stamps
+        self.clock = program.phases, shortcut.stamps
         return True
 
     def timings(self) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
-        for phases, (start, stop) in zip(self._clock[0], itertools.pairwise(self._clock[1]), strict=True):
+        for phases, (start, stop) in zip(self.clock[0], itertools.pairwise(self.clock[1]), strict=True):
             for phase in phases:
                 seconds[phase] += (stop - start) / len(phases)
         return dict(seconds) | self.resources.timings()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from distfft.callbacks.expression import Expression, structure_of
 from distfft.recent import recalled
 from distfft.runtime.aliasing import Hazard, Pairs
-from distfft.runtime.backend import Call, Resources, Shortcut
+from distfft.runtime.backend import Call, Resources, Restart, Shortcut
 from distfft.runtime.memory import address_of, addresses_of, meeting_of, reach_of, unowned
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Replay:
         given: int,
     ) -> None:
         """The first `given` of the model's arrays are the caller's. Its expressions are the task's own."""
-        self._run, self._resources, self._programs = executor.run, executor.resources, programs
+        self._executor, self._resources, self._programs = executor, executor.resources, programs
         self._operands, self._signatures, self._own_expressions = model.operands, model.signatures, model.expressions
         self._own_addresses = addresses_of(model.arrays[given:])
         # By the identities of shared expressions, which each entry keeps.
@@ -89,7 +89,12 @@ class Replay:
         """Does what `Task.prepare` would."""
         closing = self._resources.restage(arrays, self._outputs)
         arguments = self._resources.bind(arrays, addresses + self._own_addresses, packed.parameters)
-        return partial(self._run, packed.program, arguments, closing, (arrays, packed), None)
+        return partial(self._executor.run, packed.program, arguments, closing, (arrays, packed), None)
+
+    def restarter(self, packed: Packed, addresses: list[int]) -> Restart:
+        """As `Resources.restarter`, for a call from one array to another with none of the caller's tables."""
+        arguments = self._resources.bind((), addresses + self._own_addresses, packed.parameters)
+        return self._resources.restarter(self._executor, packed.program, arguments, self._outputs)
 
     def shortcut(
         self, packed: Packed, x: Any, out: Any, addresses: list[int], earlier: Shortcut | None
@@ -116,7 +121,7 @@ class Pinned:
     """
 
     def __init__(self, executor: "Executor", program: "Program", call: Call, pauses: bool) -> None:
-        self._run, self._resources, self._program, self.pauses = executor.run, executor.resources, program, pauses
+        self._executor, self._resources, self._program, self.pauses = executor, executor.resources, program, pauses
         self._arrays = [None if array is None else unowned(array) for array in call.arrays]
         self._addresses, self._uploads = addresses_of(call.arrays), call.uploads
         self._expressions = [
@@ -137,7 +142,12 @@ class Pinned:
         closing = self._resources.restage(arrays, outputs)
         arguments = self._resources.bind(self._arrays, self._addresses, self._parameters)
         resume = partial(self._resumed, pause) if self.pauses else None
-        return partial(self._run, self._program, arguments, closing, arrays, resume)
+        return partial(self._executor.run, self._program, arguments, closing, arrays, resume)
+
+    def restarter(self, outputs: Sequence[int]) -> Restart:
+        """As `Resources.restarter`, with the constants that it has now. It serves only while this is kept."""
+        arguments = self._resources.bind(self._arrays, self._addresses, self._parameters)
+        return self._resources.restarter(self._executor, self._program, arguments, outputs)
 
     def _resumed(self, pause: "Pause", stage: int) -> Any:
         pause(stage)

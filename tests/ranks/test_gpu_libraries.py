@@ -100,15 +100,27 @@ def test_graphs_keep_in_order_with_the_callers_streams(fft, library):
     step = fft.fuse(lambda u, factor: fft.forward(u) * factor, static=True)
     for _ in range(2 * CALLS_BEFORE_GRAPH):
         fft.forward(x, y)
-        assert type(step(x, 1.0)) is type(x)
+        assert type(step(x, 1.0)) is type(fft.forward(x)) is type(x)
     library.download(y)
     for factor in 2.0, 3.0:
         with library.new_stream():
             library.stall()
             x[...] = factor * source
-            results = fft.forward(x, y) + 0, step(x, factor) / factor
+            results = fft.forward(x, y) + 0, step(x, factor) / factor, step(x, 1.0), fft.forward(x)
             for result in results:
                 assert_holds(fft.spectrum, library.download(result), factor * SPECTRUM)
+
+
+def test_a_recurring_call_tells_autograd_that_it_writes(fft):
+    library = Torch(fft.space.bricks[0].device)
+    x, torch = library.upload(parts(fft.space, WHOLE)), library.module
+    y = fft.forward(x)
+    for write in fft.forward, fft.fuse(fft.forward, static=True):
+        for _ in range(2 * CALLS_BEFORE_GRAPH):
+            saved = (torch.ones_like(y, requires_grad=True) * y).abs().sum()
+            write(x, out=y)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                saved.backward()
 
 
 def test_tables_are_read_in_place_and_never_stale(fft, library):

@@ -163,7 +163,9 @@ def test_a_freed_communicator_is_noticed_after_many_calls(comm):
 
 def test_nothing_of_the_callers_is_kept(fft):
     x, y, table = fft.space.scatter(draw(0)), fft.spectrum.empty(), fft.space.scatter(draw(1))
+    fused = fft.fuse(fft.forward, static=True)
     for _ in OFTEN:
+        fused(x, out=y)
         fft.forward(x, y)
         fft.forward(x, y, load=distfft.Callback(lambda value, at, data: data["t"][at.local], {"t": table}))
     references = [weakref.ref(getattr(each, "storage", each)) for each in (x, y, table)]
@@ -216,3 +218,56 @@ def test_a_static_function_reads_afresh_what_the_host_computes_from_arrays(fft):
     for factor, flag in enumerate([1.0] * 5 + [-1.0] * 4 + [1.0, -1.0]):
         pair[()] = factor
         check(fft, fused(x, [pair], flag, out=y), np.fft.fftn(draw(0)) * (factor if flag > 0 else 1))
+
+
+@pytest.fixture
+def alone():
+    with distfft.plan(SHAPE, complex, comm=distfft.NO_MPI) as plan:
+        yield plan
+
+
+@pytest.mark.parametrize("has_out", [True, False])
+def test_a_recurring_static_call_sees_each_change(alone, has_out):
+    row, own, x, y = np.arange(8.0), alone.space.scatter(draw(1)), alone.space.scatter(draw(0)), alone.space.empty()
+    fused = alone.fuse(lambda u, c: alone.forward(u * row + own) * np.copysign(2, c), static=True)
+    values, weights = draw(0), draw(1)
+
+    def run(c):
+        for _ in OFTEN:
+            result = fused(x, c, out=y if has_out else None)
+            check(alone, result, np.fft.fftn(values * row + weights) * np.copysign(2, c))
+
+    for c in 0.0, -0.0, 0, -1, np.float32(1), np.float32(-1), -0.0:
+        run(c)
+    row[3] = -5
+    run(0.0)
+    own[...] = weights = draw(2)
+    x[...] = values = draw(3)
+    run(0.0)
+    alone.close()
+    with pytest.raises(distfft.DistFFTError, match="closed"):
+        run(0.0)
+
+
+def test_recurring_static_calls_return_what_the_function_does(alone):
+    x, y, z, table = alone.space.scatter(draw(0)), alone.space.empty(), alone.space.empty(), np.arange(3.0)
+
+    def double(u):
+        u *= 2
+
+    pair = alone.fuse(lambda u: (alone.forward(u), -u), static=True)
+    with_table = alone.fuse(lambda u: (-u, table), static=True)
+    in_place = alone.fuse(double, static=True)
+    copy = np.zeros(3)
+    for count in OFTEN:
+        for out in (y, z), [y, z], (y, None):
+            results = pair(x, out=out)
+            assert type(results) is tuple and results[0] is y and (results[1] is z) == (out[1] is z)
+            check(alone, np.asarray(y) / 2**count, np.fft.fftn(draw(0)))
+            check(alone, np.asarray(results[1]) / 2**count, -draw(0))
+        table += 1
+        with_table(x, out=(y, copy))
+        np.testing.assert_array_equal(copy, table)
+        assert in_place(x) is None
+    with pytest.raises(distfft.DistFFTError, match="nested"):
+        pair(x, out=y)

@@ -72,6 +72,26 @@ def test_gradcheck(torch, dtype, options):
         assert torch.autograd.gradgradcheck(function, x)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_gradients_after_many_equal_calls(torch, dtype):
+    fft = distfft.plan(SHAPE, getattr(torch, dtype), comm=distfft.NO_MPI)
+    x, weights = noise(torch, fft.space).requires_grad_(), noise(torch, fft.spectrum, 1)
+    transforms = fft.forward, torch.fft.fftn if x.is_complex() else torch.fft.rfftn
+    for cotangent in [weights] * 12 + [weights.conj(), weights[:1].expand_as(weights)]:
+        torch.testing.assert_close(*(torch.autograd.grad(each(x), x, cotangent) for each in transforms))
+        torch.testing.assert_close(*(each(x.detach().conj()) for each in transforms))
+        torch.testing.assert_close(*(each(x.detach()) for each in transforms))
+    weights.requires_grad_()
+    firsts = [torch.autograd.grad(each(x), x, weights, create_graph=True) for each in transforms]
+    torch.testing.assert_close(*(torch.autograd.grad(each, weights, x.detach()) for each in firsts))
+    with torch.autograd.forward_ad.dual_level():
+        for primal in x, x.detach():
+            dual = torch.autograd.forward_ad.make_dual(primal, 3 * x.detach())
+            torch.testing.assert_close(*(torch.autograd.forward_ad.unpack_dual(each(dual)) for each in transforms))
+    with torch.no_grad():
+        assert not fft.forward(x).requires_grad
+
+
 def test_results_are_tensors_whatever_the_input(torch):
     fft = distfft.plan(SHAPE, torch.complex64)
     whole = noise(torch, fft.space)

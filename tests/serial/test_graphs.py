@@ -27,14 +27,15 @@ class Listing:
         def update(node, argument):
             nodes[node] = nodes[node][0], argument
 
-        return SimpleNamespace(launch=lambda: self.issue(*nodes), update=update, destroy=nodes.clear)
+        def launch():
+            self.issue(*nodes)
+            return True
+
+        return SimpleNamespace(launch=launch, try_launching=launch, update=update, destroy=nodes.clear)
 
     def issue(self, *work):
         self.work += work
         self.issued += 1
-
-    def current_test(self, device):
-        return lambda: True
 
     def __getattr__(self, name):
         return lambda *arguments, **options: None

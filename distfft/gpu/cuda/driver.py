@@ -213,10 +213,6 @@ class CudaRuntime:
         can_wait = self._call("cuDeviceGetAttribute", major, self._call("cuCtxGetDevice")) >= 9
         return CudaGraph(self, launches, can_wait and self._call("cuDriverGetVersion") >= _EARLY_EDGES_FROM)
 
-    def current_test(self, device: int) -> Callable[[], bool]:
-        context, current = int(self._context(device)), self._driver.cuCtxGetCurrent
-        return lambda: int(current()[1] or 0) == context
-
 
 class CudaGraph:
     """It is built node by node, since no thread of the caller's may wait for the device while a stream is captured."""
@@ -246,6 +242,8 @@ class CudaGraph:
             raise
         handle = c_void_p(int(self._executable))
         self._launch = partial(library.cuGraphLaunch, handle, c_void_p(_LEGACY_STREAM))
+        self._context, self._current = int(self._call("cuCtxGetCurrent")), c_void_p()
+        self._find_current = partial(library.cuCtxGetCurrent, byref(self._current))
         self._updates = [
             partial(library.cuGraphExecKernelNodeSetParams_v2, handle, c_void_p(int(node)), c_void_p(each.getPtr()))
             for node, each in zip(nodes, self._settings, strict=True)
@@ -254,6 +252,13 @@ class CudaGraph:
     def launch(self) -> None:
         if status := self._launch():
             raise _failure("cuGraphLaunch", self._driver.CUresult(status))
+
+    def try_launching(self) -> bool:
+        if self._find_current() or self._current.value != self._context:
+            return False
+        if status := self._launch():
+            raise _failure("cuGraphLaunch", self._driver.CUresult(status))
+        return True
 
     def update(self, node: int, argument: bytes) -> None:
         self._arguments[node].value = argument
