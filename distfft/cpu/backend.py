@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.array_libraries import host_address, in_device_memory, without_tangent
-from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, block_extents, long_operations
+from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, THREAD_GAP_BYTES, block_extents, long_operations
 from distfft.cpu.long_lines import is_long
 from distfft.cpu.resources import ALIGNMENT_MATTERS_FROM, HostResources
 from distfft.errors import DistFFTError
@@ -84,7 +84,7 @@ class CpuBackend:
         box = Box.whole(tuple(lengths.get(axis, extent) for axis, extent in enumerate(ports[0].box.shape)))
         long = set() if self._library else long_operations(box, operations, lanes)
         points = [math.isqrt(8 * each.length) if each in long else each.length for each in operations]
-        tile = 2 * CACHE_LINE * 2 * max([*points, 64])
+        tile = 2 * CACHE_LINE * 2 * max([*points, 64]) + THREAD_GAP_BYTES * (self.threads > 1)
 
         least = LIBRARY_BLOCK_BYTES * self.threads if self._library else LEAST_BLOCK_BYTES
         order = tuple(range(len(box.shape)))

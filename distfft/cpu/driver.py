@@ -78,15 +78,15 @@ def _run_function(threaded: bool) -> Callable[..., None]:
 def _run_item(job: Value, arguments: Value, thread: Value, item: Value) -> None:
     function, start = job.function, (arguments + 8 * SCRATCH).load(POINTER) + _field(job, JOB, "scratch_offset")
     scratch = start + thread * _field(job, JOB, "scratch_stride")
-    scratch.store(function.constant(I8.times(128), 0))  # the slots that are always zero
     (scratch + ARGUMENTS_PLACE).store(arguments)
     (scratch + TOTALS_PLACE).store(_field(job, JOB, "totals") + item * _field(job, JOB, "totals_stride"))
-    starts, vector = _field(job, JOB, "starts", POINTER) + item * 8, _field(job, JOB, "vector_lanes")
+    starts = _field(job, JOB, "starts", POINTER) + item * 8
     tasks = Variable(starts.load(POINTER))
     with function.repeat() as loop:
         task = tasks.get()
         loop.leave_if(task >= (starts + 8).load(POINTER))
-        lanes = _field(task, TASK, "lanes")
+        scratch.store(function.constant(I8.times(128), 0))  # the slots that are always zero, of any width
+        lanes, vector = _field(task, TASK, "lanes"), _field(task, TASK, "vector_lanes")
         with (
             function.count(0, _field(task, TASK, "rows")) as row,
             function.count(0, lanes, _field(task, TASK, "tile_lanes")) as lane,

@@ -25,6 +25,7 @@ class Processor(NamedTuple):
     triple: str
     name: str
     features: str
+    widest: int = 64  # in bytes: the vectors that kernels use, if it has them
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -41,6 +42,10 @@ class Processor(NamedTuple):
         features = ("-" + each[1:] if each.startswith(wider) else each for each in self.features.split(","))
         return self._replace(features=",".join(features))
 
+    def halved(self) -> "Processor":
+        """The same processor, using half of each vector."""
+        return self._replace(widest=self.vector_bytes // 2)
+
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
@@ -52,7 +57,7 @@ class Processor(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+        return min(self.widest, 64 if self.has("avx512f") else 32 if self.has("avx") else 16)
 
 
 class MachineCode(NamedTuple):

@@ -14,10 +14,11 @@ from distfft.cpu import records
 from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall, resized
 from distfft.cpu.jit import Processor
 from distfft.cpu.linking import LinkedRoutine
-from distfft.cpu.long_lines import is_long, transform_long_lines
+from distfft.cpu.long_lines import is_crowded, is_long, transform_long_lines
 from distfft.cpu.loops import Geometry
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
 from distfft.cpu.sweeps import (
+    HALF_COST,
     MOST_TILE_ELEMENTS,
     Columns,
     Dimension,
@@ -25,8 +26,10 @@ from distfft.cpu.sweeps import (
     Sweep,
     Tiling,
     View,
+    can_halve,
     cells,
     evenly_divided,
+    last_lines,
     tile_width,
     tiled_parts,
 )
@@ -41,6 +44,8 @@ LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES = 2**15, 2**19
 LEAST_THREAD_BYTES = 2**14
 # Threads that share a block take this much longer for each byte, and each adds a wait as long as these bytes take.
 SHARING_FACTOR, SHARING_BYTES = 1.25, 12 * 2**10
+# Between the threads' scratch memory, or a core's prefetcher would follow a tile's strides into another's.
+THREAD_GAP_BYTES = 2**17
 ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18
 
 
@@ -75,6 +80,8 @@ class Pass:
         one_value = len(work.sources) == len(work.targets) == 1 and not any(each.loads or each.stores for each in maps)
         folds = one_value and not self.reductions and not by_library
         self._long = long_operations(box, self._operations, self.lanes) if folds else set()
+        if folds and len(self._operations) == 1 and is_crowded(self._operations[0], views):
+            self._long = set(self._operations)
         self._owned: list[Any] = []
         self._tile_bytes = self._own_buffer_bytes = self._shared_bytes = self._items = 0
         self.actions: list[Job | LibraryCall] = []
@@ -110,8 +117,7 @@ class Pass:
             first=first,
             last=last,
             threads=max(1, min(self.threads, last - first, job.size // LEAST_THREAD_BYTES)),
-            vector_lanes=self.lanes,
-            scratch_offset=self._shared_bytes + self._own_buffer_bytes + HEADER_BYTES,
+            scratch_offset=self._shared_bytes + self._slots_offset,
             scratch_stride=self._thread_bytes,
             totals=host_address(self.totals) + job.earlier_items * totals_stride,
             totals_stride=totals_stride,
@@ -121,7 +127,12 @@ class Pass:
 
     @property
     def _thread_bytes(self) -> int:
-        return self._own_buffer_bytes + HEADER_BYTES + round_up(max(self._tile_bytes, 128), 128)
+        return self._slots_offset + round_up(max(self._tile_bytes, 128), 128)
+
+    @property
+    def _slots_offset(self) -> int:
+        """In a thread's scratch memory."""
+        return THREAD_GAP_BYTES * (self.threads > 1) + self._own_buffer_bytes + HEADER_BYTES
 
     def _chain(self, work: Sweep) -> Chain:
         maps = [item for item in work.body if isinstance(item, Mapping)]
@@ -205,10 +216,20 @@ class Pass:
         found: list[_Tasks] = []
         for cell in cells(sweep.box, sweep.views, sweep.axes):
             for part, tiling in tiled_parts(sweep.within(cell), self._processor):
-                found += self._tiled(part, tiling, block_steps, item_bytes)
+                found += self._tiled(part, tiling, block_steps, item_bytes, self._narrowed(part, tiling, shared))
         return found
 
-    def _tiled(self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int) -> Iterator[_Tasks]:
+    def _narrowed(self, sweep: Sweep, tiling: Tiling, shared: bool) -> Processor:
+        """Returns the processor with half its vectors, if whole ones would leave threads idle."""
+        processor, rows = self._processor, math.prod(each.extent for each in tiling.outer)
+        threads = max(1, min(self.threads, sweep.box.volume * self._itemsize // LEAST_THREAD_BYTES))
+        whole, half = (-(rows * (-tiling.lanes.extent // lanes) // threads) for lanes in (self.lanes, self.lanes // 2))
+        is_faster = shared and threads > 1 and half * HALF_COST < whole
+        return processor.halved() if is_faster and can_halve(sweep, processor) else processor
+
+    def _tiled(
+        self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int, widest: Processor
+    ) -> Iterator[_Tasks]:
         columns, target, along = Columns(sweep), (sweep.targets or sweep.sources)[0], tiling.lanes
         moves = columns.between_blocks(sweep.folding, len(block_steps))
         to_blocks = [tuple((row * step).tolist()) for row, step in zip(moves, block_steps, strict=True) if step]
@@ -221,13 +242,19 @@ class Pass:
             return (start % CACHE_LINE == 0) & ~(strides[:, column] % CACHE_LINE).any()
 
         elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
-        width = tile_width(elements, along.extent, self.lanes)
-        for first, count, vectors in self._spans(target, columns, along, width, on_cache_lines):
-            ragged, tile_lanes = count % self.lanes > 0, vectors * self.lanes
+        for first, count, vectors, processor in _spans(sweep, columns, along, elements, widest, on_cache_lines):
+            lanes = processor.vector_bytes // sweep.real.itemsize
+            ragged, tile_lanes = count % lanes > 0, vectors * lanes
             geometry = Geometry(
-                tiling.extents, vectors, along._replace(extent=count), rows, ragged, partial(on_cache_lines, first)
+                tiling.extents,
+                vectors,
+                first,
+                along._replace(extent=count),
+                rows,
+                ragged,
+                partial(on_cache_lines, first),
             )
-            self._owned.append(routine := LinkedRoutine(sweep, columns, geometry, self._processor))
+            self._owned.append(routine := LinkedRoutine(sweep, columns, geometry, processor))
             self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
             lines = max(1, item_bytes // (elements * self._itemsize))
             lanes_each = min(round_up(lines, tile_lanes), count)
@@ -239,34 +266,40 @@ class Pass:
             steps[-2:] *= [[rows_each], [lanes_each]]
             places, size = _grid(counts, steps), len(TASK) + len(along.strides)
             words = np.empty((len(places), size), np.int64)
-            words[:, : len(TASK)] = records.filled(TASK, size=8 * size, steps=routine.address, tile_lanes=tile_lanes)
+            words[:, : len(TASK)] = records.filled(
+                TASK, size=8 * size, steps=routine.address, tile_lanes=tile_lanes, vector_lanes=lanes
+            )
             words[:, TASK["lanes"] // 8] = np.minimum(lanes_each, count - places[:, 0])
             words[:, TASK["rows"] // 8] = np.minimum(rows_each, rows.extent - places[:, 1])
             words[:, len(TASK) :] = places[:, 2:] + np.multiply(first, along.strides)
             yield _Tasks(words, np.pad(moves, [(0, 0), (len(TASK), 0)]))
 
-    def _spans(
-        self,
-        target: View,
-        columns: Columns,
-        along: Dimension,
-        width: int,
-        on_cache_lines: Callable[[int, int, int], bool],
-    ) -> list[tuple[int, int, int]]:
-        """Splits the lanes into spans, each a first lane, a count, and the width of its tiles in vectors.
 
-        Streaming stores need a first span that ends on a cache line, and a wide tile must have all of its lanes.
-        """
-        column, head = columns.of(target.main), 0
-        if target.streams and along.strides[column] == target.stored.itemsize and along.extent >= 4 * self.lanes:
-            heads = range(CACHE_LINE // target.stored.itemsize)
-            head = next(
-                (lane for lane in heads if on_cache_lines(lane, column, target.main.offset + target.misalignment)), 0
-            )
-            width = max(width, CACHE_LINE // (self.lanes * target.stored.itemsize))
-        rest = along.extent - head
-        wide = rest - rest % (width * self.lanes) if width > 1 else rest
-        return [span for span in ((0, head, 1), (head, wide, width), (head + wide, rest - wide, 1)) if span[1]]
+def _spans(
+    sweep: Sweep,
+    columns: Columns,
+    along: Dimension,
+    elements: int,
+    processor: Processor,
+    on_cache_lines: Callable[[int, int, int], bool],
+) -> list[tuple[int, int, int, Processor]]:
+    """Splits the lanes into spans: each a first lane, a count, the width of its tiles in vectors, and whose those are.
+
+    Streaming stores need a first span that ends on a cache line, and a wide tile must have all of its lanes.
+    """
+    target, lanes = (sweep.targets or sweep.sources)[0], processor.vector_bytes // sweep.real.itemsize
+    column, head, width = columns.of(target.main), 0, tile_width(elements, along.extent, lanes)
+    if target.streams and along.strides[column] == target.stored.itemsize and along.extent >= 4 * lanes:
+        heads = range(CACHE_LINE // target.stored.itemsize)
+        head = next(
+            (lane for lane in heads if on_cache_lines(lane, column, target.main.offset + target.misalignment)), 0
+        )
+        width = max(width, CACHE_LINE // (lanes * target.stored.itemsize))
+    last = last_lines(along.extent, sweep, processor)
+    rest = along.extent - head - last
+    wide = rest - rest % (width * lanes) if width > 1 else rest
+    spans = (0, head, 1), (head, wide, width), (head + wide, rest - wide, 1)
+    return [(*span, processor) for span in spans if span[1]] + [(head + rest, last, 1, processor.halved())] * bool(last)
 
 
 def long_operations(box: Box, operations: Sequence[Operation], lanes: int) -> set[Operation]:

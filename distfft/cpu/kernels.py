@@ -20,7 +20,7 @@ from distfft.cpu.access import Access, Elements, Slots, Transfer
 from distfft.cpu.arithmetic import Complex, Load, Sums, Term
 from distfft.cpu.elements import scalar_type
 from distfft.cpu.expressions import Index, convert, render
-from distfft.cpu.ir import DOUBLE, I64, POINTER, Function, Value, Variable
+from distfft.cpu.ir import DOUBLE, I64, POINTER, Function, Type, Value, Variable
 from distfft.cpu.records import STEP, field
 from distfft.geometry.dtypes import DType
 from distfft.planner.steps import Reduction
@@ -163,6 +163,7 @@ class Kernel(NamedTuple):
     writer: Access | None  # None writes the slots that were read
     constants: int = 0  # for each turn
     scaled: bool = False
+    twiddles: int = 0  # for each turn: vectors of factors for its complex results
     prefetches: tuple[tuple[str, int], ...] = ()  # the name of each table, and its entries for each turn
 
 
@@ -187,6 +188,10 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
     writer = Transfer(kernel.writer, frame, "writer", kernel.real, kernel.lanes) if kernel.writer else reader
     constants, size = field(frame.step, STEP, "constants", POINTER), kernel.real.itemsize
     scale = frame.parameters("scale").load(vector.times(0)).splat(kernel.lanes) if kernel.scaled else None
+    if kernel.twiddles:
+        twiddles = field(frame.step, STEP, "twiddles", POINTER) + frame.first_index(0) * field(
+            frame.step, STEP, "twiddles_stride"
+        )
     prefetchers = [_prefetcher(frame, *each) for each in kernel.prefetches]
 
     def constant(row: Value, place: int) -> Value:
@@ -200,11 +205,21 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
         row = constants + number * (kernel.constants * size)
         turn = Turn(frame, number, kernel.real, kernel.lanes, partial(constant, row), totals)
         results = kernel.body.emit(turn, reader.read(number))
+        if kernel.twiddles:
+            results = _times(results, twiddles + number * (2 * kernel.twiddles * kernel.lanes * size), vector)
         writer.write(number, ((place, value * scale if scale else value) for place, value in results))
     for place, (name, total) in enumerate(zip(reductions, totals, strict=True)):
         _reduce_into(frame.totals() + 8 * place, name, total.get(), frame.valid)
     converts = any(isinstance(end, Elements) and end.stored != end.computed for end in (kernel.reader, kernel.writer))
     return jit.load(function, processor, optimize=converts or isinstance(kernel.body, Elementwise))
+
+
+def _times(results: Results, factors: Value, vector: Type) -> Results:
+    """Multiplies each complex result by its vectors of real and imaginary parts."""
+    size, parts = vector.lanes * vector.bits // 8, iter(results)
+    for (place, real), (_, imag) in zip(parts, parts, strict=True):
+        a, b = ((factors + each * size).load(vector) for each in (place, place + 1))
+        yield from enumerate((real * a - imag * b, real * b + imag * a), place)
 
 
 def _combined(name: Reduction, one: Value, other: Value) -> Value:

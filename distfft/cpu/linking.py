@@ -10,11 +10,12 @@ from distfft.cpu import records
 from distfft.cpu.access import Access, Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import Elementwise, Kernel, compiled_kernel
-from distfft.cpu.loops import Geometry, Group, Loop
+from distfft.cpu.loops import Geometry, Group, LaneTwiddles, Loop
 from distfft.cpu.records import LOCATOR, STEP, TASK
 from distfft.cpu.routines import Routine
 from distfft.cpu.sweeps import Columns, Sweep
 from distfft.geometry.partition import Integers
+from distfft.runtime.memory import aligned_empty
 
 # Slots that lie a multiple of this apart share a set of the cache, so a pair is skipped each time.
 _CACHE_WAY_BYTES = 4096
@@ -47,6 +48,8 @@ class LinkedRoutine:
             words |= self._place(name, group, table)
         if loop.constants is not None:
             words["constants"] = self._own(loop.constants.astype(self._real))
+        if loop.twiddles:
+            words |= self._twiddles(loop.twiddles)
         if loop.mapping:
             words["totals_offset"] = 8 * loop.mapping.first_total
         if loop.indices is not None:
@@ -59,7 +62,8 @@ class LinkedRoutine:
         codes = [cpp.owner] if cpp else self._kernels(loop, in_place)
         self._owned += codes
         steps = loop.body.steps if isinstance(loop.body, Elementwise) else ()
-        indices = [records.filled(LOCATOR, **self._locator(self._columns.of_index(axis))) for axis, _ in steps]
+        axes = [loop.twiddles.axis] if loop.twiddles else [axis for axis, _ in steps]
+        indices = [records.filled(LOCATOR, **self._locator(self._columns.of_index(axis))) for axis in axes]
         return sum(indices, records.filled(STEP, full=codes[0].address, partial=codes[-1].address, **words))
 
     def _kernels(self, loop: Loop, in_place: bool) -> list[Any]:
@@ -74,6 +78,7 @@ class LinkedRoutine:
             writer,
             constants,
             bool(loop.scale),
+            loop.twiddles.factors.shape[2] if loop.twiddles else 0,
             tuple((name, table.shape[1]) for name, (_, table) in loop.prefetches.items()),
         )
         partial = full._replace(reader=_masked(reader), writer=writer and _masked(writer))
@@ -85,6 +90,14 @@ class LinkedRoutine:
             else [full, partial][: 1 + self._geometry.ragged]
         )
         return [compiled_kernel(kernel, self._processor) for kernel in kernels]
+
+    def _twiddles(self, twiddles: LaneTwiddles) -> dict[str, int]:
+        """Lays them out in the order of their use. A kernel finds its tile's by the index of the first lane."""
+        factors = twiddles.factors.swapaxes(0, 1)
+        table = aligned_empty((*factors.shape[:3], 2, self._lanes), self._real, tuple(range(5)))
+        table[..., 0, :], table[..., 1, :] = factors.real, factors.imag
+        stride = table[0].nbytes // (self._geometry.width * self._lanes)
+        return {"twiddles": self._own(table) - self._geometry.first * stride, "twiddles_stride": stride}
 
     def _place(self, name: str, group: Group, table: Integers) -> dict[str, int]:
         words = {"table": self._own(table), "base": group.base, **self._locator(group.column)}

@@ -6,7 +6,7 @@ step of the lowering runs along the line: a pick is a view of a buffer, and a ro
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from distfft.codegen.lowering import ZERO
 from distfft.cpu.chains import Chain, Fold, folded, resized
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
-from distfft.cpu.sweeps import Join, Mapping, Piece, View
+from distfft.cpu.sweeps import Join, Mapping, Piece, Twiddles, View
 from distfft.cpu.tiles import best_method
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
@@ -37,6 +37,8 @@ from distfft.runtime.memory import aligned_bytes
 MOST_TILE_POINTS = 3072
 # A shorter line takes less time in one lane than the calls of several sweeps do.
 LEAST_FOLDED_POINTS = 160
+# Contiguous lines of several times this size are always folded, which transposes them once rather than twice.
+FOLDED_BYTES = 2048
 # Up to here, a table of all twiddles is faster than a product for each.
 MOST_LISTED_TWIDDLES = 2**17
 
@@ -46,6 +48,17 @@ def is_long(operation: Operation, lines: int, lanes: int) -> bool:
     # Real lines gain less by folding, and whole lines that are a power of two apart crowd the cache.
     least_share = 0.5 if operation.kind != "fft" else 0.6 if points % 1024 else 0.9
     return points > MOST_TILE_POINTS or (points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes))
+
+
+def is_crowded(operation: Operation, views: Sequence[View]) -> bool:
+    """Whether a tile of whole lines would crowd the first cache, where folded ones fill all of their lanes."""
+    size = operation.length * operation.dtype.itemsize
+    in_a_row = all(
+        len(view.pieces) == 1 and view.main.strides[operation.axis] == view.stored.itemsize for view in views
+    )
+    return (
+        operation.kind == "fft" and operation.is_plain and in_a_row and size % FOLDED_BYTES == 0 and size > FOLDED_BYTES
+    )
 
 
 def transform_long_lines(chain: Chain, operation: Operation) -> None:
@@ -233,7 +246,9 @@ class _Line:
         order.insert(order.index(second.axis) + 1, first.axis)
         expression = twiddles(ending.factors, first.inverse, box, self._complex, MOST_LISTED_TWIDDLES)
         assert expression
-        chain.body += first, _fixed(expression)
+        is_listed = ending.factors.length <= MOST_LISTED_TWIDDLES
+        meaning = Twiddles(self._axis, ending.factors.length, first.inverse) if is_listed else None
+        chain.body += first, _fixed(expression)._replace(twiddles=meaning)
         middle = chain.buffer(box, self._complex, tuple(order))
         chain.finish([middle], is_folded=True)
         chain.start([middle], chain.box, ending)

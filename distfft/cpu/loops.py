@@ -15,7 +15,7 @@ from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_LINE
 
 # Only elements this large are worth a load each, and only in lines that stay in the first cache while they are picked.
-GATHERED, MOST_GATHERED_BYTES, CROWDING_STRIDE = np.dtype(np.complex128), 4096, 512
+GATHERED, MOST_GATHERED_BYTES, CROWDING_STRIDE = np.dtype(np.complex128), 2**14, 512
 
 
 class Geometry(NamedTuple):
@@ -23,6 +23,7 @@ class Geometry(NamedTuple):
 
     extents: dict[int, int]  # along the axes that it takes but does not transform
     width: int  # in vectors of lines
+    first: int  # of its lanes, in the sweep
     lanes: Dimension
     rows: Dimension
     ragged: bool  # the last tile of a row may lack lanes
@@ -57,6 +58,13 @@ class End(NamedTuple):
     group: Group | None = None
 
 
+class LaneTwiddles(NamedTuple):
+    """Factors for a loop's complex results that differ from lane to lane."""
+
+    axis: int  # along which the lanes run
+    factors: NDArray[np.complex128]  # by turn, tile, result and lane
+
+
 @dataclass
 class Loop:
     """One call of a kernel, with its tables."""
@@ -68,6 +76,7 @@ class Loop:
     mapping: Mapping | None = None
     indices: Integers | None = None
     scale: Mapping | None = None
+    twiddles: LaneTwiddles | None = None
     prefetches: dict[str, tuple[Group, Integers]] = field(default_factory=dict)
 
     @property

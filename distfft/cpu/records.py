@@ -25,7 +25,7 @@ def _record(names: str) -> dict[str, int]:
 LOCATOR = _record("base column lane_stride row_stride")
 # `full` and `partial` are the kernels for tiles with and without all of their lanes. Locators of indices follow.
 STEP = _record(
-    "next full partial count row_lanes constants indices totals_offset "
+    "next full partial count row_lanes constants twiddles twiddles_stride indices totals_offset "
     "parameters parameters_offset scale scale_offset "
     + " ".join(
         f"{name}_table " + " ".join(f"{name}_{word}" for word in LOCATOR)
@@ -33,9 +33,9 @@ STEP = _record(
     )
 )
 # The words that locators refer to follow.
-TASK = _record("size steps lanes tile_lanes rows")
+TASK = _record("size steps lanes tile_lanes vector_lanes rows")
 # Item i is the tasks from address `starts[i]` up to `starts[i + 1]`. Offsets are in the scratch memory.
-JOB = _record("next starts first last threads vector_lanes scratch_offset scratch_stride totals totals_stride")
+JOB = _record("next starts first last threads scratch_offset scratch_stride totals totals_stride")
 
 KERNEL_PARAMETERS = (POINTER, POINTER, POINTER, I64, I64, I64)
 

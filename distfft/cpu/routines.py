@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 from distfft.callbacks.expression import Node, Place, index_axes
 from distfft.callbacks.tracing import trace
+from distfft.codegen.butterflies import roots_of_unity
 from distfft.cpu.access import Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Elementwise, slots_access
-from distfft.cpu.loops import GATHERED, End, Geometry, Group, Loop, add_prefetches
-from distfft.cpu.sweeps import Columns, Item, Join, Mapping, Sweep, View
+from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop, add_prefetches
+from distfft.cpu.sweeps import Columns, Item, Join, Mapping, Sweep, Twiddles, View
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
@@ -78,6 +79,12 @@ class Routine:
         for item in body:
             if isinstance(item, Join):
                 values = [np.concatenate(values, axis=-1)]
+            elif (
+                isinstance(item, Mapping)
+                and item.twiddles
+                and self._fuse_twiddles(item.twiddles, loops[-1:], values[0])
+            ):
+                pass
             elif isinstance(item, Mapping):
                 loop, values = self._elementwise(item, values + waiting[: item.loads], self._shape(lengths))
                 kept, waiting = len(values) - item.stores, waiting[item.loads :]
@@ -134,6 +141,25 @@ class Routine:
         parts_given = tuple(value.shape[-1] for value in values)
         body = Elementwise(mapping.nodes, parts_given, tuple(steps.items()), fixed, mapping.reductions)
         return Loop(body, reads, writes, mapping=mapping, indices=np.stack(indices, 1) if steps else None), results
+
+    def _fuse_twiddles(self, twiddles: Twiddles, last: Sequence[Loop], value: Integers) -> bool:
+        """Makes the last loop apply them, if it writes all of the value and the lanes run along their other axis."""
+        geometry, lower = self._geometry, self._sweep.box.lower
+        along, across = self._axes[0], geometry.lanes.axis
+        if not last or across is None or {*self._axes, across} != {twiddles.axis, twiddles.axis + 1}:
+            return False
+        pairs, written = value.reshape(-1, 2), last[0].writer.table.reshape(len(last[0].writer.table), -1, 2)
+        elements = np.full(self._tile.slot_count, -1)
+        elements[pairs[:, 0]] = np.arange(len(pairs))
+        found = elements[written[..., 0]]
+        if not np.array_equal(np.unique(found), np.arange(len(pairs))) or (pairs[found] != written).any():
+            return False
+        vector, row = np.divmod(found[:, None, :, None], value.shape[1])
+        tiles = np.arange(0, geometry.lanes.extent, geometry.width * self._lanes)[:, None, None]
+        column = lower[across] + geometry.first + tiles + vector * self._lanes + np.arange(self._lanes)
+        powers = (lower[along] + row) * column * (-1 if twiddles.inverse else 1)
+        last[0].twiddles = LaneTwiddles(across, roots_of_unity(powers, twiddles.length))
+        return True
 
     def _direct(self, group: Group, offsets: Integers, storing: bool) -> End:
         view, first = group.view, int(offsets.flat[0])
@@ -261,6 +287,7 @@ def _in_memory_order(loop: Loop, offsets: Integers) -> None:
     order = np.argsort(offsets.min(axis=1), kind="stable")
     loop.reader, loop.writer = (end._replace(table=end.table[order]) for end in (loop.reader, loop.writer))
     loop.constants, loop.indices = (None if table is None else table[order] for table in (loop.constants, loop.indices))
+    loop.twiddles = loop.twiddles and loop.twiddles._replace(factors=loop.twiddles.factors[order])
 
 
 def _runs(offsets: Integers, itemsize: int, most: int, parts: int, *, whole: bool) -> Integers:

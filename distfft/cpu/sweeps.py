@@ -15,7 +15,7 @@ from distfft.cpu.tiles import PRODUCT_COST, STEP_COST, best_method, best_real_me
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import Order, round_up
+from distfft.geometry.strides import Order
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Folding, Reduction
 
@@ -26,6 +26,8 @@ LEAST_TILE_ELEMENTS = 64
 # In vector operations: a kernel's call, and for each element a map and a transposing copy.
 CALL_COST, MAP_COST, TRANSPOSE_COST = 60.0, 6.0, 14.0
 L1_BYTES = 48 * 1024
+# The time of a tile in half vectors, over that in whole ones, and how few whole ones make it worth more kernels.
+HALF_COST, FEW_VECTORS = 0.65, 4
 
 
 class Piece(NamedTuple):
@@ -49,6 +51,14 @@ class Piece(NamedTuple):
         return self._replace(box=box, offset=self.offset + sum(map(operator.mul, steps, self.strides)))
 
 
+class Twiddles(NamedTuple):
+    """Each element's factor is the root of unity whose power is its index along `axis` times that along the next."""
+
+    axis: int
+    length: int
+    inverse: bool
+
+
 class Mapping(NamedTuple):
     """An expression, whose parameters lie `offset` bytes after the address in argument `base`."""
 
@@ -61,6 +71,7 @@ class Mapping(NamedTuple):
     stores: int = 0
     reductions: tuple[Reduction, ...] = ()
     first_total: int = 0  # the place of its first reduction among those of the pass
+    twiddles: Twiddles | None = None  # if it only applies those
 
     @property
     def results(self) -> list[DType]:
@@ -240,7 +251,7 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
             width = tile_width(elements, along.extent, lanes)
             per_vector = (work + access) * crowding + 3 * CALL_COST / (elements * width)
             vectors = line * math.prod(n for axis, n in enumerate(shape) if axis not in sweep.axes) / along.extent
-            cost = per_vector * vectors * round_up(along.extent, lanes) / lanes
+            cost = per_vector * vectors * vectors_for(along.extent, sweep, processor)
             # Lanes along a slow axis leave the faster ones to be walked in many streams.
             tilings.append(
                 Tiling(cost * (1 + 0.02 * place), taken, along, dimensions[:place] + dimensions[place + 1 :])
@@ -263,6 +274,26 @@ def tiled_parts(sweep: Sweep, processor: Processor) -> list[tuple[Sweep, Tiling]
         (sweep, tiling) if box == sweep.box else (part := sweep.within(box), best_tiling(part, processor, extents))
         for box, extents in evenly_divided(sweep.box, tiling.extents)
     ]
+
+
+def can_halve(sweep: Sweep, processor: Processor) -> bool:
+    """Whether it may use half vectors. A C++ callback's kernel is compiled for whole ones."""
+    return processor.vector_bytes > 16 and not any(view.cpp for view in sweep.views)
+
+
+def last_lines(lines: int, sweep: Sweep, processor: Processor) -> int:
+    """How many of the lines take half a vector, after those that fill whole ones."""
+    lanes = processor.vector_bytes // sweep.real.itemsize
+    whole, rest = divmod(lines, lanes)
+    # They go in a sweep of their own, which would fetch cache lines again.
+    is_worthwhile = not whole or (whole < FEW_VECTORS and not any(view.cold for view in sweep.views))
+    return rest if can_halve(sweep, processor) and rest <= lanes // 2 and is_worthwhile else 0
+
+
+def vectors_for(lines: int, sweep: Sweep, processor: Processor) -> float:
+    """The time that the lines take, over that of one vector of them."""
+    lanes = processor.vector_bytes // sweep.real.itemsize
+    return lines // lanes + HALF_COST if last_lines(lines, sweep, processor) else -(-lines // lanes)
 
 
 def tile_width(elements: int, lines: int, lanes: int) -> int:

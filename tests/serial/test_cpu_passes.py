@@ -101,6 +101,19 @@ def test_arrangements_with_threads_and_streaming_stores(shape, axes, order, proc
     check(shape, dtype, axes, processor, order=order, threads=3, cold=True, streams=True)
 
 
+@pytest.mark.parametrize("lines", [1, 2, 4, 5, 9, 12, 20, 40])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_lines_that_take_half_vectors(lines, dtype, processor):
+    check((lines, 60), dtype, (1,), processor, s=(100,))
+    check((lines, 1000), dtype, (1,), processor, threads=5)
+
+
+@pytest.mark.parametrize("dtype", "FD")
+@pytest.mark.parametrize("length", [512, 768, 1280])
+def test_contiguous_lines_that_would_crowd_a_tile(length, dtype, processor):
+    check((35, length), np.dtype(dtype), (1,), processor, threads=2)
+
+
 def test_lines_do_not_spoil_each_other():
     x = np.ones((20, 30))
     x[3], x[4] = np.nan, 1e300
