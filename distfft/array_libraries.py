@@ -11,6 +11,8 @@ from distfft.errors import DistFFTError
 _NAMESPACES = {"numpy": "numpy", "cupy": "cupy", "torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
 # Not functools.cache, of which torch.compile warns.
 _by_type: dict[type, str | None] = {}
+# Where the contents of a bytes object begin.
+BYTES_OFFSET = bytes.__basicsize__ - 1
 # All of memory as 64-bit words, shifted so that word `id(x) // 8` is the first field after the header of the object x.
 _FIRST_FIELDS = memoryview((ctypes.c_uint8 * 2**62).from_address(object.__basicsize__)).cast("B").cast("Q")
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from distfft.api.arrays import Planar, check_disjoint, is_addressable
@@ -11,11 +12,12 @@ from distfft.api.stacks import Stacks
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Expression, Place
-from distfft.callbacks.forms import Function
+from distfft.callbacks.forms import Callback, Function
+from distfft.callbacks.tables import NUMBERS
 from distfft.callbacks.tracing import trace
 from distfft.errors import CallbackError
 from distfft.geometry.box import Box, Shape
-from distfft.geometry.dtypes import converts_safely
+from distfft.geometry.dtypes import DType, converts_safely
 from distfft.planner.route import with_free_end
 from distfft.planner.steps import Direction, Operand
 from distfft.recent import recalled
@@ -58,6 +60,10 @@ class Transform:
         self._operands = [*(brick.operand for brick in source.bricks), *outputs, *further]
         self._tasks = {Variant(): executor.task(direction, self._operands, upper)}
         self._is_single = source.is_single and target.is_single
+        bricks = *source.bricks, *target.bricks
+        self._lone_bricks = (
+            bricks if self._is_single and all(each.operand and each.box.volume for each in bricks) else ()
+        )
         is_replayed = len(source.bricks) + len(outputs) <= MOST_REPLAYED_ARRAYS
         self._locate = locator(executor) if is_replayed else nowhere
         self.stacks = Stacks(source, target, self._locate)
@@ -97,6 +103,18 @@ class Transform:
         packed = replay.pack(addresses, self._traced(units, *self._entries(load, store), scale))
         return (replay, packed) if packed else None
 
+    def shared_traces(self, load: Any, store: Any, scale: float) -> tuple[Expression | None, Expression | None] | None:
+        """Traces callbacks without tables on a lone brick. The results stand for them, and equal ones are identical.
+
+        Returns None for other callbacks.
+        """
+        if not (self._lone_bricks and _has_no_tables(load) and _has_no_tables(store)):
+            return None
+        source, target = self._lone_bricks
+        load = load and _trace(load, source.place, self.source.computed_as, 1.0)
+        store = store and _trace(store, target.place, self.target.computed_as, scale * self._norm_factor)
+        return None if (load and load.tables) or (store and store.tables) else (load, store)
+
     def _task_for(self, arrays: Sequence[Any], *callbacks: Entries) -> Task:
         direction, spec = self._direction, self.executor.spec
         variant = variant_for(direction, *arrays) if len(arrays) == 2 and has_variants(spec) else Variant()
@@ -130,8 +148,7 @@ class Transform:
         return all(each.dtype == self.source.dtype or converts_safely(each.dtype, self.source.dtype) for each in inputs)
 
     def _entries(self, load: Any, store: Any) -> tuple[Entries, Entries]:
-        loads = _NO_ENTRIES if load is None else self.source.callbacks("load", load)
-        return loads, _NO_ENTRIES if store is None else self.target.callbacks("store", store)
+        return _entries_of(self.source, "load", load), _entries_of(self.target, "store", store)
 
     def _traced(self, units: Sequence[int], loads: Entries, stores: Entries, scale: float) -> list[Expression | None]:
         expressions: list[Expression | None] = []
@@ -143,6 +160,8 @@ class Transform:
                 function, data = entries.get(brick.device, _NO_ENTRY)
                 if (function is None and factor == 1) or not brick.operand or (unit := units[len(expressions)]) < 0:
                     expressions.append(None)
+                elif type(function) is Expression:
+                    expressions.append(function)
                 elif isinstance(function, CppCallback):
                     expressions.append(_cpp_expression(direction, side, brick, unit, entries, factor))
                 else:
@@ -202,6 +221,27 @@ def filter_callback(callback: Any, side: LocalSide) -> tuple[Function, Any]:
     if function is None or isinstance(function, CppCallback):
         raise CallbackError("a filter needs a Python callback; there is no buffer for a C++ one to load or store")
     return function, data
+
+
+def _entries_of(side: LocalSide, direction: str, given: Any) -> Entries:
+    if type(given) is Expression:
+        return {side.bricks[0].device: (given, None)}
+    return _NO_ENTRIES if given is None else side.callbacks(direction, given)
+
+
+def _has_no_tables(given: Any) -> bool:
+    """Whether it is None or a Python function, with no data but numbers."""
+    if type(given) is not Callback:
+        return given is None or type(given) is FunctionType
+    has_numbers = given.data is None or (
+        type(given.data) is dict and NUMBERS.issuperset(map(type, given.data.values()))
+    )
+    return has_numbers and type(given.function) is FunctionType
+
+
+def _trace(given: Any, place: Place, dtype: DType, scale: float) -> Expression | None:
+    function, data = (given, None) if type(given) is FunctionType else (given.function, given.data)
+    return trace(function, data, place, dtype, scale)
 
 
 def _units(arrays: Sequence[Any]) -> list[int]:

@@ -1,7 +1,7 @@
 """Takes a plan's calls. Each prepares locally, checks with the other ranks that all could, and then runs.
 
-A call from one array to another whose callbacks cannot change is repeated: only its addresses are found anew. On a
-lone GPU, one that recurs at the same addresses is restarted, with nothing left to find.
+A call from one array to another is repeated if its callbacks have the same traces as before: only its addresses are
+found anew. On a lone GPU, one that recurs at the same addresses is restarted, with nothing left to find.
 """
 
 import os
@@ -19,6 +19,7 @@ from distfft.api.bricks import Context, LocalSide
 from distfft.api.calls import Filter, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
 from distfft.array_libraries import namespace_of
+from distfft.callbacks.expression import Expression
 from distfft.callbacks.forms import FixedFunction
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
@@ -33,8 +34,9 @@ from distfft.transport.checks import Span
 from distfft.transport.mpi import mpi, wait
 
 KEPT_CALLS = 64
-# The types of `load` and `store` that do the same at every call.
-_FIXED = frozenset({type(None), FixedFunction})
+# The types of `load` and `store` that are not the caller's, and those that do the same at every call.
+_OWN = frozenset({type(None), FixedFunction})
+_FIXED = _OWN | {Expression}
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
@@ -45,6 +47,7 @@ class _Repeat:
     replay: Replay
     packed: Packed
     empty: Callable[[], Any]  # makes a result
+    has_callbacks: bool  # of the caller's
     call: Span | None
     check: Span
     options: Hashable  # the key of its shortcut; None once it has been offered for one
@@ -96,7 +99,9 @@ class Dispatcher:
         if type(scale) is not float and (factor := scale_from(scale)) is not None:
             scale = factor
         if type(scale) is not float or type(load) not in _FIXED or type(store) not in _FIXED:
-            return self._prepare_and_run(direction, x, out, scale, load, store, is_field, None)
+            if not (traces := type(scale) is float and self._shared_traces(direction, scale, load, store)):
+                return self._prepare_and_run(direction, x, out, scale, load, store, is_field, None)
+            load, store = traces
         options = direction, scale, load, store
         if self._restarts:
             if self.restart(options, x, result := self.sides(direction)[1].empty() if out is None else out):
@@ -106,9 +111,10 @@ class Dispatcher:
             shortcut, repeat = known
             result = repeat.empty() if out is None else out
             with self.lock:
-                is_open = self._communicator.is_open and not self.is_closed
-                if is_open and self.executor.take(shortcut, repeat.packed.program, x, result):
-                    self.last_executor, self.last_had_callbacks = self.executor, False
+                is_free = self._communicator.is_open and not self.is_closed and not self.executor.is_running
+                if is_free and shortcut.run(x, result):
+                    self.executor.clock = repeat.packed.program.phases, shortcut.stamps
+                    self.last_executor, self.last_had_callbacks = self.executor, repeat.has_callbacks
                     return result
             del result
         facts, addresses = self._locate((x,) if out is None else (x, out))
@@ -126,7 +132,7 @@ class Dispatcher:
         with self.lock:
             found = self._communicator.is_open and not TRACER.get() and self._restarts.get(key)
             if found and found[0](() if is_new else (x, out)):
-                self.last_executor, self.last_had_callbacks = self.executor, False
+                self.last_executor, self.last_had_callbacks = self.executor, found[1].has_callbacks
                 return True
         return False
 
@@ -171,6 +177,16 @@ class Dispatcher:
             self.last_executor, self.last_had_callbacks = self.executor, load is not None or store is not None
             run()
 
+    def _shared_traces(self, direction: Direction, scale: float, load: Any, store: Any) -> tuple[Any, Any] | None:
+        """As `Transform.shared_traces`. An error is raised on all ranks."""
+        try:
+            return (
+                transform.shared_traces(load, store, scale) if (transform := self._transforms.get(direction)) else None
+            )
+        except Exception:
+            with self.context.check_collectively(self._spans(direction, scale)[0]):
+                raise
+
     def _shortened_transform(self, direction: Direction, upper: Shape) -> Transform:
         """Returns the transform of a batch that ends at `upper`."""
         source, target = self.sides(direction)
@@ -197,7 +213,7 @@ class Dispatcher:
                 elif repeat.options:
                     self._find_shortcut(repeat, x, out, addresses)
                 run = repeat.replay.prepare(repeat.packed, (x, out), addresses)
-            self.last_executor, self.last_had_callbacks = self.executor, False
+            self.last_executor, self.last_had_callbacks = self.executor, repeat.has_callbacks
             run()
         return out
 
@@ -220,6 +236,7 @@ class Dispatcher:
         # The difference is zero only for a finite number.
         factor = scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
         name, call, check = self._spans(direction, factor)
+        has_callbacks = type(load) not in _OWN or type(store) not in _OWN
         with call or self.lock, self.lock:
             if factor is None or not (transform := self._transforms.get(direction)):
                 transform = self._first_transform(direction, x, name, scale)
@@ -234,10 +251,9 @@ class Dispatcher:
                 if key and factor:
                     found = key in self._repeats and transform.repeatable(x, out, factor, load, store)
                     options, empty = None if call else key[0], transform.target.empty
-                    repeat = _Repeat(*found, empty, call, check, options) if found else None
+                    repeat = _Repeat(*found, empty, has_callbacks, call, check, options) if found else None
                     renewed(self._repeats, key, repeat, KEPT_CALLS)
-            self.last_executor = transform.executor
-            self.last_had_callbacks = type(load) not in _FIXED or type(store) not in _FIXED
+            self.last_executor, self.last_had_callbacks = transform.executor, has_callbacks
             run()
         return out
 

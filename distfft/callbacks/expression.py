@@ -70,7 +70,7 @@ def index_axes(nodes: Sequence[Node]) -> set[int]:
     return {node.slot for number, node in enumerate(nodes) if node.op == "index" and number in used}
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Expression:
     """Nodes, and the numbers and arrays that they read at run time. The last node is the result."""
 

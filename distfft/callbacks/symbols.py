@@ -264,6 +264,7 @@ def apply(expression: Expression, ufunc: np.ufunc, first: Any, second: Any = _AL
         ufunc,
         (first.node, first.dtype) if type(first) is Symbol and first.expression is expression else type(first),
         (second.node, second.dtype) if type(second) is Symbol and second.expression is expression else type(second),
+        ufunc is np.power and type(second) is int and second,
         len(nodes),
         len(constants),
     )
@@ -284,7 +285,8 @@ def apply(expression: Expression, ufunc: np.ufunc, first: Any, second: Any = _AL
             raise
         # NumPy compares with any Python integer, in or out of the other operand's range.
         return apply(expression, ufunc, as_scalar(first), as_scalar(second))
-    if _BY_TYPE.issuperset(kinds := {type(first), type(second)}) and Symbol in kinds and ufunc is not np.power:
+    kinds = {type(first), type(second)}
+    if _BY_TYPE.issuperset(kinds) and Symbol in kinds and not (ufunc is np.power and np.int64 in kinds):
         if len(_added) >= _MOST_ADDED:
             _added.clear()
         _added[key] = nodes[key[-2] :], type(constants[-1]) if len(constants) > key[-1] else None

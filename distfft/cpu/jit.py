@@ -4,14 +4,17 @@ import ctypes
 import itertools
 import os
 import threading
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
+from distfft.array_libraries import BYTES_OFFSET
 from distfft.codegen.cache import compiled
 from distfft.cpu.ir import Function
 from distfft.errors import DistFFTError
 
 LOADS_PER_LINKER = 64
+_NAME, _METH_FASTCALL = b"native", 0x80
 
 _loads = itertools.count()
 _lock = threading.Lock()
@@ -71,6 +74,18 @@ class MachineCode(NamedTuple):
         function: Any = ctypes.CFUNCTYPE(result, *parameters)(self.address)
         function.owner = self.owner
         return function
+
+    def builtins(self) -> Callable[[bytes], Any]:
+        """Returns what makes it a built-in function of Python's, which is called ten times as fast as through ctypes.
+
+        It must have the parameters of `METH_FASTCALL`, and its `self` is then those bytes.
+        """
+        definition = (ctypes.c_void_p * 4)(id(_NAME) + BYTES_OFFSET, self.address, _METH_FASTCALL, None)
+        ctypes.pythonapi.Py_IncRef(
+            ctypes.py_object((definition, _NAME, self))
+        )  # since a function reads it as it is freed
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        return lambda bound: make(("PyCFunction_NewEx", ctypes.pythonapi))(definition, bound, None)
 
 
 @cache

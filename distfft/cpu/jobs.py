@@ -43,7 +43,7 @@ LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES = 2**15, 2**19
 # Less is done before another thread has joined in.
 LEAST_THREAD_BYTES = 2**14
 # Threads that share a block take this much longer for each byte, and each adds a wait as long as these bytes take.
-SHARING_FACTOR, SHARING_BYTES = 1.25, 12 * 2**10
+SHARING_FACTOR, SHARING_BYTES = 1.25, 10 * 2**10
 # Between the threads' scratch memory, or a core's prefetcher would follow a tile's strides into another's.
 THREAD_GAP_BYTES = 2**17
 ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18

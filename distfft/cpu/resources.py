@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import NDArray
 
-from distfft.array_libraries import host_address
+from distfft.array_libraries import BYTES_OFFSET, host_address
 from distfft.callbacks.expression import Expression
 from distfft.cpu import driver, jit, jobs
 from distfft.cpu.chains import LibraryCall
@@ -43,8 +43,6 @@ ARRAYS_IN_CACHE = 5
 # While messages are under way, a pass returns to MPI after about this much.
 POLL_BYTES = 2**18
 _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
-# Where the contents of a bytes object begin.
-_BYTES_OFFSET = bytes.__basicsize__ - 1
 
 
 class HostResources:
@@ -151,7 +149,7 @@ class HostResources:
     def bind(self, arrays: Sequence[Any], addresses: list[int], parameters: tuple[Any, ...]) -> tuple[bytes, Any]:
         """Returns the block of arguments, and all that must stay alive for it."""
         if parameters.count(None) < len(parameters):
-            addresses = addresses + [id(each) + _BYTES_OFFSET for each in parameters]
+            addresses = addresses + [id(each) + BYTES_OFFSET for each in parameters]
         block = self._first_arguments + _packer(len(addresses))(*addresses)
         return block, (arrays, self._scratch, parameters, self.memory)
 

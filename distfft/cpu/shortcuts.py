@@ -5,7 +5,6 @@ alike and do not overlap, it runs the jobs that were built for those.
 """
 
 import ctypes
-import struct
 from collections.abc import Callable, Sequence
 from functools import cache
 from time import CLOCK_MONOTONIC
@@ -14,13 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.array_libraries import host_address
+from distfft.array_libraries import BYTES_OFFSET, host_address
 from distfft.cpu import driver, jit
 from distfft.cpu.ir import BOOL, DOUBLE, I32, I64, POINTER, VOID, Function, Value, Variable
 from distfft.cpu.records import FIRST_OPERAND
 from distfft.runtime.memory import Distances
 
 MOST_CASES = 8
+_PYTHON_FUNCTIONS = "PyEval_SaveThread", "PyEval_RestoreThread", "PyBool_FromLong"
 # The fields of NumPy's array object, which its binary interface fixes.
 _TYPE, _DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(
     object.__basicsize__ - 8, object.__basicsize__ + 56, 8
@@ -29,13 +29,12 @@ _WRITEABLE, _WARNS_ON_WRITE = 0x400, -(2**31)
 # The words of a case. The arrays may not lie a distance apart that is between `LOW` and `HIGH`, unless it is in place,
 # when they must coincide. `X` and `OUT` point to a type, a dtype, a number of axes, and each axis's extent and stride.
 _NEXT, _X, _OUT, _LOW, _HIGH, _IN_PLACE, _ARGUMENTS, _JOBS, _RUN, _POOL, _STAMPS = range(0, 88, 8)
-_pack_call = struct.Struct("3Q").pack
 
 
 class Shortcut:
     """Implements `runtime.backend.Shortcut`."""
 
-    __slots__ = ("_address", "_function", "_kept", "cases", "stamps")
+    __slots__ = ("_address", "_kept", "cases", "run", "stamps")
 
     def __init__(
         self,
@@ -56,11 +55,10 @@ class Shortcut:
         distances = *meeting, host_address(x) == host_address(out)
         words = [earlier._address if earlier else 0, x_at, out_at, *distances, arguments_at, jobs_at]
         case = np.array([*words, *driver.entry(threads), host_address(self.stamps)], np.int64)
-        self._address, self._function = host_address(case), _function()
+        self._address = host_address(case)
+        python = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in _PYTHON_FUNCTIONS]
+        self.run: Callable[[Any, Any], bool] = _functions()(np.array([self._address, *python], np.int64).tobytes())
         self._kept = case, parts, x.dtype, out.dtype, arguments[1], earlier
-
-    def run(self, x: Any, out: Any) -> bool:
-        return self._function(_pack_call(self._address, id(x), id(out)))
 
 
 def _described(array: NDArray[Any]) -> NDArray[np.int64]:
@@ -69,10 +67,13 @@ def _described(array: NDArray[Any]) -> NDArray[np.int64]:
 
 
 @cache
-def _function() -> Callable[[bytes], bool]:
-    function = Function([POINTER])
-    first, x, out = ((function.parameters[0] + place).load(POINTER) for place in (0, 8, 16))
-    cases, done = Variable(first), Variable(function.constant(I32, 0))
+def _functions() -> Callable[[bytes], Any]:
+    """Returns what makes a `run`, given the addresses of the first case and of `_PYTHON_FUNCTIONS`."""
+    function = Function([POINTER, POINTER, I64])
+    bound, arguments, _ = function.parameters
+    first, release, acquire, as_bool = ((bound + (BYTES_OFFSET + place)).load(POINTER) for place in range(0, 32, 8))
+    x, out = arguments.load(POINTER), (arguments + 8).load(POINTER)
+    cases, done = Variable(first), Variable(function.constant(I64, 0))
     with function.repeat() as search:
         case = cases.get()
         search.leave_if(_is_null(case) | done.get().equals(1))
@@ -82,10 +83,12 @@ def _function() -> Callable[[bytes], bool]:
             meet = (target - source > (case + _LOW).load(I64)) & (target - source < (case + _HIGH).load(I64))
             fit = (case + _IN_PLACE).load(I64).equals(1).select(source.equals(target), ~meet)
             with function.when(fit & ((out + _FLAGS).load(I32) & (_WRITEABLE | _WARNS_ON_WRITE)).equals(_WRITEABLE)):
+                thread = function.call(release, POINTER)
                 _run(case, source, target)
-                done.set(function.constant(I32, 1))
-    function.result = done.get()
-    return jit.load(function).callable(ctypes.c_char_p, result=ctypes.c_int)
+                function.call(acquire, VOID, thread)
+                done.set(function.constant(I64, 1))
+    function.result = function.call(as_bool, POINTER, done.get())
+    return jit.load(function).builtins()
 
 
 def _is_like(array: Value, described: Value) -> Value:

@@ -1,5 +1,6 @@
 """New arrays in the type of a call's arguments, and the arguments of a fused function, which has no gradient."""
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,6 @@ import numpy as np
 
 import distfft
 from distfft.array_libraries import has_tangent, namespace_of
-from distfft.geometry.strides import lay_out
 
 _DLPACK_HOST = 1
 
@@ -26,7 +26,7 @@ def allocator_like(model: Any, shape: tuple[int, ...], dtype: np.dtype[Any], dev
     if library == "torch" and dtype != distfft.complex32 and model.is_cuda:
         torch = sys.modules["torch"]
         empty = torch.empty(0, dtype=getattr(torch, dtype.name), device=torch.device("cuda", device))
-        strides = lay_out(shape, tuple(range(len(shape))), 1, pad=False)[0]
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return partial(empty.new_empty_strided, shape, strides)  # which is quicker than `torch.empty`
     return None
 

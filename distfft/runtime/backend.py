@@ -106,8 +106,9 @@ class Shortcut(Protocol):
     def stamps(self) -> Sequence[float]:
         """The times round the steps of its last call."""
 
-    def run(self, x: Any, out: Any) -> bool:
-        """Returns whether it could. If not, it has changed nothing."""
+    @property
+    def run(self) -> Callable[[Any, Any], bool]:
+        """Takes `x` and `out`, and returns whether it could. If not, it has changed nothing."""
 
 
 class Backend(Protocol):

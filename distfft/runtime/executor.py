@@ -20,7 +20,7 @@ from distfft.planner.problem import Operation
 from distfft.planner.steps import Allreduce, Barrier, Direction, Operand, Pass, Start, Step, Wait
 from distfft.runtime import aliasing
 from distfft.runtime.aliasing import Pairs
-from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Resources, Runner, Shortcut
+from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Resources, Runner
 from distfft.runtime.four_step import Supplied, four_step_operands, in_folded_indices
 from distfft.runtime.memory import addresses_of, is_fortran
 from distfft.runtime.replay import Pinned, Replay, parameters_of
@@ -109,13 +109,6 @@ class Executor:
         finally:
             self.is_running = False
         self.clock = program.phases, stamps
-
-    def take(self, shortcut: Shortcut, program: Program, x: Any, out: Any) -> bool:
-        """Runs a call by a shortcut, if it can."""
-        if self.is_running or not shortcut.run(x, out):
-            return False
-        self.clock = program.phases, shortcut.stamps
-        return True
 
     def timings(self) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)

@@ -78,6 +78,28 @@ def test_new_numbers_tables_and_operations_after_many_equal_calls(fft):
         run(draw(0))
 
 
+def test_callbacks_without_tables_after_many_equal_calls(fft):
+    x, y, data, power = fft.space.scatter(draw(0)), fft.spectrum.empty(), {"offset": 0.0}, 3
+
+    def load(value, at, _):
+        if power is None and fft.comm.rank == 0:
+            raise ValueError("no power")
+        return value ** (power or 0)
+
+    store = distfft.Callback(lambda value, at, data: value + np.copysign(2, data["offset"]) * at.index[1], data)
+    for power, data["offset"], scale in (3, 0.0, 1), (4, 0.0, 1), (0, 0.0, 1), (1, -0.0, 1), (1, -0.0, 2), (3, 0.0, 1):
+        for _ in OFTEN:
+            fft.forward(x, y, scale=scale, load=load, store=store)
+            check(fft, y, scale * np.fft.fftn(draw(0) ** power) + np.copysign(2, data["offset"]) * np.arange(8))
+            assert fft.callbacks_by == "distfft"
+            check(fft, fft.forward(x, y), np.fft.fftn(draw(0)))
+            assert fft.callbacks_by is None
+    power = None
+    with pytest.raises(distfft.CallbackError, match="no power"):
+        fft.forward(x, y, load=load, store=store)
+    check(fft, y, np.fft.fftn(draw(0)))
+
+
 @pytest.mark.parametrize("entry", ["shift", "order"])
 def test_an_index_that_leaves_its_table_after_many_that_did_not(fft, entry):
     x, data = fft.space.scatter(draw(0)), {"table": np.ones(8), "shift": 0, "order": np.arange(8)}
