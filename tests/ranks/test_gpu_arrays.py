@@ -209,8 +209,7 @@ def test_running_out_of_memory_on_one_rank(comm, fft, monkeypatch):
 def test_small_passes_are_timed_on_the_device_once_timings_are_read(fft, monkeypatch):
     x, recorded = fft.space.scatter(WHOLE), []
     fft.forward(x)
-    timing = resources.GpuResources._between_events
-    monkeypatch.setattr(resources.GpuResources, "_between_events", spying(timing, recorded))
+    monkeypatch.setattr(resources.GpuResources, "_end_pass", spying(resources.GpuResources._end_pass, recorded))
     fft.forward(x)
     assert (recorded, fft.timings["stage 1"] > 0) == ([], True)
     fft.forward(x)
