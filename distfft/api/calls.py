@@ -6,6 +6,8 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+from numpy import complex64, complex128, float32, float64, int64, ndarray
+
 from distfft.api.arrays import Planar, check_disjoint, is_addressable
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.api.stacks import Stacks
@@ -29,12 +31,15 @@ from distfft.runtime.replay import Packed, Replay
 
 # Each device's function and data, for loading or for storing.
 Entries = Mapping[int, tuple[Any, Any]]
+# For each operand, its callback's expression or None.
+Traces = tuple[Expression | None, ...]
 KEPT_REPLAYS = 64
 # A replay compares all pairs of arrays.
 MOST_REPLAYED_ARRAYS = 32
 _NO_ENTRIES: Entries = {}
 _NO_ENTRY = None, None
 _NO_REPLAY = None, ()
+_PLAIN_DATA = NUMBERS | {ndarray, float32, float64, complex64, complex128, int64}
 _ONE_BRICK = [(Box((), ()), 0)]
 _PLANAR_REFUSAL = "callbacks cannot be used with planar data, as in rocFFT"
 
@@ -103,17 +108,15 @@ class Transform:
         packed = replay.pack(addresses, self._traced(units, *self._entries(load, store), scale))
         return (replay, packed) if packed else None
 
-    def shared_traces(self, load: Any, store: Any, scale: float) -> tuple[Expression | None, Expression | None] | None:
-        """Traces callbacks without tables on a lone brick. The results stand for them, and equal ones are identical.
-
-        Returns None for other callbacks.
-        """
-        if not (self._lone_bricks and _has_no_tables(load) and _has_no_tables(store)):
+    def traces(self, load: Any, store: Any, scale: float) -> Traces | None:
+        """Traces plain callbacks on a lone brick, or returns None. The first and the last result stand for them."""
+        if not (self._lone_bricks and _is_plain(load) and _is_plain(store)):
             return None
         source, target = self._lone_bricks
-        load = load and _trace(load, source.place, self.source.computed_as, 1.0)
-        store = store and _trace(store, target.place, self.target.computed_as, scale * self._norm_factor)
-        return None if (load and load.tables) or (store and store.tables) else (load, store)
+        return (
+            load and _trace(load, source.place, self.source.computed_as, 1.0),
+            store and _trace(store, target.place, self.target.computed_as, scale * self._norm_factor),
+        )
 
     def _task_for(self, arrays: Sequence[Any], *callbacks: Entries) -> Task:
         direction, spec = self._direction, self.executor.spec
@@ -189,12 +192,22 @@ class Filter(Transform):
         super().__init__(executor, "filter", space, space, self._spec.problem.padded_shape, list(self._places))
         self._dtype, self._scale = self._spec.problem.spectrum_dtype, self._spec.problem.norm_factor(inverse=False)
 
+    def traces(self, load: Any, store: Any, scale: float) -> Traces | None:
+        if not (self._lone_bricks and len(self._places) == 1 and store is not None and _is_plain(store)):
+            return None
+        (place,) = self._places.values()
+        return None, None, _trace(store, place, self._dtype, self._scale)
+
     def _entries(self, load: Any, store: Any) -> tuple[Entries, Entries]:
         """`store` is the filter's callback."""
-        return _NO_ENTRIES, {0: filter_callback(store, self.source)}
+        return _NO_ENTRIES, {0: (store, None) if type(store) is Expression else filter_callback(store, self.source)}
 
     def _traced(self, units: Sequence[int], loads: Entries, stores: Entries, scale: float) -> list[Expression | None]:
-        traced = [trace(*stores[0], place, self._dtype, self._scale) for place in self._places.values()]
+        function, data = stores[0]
+        traced = [
+            function if type(function) is Expression else trace(function, data, place, self._dtype, self._scale)
+            for place in self._places.values()
+        ]
         return super()._traced(units, loads, _NO_ENTRIES, scale) + traced
 
 
@@ -229,14 +242,13 @@ def _entries_of(side: LocalSide, direction: str, given: Any) -> Entries:
     return _NO_ENTRIES if given is None else side.callbacks(direction, given)
 
 
-def _has_no_tables(given: Any) -> bool:
-    """Whether it is None or a Python function, with no data but numbers."""
+def _is_plain(given: Any) -> bool:
+    """Whether it is None or a Python function, with no data but numbers and NumPy's arrays."""
     if type(given) is not Callback:
         return given is None or type(given) is FunctionType
-    has_numbers = given.data is None or (
-        type(given.data) is dict and NUMBERS.issuperset(map(type, given.data.values()))
-    )
-    return has_numbers and type(given.function) is FunctionType
+    data = given.data
+    is_plain = data is None or (type(data) is dict and _PLAIN_DATA.issuperset(map(type, data.values())))
+    return is_plain and type(given.function) is FunctionType
 
 
 def _trace(given: Any, place: Place, dtype: DType, scale: float) -> Expression | None:

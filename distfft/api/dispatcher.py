@@ -1,7 +1,8 @@
 """Takes a plan's calls. Each prepares locally, checks with the other ranks that all could, and then runs.
 
 A call from one array to another is repeated if its callbacks have the same traces as before: only its addresses are
-found anew. On a lone GPU, one that recurs at the same addresses is restarted, with nothing left to find.
+found anew. On a lone GPU, one that recurs at the same addresses is restarted, with nothing left to find. On a lone CPU
+worker, a small one takes the back end's shortcut, to which its callbacks may bring new numbers and tables.
 """
 
 import os
@@ -10,16 +11,16 @@ import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any
+from math import isfinite
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distfft.api.arguments import checked_scale, scale_from
 from distfft.api.bricks import Context, LocalSide
-from distfft.api.calls import Filter, Transform, filter_callback, filter_executor, locator
+from distfft.api.calls import Filter, Traces, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
 from distfft.array_libraries import namespace_of
-from distfft.callbacks.expression import Expression
 from distfft.callbacks.forms import FixedFunction
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
@@ -34,9 +35,10 @@ from distfft.transport.checks import Span
 from distfft.transport.mpi import mpi, wait
 
 KEPT_CALLS = 64
-# The types of `load` and `store` that are not the caller's, and those that do the same at every call.
+# The types of `load` and `store` that are not the caller's, and do the same at every call.
 _OWN = frozenset({type(None), FixedFunction})
-_FIXED = _OWN | {Expression}
+# A shortcut is made once a call with callbacks has come this often.
+CALLS_BEFORE_SHORTCUT = 3
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
@@ -46,11 +48,21 @@ class _Repeat:
 
     replay: Replay
     packed: Packed
-    empty: Callable[[], Any]  # makes a result
+    transform: Transform
     has_callbacks: bool  # of the caller's
     call: Span | None
     check: Span
     options: Hashable  # the key of its shortcut; None once it has been offered for one
+
+
+class _Shortened(NamedTuple):
+    """A shortcut, and what a call that takes it must note."""
+
+    shortcut: Shortcut
+    empty: Callable[[], Any]
+    executor: Executor
+    phases: list[list[str]]
+    has_callbacks: bool
 
 
 class Dispatcher:
@@ -67,12 +79,14 @@ class Dispatcher:
         self._transforms: dict[Direction, Transform] = {}
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
         self._repeats: dict[Hashable, _Repeat | None] = {}  # None for a call that has come only once
-        self._shortcuts: dict[Hashable, tuple[Shortcut, _Repeat]] = {}
+        self._shortcuts: dict[Hashable, _Shortened] = {}
+        self._counts: dict[Hashable, int] = {}  # of the calls with callbacks that have had no shortcut
         self.describers = context.spec.backend.describers
         self._restarts: dict[Hashable, tuple[Restart, _Repeat]] = {}
         # Of the inputs among those, apart from PyTorch's, which `torch.compile` must not follow here.
         self.restarted_types: set[type] = set()
-        self.has_restarts = context.spec.topology.workers == 1 and context.spec.backend.device_count() is not None
+        is_alone, on_cpu = context.spec.topology.workers == 1, context.spec.backend.device_count() is None
+        self.has_restarts, self._has_shortcuts = is_alone and not on_cpu, is_alone and on_cpu
         _dispatchers.add(self)
 
     def sides(self, direction: Direction) -> tuple[LocalSide, LocalSide]:
@@ -98,24 +112,20 @@ class Dispatcher:
             return tracer.transform(self.sides(direction)[0], x, out, scale, load, store)
         if type(scale) is not float and (factor := scale_from(scale)) is not None:
             scale = factor
-        if type(scale) is not float or type(load) not in _FIXED or type(store) not in _FIXED:
-            if not (traces := type(scale) is float and self._shared_traces(direction, scale, load, store)):
+        if type(scale) is not float or type(load) not in _OWN or type(store) not in _OWN:
+            if not (traces := self._traces(direction, x, scale, load, store)):
                 return self._prepare_and_run(direction, x, out, scale, load, store, is_field, None)
-            load, store = traces
+            load, store = traces[0], traces[-1]
+            if self._has_shortcuts or (load and load.tables) or (store and store.tables):
+                return self._run_traces(direction, x, out, scale, traces)
         options = direction, scale, load, store
-        if self._restarts:
-            if self.restart(options, x, result := self.sides(direction)[1].empty() if out is None else out):
+        if self._restarts and (transform := self._transforms.get(direction)):
+            if self.restart(options, x, result := transform.target.empty() if out is None else out):
                 return result
             del result
         elif known := self._shortcuts.get(options):
-            shortcut, repeat = known
-            result = repeat.empty() if out is None else out
-            with self.lock:
-                is_free = self._communicator.is_open and not self.is_closed and not self.executor.is_running
-                if is_free and shortcut.run(x, result):
-                    self.executor.clock = repeat.packed.program.phases, shortcut.stamps
-                    self.last_executor, self.last_had_callbacks = self.executor, repeat.has_callbacks
-                    return result
+            if self._took(known, x, result := known.empty() if out is None else out):
+                return result
             del result
         facts, addresses = self._locate((x,) if out is None else (x, out))
         found = self._repeats.get(key := facts and (options, x is out, facts))
@@ -132,7 +142,7 @@ class Dispatcher:
         with self.lock:
             found = self._communicator.is_open and not TRACER.get() and self._restarts.get(key)
             if found and found[0](() if is_new else (x, out)):
-                self.last_executor, self.last_had_callbacks = self.executor, found[1].has_callbacks
+                self.last_executor, self.last_had_callbacks = found[1].transform.executor, found[1].has_callbacks
                 return True
         return False
 
@@ -143,7 +153,7 @@ class Dispatcher:
         if tracer := TRACER.get():
             return tracer.filter(self.space, x, callback, out)
         if not self.context.spec.four_step:
-            return self._prepare_and_run("filter", x, out, 1.0, None, callback, False, None)
+            return self.transform("filter", x, out, 1.0, None, callback)
         name = f"filter on {self.context.name}"
         with self.context.call(name), self.lock:
             with self.context.check_collectively(name):
@@ -177,15 +187,50 @@ class Dispatcher:
             self.last_executor, self.last_had_callbacks = self.executor, load is not None or store is not None
             run()
 
-    def _shared_traces(self, direction: Direction, scale: float, load: Any, store: Any) -> tuple[Any, Any] | None:
-        """As `Transform.shared_traces`. An error is raised on all ranks."""
+    def _traces(self, direction: Direction, x: Any, scale: Any, load: Any, store: Any) -> Traces | None:
+        """As `Transform.traces`, for one field. An error is raised on all ranks."""
+        transform = type(scale) is float and isfinite(scale) and self._transforms.get(direction)
+        if not transform or getattr(x, "ndim", None) != transform.source.plain_ndim:
+            return None
         try:
-            return (
-                transform.shared_traces(load, store, scale) if (transform := self._transforms.get(direction)) else None
-            )
+            return transform.traces(load, store, scale)
         except Exception:
             with self.context.check_collectively(self._spans(direction, scale)[0]):
                 raise
+
+    def _run_traces(self, direction: Direction, x: Any, out: Any, scale: float, traces: Traces) -> Any:
+        """Takes the shortcut of an earlier call whose callbacks had the same nodes, or else the long way."""
+        load, store = traces[0], traces[-1]
+        if not self._has_shortcuts:
+            return self._prepare_and_run(direction, x, out, scale, load, store, True, None)
+        # A store's trace has the scale among its numbers.
+        options = direction, load and load.structure, store.structure if store else scale.hex()
+        if (known := self._shortcuts.get(options)) and (parameters := _parameters(known.executor, traces, out)):
+            if self._took(known, x, result := known.empty() if out is None else out, *parameters):
+                return result
+            del result
+        with self.lock:
+            transform = self._transforms.get(direction)
+            out = self._prepare_and_run(direction, x, out, scale, load, store, True, None)
+            key = options, x is out, self._locate((x, out))[0]
+            renewed(self._counts, key, count := self._counts.get(key, 0) + 1, KEPT_CALLS)
+            if (
+                count == CALLS_BEFORE_SHORTCUT
+                and transform
+                and (found := transform.repeatable(x, out, scale, load, store))
+            ):
+                self._keep_shortcut(options, transform, *found, x, out, True)
+        return out
+
+    def _took(self, known: _Shortened, *arguments: Any) -> bool:
+        """Runs a shortcut, and returns whether it could."""
+        shortcut, _, executor, phases, has_callbacks = known
+        with self.lock:
+            if self.is_closed or executor.is_running or not (self._communicator.is_open and shortcut.run(*arguments)):
+                return False
+            executor.clock = phases, shortcut.stamps
+            self.last_executor, self.last_had_callbacks = executor, has_callbacks
+        return True
 
     def _shortened_transform(self, direction: Direction, upper: Shape) -> Transform:
         """Returns the transform of a batch that ends at `upper`."""
@@ -207,13 +252,14 @@ class Dispatcher:
                 if self.is_closed:
                     self.check_open()
                 if out is None:
-                    addresses.append(address_of(out := repeat.empty()))
+                    addresses.append(address_of(out := repeat.transform.target.empty()))
                 if repeat.options and self.has_restarts:
                     self._keep_restart(repeat, x, out, addresses)
-                elif repeat.options:
-                    self._find_shortcut(repeat, x, out, addresses)
+                elif options := repeat.options:
+                    repeat.options = None
+                    self._keep_shortcut(options, repeat.transform, repeat.replay, repeat.packed, x, out, False)
                 run = repeat.replay.prepare(repeat.packed, (x, out), addresses)
-            self.last_executor, self.last_had_callbacks = self.executor, repeat.has_callbacks
+            self.last_executor, self.last_had_callbacks = repeat.transform.executor, repeat.has_callbacks
             run()
         return out
 
@@ -223,26 +269,35 @@ class Dispatcher:
         if namespace_of(x) != "torch":
             self.restarted_types.add(type(x))
 
-    def _find_shortcut(self, repeat: _Repeat, x: Any, out: Any, addresses: list[int]) -> None:
-        options, repeat.options = repeat.options, None
-        earlier, _ = self._shortcuts.get(options, (None, None))
-        if shortcut := repeat.replay.shortcut(repeat.packed, x, out, addresses, earlier):
-            renewed(self._shortcuts, options, (shortcut, repeat), KEPT_CALLS)
+    def _keep_shortcut(
+        self,
+        options: Hashable,
+        transform: Transform,
+        replay: Replay,
+        packed: Packed,
+        x: Any,
+        out: Any,
+        has_callbacks: bool,
+    ) -> None:
+        earlier = self._shortcuts.get(options)
+        if shortcut := replay.shortcut(packed, x, out, earlier and earlier.shortcut):
+            entry = _Shortened(
+                shortcut, transform.target.empty, transform.executor, packed.program.phases, has_callbacks
+            )
+            renewed(self._shortcuts, options, entry, KEPT_CALLS)
 
     def _prepare_and_run(
         self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any, is_field: bool, key: Any
     ) -> Any:
         """Takes the long way. With a key, it keeps the call for repeating. `is_field` says that `x` is not a stack."""
-        # The difference is zero only for a finite number.
-        factor = scale if type(scale) is float and scale - scale == 0 else scale_from(scale)
+        factor = scale if type(scale) is float and isfinite(scale) else scale_from(scale)
         name, call, check = self._spans(direction, factor)
         has_callbacks = type(load) not in _OWN or type(store) not in _OWN
         with call or self.lock, self.lock:
             if factor is None or not (transform := self._transforms.get(direction)):
                 transform = self._first_transform(direction, x, name, scale)
             if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
-                again = partial(self._prepare_and_run, key=None) if direction == "filter" else self.transform
-                one_field = partial(again, direction, scale=scale, load=load, store=store, is_field=True)
+                one_field = partial(self.transform, direction, scale=scale, load=load, store=store, is_field=True)
                 return transform.stacks.run(one_field, x, out, name)
             with check:
                 out = transform.target.empty() if out is None else out
@@ -250,8 +305,8 @@ class Dispatcher:
                 # Zeros are equal whatever their signs, so a scale of zero is not kept.
                 if key and factor:
                     found = key in self._repeats and transform.repeatable(x, out, factor, load, store)
-                    options, empty = None if call else key[0], transform.target.empty
-                    repeat = _Repeat(*found, empty, has_callbacks, call, check, options) if found else None
+                    options = None if call else key[0]
+                    repeat = _Repeat(*found, transform, has_callbacks, call, check, options) if found else None
                     renewed(self._repeats, key, repeat, KEPT_CALLS)
             self.last_executor, self.last_had_callbacks = transform.executor, has_callbacks
             run()
@@ -290,6 +345,17 @@ class Dispatcher:
         return tuple(least.tolist())
 
 
+def _parameters(executor: Executor, traces: Traces, out: Any) -> list[Any] | None:
+    """Returns each operand's, or None if the call may overwrite one of their tables."""
+    parameters = []
+    for each in traces:
+        parameters.append(each and executor.resources.pack(each))
+        for table in each.tables if each and type(out) is np.ndarray else ():
+            if np.may_share_memory(table, out):
+                return None
+    return parameters
+
+
 def _spans(context: Context, direction: Direction, scale: float | None) -> tuple[str, Span | None, Span]:
     """Returns a call's name, and the communicator's spans for it."""
     # Adding zero drops its sign, which a cache would not tell apart.
@@ -301,7 +367,7 @@ def _spans(context: Context, direction: Direction, scale: float | None) -> tuple
 def _renew_in_child() -> None:
     """A forked child has none of the threads that may have held the locks, nor those that shortcuts share work with."""
     for each in _dispatchers:
-        each.lock, each._repeats, each._shortcuts = threading.RLock(), {}, {}
+        each.lock, each._repeats, each._shortcuts, each._counts = threading.RLock(), {}, {}, {}
 
 
 os.register_at_fork(after_in_child=_renew_in_child)

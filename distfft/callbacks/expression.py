@@ -5,6 +5,7 @@ Compiled code is cached by the nodes alone, so new values never recompile and ar
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,17 @@ def index_axes(nodes: Sequence[Node]) -> set[int]:
 
 
 @dataclass(slots=True, eq=False)
+class Structure:
+    """Stands for a sequence of nodes in a key, and is quicker to compare."""
+
+    nodes: tuple[Node, ...]
+
+
+# Equal nodes get the same one, unless many others have come between them.
+structure_for = lru_cache(maxsize=1024)(Structure)
+
+
+@dataclass(slots=True, eq=False)
 class Expression:
     """Nodes, and the numbers and arrays that they read at run time. The last node is the result."""
 
@@ -79,6 +91,7 @@ class Expression:
     tables: list[Any] = field(default_factory=list)  # host or device arrays
     is_finished: bool = False  # its callback has returned, so symbols can no longer add to it
     is_shared: bool = False  # equal calls get this same object, and neither it nor its tables ever change
+    structure: Structure | None = None  # once a callback has been traced
 
     @property
     def cpp(self) -> CppCode | None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.callbacks.expression import Expression, Node, Place
+from distfft.callbacks.expression import Expression, Node, Place, Structure, structure_for
 from distfft.errors import CallbackError
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import DType
@@ -22,34 +22,32 @@ from distfft.geometry.dtypes import DType
 CHECK_ELEMENTS = 1 << 16
 # The least and the greatest value, or None if nothing is known. Of floats, only finite doubles have bounds.
 Bounds = tuple[Any, Any] | None
-_numbers = itertools.count(1)
 
 
 def check_ranges(expression: Expression, place: Place) -> None:
     """Raises a `CallbackError` where NumPy would raise for some element of the brick."""
-    number, slots = _deciding_constants(tuple(expression.nodes))
+    structure = expression.structure or structure_for(tuple(expression.nodes))
+    is_checked, slots = _deciding_constants(structure)
     if slots is None:
         _check(expression, place.box)
-    elif number:
+    elif is_checked:
         constants = b"".join([expression.constants[slot] for slot in slots])  # type: ignore[misc]
-        if (key := (number, constants, *[table.shape for table in expression.tables])) not in place.notes:
+        if (key := (structure, constants, *[table.shape for table in expression.tables])) not in place.notes:
             _check(expression, place.box)
             place.note(key, True)
 
 
 @lru_cache(maxsize=256)
-def _deciding_constants(nodes: tuple[Node, ...]) -> tuple[int, list[int] | None]:
-    """Returns a number for these nodes, which is 0 if they need no check, and the constants that the check reads.
-
-    Those are None if it reads a table's contents too.
-    """
+def _deciding_constants(structure: Structure) -> tuple[bool, list[int] | None]:
+    """Returns whether it needs a check, and the constants that this reads, or None if it reads a table too."""
+    nodes = structure.nodes
     checked = [arg for node in nodes if node.op == "lookup" for arg in node.args]
     checked += [node.args[1] for node in nodes if node.op == "power" and node.dtype.kind == "i"]
     if not checked:
-        return 0, []
+        return False, []
     needed = [nodes[number] for number in Expression(list(nodes)).needed_for(*checked)]
     reads_tables = any(node.op == "lookup" for node in needed)
-    return next(_numbers), None if reads_tables else [node.slot for node in needed if node.op == "constant"]
+    return True, None if reads_tables else [node.slot for node in needed if node.op == "constant"]
 
 
 def _check(expression: Expression, box: Box) -> None:

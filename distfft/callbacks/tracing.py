@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.callbacks.expression import INT64, Expression, Node, Place
+from distfft.callbacks.expression import INT64, Expression, Node, Place, structure_for
 from distfft.callbacks.forms import Function
 from distfft.callbacks.ranges import check_ranges
 from distfft.callbacks.symbols import HOW_TO_INDEX, SUPPORTED, Symbol, as_scalar, left_behind, lift, record
@@ -15,8 +15,8 @@ from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType, part_of
 from distfft.geometry.rulers import Ruler
 
-# Hashes of the traces that a second run has reproduced. A miss only costs that second run again.
-_reproduced: set[int] = set()
+# The keys of the traces that a second run has reproduced. A miss only costs that second run again.
+_reproduced: set[Hashable] = set()
 _MOST_REPRODUCED = 4096
 
 
@@ -31,18 +31,19 @@ def trace(
     expression = Expression([*start], [real(scale)], [])
     if function is not None:
         _call(function, data, place, expression)
-    key = getattr(function, "__qualname__", None), b"".join(expression.constants), *expression.nodes  # type: ignore[arg-type]
+    expression.structure = structure = structure_for(tuple(expression.nodes))
+    key = getattr(function, "__qualname__", None), b"".join(expression.constants), structure  # type: ignore[arg-type]
     if not expression.tables and (shared := place.notes.get(key)):
         return shared
     if function is not None:
         check_ranges(expression, place)
-        if (digest := hash(key)) not in _reproduced:
+        if key not in _reproduced:
             again = Expression([*start], expression.constants[:1], [])
             _call(function, data, place, again)
             _check_alike(function, expression, again)
             if len(_reproduced) >= _MOST_REPRODUCED:
                 _reproduced.clear()
-            _reproduced.add(digest)
+            _reproduced.add(key)
     if not expression.tables:
         expression.is_shared = True
         place.note(key, expression)

@@ -28,7 +28,7 @@ _TYPE, _DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(
 _WRITEABLE, _WARNS_ON_WRITE = 0x400, -(2**31)
 # The words of a case. The arrays may not lie a distance apart that is between `LOW` and `HIGH`, unless it is in place,
 # when they must coincide. `X` and `OUT` point to a type, a dtype, a number of axes, and each axis's extent and stride.
-_NEXT, _X, _OUT, _LOW, _HIGH, _IN_PLACE, _ARGUMENTS, _JOBS, _RUN, _POOL, _STAMPS = range(0, 88, 8)
+_NEXT, _X, _OUT, _LOW, _HIGH, _IN_PLACE, _ARGUMENTS, _JOBS, _RUN, _POOL, _STAMPS, _PARAMETERS = range(0, 96, 8)
 
 
 class Shortcut:
@@ -54,10 +54,11 @@ class Shortcut:
         x_at, out_at, arguments_at, jobs_at = map(host_address, parts)
         distances = *meeting, host_address(x) == host_address(out)
         words = [earlier._address if earlier else 0, x_at, out_at, *distances, arguments_at, jobs_at]
-        case = np.array([*words, *driver.entry(threads), host_address(self.stamps)], np.int64)
+        parameters_at = arguments_at + 8 * (FIRST_OPERAND + len(parts[2])) // 2  # which follow as many arrays
+        case = np.array([*words, *driver.entry(threads), host_address(self.stamps), parameters_at], np.int64)
         self._address = host_address(case)
         python = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in _PYTHON_FUNCTIONS]
-        self.run: Callable[[Any, Any], bool] = _functions()(np.array([self._address, *python], np.int64).tobytes())
+        self.run: Callable[..., bool] = _functions()(np.array([self._address, id(None), *python], np.int64).tobytes())
         self._kept = case, parts, x.dtype, out.dtype, arguments[1], earlier
 
 
@@ -68,10 +69,10 @@ def _described(array: NDArray[Any]) -> NDArray[np.int64]:
 
 @cache
 def _functions() -> Callable[[bytes], Any]:
-    """Returns what makes a `run`, given the addresses of the first case and of `_PYTHON_FUNCTIONS`."""
+    """Returns what makes a `run`, given the addresses of the first case, of None and of `_PYTHON_FUNCTIONS`."""
     function = Function([POINTER, POINTER, I64])
-    bound, arguments, _ = function.parameters
-    first, release, acquire, as_bool = ((bound + (BYTES_OFFSET + place)).load(POINTER) for place in range(0, 32, 8))
+    bound, arguments, count = function.parameters
+    first, none, release, acquire, as_bool = ((bound + (BYTES_OFFSET + at)).load(POINTER) for at in range(0, 40, 8))
     x, out = arguments.load(POINTER), (arguments + 8).load(POINTER)
     cases, done = Variable(first), Variable(function.constant(I64, 0))
     with function.repeat() as search:
@@ -83,6 +84,10 @@ def _functions() -> Callable[[bytes], Any]:
             meet = (target - source > (case + _LOW).load(I64)) & (target - source < (case + _HIGH).load(I64))
             fit = (case + _IN_PLACE).load(I64).equals(1).select(source.equals(target), ~meet)
             with function.when(fit & ((out + _FLAGS).load(I32) & (_WRITEABLE | _WARNS_ON_WRITE)).equals(_WRITEABLE)):
+                with function.count(0, (count - 2) * 8, 8) as place:
+                    given = (arguments + 16 + place).load(POINTER)
+                    with function.when(~given.equals(none)):
+                        ((case + _PARAMETERS).load(POINTER) + place).store(given + BYTES_OFFSET)
                 thread = function.call(release, POINTER)
                 _run(case, source, target)
                 function.call(acquire, VOID, thread)

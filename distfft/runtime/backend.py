@@ -107,8 +107,11 @@ class Shortcut(Protocol):
         """The times round the steps of its last call."""
 
     @property
-    def run(self) -> Callable[[Any, Any], bool]:
-        """Takes `x` and `out`, and returns whether it could. If not, it has changed nothing."""
+    def run(self) -> Callable[..., bool]:
+        """Takes `x` and `out`, and returns whether it could. If not, it has changed nothing.
+
+        Each operand's parameters may follow, as `Resources.pack` gives them, or None for the first call's.
+        """
 
 
 class Backend(Protocol):

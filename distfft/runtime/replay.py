@@ -96,11 +96,9 @@ class Replay:
         arguments = self._resources.bind((), addresses + self._own_addresses, packed.parameters)
         return self._resources.restarter(self._executor, packed.program, arguments, self._outputs)
 
-    def shortcut(
-        self, packed: Packed, x: Any, out: Any, addresses: list[int], earlier: Shortcut | None
-    ) -> Shortcut | None:
+    def shortcut(self, packed: Packed, x: Any, out: Any, earlier: Shortcut | None) -> Shortcut | None:
         """As `Resources.shortcut`, for a call from one array to another."""
-        arguments = self._resources.bind((), addresses + self._own_addresses, packed.parameters)
+        arguments = self._resources.bind((), addresses_of((x, out)) + self._own_addresses, packed.parameters)
         return self._resources.shortcut(packed.program.runners, arguments, x, out, self._meeting, earlier)
 
     def _in_place(self, addresses: list[int]) -> Pairs | None:

@@ -100,6 +100,30 @@ def test_callbacks_without_tables_after_many_equal_calls(fft):
     check(fft, y, np.fft.fftn(draw(0)))
 
 
+@pytest.mark.parametrize("has_table", [False, True])
+@pytest.mark.parametrize("has_out", [False, True])
+def test_filters_after_many_equal_ones(fft, has_table, has_out):
+    x, y, data = fft.space.scatter(draw(0)), fft.space.empty(), {}
+    callback = distfft.Callback(
+        lambda value, at, data: value * (data["w"][at.index[1]] if has_table else data["w"]), data
+    )
+    for weights in np.arange(8.0), np.arange(16.0)[::-2], np.arange(8, dtype=np.float32), np.ones(8):
+        for _ in OFTEN:
+            data["w"] = weights.copy() if has_table else weights[3]
+            result = fft.filter(x, callback, y if has_out else None)
+            expected = np.fft.ifftn(np.fft.fftn(draw(0)) * data["w"])
+            np.testing.assert_allclose(np.asarray(result), expected[fft.space.slices], atol=1e-12)
+
+
+def test_a_scale_beside_callbacks_after_many_other_scales(fft):
+    x, y = fft.space.scatter(draw(0)), fft.spectrum.empty()
+    for callback in {"load": lambda value, at, data: -value}, {"store": lambda value, at, data: -value}:
+        for scale in *[2.0] * len(OFTEN), 3.0, 0.0, 1.0, 2.0:
+            check(fft, fft.forward(x, y, scale=scale, **callback), -scale * np.fft.fftn(draw(0)))
+        with pytest.raises(distfft.DistFFTError, match="finite"):
+            fft.forward(x, y, scale=np.inf, **callback)
+
+
 @pytest.mark.parametrize("entry", ["shift", "order"])
 def test_an_index_that_leaves_its_table_after_many_that_did_not(fft, entry):
     x, data = fft.space.scatter(draw(0)), {"table": np.ones(8), "shift": 0, "order": np.arange(8)}
@@ -107,7 +131,7 @@ def test_an_index_that_leaves_its_table_after_many_that_did_not(fft, entry):
     def load(value, at, data):
         return value * data["table"][data["order"][at.index[1]] if entry == "order" else at.index[1] + data["shift"]]
 
-    for _ in range(3):
+    for _ in OFTEN:
         fft.forward(x, load=distfft.Callback(load, data))
     data[entry] += 1
     with pytest.raises(distfft.CallbackError, match="index 8 is out of range"):
@@ -116,7 +140,7 @@ def test_an_index_that_leaves_its_table_after_many_that_did_not(fft, entry):
 
 def test_a_table_that_the_result_overwrites_after_one_that_it_did_not(fft):
     x, y = fft.space.scatter(draw(0)), fft.spectrum.empty()
-    for table in [fft.spectrum.scatter(draw(1))] * 2 + [y]:
+    for table in [fft.spectrum.scatter(draw(1))] * len(OFTEN) + [y]:
         y[...] = draw(1)[fft.spectrum.slices]
         store = distfft.Callback(lambda value, at, data: data["t"][at.local[0], 7 - at.local[1]] + value, {"t": table})
         check(fft, fft.forward(x, y, store=store), np.fft.fftn(draw(0)) + draw(1)[:, ::-1])
