@@ -35,7 +35,7 @@ from distfft.cpu.sweeps import (
 )
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import CACHE_LINE, Order, round_up
+from distfft.geometry.strides import CACHE_LINE, CACHE_WAY, Order, round_up
 from distfft.planner.problem import Operation
 
 # A block is at least this large, and one for a library, which is called from Python, this large for each thread.
@@ -46,6 +46,8 @@ LEAST_THREAD_BYTES = 2**14
 SHARING_FACTOR, SHARING_BYTES = 1.25, 10 * 2**10
 # Between the threads' scratch memory, or a core's prefetcher would follow a tile's strides into another's.
 THREAD_GAP_BYTES = 2**17
+# Two vectors of longer lines overflow the first cache by too much.
+MOST_WIDENED_ELEMENTS = 256
 ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18
 
 
@@ -289,6 +291,8 @@ def _spans(
     """
     target, lanes = (sweep.targets or sweep.sources)[0], processor.vector_bytes // sweep.real.itemsize
     column, head, width = columns.of(target.main), 0, tile_width(elements, along.extent, lanes)
+    if elements <= MOST_WIDENED_ELEMENTS and along.extent >= 2 * lanes and _takes_few_sets(sweep, columns, along):
+        width = max(width, 2)
     if target.streams and along.strides[column] == target.stored.itemsize and along.extent >= 4 * lanes:
         heads = range(CACHE_LINE // target.stored.itemsize)
         head = next(
@@ -300,6 +304,16 @@ def _spans(
     wide = rest - rest % (width * lanes) if width > 1 else rest
     spans = (0, head, 1), (head, wide, width), (head + wide, rest - wide, 1)
     return [(*span, processor) for span in spans if span[1]] + [(head + rest, last, 1, processor.halved())] * bool(last)
+
+
+def _takes_few_sets(sweep: Sweep, columns: Columns, along: Dimension) -> bool:
+    """Whether a tile fetches rows from the shared cache that all fall into the same few sets of a core's own."""
+    return not any(view.streams for view in sweep.views) and any(
+        view.cold and view.main.strides[axis] % CACHE_WAY == 0
+        for view in sweep.views
+        if along.strides[columns.of(view.main)] == view.stored.itemsize
+        for axis in sweep.axes
+    )
 
 
 def long_operations(box: Box, operations: Sequence[Operation], lanes: int) -> set[Operation]:

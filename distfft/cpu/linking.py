@@ -15,10 +15,8 @@ from distfft.cpu.records import LOCATOR, STEP, TASK
 from distfft.cpu.routines import Routine
 from distfft.cpu.sweeps import Columns, Sweep
 from distfft.geometry.partition import Integers
+from distfft.geometry.strides import CACHE_WAY
 from distfft.runtime.memory import aligned_empty
-
-# Slots that lie a multiple of this apart share a set of the cache, so a pair is skipped each time.
-_CACHE_WAY_BYTES = 4096
 
 
 class LinkedRoutine:
@@ -112,8 +110,9 @@ class LinkedRoutine:
         }
 
     def _slot_offsets(self, slots: Integers) -> Integers:
+        """A pair of slots is skipped in each way of the cache, so that strides do not crowd its sets."""
         size = self._processor.vector_bytes
-        way = _CACHE_WAY_BYTES // size
+        way = CACHE_WAY // size
         return (slots + 2 * (slots // way + slots // (way * way // 2))) * size
 
     def _own(self, array: NDArray[Any]) -> int:

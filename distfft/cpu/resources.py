@@ -37,7 +37,7 @@ TOO_LITTLE_SHARED_MEMORY = "there is too little shared memory"
 ALIGNMENT_MATTERS_FROM = 2**20
 _WIDEST_ELEMENT = 16
 # A store goes past the caches once the array is this many times those that its cores have to themselves.
-STREAMS_FROM = 3
+STREAMS_FROM = 6
 # An array is prefetched unless this many of its size fit in the caches that its cores have to themselves.
 ARRAYS_IN_CACHE = 5
 # While messages are under way, a pass returns to MPI after about this much.

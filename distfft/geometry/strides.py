@@ -6,6 +6,8 @@ from distfft.geometry.box import Shape
 
 # A GPU reads and writes its memory in sectors.
 CACHE_LINE, SECTOR = 64, 32
+# Addresses that lie a multiple of this apart share a set of a CPU's first cache.
+CACHE_WAY = 4096
 
 # Axes from the slowest to the fastest in memory.
 Order = tuple[int, ...]
