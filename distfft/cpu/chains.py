@@ -2,14 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from distfft.callbacks.expression import index_axes
 from distfft.cpu.jit import Processor
-from distfft.cpu.sweeps import MOST_TILE_ELEMENTS, Item, Join, Mapping, Piece, Sweep, View, best_tiling
+from distfft.cpu.sweeps import (
+    MOST_TILE_ELEMENTS,
+    Item,
+    Join,
+    Mapping,
+    Piece,
+    Split,
+    Sweep,
+    View,
+    best_tiling,
+    scale_nodes,
+)
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import Order, lay_out
@@ -41,6 +52,13 @@ class Fold(NamedTuple):
     mirrored: bool = False  # a real line's modes past the middle stand for their conjugates
 
 
+class Scatter(NamedTuple):
+    """Where the complex values in flight go in real lines."""
+
+    axis: int
+    views: Callable[[View], Sequence[View]]  # of dense lines: one for whole values, or one for each of their parts
+
+
 class Chain:
     """Collects items into a sweep for as long as one tile can do them, and then ends it in a buffer."""
 
@@ -57,9 +75,22 @@ class Chain:
         self.dtypes = [view.computed for view in sources]
         self.body: list[Item] = []
         self._stores: list[View] = []
+        self._scatter: Scatter | None = None
+
+    def scatter(self, scatter: Scatter, box: Box) -> None:
+        """Makes the result real lines in that box. The sweep's stores will do that, so it can take only a scale."""
+        self._scatter, self.box, self.dtypes = scatter, box, [np.finfo(self.dtypes[0]).dtype]
+
+    @property
+    def is_rearranged(self) -> bool:
+        """Whether the values in flight do not lie as `box` has them."""
+        return bool(self.fold or self._scatter)
 
     def apply(self, item: Mapping | Join, loads: Sequence[View] = (), stores: Sequence[View] = ()) -> None:
-        if self._is_mirrored and isinstance(item, Mapping) and index_axes(item.nodes):
+        if self._scatter and isinstance(item, Mapping) and item.nodes == scale_nodes(self.dtypes[0]):
+            self.body.append(item._replace(nodes=scale_nodes(np.promote_types(self.dtypes[0], np.complex64))))
+            return
+        if self._scatter or (self._is_mirrored and isinstance(item, Mapping) and index_axes(item.nodes)):
             self.materialize(self.order)
         if isinstance(item, Join):
             self.dtypes = [np.promote_types(self.dtypes[0], np.complex64)]
@@ -71,14 +102,14 @@ class Chain:
         self._stores += stores
 
     def transform(self, operation: Operation) -> None:
-        if self.fold or not self._joins(operation):
+        if self.is_rearranged or not self._joins(operation):
             self.materialize(self.order, overwrites=True)
         self.body.append(operation)
         self.box = resized(self.box, operation.axis, operation.length_out)
         self.dtypes = [operation.dtype_out] * len(self.dtypes)
 
     def call_library(self, operation: Operation) -> None:
-        order = (*(axis for axis in self.order if axis != operation.axis), operation.axis)
+        order = self.line_order(operation.axis)
         source = self.materialize(order, padded=False)
         box = resized(self.box, operation.axis, operation.length_out)
         target = self.buffer(box, operation.dtype_out, order, padded=False)
@@ -89,6 +120,11 @@ class Chain:
         """Ends the sweep, with the values in flight going there."""
         if self._is_mirrored and not is_folded and any(view.cpp or view.pieces[1:] for view in targets):
             self.materialize(self.order)
+        if self._scatter and not targets[0].has_dense_lines(self._scatter.axis):
+            self.materialize(self.order)
+        if self._scatter:
+            targets = self._scatter.views(targets[0])
+            self.body += [Split()] * (len(targets) == 2)
         if self.fold and not is_folded:
             targets = [folded(view, self.fold) for view in targets]
         self.links.append(self._sweep(self.body, targets))
@@ -96,6 +132,7 @@ class Chain:
     def materialize(self, order: Order, *, padded: bool = True, overwrites: bool = False) -> View:
         """Ends the sweep in buffers, from which the next begins. Returns the first."""
         targets: list[View] = []
+        order = self.line_order(self._scatter.axis) if self._scatter else order
         for source, dtype in itertools.zip_longest(self.sources[: len(self.dtypes)], self.dtypes):
             reusable = overwrites and source and self._may_overwrite(source, dtype)
             targets.append(source if reusable else self.buffer(self.box, dtype, order, padded=padded, avoiding=targets))
@@ -122,6 +159,10 @@ class Chain:
         axis = self.fold.factors.axis
         return tuple(reversed(dict.fromkeys(each - (each > axis) for each in reversed(order))))
 
+    def line_order(self, axis: int) -> Order:
+        """That order, but with contiguous lines along this axis."""
+        return *(each for each in self.order if each != axis), axis
+
     @property
     def _is_mirrored(self) -> bool:
         return bool(self.fold and self.fold.mirrored)
@@ -136,7 +177,7 @@ class Chain:
     def _may_overwrite(self, source: View, dtype: DType) -> bool:
         alike = (source.box, source.computed, len(source.pieces)) == (self.box, dtype, 1)
         is_buffer = source.main.base <= FIRST_BUFFER and min(source.main.strides) > 0
-        return alike and is_buffer and not self.fold and source not in self.held
+        return alike and is_buffer and not self.is_rearranged and source not in self.held
 
     def _joins(self, operation: Operation) -> bool:
         """Whether one tile should also take this axis, rather than leave it to another sweep."""

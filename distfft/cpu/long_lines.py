@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from distfft.callbacks.symbols import Symbol
 from distfft.codegen import lowering
 from distfft.codegen.butterflies import divisors, smooth_lengths
 from distfft.codegen.lowering import ZERO
-from distfft.cpu.chains import Chain, Fold, folded, resized
+from distfft.cpu.chains import Chain, Fold, Scatter, folded, resized
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
 from distfft.cpu.sweeps import Join, Mapping, Piece, Twiddles, View
@@ -27,7 +28,7 @@ from distfft.cpu.tiles import best_method
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import Order, lay_out, round_up
+from distfft.geometry.strides import lay_out, round_up
 from distfft.planner.four_step import Factors
 from distfft.planner.problem import Operation
 from distfft.runtime.four_step import traced, twiddles
@@ -41,6 +42,8 @@ LEAST_FOLDED_POINTS = 160
 FOLDED_BYTES = 2048
 # Up to here, a table of all twiddles is faster than a product for each.
 MOST_LISTED_TWIDDLES = 2**17
+# Reals that lie further apart are gathered by a sweep of their own, which is faster than scattering them.
+MOST_SCATTERED_STEP = 2
 
 
 def is_long(operation: Operation, lines: int, lanes: int) -> bool:
@@ -88,8 +91,8 @@ class _Line:
 
     def transform(self) -> None:
         chain, operation = self._chain, self._operation
-        if chain.fold or any(isinstance(item, Operation) for item in chain.body):
-            chain.materialize(self._line_order if chain.dtypes[0] == self._real else chain.order)
+        if chain.is_rearranged or any(isinstance(item, Operation) for item in chain.body):
+            chain.materialize(chain.line_order(self._axis) if chain.dtypes[0] == self._real else chain.order)
         if (
             operation.is_real
             and operation.is_plain
@@ -109,10 +112,22 @@ class _Line:
             else:
                 self._in_pairs()
                 self._dft(step)
-        if self._picks is not None:
-            self._in_pairs()
         if operation.dtype_out.kind == "f" or not operation.is_fourier:
-            self._restart(self._as(self._dense(), self._real, operation.length_out))
+            self._as_reals(np.arange(operation.length_out) if self._picks is None else self._picks)
+        else:
+            self._in_pairs()
+
+    def _as_reals(self, picks: Integers) -> None:
+        """Makes the result these of the parts of its complex values, none of which is picked twice."""
+        chain = self._chain
+        places = np.full(2 * chain.box.shape[self._axis], ZERO)
+        places[picks] = np.arange(len(picks))
+        if any(abs(step) > MOST_SCATTERED_STEP and count > 2 for _, step, count in _runs(places[::2])):
+            self._in_pairs()
+            places = np.append(np.arange(len(picks)), [ZERO] * (len(picks) % 2)).astype(np.int64)
+        chain.scatter(
+            Scatter(self._axis, partial(self._picked, picks=places)), resized(chain.box, self._axis, len(picks))
+        )
 
     def _in_pairs(self) -> None:
         """Makes the sweep's result the line as complex numbers, with any picks applied."""
@@ -128,10 +143,12 @@ class _Line:
     def _rotate(self, matrices: NDArray[np.float64]) -> None:
         (a, b), (c, d) = matrices.transpose(1, 2, 0)
         plain, conjugate = (a + d + 1j * (c - b)) / 2, (a - d + 1j * (c + b)) / 2
-        if conjugate.any():
-            self._apply(lambda value, one, other: value * one + np.conj(value) * other, 1, plain, conjugate)
-        else:
+        if not conjugate.any():
             self._apply(np.multiply, 1, plain)
+        elif not plain.any():
+            self._apply(lambda value, factor: np.conj(value) * factor, 1, conjugate)
+        else:
+            self._apply(lambda value, one, other: value * one + np.conj(value) * other, 1, plain, conjugate)
 
     def _split(self, step: lowering.RealSplit) -> None:
         dense, picks, self._picks = self._dense(), self._picks, None
@@ -234,7 +251,7 @@ class _Line:
         body, fold = chain.body, Fold(factors, spectral=False)
         chain.start([folded(view, fold) for view in chain.sources], chain.box, fold)
         for item in body:
-            assert not isinstance(item, Operation)
+            assert isinstance(item, Mapping | Join)
             chain.apply(item)
 
     def _two_sweeps(self, first: Operation, second: Operation, ending: Fold) -> None:
@@ -265,17 +282,12 @@ class _Line:
         self._restart(self._as(self._dense(), self._complex, length))
         self._apply(np.multiply, 1, chirp)
 
-    @property
-    def _line_order(self) -> Order:
-        return *(axis for axis in self._chain.order if axis != self._axis), self._axis
-
     def _dense(self) -> View:
         """Returns the sweep's result so far as one array in which lines are contiguous."""
         chain, view = self._chain, self._chain.sources[0]
-        plain = not (chain.body or chain.fold or view.cpp) and view.stored == view.computed and len(view.pieces) == 1
-        if plain and view.main.strides[self._axis] == view.stored.itemsize:
+        if not (chain.body or chain.is_rearranged) and view.has_dense_lines(self._axis):
             return view
-        return chain.materialize(self._line_order)
+        return chain.materialize(chain.line_order(self._axis))
 
     def _restart(self, *sources: View) -> None:
         self._chain.start(sources, sources[0].box)

@@ -7,22 +7,20 @@ the last stores to it. Otherwise a step of its own transposes the lines into scr
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.callbacks.expression import Node, Place, index_axes
-from distfft.callbacks.tracing import trace
+from distfft.callbacks.expression import index_axes
 from distfft.codegen.butterflies import roots_of_unity
 from distfft.cpu.access import Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Elementwise, slots_access
 from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop, add_prefetches
-from distfft.cpu.sweeps import Columns, Item, Join, Mapping, Sweep, Twiddles, View
+from distfft.cpu.sweeps import Columns, Item, Join, Mapping, Split, Sweep, Twiddles, View, scale_nodes
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
-from distfft.geometry.box import Box, Shape, with_length
-from distfft.geometry.dtypes import DType, parts_in
+from distfft.geometry.box import Shape, with_length
+from distfft.geometry.dtypes import parts_in
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
@@ -42,12 +40,13 @@ class Routine:
     def _plan(self) -> list[Loop]:
         sweep, body = self._sweep, list(self._sweep.body)
         last, scale = body[-1] if body else None, None
-        only_scales = len(sweep.targets) == 1 and _scale_nodes(sweep.targets[0].computed)
-        if isinstance(last, Mapping) and last.nodes == only_scales:
+        only_scales = len(sweep.targets) == 1 and scale_nodes(sweep.targets[0].computed)
+        if isinstance(last, Mapping) and last.nodes == only_scales:  # which is left to the step that stores
             scale, body = last, body[:-1]
         given = [self._tile.allocate((*self._shape(view.box.shape), parts_in(view.computed))) for view in sweep.sources]
         sources = list(map(self._groups, sweep.sources, given))
         loops, results = self._body_loops(body, given)
+        results = [value.copy() for value in results]  # since a loop's table may be the same array
         targets = list(map(self._groups, sweep.targets, results))
         for groups, value in zip(sources, given, strict=True):
             place = next((place for place, loop in enumerate(loops) if _touches(loop.reader, value)), 0)
@@ -79,6 +78,8 @@ class Routine:
         for item in body:
             if isinstance(item, Join):
                 values = [np.concatenate(values, axis=-1)]
+            elif isinstance(item, Split):
+                values = np.split(values[0], 2, axis=-1)
             elif (
                 isinstance(item, Mapping)
                 and item.twiddles
@@ -308,10 +309,3 @@ def _runs(offsets: Integers, itemsize: int, most: int, parts: int, *, whole: boo
     within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     firsts = np.repeat(starts, counts) + np.minimum(within * run, np.repeat(lengths - run, counts))
     return firsts[:, None] + np.arange(run)
-
-
-@cache
-def _scale_nodes(dtype: DType) -> tuple[Node, ...]:
-    """A map that only scales is left to the step that stores."""
-    expression = trace(None, None, Place(Box((), ()), 0, 1, (), ()), dtype, scale=2.0)
-    return tuple(expression.nodes) if expression else ()

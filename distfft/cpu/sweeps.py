@@ -4,11 +4,13 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distfft.callbacks.expression import Node, index_axes, result_nodes
+from distfft.callbacks.expression import Node, Place, index_axes, result_nodes
+from distfft.callbacks.tracing import trace
 from distfft.cpu.jit import Processor
 from distfft.cpu.records import NULL
 from distfft.cpu.tiles import PRODUCT_COST, STEP_COST, best_method, best_real_method
@@ -33,7 +35,7 @@ HALF_COST, FEW_VECTORS = 0.65, 4
 class Piece(NamedTuple):
     """A box in one strided array. Its lower corner lies `offset` bytes after the address in argument `base`.
 
-    With the base `NULL` it is all zeros, and has no memory.
+    With the base `NULL` it has no memory: it is all zeros, and drops what is stored in it.
     """
 
     box: Box
@@ -80,6 +82,13 @@ class Mapping(NamedTuple):
         return [self.nodes[number].dtype for number in numbers[: len(numbers) - len(self.reductions)]]
 
 
+@cache
+def scale_nodes(dtype: DType) -> tuple[Node, ...]:
+    """Those of a map that only scales."""
+    expression = trace(None, None, Place(Box((), ()), 0, 1, (), ()), dtype, scale=2.0)
+    return tuple(expression.nodes) if expression else ()
+
+
 class View(NamedTuple):
     """The pieces that tile a box."""
 
@@ -108,6 +117,11 @@ class View(NamedTuple):
     def main(self) -> Piece:
         return self.pieces[0] if len(self.pieces) == 1 else max(self.pieces, key=lambda piece: piece.box.volume)
 
+    def has_dense_lines(self, axis: int) -> bool:
+        """Whether its lines along that axis are contiguous in one array, which needs no conversion or callback."""
+        is_plain = len(self.pieces) == 1 and self.stored == self.computed and not self.cpp
+        return is_plain and self.main.strides[axis] == self.stored.itemsize
+
     @property
     def order(self) -> Order:
         """The axes from the slowest to the fastest. Those of extent 1 count as the slowest."""
@@ -119,7 +133,11 @@ class Join:
     """Makes one complex value of two real ones."""
 
 
-Item = Operation | Mapping | Join
+class Split:
+    """Makes two real values of a complex one."""
+
+
+Item = Operation | Mapping | Join | Split
 
 
 class Sweep(NamedTuple):

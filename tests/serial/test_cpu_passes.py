@@ -84,6 +84,18 @@ def test_long_lines(seed, monkeypatch):
     check(shape, draw(rng, DTYPES), (axis,), jit.processor(), (kind,), modes, s=(length,), threads=draw(rng, [1, 3]))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("shape", "length", "dtype"), [((350,), 700, "f"), ((2, 675), 675, "d"), ((400, 2), 450, "d")])
+def test_long_real_lines_that_are_cropped_scaled_or_strided(kind, shape, length, dtype):
+    axes, x = (int(np.argmax(shape)),), draw_values(np.random.default_rng(0), shape, np.dtype(dtype))
+    with distfft.plan(shape, dtype, axes=axes, kinds=[kind], s=(length,), comm=distfft.NO_MPI) as fft:
+        y = fft.forward(x, scale=0.5)
+        assert_close(2 * y, spectral(x, shape, x.dtype, axes, "backward", (kind,), (length,), False, (length,)))
+        assert_close(fft.inverse(y, scale=2.0), x)
+        assert_close(fft.inverse(y, store=lambda value, at, data: value + at.index[0]), x / 2 + fft.space.indices()[0])
+        assert_close(fft.inverse(y, np.empty((*shape, 2), dtype)[..., 1]), x / 2)
+
+
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(
     ("shape", "axes"),
