@@ -82,9 +82,9 @@ def beside(x: Any, values: Any) -> Any:
     return sys.modules[library or "numpy"].asarray(values, **options)
 
 
-def assembled(x: Any, shape: Shape, moves: Iterable[tuple[Slices, Slices]]) -> Any:
-    """Returns a new array that has parts of `x` in new places, given as pairs, and zeros elsewhere."""
-    result = zeros_like(x, shape)
+def assembled(x: Any, shape: Shape, moves: Iterable[tuple[Slices, Slices]], has_gaps: bool = True) -> Any:
+    """Returns a new array that has parts of `x` in new places, given as pairs, and zeros in any gaps."""
+    result = zeros_like(x, shape) if has_gaps or type(x) is not np.ndarray else np.empty(shape, x.dtype)
     for old, new in moves:
         if hasattr(result, "at"):
             result = result.at[new].set(x[old])

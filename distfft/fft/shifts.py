@@ -59,7 +59,7 @@ def rolling(slabs: Slabs, steps: Shape) -> Callable[[Any], Any]:
         for runs in itertools.product(*map(_runs, held, shape, steps))
     ]
     if slabs.is_alone:
-        return lambda x: assembled(x, shape, moves)
+        return lambda x: assembled(x, shape, moves, has_gaps=False)
     rows = slabs.balanced_rows(shape[0])
     if 0 in shape:
         return lambda x: zeros_like(x, slab_of(shape, rows))

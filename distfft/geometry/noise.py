@@ -9,18 +9,20 @@ from numpy.typing import NDArray
 
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import complex32, parts_in
-from distfft.geometry.portions import CACHED_PORTION, Slices, portions, within
+from distfft.geometry.portions import Slices, portions, within
 
 Counters = NDArray[np.uint64]
 Distribution = Callable[[Counters], NDArray[np.float64]]
 # SplitMix64's constants (Steele, Lea and Flood, 2014).
-_STEP, _FIRST_MIX, _SECOND_MIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_ROUNDS = (0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31)
+# In elements. Larger temporary arrays would each be fresh pages.
+_PORTION = 2**15
 
 
 def fill_random(array: NDArray[Any], part: Slices, shape: Shape, seed: int, distribution: Distribution) -> None:
     """Fills `array`, which is that part of a global array of that shape. Real and imaginary parts are independent."""
     planes = [array["real"], array["imag"]] if array.dtype == complex32 else [array.real, array.imag]
-    for portion in portions(part, CACHED_PORTION):
+    for portion in portions(part, _PORTION):
         indices = np.ix_(*(np.arange(each.start, each.stop) for each in portion))
         position = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(indices))
         counters = 2 * np.asarray(position, np.uint64) + _mixed(np.array([seed], np.uint64))
@@ -30,16 +32,19 @@ def fill_random(array: NDArray[Any], part: Slices, shape: Shape, seed: int, dist
 
 def uniform(counters: Counters) -> NDArray[np.float64]:
     """From 0 up to 1."""
-    return (_mixed(counters) >> np.uint64(11)) * 2.0**-53
+    return (_mixed(counters) >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
 def normal(counters: Counters) -> NDArray[np.float64]:
     """Of mean 0 and variance 1, by Box and Muller's method."""
-    return np.sqrt(-2 * np.log(1 - uniform(counters))) * np.cos(math.tau * uniform(_mixed(counters)))
+    # The cosine comes from the half angle's tangent, for which NumPy has vector code.
+    square = np.tan(math.pi * uniform(_mixed(counters))) ** 2
+    return np.sqrt(-2 * np.log(1 - uniform(counters))) * (1 - square) / (1 + square)
 
 
 def _mixed(counters: Counters) -> Counters:
-    bits = (counters + np.uint64(1)) * np.uint64(_STEP)
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(_FIRST_MIX)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(_SECOND_MIX)
-    return bits ^ bits >> np.uint64(31)
+    bits = counters + np.uint64(1)
+    for factor, shift in _ROUNDS:
+        bits *= factor
+        bits ^= bits >> shift
+    return bits
