@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.callbacks.symbols import Symbol
+from distfft.callbacks.symbols import Symbol, apply
+from distfft.callbacks.tables import NUMBERS
 from distfft.errors import CallbackError
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType, name_of
@@ -279,6 +280,25 @@ class TracedArray(Traced):
     def _number(self) -> Any:
         return self.recorder.revealed(self, _NO_NUMBER)
 
+    def _operate(self, python: Callable[..., Any], ufunc: np.ufunc, *operands: Any) -> Any:
+        """Most operators have plain operands, and skip the recorder's search for what else they might be."""
+        recorder, symbols = self.recorder, []
+        for each in operands:
+            if (
+                type(each) is TracedArray
+                and each.recorder is recorder
+                and not each.cells.ndim
+                and each.grid == self.grid
+            ):
+                symbols.append(each.cells.item())
+            elif type(each) in NUMBERS:
+                symbols.append(each)
+        if len(symbols) < len(operands) or ufunc is np.matmul or (ufunc is np.power and self.dtype.kind not in "fc"):
+            return recorder.call(ufunc, operands, {})
+        cells = np.empty((), object)
+        cells[()] = symbol = apply(recorder.graph.expression, ufunc, *symbols)
+        return TracedArray(recorder, cells, self.grid, symbol.dtype)
+
     def _part(self, name: str) -> "TracedArray":
         """NumPy gives a view, through which a write would change the complex array."""
         part = self.recorder.mapped(operator.attrgetter(name), self)
@@ -287,6 +307,8 @@ class TracedArray(Traced):
 
     def _of_fields(self, key: Any) -> tuple[Any, ...] | None:
         """Returns the part of a key that is for the leading axes, or None unless it takes the whole grid."""
+        if type(key) is int and self.cells.ndim:
+            return (key,)
         key = key if type(key) is tuple else (key,)
         if any(isinstance(each, TracedArray) or np.ndim(each) > 1 for each in key if type(each) is not int):
             return None

@@ -233,7 +233,7 @@ class Recorder:
             cells[()] = function(*[each.cells.item() if type(each) is TracedArray else each for each in operands])
         else:
             columns = [
-                np.broadcast_to(each.cells, leading).flat if type(each) is TracedArray else [each] * cells.size
+                _spread(each.cells, leading).flat if type(each) is TracedArray else [each] * cells.size
                 for each in operands
             ]
             cells[...] = np.fromiter(map(function, *columns), object, cells.size).reshape(leading)
@@ -336,6 +336,10 @@ class Recorder:
         if not self.in_callback:
             raise symbols.left_behind()
         return self.in_callback(array, key)
+
+
+def _spread(cells: Cells, leading: Shape) -> Cells:
+    return cells if cells.shape == leading else np.broadcast_to(cells, leading)
 
 
 def _accepts(function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> bool:

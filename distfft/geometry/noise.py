@@ -32,7 +32,7 @@ def fill_random(array: NDArray[Any], part: Slices, shape: Shape, seed: int, dist
 
 def uniform(counters: Counters) -> NDArray[np.float64]:
     """From 0 up to 1."""
-    return (_mixed(counters) >> np.uint64(11)).view(np.int64) * 2.0**-53
+    return np.multiply((_mixed(counters) >> np.uint64(11)).view(np.int64), 2.0**-53, dtype=np.float64)
 
 
 def normal(counters: Counters) -> NDArray[np.float64]:
