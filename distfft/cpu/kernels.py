@@ -192,7 +192,7 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
         twiddles = field(frame.step, STEP, "twiddles", POINTER) + frame.first_index(0) * field(
             frame.step, STEP, "twiddles_stride"
         )
-    prefetchers = [_prefetcher(frame, *each) for each in kernel.prefetches]
+    prefetchers = [each for table in kernel.prefetches for each in _prefetchers(frame, *table)]
 
     def constant(row: Value, place: int) -> Value:
         return (row + place * size).load(vector.times(0)).splat(kernel.lanes)
@@ -200,11 +200,11 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
     reductions = kernel.body.reductions if isinstance(kernel.body, Elementwise) else ()
     totals = [Variable(function.constant(DOUBLE.times(kernel.lanes), IDENTITIES[name])) for name in reductions]
     with function.count(0, field(frame.step, STEP, "count")) as number:
-        for prefetch in prefetchers:
-            prefetch(number)
         row = constants + number * (kernel.constants * size)
         turn = Turn(frame, number, kernel.real, kernel.lanes, partial(constant, row), totals)
-        results = kernel.body.emit(turn, reader.read(number))
+        inputs = reader.read(number)
+        results = kernel.body.emit(turn, inputs)
+        results = _among(results, [partial(each, number) for each in prefetchers], len(inputs))
         if kernel.twiddles:
             results = _times(results, twiddles + number * (2 * kernel.twiddles * kernel.lanes * size), vector)
         writer.write(number, ((place, value * scale if scale else value) for place, value in results))
@@ -212,6 +212,17 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
         _reduce_into(frame.totals() + 8 * place, name, total.get(), frame.valid)
     converts = any(isinstance(end, Elements) and end.stored != end.computed for end in (kernel.reader, kernel.writer))
     return jit.load(function, processor, optimize=converts or isinstance(kernel.body, Elementwise))
+
+
+def _among(results: Results, prefetches: Sequence[Callable[[], None]], expected: int) -> Results:
+    """Spreads the prefetches over about that many results. A burst of them would stall the loads and stores."""
+    done = 0
+    for count, result in enumerate(results, 1):
+        yield result
+        for prefetch in prefetches[done : (done := len(prefetches) * count // max(1, expected))]:
+            prefetch()
+    for prefetch in prefetches[done:]:
+        prefetch()
 
 
 def _times(results: Results, factors: Value, vector: Type) -> Results:
@@ -234,17 +245,15 @@ def _reduce_into(address: Value, name: Reduction, total: Value, valid: Value) ->
     address.store(_combined(name, address.load(DOUBLE), total.lane(0)))
 
 
-def _prefetcher(frame: records.Frame, name: str, count: int) -> Callable[[Value], None]:
+def _prefetchers(frame: records.Frame, name: str, count: int) -> list[Callable[[Value], None]]:
     """Each turn requests a few cache lines of the next tile, so that memory is busy while the arithmetic runs."""
     address = frame.following().address(name)
     table = field(frame.step, STEP, f"{name}_table", POINTER)
 
-    def prefetch(number: Value) -> None:
-        row = table + number * (8 * count)
-        for place in range(count):
-            (address + (row + 8 * place).load(I64)).prefetch()
+    def prefetch(place: int, number: Value) -> None:
+        (address + (table + number * (8 * count) + 8 * place).load(I64)).prefetch()
 
-    return prefetch
+    return [partial(prefetch, place) for place in range(count)]
 
 
 def slots_access(table: np.ndarray) -> Slots:
