@@ -46,8 +46,8 @@ LEAST_THREAD_BYTES = 2**14
 SHARING_FACTOR, SHARING_BYTES = 1.25, 10 * 2**10
 # Between the threads' scratch memory, or a core's prefetcher would follow a tile's strides into another's.
 THREAD_GAP_BYTES = 2**17
-# Two vectors of longer lines overflow the first cache by too much.
-MOST_WIDENED_ELEMENTS = 256
+# Two vectors of longer lines overflow the first cache by too much, unless memory is what limits them.
+WIDE_ELEMENTS = 256
 ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18
 
 
@@ -291,7 +291,7 @@ def _spans(
     """
     target, lanes = (sweep.targets or sweep.sources)[0], processor.vector_bytes // sweep.real.itemsize
     column, head, width = columns.of(target.main), 0, tile_width(elements, along.extent, lanes)
-    if elements <= MOST_WIDENED_ELEMENTS and along.extent >= 2 * lanes and _takes_few_sets(sweep, columns, along):
+    if along.extent >= 2 * lanes and _gains_by_width(sweep, columns, along, elements):
         width = max(width, 2)
     if target.streams and along.strides[column] == target.stored.itemsize and along.extent >= 4 * lanes:
         heads = range(CACHE_LINE // target.stored.itemsize)
@@ -306,14 +306,17 @@ def _spans(
     return [(*span, processor) for span in spans if span[1]] + [(head + rest, last, 1, processor.halved())] * bool(last)
 
 
-def _takes_few_sets(sweep: Sweep, columns: Columns, along: Dimension) -> bool:
-    """Whether a tile fetches rows from the shared cache that all fall into the same few sets of a core's own."""
-    return not any(view.streams for view in sweep.views) and any(
-        view.cold and view.main.strides[axis] % CACHE_WAY == 0
+def _gains_by_width(sweep: Sweep, columns: Columns, along: Dimension, elements: int) -> bool:
+    """Whether a tile should take two vectors, since its rows lie whole ways of a cache apart and share few sets."""
+    crowded = [
+        view
         for view in sweep.views
-        if along.strides[columns.of(view.main)] == view.stored.itemsize
-        for axis in sweep.axes
-    )
+        if view.cold and along.strides[columns.of(view.main)] == view.stored.itemsize
+        if any(view.main.strides[axis] % CACHE_WAY == 0 for axis in sweep.axes)
+    ]
+    if any(view.streams for view in sweep.views):
+        return elements > WIDE_ELEMENTS // 2 and any(view.streams for view in crowded)
+    return elements <= WIDE_ELEMENTS and bool(crowded)
 
 
 def long_operations(box: Box, operations: Sequence[Operation], lanes: int) -> set[Operation]:

@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distfft.geometry.box import Shape
+from distfft.geometry.strides import CACHE_WAY
 from distfft.planner.route import find_route
 from distfft.planner.schedule import build_schedule
 from distfft.planner.steps import Direction, Map, Operand, Pass, Port, Step
 from distfft.runtime.memory import is_fortran, strides_of
 from distfft.runtime.specification import PlanSpec
-
-# Rows that lie a multiple of this apart fall into too few sets of a cache to be worked on in place.
-CROWDING_STRIDE = 2048
 
 
 class Variant(NamedTuple):
@@ -36,7 +34,8 @@ def has_variants(spec: PlanSpec) -> bool:
 def variant_for(direction: Direction, x: Any, out: Any) -> Variant:
     mirrored = is_fortran(out if direction == "inverse" else x)
     steps = strides_of(out)[:: 1 if mirrored else -1]
-    is_roomy = steps[:1] == [out.itemsize] and steps == sorted(steps) and steps[-1] % CROWDING_STRIDE > 0
+    # Rows that lie whole ways apart fall into too few sets of a cache to be worked on in place.
+    is_roomy = steps[:1] == [out.itemsize] and steps == sorted(steps) and steps[-1] % CACHE_WAY > 0
     in_place = (x.ctypes.data, x.strides, x.dtype) == (out.ctypes.data, out.strides, out.dtype)
     return Variant(mirrored, is_roomy and out.dtype.char in "fdFD" and (in_place or not np.may_share_memory(x, out)))
 
