@@ -2,7 +2,7 @@
 
 A call from one array to another is repeated if its callbacks have the same traces as before: only its addresses are
 found anew. On a lone GPU, one that recurs at the same addresses is restarted, with nothing left to find. On a lone CPU
-worker, a small one takes the back end's shortcut, to which its callbacks may bring new numbers and tables.
+worker, a small one takes a shortcut.
 """
 
 import os
@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from distfft.api.arguments import checked_scale, scale_from
 from distfft.api.bricks import Context, LocalSide
 from distfft.api.calls import Filter, Traces, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
+from distfft.api.shortcuts import KEPT_CALLS, Shortcuts
 from distfft.array_libraries import namespace_of
 from distfft.callbacks.forms import FixedFunction
 from distfft.errors import DistFFTError
@@ -27,18 +28,15 @@ from distfft.fusion.active import TRACER
 from distfft.geometry.box import Shape
 from distfft.planner.steps import Direction
 from distfft.recent import recalled, renewed
-from distfft.runtime.backend import Restart, Shortcut
+from distfft.runtime.backend import Restart
 from distfft.runtime.executor import Executor
 from distfft.runtime.memory import address_of
 from distfft.runtime.replay import Packed, Replay
 from distfft.transport.checks import Span
 from distfft.transport.mpi import mpi, wait
 
-KEPT_CALLS = 64
 # The types of `load` and `store` that are not the caller's, and do the same at every call.
 _OWN = frozenset({type(None), FixedFunction})
-# A shortcut is made once a call with callbacks has come this often.
-CALLS_BEFORE_SHORTCUT = 3
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
@@ -55,16 +53,6 @@ class _Repeat:
     options: Hashable  # the key of its shortcut; None once it has been offered for one
 
 
-class _Shortened(NamedTuple):
-    """A shortcut, and what a call that takes it must note."""
-
-    shortcut: Shortcut
-    empty: Callable[[], Any]
-    executor: Executor
-    phases: list[list[str]]
-    has_callbacks: bool
-
-
 class Dispatcher:
     """Runs one plan's calls, and keeps what makes the next ones quicker."""
 
@@ -79,8 +67,7 @@ class Dispatcher:
         self._transforms: dict[Direction, Transform] = {}
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
         self._repeats: dict[Hashable, _Repeat | None] = {}  # None for a call that has come only once
-        self._shortcuts: dict[Hashable, _Shortened] = {}
-        self._counts: dict[Hashable, int] = {}  # of the calls with callbacks that have had no shortcut
+        self._shortcuts = Shortcuts()
         self.describers = context.spec.backend.describers
         self._restarts: dict[Hashable, tuple[Restart, _Repeat]] = {}
         # Of the inputs among those, apart from PyTorch's, which `torch.compile` must not follow here.
@@ -99,8 +86,8 @@ class Dispatcher:
     def close(self) -> None:
         """Frees the executors' memory. The caller holds the lock."""
         self.is_closed = True
-        self._transforms, self._shortened, self._repeats, self._shortcuts = {}, {}, {}, {}
-        self._restarts = {}
+        self._transforms, self._shortened, self._repeats, self._restarts = {}, {}, {}, {}
+        self._shortcuts = Shortcuts()
         for executor in {self.executor, self._filtering}:
             executor.release()
 
@@ -115,18 +102,21 @@ class Dispatcher:
         if type(scale) is not float or type(load) not in _OWN or type(store) not in _OWN:
             if not (traces := self._traces(direction, x, scale, load, store)):
                 return self._prepare_and_run(direction, x, out, scale, load, store, is_field, None)
-            load, store = traces[0], traces[-1]
-            if self._has_shortcuts or (load and load.tables) or (store and store.tables):
+            if self._has_shortcuts:
                 return self._run_traces(direction, x, out, scale, traces)
+            load, store = traces[0], traces[-1]
+            if (load and load.tables) or (store and store.tables):
+                return self._prepare_and_run(direction, x, out, scale, load, store, True, None)
         options = direction, scale, load, store
         if self._restarts and (transform := self._transforms.get(direction)):
             if self.restart(options, x, result := transform.target.empty() if out is None else out):
                 return result
             del result
-        elif known := self._shortcuts.get(options):
-            if self._took(known, x, result := known.empty() if out is None else out):
-                return result
-            del result
+        elif self._shortcuts.known:
+            with self.lock:
+                if self._communicator.is_open and (result := self._shortcuts.run(options, x, out)) is not None:
+                    self.last_executor, self.last_had_callbacks = self._transforms[direction].executor, False
+                    return result
         facts, addresses = self._locate((x,) if out is None else (x, out))
         found = self._repeats.get(key := facts and (options, x is out, facts))
         if not found or not (out is None or found.replay.fits(found.packed, addresses)):
@@ -199,38 +189,20 @@ class Dispatcher:
                 raise
 
     def _run_traces(self, direction: Direction, x: Any, out: Any, scale: float, traces: Traces) -> Any:
-        """Takes the shortcut of an earlier call whose callbacks had the same nodes, or else the long way."""
+        """Takes a lone CPU worker's shortcut for callbacks with these nodes, or else the long way."""
         load, store = traces[0], traces[-1]
-        if not self._has_shortcuts:
-            return self._prepare_and_run(direction, x, out, scale, load, store, True, None)
         # A store's trace has the scale among its numbers.
         options = direction, load and load.structure, store.structure if store else scale.hex()
-        if (known := self._shortcuts.get(options)) and (parameters := _parameters(known.executor, traces, out)):
-            if self._took(known, x, result := known.empty() if out is None else out, *parameters):
+        with self.lock:
+            if self._communicator.is_open and (result := self._shortcuts.run(options, x, out, traces)) is not None:
+                self.last_executor, self.last_had_callbacks = self._transforms[direction].executor, True
                 return result
-            del result
-        with self.lock:
-            transform = self._transforms.get(direction)
             out = self._prepare_and_run(direction, x, out, scale, load, store, True, None)
-            key = options, x is out, self._locate((x, out))[0]
-            renewed(self._counts, key, count := self._counts.get(key, 0) + 1, KEPT_CALLS)
-            if (
-                count == CALLS_BEFORE_SHORTCUT
-                and transform
-                and (found := transform.repeatable(x, out, scale, load, store))
-            ):
-                self._keep_shortcut(options, transform, *found, x, out, True)
+            is_due = self._shortcuts.is_due((options, x is out, self._locate((x, out))[0]))
+            transform = is_due and self._transforms.get(direction)
+            if transform and (found := transform.repeatable(x, out, scale, load, store)):
+                self._shortcuts.keep(options, transform, *found, x, out)
         return out
-
-    def _took(self, known: _Shortened, *arguments: Any) -> bool:
-        """Runs a shortcut, and returns whether it could."""
-        shortcut, _, executor, phases, has_callbacks = known
-        with self.lock:
-            if self.is_closed or executor.is_running or not (self._communicator.is_open and shortcut.run(*arguments)):
-                return False
-            executor.clock = phases, shortcut.stamps
-            self.last_executor, self.last_had_callbacks = executor, has_callbacks
-        return True
 
     def _shortened_transform(self, direction: Direction, upper: Shape) -> Transform:
         """Returns the transform of a batch that ends at `upper`."""
@@ -257,7 +229,7 @@ class Dispatcher:
                     self._keep_restart(repeat, x, out, addresses)
                 elif options := repeat.options:
                     repeat.options = None
-                    self._keep_shortcut(options, repeat.transform, repeat.replay, repeat.packed, x, out, False)
+                    self._shortcuts.keep(options, repeat.transform, repeat.replay, repeat.packed, x, out)
                 run = repeat.replay.prepare(repeat.packed, (x, out), addresses)
             self.last_executor, self.last_had_callbacks = repeat.transform.executor, repeat.has_callbacks
             run()
@@ -268,23 +240,6 @@ class Dispatcher:
         renewed(self._restarts, key, (repeat.replay.restarter(repeat.packed, addresses), repeat), KEPT_CALLS)
         if namespace_of(x) != "torch":
             self.restarted_types.add(type(x))
-
-    def _keep_shortcut(
-        self,
-        options: Hashable,
-        transform: Transform,
-        replay: Replay,
-        packed: Packed,
-        x: Any,
-        out: Any,
-        has_callbacks: bool,
-    ) -> None:
-        earlier = self._shortcuts.get(options)
-        if shortcut := replay.shortcut(packed, x, out, earlier and earlier.shortcut):
-            entry = _Shortened(
-                shortcut, transform.target.empty, transform.executor, packed.program.phases, has_callbacks
-            )
-            renewed(self._shortcuts, options, entry, KEPT_CALLS)
 
     def _prepare_and_run(
         self, direction: Direction, x: Any, out: Any, scale: Any, load: Any, store: Any, is_field: bool, key: Any
@@ -345,17 +300,6 @@ class Dispatcher:
         return tuple(least.tolist())
 
 
-def _parameters(executor: Executor, traces: Traces, out: Any) -> list[Any] | None:
-    """Returns each operand's, or None if the call may overwrite one of their tables."""
-    parameters = []
-    for each in traces:
-        parameters.append(each and executor.resources.pack(each))
-        for table in each.tables if each and type(out) is np.ndarray else ():
-            if np.may_share_memory(table, out):
-                return None
-    return parameters
-
-
 def _spans(context: Context, direction: Direction, scale: float | None) -> tuple[str, Span | None, Span]:
     """Returns a call's name, and the communicator's spans for it."""
     # Adding zero drops its sign, which a cache would not tell apart.
@@ -367,7 +311,7 @@ def _spans(context: Context, direction: Direction, scale: float | None) -> tuple
 def _renew_in_child() -> None:
     """A forked child has none of the threads that may have held the locks, nor those that shortcuts share work with."""
     for each in _dispatchers:
-        each.lock, each._repeats, each._shortcuts, each._counts = threading.RLock(), {}, {}, {}
+        each.lock, each._repeats, each._shortcuts = threading.RLock(), {}, Shortcuts()
 
 
 os.register_at_fork(after_in_child=_renew_in_child)

@@ -12,7 +12,7 @@ from distfft.api.dispatcher import Dispatcher
 from distfft.api.fused_calls import BoundTrace, FusedCall
 from distfft.api.fused_programs import KEPT, Fusion
 from distfft.api.fused_repeats import Repeats
-from distfft.api.fused_shortcuts import MISSED, Shortcuts
+from distfft.api.fused_shortcuts import MISSED, FusedShortcuts
 from distfft.api.tracer import Tracer, adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.errors import DistFFTError
@@ -47,7 +47,7 @@ class Fused:
         name = getattr(function, "__name__", type(function).__name__)
         self._name = f"the fused function {name} on {self._context.name}"
         self._traces: dict[Hashable, BoundTrace] = {}
-        self._shortcuts = Shortcuts(dispatcher)
+        self._shortcuts = FusedShortcuts(dispatcher)
         self._repeats = Repeats(fusion, self._context, self._shortcuts)
         self._told: list[Shape] = []  # each transform's leading shape, for ranks without bricks
         self._why_traced = "" if static else "static=True was not given"

@@ -14,7 +14,7 @@ import numpy as np
 from distfft.api.bricks import Context, LocalSide
 from distfft.api.fused_calls import BoundTrace, FusedCall
 from distfft.api.fused_programs import KEPT, Fusion
-from distfft.api.fused_shortcuts import Shortcut, Shortcuts
+from distfft.api.fused_shortcuts import FusedShortcut, FusedShortcuts
 from distfft.api.tracer import adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.frameworks import framework_of
@@ -71,7 +71,7 @@ class _Family:
 class Repeats:
     """The calls of one function that it can repeat."""
 
-    def __init__(self, fusion: Fusion, context: Context, shortcuts: Shortcuts) -> None:
+    def __init__(self, fusion: Fusion, context: Context, shortcuts: FusedShortcuts) -> None:
         self._fusion, self._context, self._shortcuts = fusion, context, shortcuts
         self._on_gpu = context.spec.backend.device_count() is not None
         self._forms: dict[Hashable, _Form] = {}
@@ -140,7 +140,7 @@ class Repeats:
             describe = partial(_captures, family, self._context.spec.backend.describers)
             restart = partial(_if_unchanged, describe, describe(), restart)
         made = [(outs[place], make) for place, make in family.makers]
-        shortcut = Shortcut(restart, self._fusion.executor, kept.pinned)
+        shortcut = FusedShortcut(restart, self._fusion.executor, kept.pinned)
         family.has_shortcuts = self._shortcuts.keep(shortcut, made, args, out, results)
 
     def _leaves(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[list[Any], Hashable]:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distfft.api.dispatcher import KEPT_CALLS, Dispatcher
+from distfft.api.dispatcher import Dispatcher
+from distfft.api.shortcuts import KEPT_CALLS
 from distfft.recent import renewed
 from distfft.runtime.backend import Describe, Describers, Restart
 from distfft.runtime.executor import Executor
@@ -22,19 +23,19 @@ _SCALARS: dict[type, Describe] = {
 }
 
 
-class Shortcut(NamedTuple):
+class FusedShortcut(NamedTuple):
     restart: Restart
     executor: Executor
     pinned: Pinned  # which keeps a GPU's copies of host tables
 
 
-class Shortcuts:
+class FusedShortcuts:
     """They serve flat arguments, in a call that returns its `out` or else one new array."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._communicator = dispatcher, dispatcher.context.communicator
         self._describers = Describers(dispatcher.describers.__getitem__, _SCALARS)
-        self.known: dict[Hashable, Shortcut] = {}
+        self.known: dict[Hashable, FusedShortcut] = {}
         self._make: Callable[[], Any] | None = None  # a result like the latest new one
 
     def run(self, args: tuple[Any, ...], out: Any) -> Any:
@@ -49,7 +50,7 @@ class Shortcuts:
 
     def keep(
         self,
-        shortcut: Shortcut,
+        shortcut: FusedShortcut,
         made: Sequence[tuple[Any, Callable[[], Any]]],
         args: tuple[Any, ...],
         out: Any,
