@@ -6,7 +6,9 @@ and a pass works in its predecessor's buffer when it can reach all of it, so one
 """
 
 import dataclasses
+import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -118,15 +120,18 @@ def find_buffers(
 def _order(stage: Stage, previous: Stage, dense: bool, fortran: bool) -> Order:
     extents = stage.after.least_extents
     axes = range(len(extents))[:: -1 if fortran else 1]
-    if stage.real:
-        fastest = stage.real.axis
-    else:
-        fastest = max(reversed(axes), key=lambda axis: min(extents[axis] * stage.dtype_out.itemsize, GOOD_RUN_BYTES))
+    cut = {*previous.after.cut_axes, *stage.before.cut_axes}
+
+    def run_from(axis: int) -> Sequence[int]:
+        """Later axes that stay whole, such as short rows or a vector's components, only lengthen its runs."""
+        onward = axes[axes.index(axis) :]
+        return onward if not dense and cut.isdisjoint(onward[1:]) else (axis,)
+
+    def worth(run: Sequence[int]) -> int:
+        return min(math.prod(extents[axis] for axis in run) * stage.dtype_out.itemsize, GOOD_RUN_BYTES)
+
+    inner = (stage.real.axis,) if stage.real else max(map(run_from, reversed(axes)), key=worth)
     # Axes that are gathered here go slowest: each peer's part is then one span.
     gathered = [axis for axis in previous.after.cut_axes if axis not in stage.before.cut_axes]
-    # Short axes that follow it and stay whole, such as a vector's components, only lengthen its runs.
-    cut = {*previous.after.cut_axes, *stage.before.cut_axes}
-    onward = axes[axes.index(fastest) :]
-    inner = (fastest,) if dense or stage.real or not cut.isdisjoint(onward[1:]) else onward
     slower = sorted((axis for axis in axes if axis not in inner), key=lambda axis: axis not in gathered)
     return (*slower, *inner)

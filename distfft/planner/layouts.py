@@ -56,13 +56,15 @@ AXIS_PER_ELEMENT = 3
 MESSAGE_PER_ELEMENT = 8
 SYNCHRONISATION = 5_000
 # A row that is cut ends in a part of a vector and of a cache line, on both sides of the reshape.
-CUT_PER_ROW, SHORT_ROW = 48, 24
+CUT_PER_ROW, SHORT_ROW, MOST_COMPONENTS = 48, 24, 9
 
 
 def pass_cost(partition: Partition, axes: int, topology: Topology) -> int:
     load, cutting = int(partition.loads.max()), 0
-    if topology.keeps_rows and len(partition.shape) - 1 in partition.cut_axes:
-        cutting = load * CUT_PER_ROW // max(int(partition.least_extents[-1]), SHORT_ROW)
+    last = max(partition.cut_axes, default=None)
+    # A few components after the cut axis only lengthen its rows.
+    if topology.keeps_rows and last is not None and math.prod(partition.shape[last + 1 :]) <= MOST_COMPONENTS:
+        cutting = load * CUT_PER_ROW // max(math.prod(map(int, partition.least_extents[last:])), SHORT_ROW)
     return load * (PASS_PER_ELEMENT + AXIS_PER_ELEMENT * axes) + cutting
 
 
