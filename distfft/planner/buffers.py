@@ -23,6 +23,8 @@ from distfft.planner.steps import Arena, Segment
 
 # Shorter contiguous runs waste most of the memory bandwidth.
 GOOD_RUN_BYTES = 512
+# A CPU's last stage goes to the caller's array, so another order would transpose it twice.
+LAST_RUN_BYTES = 64
 # Padding would waste too much of a shorter row.
 LEAST_PADDED_ROW_BYTES = 8 * SECTOR
 
@@ -102,7 +104,7 @@ def find_buffers(
     two_in_one_group = len(route) == 2 and topology.groups == 1 and not stays(*route)
     if dense and two_in_one_group and len(route[0].operations) > len(route[1].operations):
         return [
-            StageBuffer(route[0], _order(route[0], route[0], dense, fortran), field, 0, padding, narrow, False),
+            StageBuffer(route[0], _order(route[0], route[0], dense, fortran, GOOD_RUN_BYTES), field, 0, padding, narrow, False),
             None,
         ]
     for position in range(1, max(len(route) - 1, min(len(route), 2))):
@@ -111,13 +113,15 @@ def find_buffers(
         if earlier and reachable and not stage.reshapes:
             buffers[position] = earlier
         else:
-            order = _order(stage, route[position - 1], dense, fortran)
+            enough = LAST_RUN_BYTES if stage is route[-1] and not dense else GOOD_RUN_BYTES
+            order = _order(stage, route[position - 1], dense, fortran, enough)
             arena = 1 - earlier.arena_number if earlier else 0
             buffers[position] = StageBuffer(stage, order, field, arena, padding, narrow, stage is route[-1])
     return buffers
 
 
-def _order(stage: Stage, previous: Stage, dense: bool, fortran: bool) -> Order:
+def _order(stage: Stage, previous: Stage, dense: bool, fortran: bool, enough: int) -> Order:
+    """The last axes whose runs have `enough` bytes go fastest, or else those with the longest runs."""
     extents = stage.after.least_extents
     axes = range(len(extents))[:: -1 if fortran else 1]
     cut = {*previous.after.cut_axes, *stage.before.cut_axes}
@@ -128,7 +132,7 @@ def _order(stage: Stage, previous: Stage, dense: bool, fortran: bool) -> Order:
         return onward if not dense and cut.isdisjoint(onward[1:]) else (axis,)
 
     def worth(run: Sequence[int]) -> int:
-        return min(math.prod(extents[axis] for axis in run) * stage.dtype_out.itemsize, GOOD_RUN_BYTES)
+        return min(math.prod(extents[axis] for axis in run) * stage.dtype_out.itemsize, enough)
 
     inner = (stage.real.axis,) if stage.real else max(map(run_from, reversed(axes)), key=worth)
     # Axes that are gathered here go slowest: each peer's part is then one span.
