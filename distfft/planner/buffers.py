@@ -104,7 +104,9 @@ def find_buffers(
     two_in_one_group = len(route) == 2 and topology.groups == 1 and not stays(*route)
     if dense and two_in_one_group and len(route[0].operations) > len(route[1].operations):
         return [
-            StageBuffer(route[0], _order(route[0], route[0], dense, fortran, GOOD_RUN_BYTES), field, 0, padding, narrow, False),
+            StageBuffer(
+                route[0], _order(route[0], route[0], dense, fortran, GOOD_RUN_BYTES), field, 0, padding, narrow, False
+            ),
             None,
         ]
     for position in range(1, max(len(route) - 1, min(len(route), 2))):

@@ -90,9 +90,11 @@ def _cheapest_first(
 
     def propose(cost: int, route: Route, partition: Partition, operations: Operations, left: Operations) -> None:
         stage = Stage(partition.occupied, route[-1].dtype_out if route else problem.dtype, operations)
-        cost += layouts.pass_cost(partition, len(operations), topology)
+        weight = layouts.weight_of(problem, stage.dtype_in)
+        # An early copy counts as an axis, since it leaves later passes the axes that suit them less.
+        cost += layouts.pass_cost(partition, weight, len(operations) or bool(left), topology)
         if route:
-            cost += layouts.reshape_cost(route[-1].after, partition, topology)
+            cost += layouts.reshape_cost(route[-1].after, partition, weight, topology)
         left = tuple(operation for operation in left if operation not in operations)
         cost += len(left)  # among equals, work early: a copy is better last, where it can take over an axis
         heapq.heappush(frontier, (cost, next(ties), (*route, stage), left))
