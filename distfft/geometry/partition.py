@@ -83,6 +83,10 @@ class Partition:
         return tuple((self.upper - self.lower)[self.volumes > 0].min(axis=0).tolist())
 
     @cached_property
+    def most_extents(self) -> Shape:
+        return tuple((self.upper - self.lower).max(axis=0).tolist())
+
+    @cached_property
     def cut_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, extent in enumerate(self.least_extents) if extent < self.shape[axis])
 

@@ -25,8 +25,8 @@ from distfft.planner.steps import Arena, Segment
 GOOD_RUN_BYTES = 512
 # A CPU's last stage goes to the caller's array, so another order would transpose it twice.
 LAST_RUN_BYTES = 64
-# Padding would waste too much of a shorter row.
-LEAST_PADDED_ROW_BYTES = 8 * SECTOR
+# Padding would waste too much of a shorter row or axis.
+LEAST_PADDED_ROW_BYTES, LEAST_EVENED_EXTENT = 8 * SECTOR, 4
 
 # None, each row to whole sectors, or each stride to suit a CPU's caches.
 Padding = Literal["none", "rows", "strides"]
@@ -45,6 +45,7 @@ class StageBuffer:
     padding: Padding
     narrow: bool
     is_last: bool  # its stage's results go elsewhere
+    is_even: bool = False  # boxes of nearly equal shapes get equal strides, so that one loop can write to all
     _laid_out: dict[int, Arrays] = dataclasses.field(default_factory=dict, init=False)
 
     def itemsize(self, dtype: DType) -> int:
@@ -71,6 +72,9 @@ class StageBuffer:
 
     def _room(self, box: Box) -> Shape:
         shape = self.stage.room(box)
+        if self.is_even:
+            pairs = zip(shape, self.stage.after.most_extents, strict=True)
+            shape = tuple(most if LEAST_EVENED_EXTENT <= extent == most - 1 else extent for extent, most in pairs)
         for operation in self.stage.operations if self.is_last else ():
             if not operation.is_real:
                 shape = with_length(shape, operation.axis, operation.length_in)
@@ -118,7 +122,8 @@ def find_buffers(
             enough = LAST_RUN_BYTES if stage is route[-1] and not dense else GOOD_RUN_BYTES
             order = _order(stage, route[position - 1], dense, fortran, enough)
             arena = 1 - earlier.arena_number if earlier else 0
-            buffers[position] = StageBuffer(stage, order, field, arena, padding, narrow, stage is route[-1])
+            is_even = not dense and topology.groups == 1
+            buffers[position] = StageBuffer(stage, order, field, arena, padding, narrow, stage is route[-1], is_even)
     return buffers
 
 

@@ -189,6 +189,24 @@ def test_slabs_take_planes_then_lines_and_a_free_spectrum_saves_the_copy():
     assert [stage.axes for stage in route_of((256, 256, 256), 2, free=True)[0]] == [(2, 1), (0,)]
 
 
+@pytest.mark.parametrize("dtype", [COMPLEX, np.dtype(float)])
+@pytest.mark.parametrize(("shape", "ranks"), [((121, 125, 120), 2), ((108, 140, 63), 8), ((200, 154, 121), 64)])
+def test_uneven_slabs_take_the_same_route(shape, ranks, dtype):
+    assert [stage.axes for stage in route_of(shape, ranks, dtype=dtype)[0]] == [(2, 1), (0,), ()]
+
+
+def test_short_rows_are_not_cut_while_other_axes_can_be():
+    for shape, axes in ((20, 22, 28, 16), None), ((105, 105, 120, 3), (0, 1, 2)):
+        route, _ = route_of(shape, 16, axes=axes, free=True)
+        assert not any(3 in stage.before.cut_axes for stage in route)
+
+
+def test_a_shared_stage_keeps_short_rows_in_order_with_equal_strides():
+    route, topology = route_of((64, 63, 20), 2, free=True)
+    (output,) = build_schedule([route], topology, 0).forward[0].outputs
+    assert [segment.strides for segment in output.memory] == [(10304, 320, 16)] * 2
+
+
 def test_planes_too_large_for_the_cache_need_no_extra_pass():
     assert [stage.axes for stage in route_of((1024, 1024, 1024), 8)[0]] == [(2,), (0,), (1,)]
 
