@@ -182,7 +182,9 @@ def test_two_services_never_run_the_same_case(site):
 
 
 @pytest.mark.slow
-def test_memory_is_flat_over_a_thousand_mixed_cases(site):
+def test_memory_is_flat_over_a_thousand_mixed_cases(site, tmp_path, monkeypatch):
+    # With a cache that other tests have partly filled, the compiler's 40 MB could first be touched after the warm-up.
+    monkeypatch.setenv("DISTFFT_CACHE_DIR", str(tmp_path / "compiled"))
     rng = np.random.default_rng(0)
 
     def mixed():
