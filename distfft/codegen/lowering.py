@@ -120,13 +120,17 @@ def _complex(indices: Integers) -> Pick:
     return _pairs(np.where(indices == ZERO, ZERO, 2 * indices), np.where(indices == ZERO, ZERO, 2 * indices + 1))
 
 
+def whole_pairs(indices: Integers) -> Integers:
+    """Follows an odd number of picks with that of a zero."""
+    return np.append(indices, [ZERO] * (len(indices) % 2)).astype(np.int64)
+
+
 def _weighted(indices: Integers, factors: NDArray[Any]) -> list[Step]:
     """Picks reals, and multiplies each by its factor."""
     if (factors == 1).all():
         return [Pick(indices)]
-    odd = len(indices) % 2
-    matrices = np.append(factors, [0] * odd).reshape(-1, 2, 1) * np.eye(2)
-    return [Pick(np.append(indices, [ZERO] * odd).astype(np.int64)), Rotate(matrices), Pick(np.arange(len(indices)))]
+    matrices = np.append(factors, [0] * (len(indices) % 2)).reshape(-1, 2, 1) * np.eye(2)
+    return [Pick(whole_pairs(indices)), Rotate(matrices), Pick(np.arange(len(indices)))]
 
 
 def _padded(operation: Operation) -> Pick:

@@ -66,6 +66,11 @@ class _Tasks(NamedTuple):
     moves: Integers
 
 
+def _threads_for(size: int, most: int) -> int:
+    """Returns how many threads share `size` bytes of work."""
+    return max(1, min(most, size // LEAST_THREAD_BYTES))
+
+
 class Pass:
     """The jobs and library calls of one pass, in their order. It owns all that the jobs' records point to."""
 
@@ -76,7 +81,7 @@ class Pass:
         self._itemsize = max(view.computed.itemsize for view in views) * max(len(work.sources), len(work.targets))
         self.lanes = processor.vector_bytes // work.real.itemsize
         box = max((view.box for view in views), key=lambda box: box.volume)
-        self.threads = max(1, min(threads, box.volume * self._itemsize // LEAST_THREAD_BYTES))
+        self.threads = _threads_for(box.volume * self._itemsize, threads)
         self.reductions = [name for item in work.body if isinstance(item, Mapping) for name in item.reductions]
         maps = [item for item in work.body if isinstance(item, Mapping)]
         one_value = len(work.sources) == len(work.targets) == 1 and not any(each.loads or each.stores for each in maps)
@@ -118,7 +123,7 @@ class Pass:
             starts=host_address(job.starts),
             first=first,
             last=last,
-            threads=max(1, min(self.threads, last - first, job.size // LEAST_THREAD_BYTES)),
+            threads=_threads_for(job.size, min(self.threads, last - first)),
             scratch_offset=self._shared_bytes + self._slots_offset,
             scratch_stride=self._thread_bytes,
             totals=host_address(self.totals) + job.earlier_items * totals_stride,
@@ -197,7 +202,7 @@ class Pass:
         return []
 
     def _is_worth_sharing(self, blocks: int, size: int) -> bool:
-        threads = max(1, min(self.threads, size // LEAST_THREAD_BYTES))
+        threads = _threads_for(size, self.threads)
         together = SHARING_FACTOR * size / threads + SHARING_BYTES * (threads + 2)
         return blocks * together < -(-blocks // self.threads) * size
 
@@ -224,7 +229,7 @@ class Pass:
     def _narrowed(self, sweep: Sweep, tiling: Tiling, shared: bool) -> Processor:
         """Returns the processor with half its vectors, if whole ones would leave threads idle."""
         processor, rows = self._processor, math.prod(each.extent for each in tiling.outer)
-        threads = max(1, min(self.threads, sweep.box.volume * self._itemsize // LEAST_THREAD_BYTES))
+        threads = _threads_for(sweep.box.volume * self._itemsize, self.threads)
         whole, half = (-(rows * (-tiling.lanes.extent // lanes) // threads) for lanes in (self.lanes, self.lanes // 2))
         is_faster = shared and threads > 1 and half * HALF_COST < whole
         return processor.halved() if is_faster and can_halve(sweep, processor) else processor

@@ -19,7 +19,7 @@ from distfft.callbacks.expression import INT64, Expression, Node
 from distfft.callbacks.symbols import Symbol
 from distfft.codegen import lowering
 from distfft.codegen.butterflies import divisors, smooth_lengths
-from distfft.codegen.lowering import ZERO
+from distfft.codegen.lowering import ZERO, whole_pairs
 from distfft.cpu.chains import Chain, Fold, Scatter, folded, resized
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
@@ -124,7 +124,7 @@ class _Line:
         places[picks] = np.arange(len(picks))
         if any(abs(step) > MOST_SCATTERED_STEP and count > 2 for _, step, count in _runs(places[::2])):
             self._in_pairs()
-            places = np.append(np.arange(len(picks)), [ZERO] * (len(picks) % 2)).astype(np.int64)
+            places = whole_pairs(np.arange(len(picks)))
         chain.scatter(
             Scatter(self._axis, partial(self._picked, picks=places)), resized(chain.box, self._axis, len(picks))
         )
@@ -134,7 +134,7 @@ class _Line:
         chain, picks = self._chain, self._picks
         if picks is not None:
             self._picks = None
-            self._restart(*self._picked(self._dense(), np.append(picks, [ZERO] * (len(picks) % 2)).astype(np.int64)))
+            self._restart(*self._picked(self._dense(), whole_pairs(picks)))
             if len(chain.sources) == 2:
                 chain.apply(Join())
         elif chain.dtypes[0] == self._real:
