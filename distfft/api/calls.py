@@ -15,8 +15,8 @@ from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Expression, Place
 from distfft.callbacks.forms import Callback, Function
+from distfft.callbacks.reuse import traced
 from distfft.callbacks.tables import NUMBERS
-from distfft.callbacks.tracing import trace
 from distfft.errors import CallbackError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType, converts_safely
@@ -168,7 +168,7 @@ class Transform:
                 elif isinstance(function, CppCallback):
                     expressions.append(_cpp_expression(direction, side, brick, unit, entries, factor))
                 else:
-                    expressions.append(trace(function, data, brick.place, side.computed_as, factor))
+                    expressions.append(traced(function, data, brick.place, side.computed_as, factor))
         return expressions
 
 
@@ -204,11 +204,11 @@ class Filter(Transform):
 
     def _traced(self, units: Sequence[int], loads: Entries, stores: Entries, scale: float) -> list[Expression | None]:
         function, data = stores[0]
-        traced = [
-            function if type(function) is Expression else trace(function, data, place, self._dtype, self._scale)
+        own = [
+            function if type(function) is Expression else traced(function, data, place, self._dtype, self._scale)
             for place in self._places.values()
         ]
-        return super()._traced(units, loads, _NO_ENTRIES, scale) + traced
+        return super()._traced(units, loads, _NO_ENTRIES, scale) + own
 
 
 def locator(executor: Executor) -> Locate:
@@ -253,7 +253,7 @@ def _is_plain(given: Any) -> bool:
 
 def _trace(given: Any, place: Place, dtype: DType, scale: float) -> Expression | None:
     function, data = (given, None) if type(given) is FunctionType else (given.function, given.data)
-    return trace(function, data, place, dtype, scale)
+    return traced(function, data, place, dtype, scale)
 
 
 def _units(arrays: Sequence[Any]) -> list[int]:

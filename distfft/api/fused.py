@@ -13,7 +13,10 @@ from distfft.api.fused_calls import BoundTrace, FusedCall
 from distfft.api.fused_programs import KEPT, Fusion
 from distfft.api.fused_repeats import Repeats
 from distfft.api.fused_shortcuts import MISSED, FusedShortcuts
+from distfft.api.plan import Plan
+from distfft.api.side import Side
 from distfft.api.tracer import Tracer, adopted, is_number
+from distfft.callbacks.guards import SCALARS, Guard, Unguardable
 from distfft.callbacks.tables import is_array
 from distfft.errors import DistFFTError
 from distfft.frameworks import framework_of
@@ -29,6 +32,11 @@ from distfft.recent import recalled
 from distfft.runtime.executor import Prepared
 
 _MADE_INSIDE = "it computes an array with NumPy from one that is neither an argument nor a variable that it captures"
+_UNGUARDED = "it may have an effect, or read what cannot be watched, and static=True was not given"
+_OF_SIDES = """name shape dtype fields bricks slices local_shape empty zeros indices frequencies coordinates wavenumbers
+    weights sum max min shell_sum"""
+# What a function can ask of a plan and its sides, and get the same at every call.
+_READABLE = {Plan: frozenset({"forward", "inverse", "filter"}), Side: frozenset(_OF_SIDES.split())}
 _PLAIN = frozenset({np.ndarray, float, int})
 
 
@@ -50,7 +58,10 @@ class Fused:
         self._shortcuts = FusedShortcuts(dispatcher)
         self._repeats = Repeats(fusion, self._context, self._shortcuts)
         self._told: list[Shape] = []  # each transform's leading shape, for ranks without bricks
-        self._why_traced = "" if static else "static=True was not given"
+        self._why_traced = ""
+        # Without `static`, traces are kept for as long as this holds.
+        self._guard: Guard | None = None
+        self._may_have_guard = not static
 
     def __repr__(self) -> str:
         return f"<{self._name}>"
@@ -58,7 +69,8 @@ class Fused:
     def __call__(self, *args: Any, out: Any = None, **options: Any) -> Any:
         if tracer := TRACER.get():
             return tracer.inline(self._function, args, options, out)
-        if self._shortcuts.known and not options and (results := self._shortcuts.run(args, out)) is not MISSED:
+        is_known = self._shortcuts.known and not options and (not self._guard or self._guard.holds())
+        if is_known and (results := self._shortcuts.run(args, out)) is not MISSED:
             return results
         dispatcher, context = self._dispatcher, self._context
         with context.call(self._name), dispatcher.lock:
@@ -71,7 +83,7 @@ class Fused:
                 call.offer(args, out, results := call.results())
                 return results
         results, traced = call.results(), call.traced
-        if traced.is_new and self._static:
+        if traced.is_new:
             del call, run  # or they would keep alive the arrays that the function made
             self._keep(traced)
         return results
@@ -87,9 +99,10 @@ class Fused:
             traced = self._prepared(args, options, options.pop("out", None))[0].traced
             assert traced.binding and self._fusion.executor
             text = report(traced.binding.program, traced.trace.graph, self._fusion.executor.spec)
-        if traced.is_new and self._static:
+        if traced.is_new:
             self._keep(traced)
-        return f"{text}\ntraced " + (f"at every call, since {self._why_traced}" if self._why_traced else "once")
+        when = "once" if self._static else "again when a variable that it reads has changed"
+        return f"{text}\ntraced " + (f"at every call, since {self._why_traced}" if self._why_traced else when)
 
     def _prepared(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared]:
         """Returns the call and what runs it, with a program that all ranks agree on. Collective."""
@@ -117,7 +130,7 @@ class Fused:
     def _tell_idle_ranks(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         """A rank without bricks learns each transform's leading shape from trial traces of the others. Collective."""
         while True:
-            tracer = Tracer(self._space, self._fusion.sides["spectrum"], self._told, self._static)
+            tracer = self._tracer(self._static)
             # The trace that counts will raise any error that remains.
             with self._context.check_collectively(self._name), suppress(Exception):
                 tracer.trace(self._function, *self._arguments(args, options)[:2])
@@ -125,8 +138,8 @@ class Fused:
             told = [next((each for each in column if each is not None), ()) for column in columns]
             if told == self._told:
                 return
-            self._told, self._traces = told, {}
-            self._repeats.clear()
+            self._told = told
+            self._forget()
 
     def _is_same_on_all_ranks(self, call: FusedCall) -> bool:
         """Whether all have a program, with the same collectives in the same order."""
@@ -136,6 +149,8 @@ class Fused:
     def _begun(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:
         """Traces, and prepares the call if this rank has a program for it. Local."""
         self._dispatcher.check_open()
+        if self._may_have_guard and not (self._guard and self._guard.holds()):
+            self._renew_guard()
         if self._traces and (repeat := self._repeats.prepare(args, options, out)):
             return repeat
         tree, leaves, key, model = self._arguments(args, options)
@@ -162,7 +177,7 @@ class Fused:
             tree = flatten((args, options), leaves := [])
             model = next(filter(framework_of, leaves), None)
         kinds = [self._adopt(leaves, place) for place in range(len(leaves))]
-        return tree, leaves, (tree, *kinds) if self._static and None not in kinds else None, model
+        return tree, leaves, (tree, *kinds) if (self._static or self._guard) and None not in kinds else None, model
 
     def _adopt(self, leaves: list[Any], place: int) -> Any:
         """Makes an argument readable. Returns all that a static trace may depend on, or None if that cannot be said."""
@@ -176,33 +191,60 @@ class Fused:
                 leaf.recorder.check_live()
             leaves[place] = leaf = adopted(self._space, leaf)
             return kind_of(leaf)
-        with suppress(TypeError):
-            return type(leaf), hash(leaf), leaf
+        if self._static or type(leaf) in SCALARS:
+            with suppress(TypeError):
+                return type(leaf), hash(leaf), leaf
         return None
 
     def _traced(self, tree: Tree, leaves: list[Any], key: Hashable) -> BoundTrace:
         if self._context.spec.borrows:
             raise DistFFTError("a fused function needs a plan with its own workspace")
-        tracer = Tracer(self._space, self._fusion.sides["spectrum"], self._told, self._static)
-        traced = BoundTrace(tracer.trace(self._function, tree, leaves), key)
+        traced = None
+        if self._guard and key is not None:
+            with suppress(Exception):  # it may not do with stand-ins for numbers; a plain trace raises any other error
+                traced = BoundTrace(self._tracer(static=True).trace(self._function, tree, leaves), key)
+        if not traced:
+            trace = self._tracer(self._static).trace(self._function, tree, leaves)
+            traced = BoundTrace(trace, key if self._static else None)
+            if self._may_have_guard and (key is not None or not self._guard):
+                self._forget()
+                self._guard, self._may_have_guard = None, False
         if program := self._fusion.program_for(traced.trace.graph):
             traced.binding = Binding(program, traced.trace.graph)
         return traced
+
+    def _renew_guard(self) -> None:
+        """There is none if the function reads an array that can have no stand-in."""
+        self._forget()
+        if self._guard and self._guard.renew():
+            return
+        self._guard = None
+        with suppress(Unguardable, DistFFTError):
+            guard = Guard(self._function, _READABLE)
+            if not guard.arrays or not Guard(self._tracer(static=True).rebound(self._function), _READABLE).arrays:
+                self._guard = guard
+
+    def _tracer(self, static: bool) -> Tracer:
+        return Tracer(self._space, self._fusion.sides["spectrum"], self._told, static)
+
+    def _forget(self) -> None:
+        self._traces = {}
+        self._repeats.clear()
 
     def _keep(self, traced: BoundTrace) -> None:
         """Keeps a static trace for later calls, unless it has seen contents that they should read afresh."""
         key, graph = traced.key, traced.trace.graph
         traced.is_new = False
+        if key is None:
+            self._why_traced = "an argument cannot be hashed" if self._static else _UNGUARDED
+            return
         self._traces.pop(key, None)
         finders = weakly_held(traced.trace.strangers)
         graph.forget([*range(traced.trace.arguments), *finders])
         traced.trace.strangers.clear()
         found = {slot: find() for slot, find in finders.items()}
         is_lost = any(array is None for array in found.values())
-        if key is None:
-            self._why_traced = "an argument cannot be hashed"
-        else:
-            self._why_traced = graph.single_use or (_MADE_INSIDE if is_lost else "")
+        self._why_traced = graph.single_use or (_MADE_INSIDE if is_lost else "")
         if not self._why_traced:
             for slot, array in found.items():
                 graph.values[slot] = array

@@ -1,4 +1,4 @@
-"""A static fused function's calls that recur on the same memory, as a solver's steps do.
+"""The calls of a fused function with a kept trace that recur on the same memory, as a solver's steps do.
 
 Views, checks and the binding of operands follow from the arrays' layouts and addresses, so such a call only works out
 its numbers.

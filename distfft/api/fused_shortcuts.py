@@ -1,26 +1,18 @@
-"""A static fused function's calls that recur on a lone worker, with the same arrays and numbers."""
+"""A fused function's calls that recur on a lone worker, with the same arrays and numbers."""
 
 from collections.abc import Callable, Hashable, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from distfft.api.dispatcher import Dispatcher
 from distfft.api.shortcuts import KEPT_CALLS
+from distfft.callbacks.tables import SCALAR_KEYS
 from distfft.recent import renewed
-from distfft.runtime.backend import Describe, Describers, Restart
+from distfft.runtime.backend import Describers, Restart
 from distfft.runtime.executor import Executor
 from distfft.runtime.replay import Pinned
 
 MISSED = object()
-# Unlike equality, these tell 1 from 1.0, and 0.0 from -0.0.
-_SCALARS: dict[type, Describe] = {
-    **dict.fromkeys([type(None), bool, complex, str], repr),
-    **dict.fromkeys([np.float32, np.float64, np.complex64, np.complex128], lambda each: (type(each), each.tobytes())),
-    int: hex,
-    float: float.hex,
-}
 
 
 class FusedShortcut(NamedTuple):
@@ -34,7 +26,7 @@ class FusedShortcuts:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._communicator = dispatcher, dispatcher.context.communicator
-        self._describers = Describers(dispatcher.describers.__getitem__, _SCALARS)
+        self._describers = Describers(dispatcher.describers.__getitem__, SCALAR_KEYS)
         self.known: dict[Hashable, FusedShortcut] = {}
         self._make: Callable[[], Any] | None = None  # a result like the latest new one
 

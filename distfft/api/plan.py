@@ -144,7 +144,7 @@ class Plan:
             function: NumPy's elementwise operations round this plan's `forward`, `inverse` and `filter`, and the
                 reductions of its sides. Its arguments and results are arrays and numbers, in tuples, lists or dicts.
             static: Promises that the control flow and the captured numbers do not change. The function is then traced
-                once for each set of argument types, and not at every call.
+                once for each set of argument types. Otherwise it is traced whenever it might do something else.
 
         Returns:
             A collective function with the same arguments and `out`, and with a method `explain` that takes them too.

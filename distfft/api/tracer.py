@@ -63,6 +63,10 @@ class Tracer:
         self._recorder = Recorder(len(space.shape), shapes, partial(adopted, space))
         self._captures = Captures(self._recorder, of_objects=static)
 
+    def rebound(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns the function as it will be run, with stand-ins for those of its arrays that can have one."""
+        return self._captures.rebound(function)
+
     def trace(self, function: Callable[..., Any], tree: Tree, leaves: Sequence[Any]) -> Trace:
         """Runs the function on stand-ins for the arrays among `leaves`, and in a static trace for the numbers too."""
         recorder, graph, token = self._recorder, self._recorder.graph, TRACER.set(self)

@@ -37,6 +37,11 @@ def check_ranges(expression: Expression, place: Place) -> None:
             place.note(key, True)
 
 
+def reads_tables_to_check(expression: Expression) -> bool:
+    """Whether `check_ranges` depends on the contents of a traced callback's tables."""
+    return _deciding_constants(expression.structure)[1] is None
+
+
 @lru_cache(maxsize=256)
 def _deciding_constants(structure: Structure) -> tuple[bool, list[int] | None]:
     """Returns whether it needs a check, and the constants that this reads, or None if it reads a table too."""

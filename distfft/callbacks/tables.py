@@ -1,6 +1,6 @@
 """A callback's data as its function sees it: read-only, with arrays that a position can index."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,6 +13,10 @@ from distfft.callbacks.symbols import Symbol, as_scalar, compiled_dtype, lift, r
 from distfft.errors import CallbackError
 
 NUMBERS = frozenset({bool, int, float, complex})
+# By type, what makes a key of a scalar. Unlike equality, these tell 1 from 1.0, and 0.0 from -0.0.
+SCALAR_KEYS: dict[type, Callable[[Any], Any]] = {int: hex, float: float.hex}
+SCALAR_KEYS |= dict.fromkeys([type(None), bool, complex, str], repr)
+SCALAR_KEYS |= dict.fromkeys([np.float32, np.float64, np.complex64, np.complex128], lambda x: (x.dtype, x.tobytes()))
 READ_ONLY = (
     "it writes to its data, which is read-only: the function runs on symbols, not once for each element; "
     "change the data between calls, and take sums or counts from the result array"
@@ -92,9 +96,12 @@ class DeviceTable:
     def __getitem__(self, key: Any) -> Any:
         if expression := _traced_in(key):
             return _lookup(expression, self._array, key if isinstance(key, tuple) else (key,))
-        return _on_device(self._array[key])
+        return self._part(key)
 
     __setitem__ = _refuse_write
+
+    def _part(self, key: Any) -> Any:
+        return _on_device(self._array[key])
 
 
 class _Entries:

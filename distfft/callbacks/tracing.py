@@ -1,4 +1,4 @@
-"""Runs a callback on symbols, at every call, to learn what it computes."""
+"""Runs a callback on symbols, to learn what it computes."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache

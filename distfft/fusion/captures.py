@@ -6,14 +6,14 @@ Otherwise NumPy would compute `kx**2 + ky**2` in full before the tracer saw any 
 import weakref
 from collections.abc import Callable, Mapping
 from copy import copy as shallow_copy
-from dis import get_instructions
-from functools import lru_cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from distfft.array_libraries import in_device_memory
+from distfft.callbacks.guards import is_plain_object, names_in
 from distfft.errors import CallbackError
 from distfft.fusion.arrays import Traced
 from distfft.fusion.recorder import Recorder
@@ -22,15 +22,6 @@ from distfft.runtime.memory import address_of, laid_over, span_of
 
 # A longer container is not searched for arrays at each trace.
 MOST_ENTRIES = 64
-_GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
-
-
-class _Names(NamedTuple):
-    """The outer variables that some code, or any nested in it, uses."""
-
-    globals: frozenset[str]
-    writes_globals: bool
-    written_cells: frozenset[str]
 
 
 class _Copied(NamedTuple):
@@ -39,21 +30,6 @@ class _Copied(NamedTuple):
     original: Any
     copy: Any
     attributes: dict[str, Any]  # the copy's, before the function ran
-
-
-@lru_cache(maxsize=1024)
-def _names(code: CodeType) -> _Names:
-    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
-    instructions = list(get_instructions(code))
-
-    def used(*operations: str) -> frozenset[str]:
-        return frozenset(each.argval for each in instructions if each.opname in operations)
-
-    return _Names(
-        used("LOAD_GLOBAL").union(*(each.globals for each in inner)),
-        bool(used(*_GLOBAL_WRITES)) or any(each.writes_globals for each in inner),
-        used("STORE_DEREF", "DELETE_DEREF").union(*(each.written_cells for each in inner)),
-    )
 
 
 class Captures:
@@ -80,7 +56,7 @@ class Captures:
             return partial(self.rebound(value.func), *self.rebound(value.args), **self.rebound(value.keywords))
         if isinstance(value, tuple | list | dict):
             return self._container(value) if len(value) <= MOST_ENTRIES else value
-        return self._object(value) if self._of_objects and _is_plain_object(value) else value
+        return self._object(value) if self._of_objects and is_plain_object(value) else value
 
     def finish(self) -> None:
         """Carries what the function has assigned to an object's copy over to the object."""
@@ -125,7 +101,7 @@ class Captures:
         self._module = self._module or function.__globals__
         if function.__globals__ is not self._module or function in self._copies:
             return self._copies.get(function, function)
-        code, names = function.__code__, _names(function.__code__)
+        code, names = function.__code__, names_in(function.__code__)
         variables = function.__globals__ if names.writes_globals else dict(function.__globals__)
         originals = function.__closure__ or ()
         cells = [
@@ -148,14 +124,6 @@ def _is_grid_array(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.dtype.kind in "biufc" and value.dtype.char not in "gG"
     return in_device_memory(value) is True or hasattr(type(value), "__cuda_array_interface__")
-
-
-def _is_plain_object(value: Any) -> bool:
-    """Whether it is no more than its attributes, so that a copy can stand for it."""
-    kind = type(value)
-    has_hooks = any(hasattr(kind, hook) for hook in ("__del__", "__copy__", "__setstate__", "__getattr__"))
-    is_default = all(getattr(kind, name) is getattr(object, name) for name in ("__new__", "__reduce__"))
-    return kind is SimpleNamespace or (is_default and hasattr(value, "__dict__") and not has_hooks)
 
 
 def weakly_held(strangers: Mapping[int, Any]) -> dict[int, Callable[[], Any]]:

@@ -191,7 +191,7 @@ class Recorder:
         try:
             if type(function) is np.ufunc and function.__name__ in UFUNCS and not options:
                 if function is np.power:
-                    self._check_exponent(*map(self.operand, args))
+                    args = args[0], self._exponent(*map(self.operand, args))
                 return self.mapped(partial(symbols.apply, self.graph.expression, function), *args)
             if function in QUESTIONS:
                 return function(*map(_model, args), **options)
@@ -260,11 +260,15 @@ class Recorder:
         dtype = np.result_type(*others)
         return self.number(value, part_of(dtype) if dtype.kind == "c" and type(value.sample) is not complex else dtype)
 
-    def _check_exponent(self, base: Any, exponent: Any) -> None:
-        """NumPy raises for a negative power of an integer, and compiled code cannot."""
+    def _exponent(self, base: Any, exponent: Any) -> Any:
+        """Returns the exponent. An integer that the host knows is revealed, so that it can become products."""
+        if type(exponent) is HostValue and type(exponent.sample) is int and exponent.slot not in self.graph.needs:
+            exponent = self.revealed(exponent)
+        # NumPy raises for a negative power of an integer, and compiled code cannot.
         if np.result_type(_model(base), _model(exponent)).kind == "i" and np.result_type(_model(exponent)).kind == "i":
             refusal = "an integer's exponent cannot be computed in a pass, as it might be negative; write 2.0 ** n"
             self.instead(refusal, np.power, 1, exponent)
+        return exponent
 
     # Work on the host
 

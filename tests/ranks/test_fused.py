@@ -15,6 +15,7 @@ import scipy.special
 
 import distfft
 from distfft import Callback, DistFFTError
+from distfft.api.tracer import Tracer
 from distfft.cpu.backend import CpuBackend
 from distfft.fusion.trees import flatten
 from distfft.planner import four_step
@@ -29,6 +30,16 @@ Pair = namedtuple("Pair", "first second")
 def fft():
     with distfft.plan(SHAPE, np.float64, spectrum="any") as plan:
         yield plan
+
+
+class Model:
+    rate = 0.5
+
+    def __init__(self, field):
+        self.field = field
+
+    def force(self, u):
+        return self.rate * self.field * u
 
 
 def random(side, seed=0, fields=None):
@@ -339,12 +350,68 @@ def test_nothing_is_stale(fft, static):
 
     unseen = fft.fuse(lambda u: u * (2 * hidden["mask"][0]), static=static)
     branching = fft.fuse(lambda u, dt: u * math.exp(dt) if dt > 0 else -u, static=static)
+    raised = fft.fuse(lambda u, power: u**power, static=static)
     for dt in 0.5, 0.25, -1.0:
+        assert_alike(raised(u, int(8 * dt)), u ** int(8 * dt))
         state.mask += 1
         assert_alike([unseen(u), viewed(u)], [u * (2 * state.mask[0]), u * state.mask[1] + 2 * state.mask[0]])
         assert_alike(branching(u, dt), u * math.exp(dt) if dt > 0 else -u)
     assert "at every call" in unseen.explain(u)
     assert state.traces == (1 if static else 3)
+
+
+def test_a_function_without_effects_is_traced_only_when_its_variables_change(fft, monkeypatch):
+    traces, trace = [], Tracer.trace
+    monkeypatch.setattr(Tracer, "trace", lambda *arguments: traces.append(None) or trace(*arguments))
+    u, out, gain, mask = random(fft.space), fft.space.empty(), 2.0, random(fft.space, 1)
+    options, model = {"shift": 1.0}, Model(random(fft.space, 2))
+
+    def function(u, dt):
+        return np.sin(gain * u) * (2 * mask) + options["shift"] * dt + model.force(u)
+
+    def assert_fresh(count):
+        traces.clear()
+        for dt in 0.5, 0.5, 0.5, 0.5, 0.5, 0.25:
+            assert_alike(np.asarray(fused(u, dt, out=out)), function(u, dt))
+        assert len(traces) == count
+
+    fused = fft.fuse(function)
+    assert_fresh(1)
+    mask += 1
+    model.field *= 2
+    model.unread = 1
+    assert_fresh(0)
+    gain = 3.0
+    assert_fresh(1)
+    mask = random(fft.space, 3)
+    assert_fresh(1)
+    options["shift"] = -0.5
+    assert_fresh(1)
+    model.rate = 0.25  # which hides the class's
+    assert_fresh(1)
+    monkeypatch.setattr(Model, "force", lambda self, u: -u)
+    assert_fresh(1)
+    monkeypatch.setattr(np, "sin", np.cos)
+    assert_fresh(1)
+
+
+def test_a_function_with_effects_runs_at_every_call_with_real_numbers(fft):
+    u, log, total, counts = random(fft.space), [], {"t": 0.0}, SimpleNamespace(array=SimpleNamespace(of=np.zeros(1)))
+
+    def adding(u, dt):
+        total["t"] += dt
+        return u
+
+    def counting(u, dt):
+        counts.array.of[0] += dt
+        return u
+
+    for function in adding, counting, lambda u, dt: log.append(dt) or u:
+        fused = fft.fuse(function)
+        for _ in range(6):
+            fused(u, 0.5)
+        assert "at every call" in fused.explain(u, 0.0)
+    assert (log, total["t"], counts.array.of[0]) == ([0.5] * 6 + [0.0], 3, 3)
 
 
 def test_out_may_overlap_anything(fft):

@@ -1,0 +1,247 @@
+"""Tells when a function need not be traced again, since it would do what it did before.
+
+A guard is made from the function's bytecode. It follows the outer variables, and on each object that it meets the
+attributes whose names any of the code mentions. Whatever could have an effect, or read something else, has no guard.
+"""
+
+import builtins
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dis import get_instructions
+from functools import lru_cache, partial, reduce
+from operator import attrgetter, call, getitem, is_
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distfft.callbacks.forms import Callback
+from distfft.callbacks.tables import NUMBERS, is_array
+
+# Checking more would take about as long as tracing.
+MOST_WATCHED = 512
+SCALARS = NUMBERS | {str, type(None)}
+# Those that ask for a type are missing, since stand-ins would answer otherwise.
+_BUILTINS = """abs all any bool complex dict divmod enumerate filter float hash int len list map max min pow range
+    reversed round slice sorted sum tuple zip NotImplemented Ellipsis"""
+_NUMPY = "arange array asarray dtype empty errstate eye finfo full indices ones zeros"
+_PURE = frozenset(
+    map(id, [partial, reduce, Callback, *attrgetter(*_BUILTINS.split())(builtins), *attrgetter(*_NUMPY.split())(np)])
+)
+_READING = frozenset({"copy", "count", "get", "index", "items", "keys", "values"})
+_WRITING_FILES = frozenset({"dump", "tofile"})
+# A class's special methods that an expression does not call.
+_UNCALLED = frozenset({"__new__", "__init__", "__post_init__", "__repr__", "__setattr__", "__delattr__", "__replace__"})
+_EFFECTS = frozenset({"STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME", "CHECK_EXC_MATCH", "MATCH_CLASS", "LOAD_BUILD_CLASS"})
+# The methods behind the instructions and operators that change a list or a dict.
+_CHANGES = dict.fromkeys(["STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"], "__setitem__")
+_CHANGES |= {"+=": "__iadd__", "*=": "__imul__", "|=": "__ior__"}
+_MISSING, _NUMBER = object(), int | float | complex | np.number
+
+
+class Names(NamedTuple):
+    """What some code, or any nested in it, uses."""
+
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    writes_globals: bool
+    written_cells: frozenset[str]
+    is_opaque: bool  # it assigns an attribute, imports, or asks for a type
+
+
+@lru_cache(maxsize=1024)
+def names_in(code: CodeType) -> Names:
+    codes = [code]
+    for outer in codes:
+        codes += [each for each in outer.co_consts if isinstance(each, CodeType)]
+    instructions = [instruction for each in codes for instruction in get_instructions(each)]
+
+    def used(*operations: str) -> frozenset[str]:
+        return frozenset(each.argval for each in instructions if each.opname in operations)
+
+    attributes = used("LOAD_ATTR", "LOAD_METHOD")
+    operations = {each.argrepr if each.opname == "BINARY_OP" else each.opname for each in instructions}
+    is_prying = any(name.startswith("__") and name != "__class__" for name in attributes)
+    return Names(
+        used("LOAD_GLOBAL"),
+        attributes - {"__class__"} | {_CHANGES[each] for each in operations & _CHANGES.keys()},
+        bool(used("STORE_GLOBAL", "DELETE_GLOBAL")),
+        used("STORE_DEREF", "DELETE_DEREF"),
+        is_prying or bool(operations & _EFFECTS or attributes & _WRITING_FILES),
+    )
+
+
+def is_plain_object(value: Any) -> bool:
+    """Whether it is no more than its attributes, so that a copy can stand for it."""
+    kind = type(value)
+    has_hooks = any(hasattr(kind, hook) for hook in ("__del__", "__copy__", "__setstate__", "__getattr__"))
+    is_default = all(getattr(kind, name) is getattr(object, name) for name in ("__new__", "__reduce__"))
+    return kind is SimpleNamespace or (is_default and hasattr(value, "__dict__") and not has_hooks)
+
+
+class Unguardable(Exception):
+    """The function may have an effect, or read what a guard cannot watch."""
+
+
+class Guard:
+    """All that a function reads beside its arguments and the contents of arrays.
+
+    Attributes:
+        arrays: The arrays that the function can reach.
+        has_objects: Whether it keeps objects alive, which may have arrays that the function does not read.
+    """
+
+    def __init__(self, function: Any, readable: Mapping[type, frozenset[str]]) -> None:
+        """`readable` has types that the function may use, each with the attributes that never change."""
+        self.arrays: list[Any] = []
+        self.has_objects = False
+        self._readable = {list: _READING, dict: _READING, **readable}
+        # What is read at each check, and what that must give: the same object, or an equal one.
+        self._readers, self._objects = list[Callable[[], Any]](), list[Any]()
+        self._measurers, self._measures = list[Callable[[], Any]](), list[Any]()
+        self._seen, self._attributes = dict[int, Any](), set[str]()
+        self._owners: list[tuple[Any, set[str]]] = []  # each with the names that have been followed
+        self._follow(function)
+        while pending := [(owner, done, new) for owner, done in self._owners if (new := self._attributes - done)]:
+            for owner, done, new in pending:
+                done |= new
+                self._follow_attributes(owner, new)
+
+    def holds(self) -> bool:
+        try:
+            return self._measures_hold() and all(map(is_, map(call, self._readers), self._objects))
+        except ValueError:  # a variable has been deleted
+            return False
+
+    def renew(self) -> bool:
+        """Takes the variables as they are now, if only numbers have changed. Returns whether it did."""
+        with suppress(ValueError):
+            if self._measures_hold():
+                pairs = zip(self._objects, objects := list(map(call, self._readers)), strict=True)
+                if all(old is new or (isinstance(old, _NUMBER) and type(new) is type(old)) for old, new in pairs):
+                    self._objects = objects
+                    return True
+        return False
+
+    def _measures_hold(self) -> bool:
+        return not self._measures or list(map(call, self._measurers)) == self._measures
+
+    def _watch(self, read: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns what that call gives, which must stay the same object."""
+        if len(self._readers) > MOST_WATCHED:
+            raise Unguardable
+        self._readers.append(partial(read, *arguments))
+        try:
+            self._objects.append(self._readers[-1]())
+        except ValueError:
+            raise Unguardable from None
+        return self._objects[-1]
+
+    def _measure(self, measure: Callable[[Any], Any], value: Any) -> None:
+        self._measurers.append(partial(measure, value))
+        self._measures.append(self._measurers[-1]())
+
+    def _follow(self, *values: Any) -> None:
+        for value in values:
+            if type(value) not in SCALARS and value is not _MISSING and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                if not _is_constant(value):
+                    self._follow_parts(value)
+
+    def _follow_parts(self, value: Any) -> None:
+        kind = type(value)
+        if kind is FunctionType:
+            self._follow_function(value)
+        elif kind is MethodType and type(value.__self__) in self._readable:
+            self._attributes.add(value.__name__)
+            self._follow(value.__self__)
+        elif kind in _PARTS:
+            self._follow(*_PARTS[kind](value))
+        elif kind in (list, dict):
+            self._measure(list if kind is dict else len, value)
+            self._follow(*[self._watch(getitem, value, key) for key in (value if kind is dict else range(len(value)))])
+            self._follow(*value)  # a dict's keys
+            self._owners.append((value, set()))
+        elif kind in self._readable:
+            self._owners.append((value, set()))
+        elif kind is ModuleType:
+            self._measure(len, vars(value))  # a module may import its members when they are first used
+            self._owners.append((value, set() if value is np else self._follow_special([vars(value)])))
+        elif isinstance(value, tuple) and kind.__bases__ == (tuple,) and hasattr(kind, "_fields"):
+            self._follow(*value)
+            self._owners.append((value, self._follow_special([vars(kind)]) | set(kind._fields)))
+        elif hasattr(kind, "is_traced"):
+            pass
+        elif is_array(value):
+            self.arrays.append(value)
+            self._measure(attrgetter("shape", "dtype") if hasattr(value, "dtype") else len, value)
+        elif is_plain_object(value):
+            self.has_objects = True
+            self._watch(vars, value), self._watch(type, value)
+            self._attributes |= {"function", "data"} if kind is Callback else set()
+            self._owners.append((value, self._follow_special(_scopes(value)[1:])))
+        else:
+            raise Unguardable
+
+    def _follow_function(self, function: FunctionType) -> None:
+        code, *defaults = (self._watch(getattr, function, name) for name in _OF_FUNCTIONS)
+        names = names_in(code)
+        if names.is_opaque or names.writes_globals or names.written_cells.intersection(code.co_freevars):
+            raise Unguardable
+        self._attributes |= names.attributes
+        for name in names.globals:
+            value = self._watch(function.__globals__.get, name, _MISSING)
+            self._follow(getattr(builtins, name, _MISSING) if value is _MISSING else value)
+        self._follow(*defaults, *[self._watch(getattr, cell, "cell_contents") for cell in function.__closure__ or ()])
+        if vars(function):
+            self._owners.append((function, set()))
+
+    def _follow_special(self, scopes: Iterable[Mapping[str, Any]]) -> set[str]:
+        """Follows the methods that operators and NumPy call."""
+        for scope in scopes:
+            for name, value in scope.items():
+                if name.startswith("__") and name not in _UNCALLED and (callable(value) or type(value) is property):
+                    self._follow(value)
+        return set()
+
+    def _follow_attributes(self, owner: Any, names: set[str]) -> None:
+        if (allowed := self._readable.get(type(owner))) is not None:
+            if any(hasattr(type(owner), name) for name in names - allowed):
+                raise Unguardable
+            scopes = [getattr(owner, "__dict__", {})]
+        else:
+            scopes = _scopes(owner)
+        for name in names:
+            if any(name in scope for scope in scopes):
+                self._follow(*[self._watch(scope.get, name, _MISSING) for scope in scopes])
+
+
+_OF_FUNCTIONS = "__code__", "__defaults__", "__kwdefaults__"
+_PARTS: dict[type, Callable[[Any], Iterable[Any]]] = {
+    **dict.fromkeys([tuple, frozenset], iter),
+    **dict.fromkeys([staticmethod, classmethod], lambda method: [method.__func__]),
+    MethodType: attrgetter("__func__", "__self__"),
+    partial: attrgetter("func", "args", "keywords"),
+    property: lambda each: [each.fget],
+    slice: attrgetter("start", "stop", "step"),
+}
+
+
+def _scopes(owner: Any) -> list[Mapping[str, Any]]:
+    """The mappings in which its attributes are looked up."""
+    classes = [] if type(owner) in (ModuleType, FunctionType, SimpleNamespace) else type(owner).__mro__[:-1]
+    return [getattr(owner, "__dict__", {}), *map(vars, classes)]
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether it cannot change, and a call of it depends only on the arguments."""
+    kind = type(value)
+    if id(value) in _PURE or kind is range or isinstance(value, np.number | np.bool_ | np.dtype):
+        return True
+    if kind is np.ufunc:
+        return any("O" not in types for types in value.types)  # or else it calls Python code
+    if kind is type(np.where):
+        return not value.__name__.startswith("save")
+    if kind is type:
+        return value.__module__ in ("builtins", "numpy") and issubclass(value, np.generic | Exception)
+    return kind is BuiltinFunctionType and value.__module__ in ("math", "cmath")
