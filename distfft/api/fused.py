@@ -55,7 +55,7 @@ class Fused:
         name = getattr(function, "__name__", type(function).__name__)
         self._name = f"the fused function {name} on {self._context.name}"
         self._traces: dict[Hashable, BoundTrace] = {}
-        self._shortcuts = FusedShortcuts(dispatcher)
+        self._shortcuts = FusedShortcuts(self._context, dispatcher.calls)
         self._repeats = Repeats(fusion, self._context, self._shortcuts)
         self._told: list[Shape] = []  # each transform's leading shape, for ranks without bricks
         self._why_traced = ""
@@ -73,9 +73,9 @@ class Fused:
         if is_known and (results := self._shortcuts.run(args, out)) is not MISSED:
             return results
         dispatcher, context = self._dispatcher, self._context
-        with context.call(self._name), dispatcher.lock:
+        with context.call(self._name), dispatcher.calls.lock:
             call, run = self._prepared(args, options, out)
-            dispatcher.last_executor, dispatcher.last_had_callbacks = self._fusion.executor, True  # type: ignore[assignment]
+            dispatcher.calls.last = self._fusion.executor, True  # type: ignore[assignment]
             run()
             if call.pending:
                 call.reduce(None)
@@ -95,7 +95,7 @@ class Fused:
             *args: As for a call.
             **options: As for a call.
         """
-        with self._context.call(self._name), self._dispatcher.lock:
+        with self._context.call(self._name), self._dispatcher.calls.lock:
             traced = self._prepared(args, options, options.pop("out", None))[0].traced
             assert traced.binding and self._fusion.executor
             text = report(traced.binding.program, traced.trace.graph, self._fusion.executor.spec)

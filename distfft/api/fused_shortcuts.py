@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
-from distfft.api.dispatcher import Dispatcher
-from distfft.api.shortcuts import KEPT_CALLS
+from distfft.api.bricks import Context
+from distfft.api.shortcuts import KEPT_CALLS, Calls
 from distfft.callbacks.tables import SCALAR_KEYS
 from distfft.recent import renewed
 from distfft.runtime.backend import Describers, Restart
@@ -24,9 +24,9 @@ class FusedShortcut(NamedTuple):
 class FusedShortcuts:
     """They serve flat arguments, in a call that returns its `out` or else one new array."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._communicator = dispatcher, dispatcher.context.communicator
-        self._describers = Describers(dispatcher.describers.__getitem__, SCALAR_KEYS)
+    def __init__(self, context: Context, calls: Calls) -> None:
+        self._calls, self._communicator = calls, context.communicator
+        self._describers = Describers(context.spec.backend.describers.__getitem__, SCALAR_KEYS)
         self.known: dict[Hashable, FusedShortcut] = {}
         self._make: Callable[[], Any] | None = None  # a result like the latest new one
 
@@ -34,9 +34,9 @@ class FusedShortcuts:
         """Returns the call's results, or `MISSED` if it has done nothing."""
         results = self._make() if out is None and self._make else out
         leaves, key = self._keyed(args, out, results)
-        with (dispatcher := self._dispatcher).lock:
+        with self._calls.lock:
             if (found := self.known.get(key)) and self._communicator.is_open and found.restart(leaves):
-                dispatcher.last_executor, dispatcher.last_had_callbacks = found.executor, True
+                self._calls.last = found.executor, True
                 return results
         return MISSED
 

@@ -12,7 +12,7 @@ from numpy import ndarray
 from distfft.api.arguments import natural_from
 from distfft.api.bricks import Context, Layout, LocalSide
 from distfft.api.dispatcher import Dispatcher
-from distfft.api.plan_calls import AdjointParts, PlanCall, Restarts
+from distfft.api.plan_calls import AdjointParts, PlanCall, QuickCalls
 from distfft.api.side import Side
 from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.errors import DistFFTError
@@ -44,8 +44,9 @@ class Plan:
         self._space = LocalSide.of("space", context, spaces, has_fields, 0)
         self._spectrum = LocalSide.of("spectrum", context, spectra, has_fields, len(self._space.bricks))
         self._dispatcher = Dispatcher(context, self._executor, self._space, self._spectrum)
+        self._shortcuts = self._dispatcher.shortcuts
         self._adjoints: dict[bool, AdjointParts] = {}  # by whether they are the inverse's
-        self._restarts: dict[Hashable, Restarts | None] = {}
+        self._quick_calls: dict[Hashable, QuickCalls | None] = {}
         self._fusion: Fusion | None = None
         self.space, self.spectrum, self.comm = Side(self._space), Side(self._spectrum), self._communicator.callers_comm
         self.backend = backend.name
@@ -79,12 +80,11 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not ndarray:
-            is_plain = load is store is None and type(scale) is float and type(x) in self._dispatcher.restarted_types
-            if is_plain and self._dispatcher.restart(("forward", scale, None, None), x, out):
-                return out
-            if apply := framework_of(x, out):
-                return apply(PlanCall(self, "forward", scale, load, store), x, out)
+        is_plain = load is store is None and type(scale) is float and type(x) in self._shortcuts.types
+        if is_plain and (result := self._shortcuts.run(("forward", scale, None, None), x, out)) is not None:
+            return result
+        if type(x) is not ndarray and (apply := framework_of(x, out)):
+            return apply(PlanCall(self, "forward", scale, load, store), x, out)
         return self._dispatcher.transform("forward", x, out, scale, load, store)
 
     def inverse(self, x: Any, out: Any = None, *, scale: float = 1.0, load: Any = None, store: Any = None) -> Any:
@@ -100,12 +100,11 @@ class Plan:
         Returns:
             `out`, or the new array.
         """
-        if type(x) is not ndarray:
-            is_plain = load is store is None and type(scale) is float and type(x) in self._dispatcher.restarted_types
-            if is_plain and self._dispatcher.restart(("inverse", scale, None, None), x, out):
-                return out
-            if apply := framework_of(x, out):
-                return apply(PlanCall(self, "inverse", scale, load, store), x, out)
+        is_plain = load is store is None and type(scale) is float and type(x) in self._shortcuts.types
+        if is_plain and (result := self._shortcuts.run(("inverse", scale, None, None), x, out)) is not None:
+            return result
+        if type(x) is not ndarray and (apply := framework_of(x, out)):
+            return apply(PlanCall(self, "inverse", scale, load, store), x, out)
         return self._dispatcher.transform("inverse", x, out, scale, load, store)
 
     def filter(self, x: Any, callback: Any, out: Any = None) -> Any:
@@ -211,18 +210,18 @@ class Plan:
     @property
     def timings(self) -> dict[str, float]:
         """The seconds that this rank spent in each phase of the last transform."""
-        return self._dispatcher.last_executor.timings()
+        return self._dispatcher.calls.last[0].timings()
 
     @property
     def transformed_by(self) -> str:
         """Whose distributed plan ran the last transform: "rocFFT" or "distfft"."""
-        return self._dispatcher.last_executor.transformed_by
+        return self._dispatcher.calls.last[0].transformed_by
 
     @property
     def callbacks_by(self) -> str | None:
         """Who applied its callbacks: "rocFFT", "distfft" or "rocFFT and distfft". None if it had none."""
-        dispatcher = self._dispatcher
-        return dispatcher.last_executor.callbacks_by or ("distfft" if dispatcher.last_had_callbacks else None)
+        executor, had_callbacks = self._dispatcher.calls.last
+        return executor.callbacks_by or ("distfft" if had_callbacks else None)
 
     def buffer(self, size: int, device: int | None = None) -> Any:
         """Returns uninitialised bytes where this back end keeps its arrays, for `Side.view` or as a workspace.
@@ -239,12 +238,12 @@ class Plan:
 
     def synchronize(self) -> None:
         """Waits until this rank's GPUs have finished the plan's work. Only timing needs this."""
-        for executor in {self._executor, self._dispatcher.last_executor}:
+        for executor in {self._executor, self._dispatcher.calls.last[0]}:
             executor.synchronize()
 
     def close(self) -> None:
         """Frees the plan's memory, without communicating. Results stay valid."""
-        with self._dispatcher.lock:
+        with self._dispatcher.calls.lock:
             self._dispatcher.close()
             self._context.shells.clear()
             if self._fusion:

@@ -10,6 +10,7 @@ import numpy as np
 from distfft.api.arguments import checked_scale
 from distfft.api.bricks import LocalSide
 from distfft.api.calls import filter_callback
+from distfft.api.shortcuts import Restarts
 from distfft.callbacks.cpp import CppCallback
 from distfft.callbacks.expression import Expression, Place
 from distfft.callbacks.forms import FixedFunction, Function
@@ -33,7 +34,7 @@ class AdjointParts(NamedTuple):
     scale: float
 
 
-class Restarts(NamedTuple):
+class QuickCalls(NamedTuple):
     """Each takes an array and returns a new one, or None unless the call has had those addresses before."""
 
     call: Callable[[Any], Any]
@@ -82,12 +83,14 @@ class PlanCall:
         direction, *options = self._options()
         return dispatcher.transform(direction, x, out, *options)
 
-    def restarts(self, model: Any) -> Restarts | None:
+    def restarts(self, model: Any) -> QuickCalls | None:
         """Returns the quickest way for a plain transform of a CuPy or PyTorch array on a lone GPU."""
         if self.load is not None or self.store is not None or type(self.scale) is not float:
             return None
         key: Any = self.direction, self.is_adjoint, self.scale, type(model)
-        return self.plan._restarts.get(key) or recalled(self.plan._restarts, key, partial(self._new_restarts, model))
+        return self.plan._quick_calls.get(key) or recalled(
+            self.plan._quick_calls, key, partial(self._new_restarts, model)
+        )
 
     @property
     def is_plain_and_alone(self) -> bool:
@@ -159,18 +162,18 @@ class PlanCall:
             load, store = _then_adjoint(load, self.store), _then_adjoint(store, self.load)
         return "forward" if of_inverse else "inverse", self.scale * ratio, load, store
 
-    def _new_restarts(self, model: Any) -> Restarts | None:
-        dispatcher = self.plan._dispatcher
+    def _new_restarts(self, model: Any) -> QuickCalls | None:
+        restarts, is_single = self.plan._shortcuts, self.source.is_single and self.target.is_single
         if self.direction == "filter" or not (
-            self.source.is_single and self.target.is_single and dispatcher.has_restarts
+            is_single and self.plan._dispatcher.is_alone and type(restarts) is Restarts
         ):
             return None
         ways = [
-            partial(dispatcher.restart_into_new, call._options(), make)
+            partial(restarts.run_into_new, call._options(), make)
             for call in (self, self.adjoint())
             if (make := allocator_like(model, call.target.shapes[0], call.target.dtype, call.target.bricks[0].device))
         ]
-        return Restarts(*ways) if len(ways) == 2 else None
+        return QuickCalls(*ways) if len(ways) == 2 else None
 
     def _filter_adjoint(self, x: Any, out: Any) -> Any:
         """Runs a filter's adjoint, in which the spectrum's weights cancel, and so do the norms."""

@@ -13,7 +13,7 @@ from distfft import DistFFTError
 from distfft.array_libraries import has_tangent
 
 if TYPE_CHECKING:
-    from distfft.api.plan_calls import PlanCall, Restarts
+    from distfft.api.plan_calls import PlanCall, QuickCalls
 
 _is_transforming = torch._C._are_functorch_transforms_active
 
@@ -74,7 +74,7 @@ class _Restarted(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
     """A plain call on one GPU, in as few of Python's steps as can be. No restart takes a tensor that is tracked."""
 
     @staticmethod
-    def forward(ctx: Any, call: "PlanCall", x: Any, restarts: "Restarts") -> Any:
+    def forward(ctx: Any, call: "PlanCall", x: Any, restarts: "QuickCalls") -> Any:
         ctx.call, ctx.restarts = call, restarts
         return _run(call, [x])[0] if (result := restarts.call(x)) is None else result
 

@@ -91,15 +91,18 @@ class Replay:
         arguments = self._resources.bind(arrays, addresses + self._own_addresses, packed.parameters)
         return partial(self._executor.run, packed.program, arguments, closing, (arrays, packed), None)
 
-    def restarter(self, packed: Packed, addresses: list[int]) -> Restart:
+    def restarter(self, packed: Packed, x: Any, out: Any) -> Restart:
         """As `Resources.restarter`, for a call from one array to another with none of the caller's tables."""
-        arguments = self._resources.bind((), addresses + self._own_addresses, packed.parameters)
+        arguments = self._bound(packed, x, out)
         return self._resources.restarter(self._executor, packed.program, arguments, self._outputs)
 
     def shortcut(self, packed: Packed, x: Any, out: Any, earlier: Shortcut | None) -> Shortcut | None:
         """As `Resources.shortcut`, for a call from one array to another."""
-        arguments = self._resources.bind((), addresses_of((x, out)) + self._own_addresses, packed.parameters)
+        arguments = self._bound(packed, x, out)
         return self._resources.shortcut(packed.program.runners, arguments, x, out, self._meeting, earlier)
+
+    def _bound(self, packed: Packed, x: Any, out: Any) -> Any:
+        return self._resources.bind((), self._resources.locate((x, out))[1] + self._own_addresses, packed.parameters)
 
     def _in_place(self, addresses: list[int]) -> Pairs | None:
         """Returns the inputs that coincide with their outputs, or None if any arrays overlap otherwise."""
