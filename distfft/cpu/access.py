@@ -8,7 +8,7 @@ from typing import NamedTuple
 from distfft.cpu.elements import Element, scalar_type
 from distfft.cpu.expressions import convert
 from distfft.cpu.ir import I32, I64, POINTER, VOID, Value, joined
-from distfft.cpu.records import STEP, Frame, field
+from distfft.cpu.records import BIN_PLACE, GAP, STEP, Frame, field
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.strides import CACHE_LINE
 
@@ -34,6 +34,7 @@ class Elements(NamedTuple):
     masked: bool = False  # some lanes may lie beyond the array
     streaming: bool = False  # stores go past the cache, which saves reading their lines first
     backwards: bool = False  # each line lies just before the last
+    gaps: tuple[tuple[int, bool], ...] = ()  # each element whose offset may be `GAP`, and whether it always is
 
 
 Access = Slots | Elements
@@ -50,6 +51,7 @@ class Transfer:
         if isinstance(access, Slots):
             self._start = frame.scratch
             return
+        self._gaps, self._elsewhere = dict(access.gaps), frame.scratch + BIN_PLACE * (name == "writer")
         self._start, self._parts = frame.address(name), parts_in(access.stored)
         self._scalar, self._mask = scalar_type(access.stored), None
         # The lane of each real in memory.
@@ -76,6 +78,8 @@ class Transfer:
         def element(place: int) -> Element:
             if access.run:
                 stored = tuple(rows(place // access.run)[place % access.run * self._parts :][: self._parts])
+            elif self._gaps.get(place):
+                stored = (self._function.constant(self._vector, 0),) * self._parts
             else:
                 whole = self._load(self._element_address(access, turn, place))
                 firsts = list(map(self._owners.index, range(self._lanes)))
@@ -99,8 +103,8 @@ class Transfer:
             return
         for place, (first, *second) in elements:
             picks = (lane + number % self._parts * self._lanes for number, lane in enumerate(self._owners))
-            whole = first.shuffle(picks, *second)
-            self._store(access, self._element_address(access, turn, place), whole)
+            if not self._gaps.get(place):
+                self._store(access, self._element_address(access, turn, place), first.shuffle(picks, *second))
 
     def _stored_elements(self, access: Elements, results: Iterable[tuple[int, Value]]) -> Iterator[tuple[int, Element]]:
         """Joins the parts of each element, which follow each other, and converts it."""
@@ -125,7 +129,9 @@ class Transfer:
 
     def _element_address(self, access: Elements, turn: Value, place: int) -> Value:
         entries = access.elements // (access.run or 1)
-        return self._start + (self._table + turn * (8 * entries) + 8 * place).load(I64)
+        offset = (self._table + turn * (8 * entries) + 8 * place).load(I64)
+        address = self._start + offset
+        return offset.equals(GAP).select(self._elsewhere, address) if place in self._gaps else address
 
     def _load(self, address: Value) -> Value:
         type = self._scalar.times(self._lanes * self._parts)

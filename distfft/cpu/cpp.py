@@ -27,7 +27,7 @@ def cpp_kernel(code: CppCode) -> MachineCode:
     value = computed_as(code.element)
     lanes = processor().vector_bytes // part_of(value).itemsize
     settings = {"loads": int(code.direction == "load"), "itemsize": code.itemsize, "parts": parts_in(value)}
-    settings |= {"lanes": lanes, "header_bytes": records.HEADER_BYTES}
+    settings |= {"lanes": lanes, "arguments_place": records.ARGUMENTS_PLACE}
     constants = ", ".join(f"distfft_{name} = {number}" for name, number in settings.items())
     arguments = "call.buffer, offset, call.data, call.function"
     visit = (

@@ -19,7 +19,7 @@ __forceinline__ void distfft_visit(const distfft_call& call, int64 offset, int64
 }
 
 extern "C" void distfft_kernel(const distfft_step* step, const char* task, char* scratch, int64 lane, int64 row, int64 valid) {
-    const int64* arguments = *(const int64**)(scratch - distfft_header_bytes);
+    const int64* arguments = *(const int64**)(scratch + distfft_arguments_place);
     const auto& given = *(const distfft_parameters*)(arguments[step->parameters] + step->parameters_offset);
     const int64* place = distfft_loads ? &step->reader_base : &step->writer_base;  // base, column, lane and row strides
     const distfft_call call{arguments[place[0]], given.function, given.data_length ? given.data : 0, given.scale};

@@ -13,8 +13,11 @@ from distfft.cpu.ir import I64, POINTER, Function, Type, Value
 NULL, WORKSPACE, SCRATCH, FIRST_OPERAND = range(4)
 # Stands for the scratch memory of the thread that runs the task.
 OWN_SCRATCH = -1
-# Just before its slots, each thread keeps the address of the arguments, and that of its item's totals.
-HEADER_BYTES, ARGUMENTS_PLACE, TOTALS_PLACE = 64, -64, -56
+# Just before its slots, each thread keeps the address of the arguments, that of its item's totals, and a bin for the
+# results that are dropped.
+HEADER_BYTES, ARGUMENTS_PLACE, TOTALS_PLACE, BIN_PLACE = 192, -64, -56, -192
+# The offset of an element that is not in the array. It is loaded from the zero slots, or stored in the bin.
+GAP = 2**62
 
 
 def _record(names: str) -> dict[str, int]:

@@ -202,7 +202,7 @@ class HostResources:
         size = port.box.volume * port.stored.itemsize * bound.step.chunks
         threads = self.spec.backend.threads
         own, shared = _cache_sizes()
-        overwrites = storing and bound.in_place
+        overwrites = storing and bound.in_place and _is_read(port, bound)
         is_passed_on = self.spec.shares and not isinstance(port.memory, Operand)
         cold = not overwrites and (is_passed_on or size > own * threads // ARRAYS_IN_CACHE)
         kept = min(STREAMS_FROM * own * threads, shared // (2 * self._communicator.node.size))
@@ -262,6 +262,17 @@ class HostResources:
     def _region(self, message: Message) -> messages.Region:
         address = host_address(self.memory) + self._offsets[message.arena] + message.offset
         return messages.Region(message.peer, address, message.shape, message.strides, message.itemsize)
+
+
+def _is_read(output: Port, bound: BoundPass) -> bool:
+    """Whether it lies where one of the pass's inputs does."""
+
+    def places(port: Port) -> set[Hashable]:
+        if isinstance(port.memory, Operand):
+            return {host_address(bound.arrays[bound.numbers[port.memory]])}
+        return {segment.arena for segment in port.memory}
+
+    return not all(places(output).isdisjoint(places(each)) for each in bound.step.inputs)
 
 
 def _combine(work: jobs.Pass, totals: Sequence[tuple[int, int]], arguments: Any) -> None:

@@ -17,6 +17,7 @@ from distfft.cpu.access import Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Elementwise, slots_access
 from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop, add_prefetches
+from distfft.cpu.records import FIRST_OPERAND, GAP
 from distfft.cpu.sweeps import Columns, Item, Join, Mapping, Split, Sweep, Twiddles, View, scale_nodes
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
 from distfft.geometry.box import Shape, with_length
@@ -53,11 +54,15 @@ class Routine:
             if not (len(groups) == 1 and loops and self._fuse_load(groups[0], loops[place:], results)):
                 loops[place:place] = [Loop(COPY, *ends) for group in groups for ends in self._copies(group, False)]
         for groups, value in zip(targets, results, strict=True):
-            # Nothing is stored before all has been loaded, since the two may be the same memory.
-            places = [place for place, loop in enumerate(loops) if loop.reader.group or _touches(loop.writer, value)]
+            # Nothing is stored before all that may be the same memory has been loaded.
+            places = [
+                place
+                for place, loop in enumerate(loops)
+                if _touches(loop.writer, value) or any(_may_overlap(loop.reader.group, group) for group in groups)
+            ]
             place = max(places, default=-1)
             stores = [loops[place]] if places else []
-            if not (len(groups) == 1 and places and self._fuse_store(groups[0], loops[place])):
+            if not (len(groups) == 1 and places and self._fuse_store(groups[0], loops[place:], results)):
                 stores = [Loop(COPY, *ends[::-1]) for group in groups for ends in self._copies(group, True)]
                 loops[place + 1 : place + 1] = stores
             for loop in stores:
@@ -167,7 +172,8 @@ class Routine:
         if not self._geometry.is_direct(group):
             return End(Elements(GATHERED, GATHERED, offsets.shape[1], run=1), offsets, group)
         backwards = self._geometry.lanes.strides[group.column] < 0
-        access = Elements(view.stored, view.computed, offsets.shape[1], backwards=backwards)
+        gaps = tuple((place, bool(each.all())) for place, each in enumerate(offsets.T == GAP) if each.any())
+        access = Elements(view.stored, view.computed, offsets.shape[1], backwards=backwards, gaps=gaps)
         size = min(CACHE_LINE, self._lanes * view.stored.itemsize)
         if storing and view.streams and not backwards and size * self._geometry.width >= CACHE_LINE:
             is_aligned = self._geometry.is_aligned(group.column, first + view.misalignment)
@@ -175,7 +181,7 @@ class Routine:
         return End(access, offsets, group)
 
     def _offsets_for(self, group: Group, end: End, storing: bool) -> Integers | None:
-        """Where the elements lie that are in a loop's slots, or None unless all are whole and the group's."""
+        """Where the elements lie that are in a loop's slots, or None unless all are whole and the group's, or gaps."""
         parts, slots = group.slots.shape[1], end.table
         if (
             end.group
@@ -188,10 +194,14 @@ class Routine:
         elements = np.full(self._tile.slot_count, -1)
         elements[group.slots[:, 0]] = np.arange(len(group.slots))
         found = elements[slots[:, ::parts]]
-        whole = found.min() >= 0 and (group.slots[found].reshape(slots.shape) == slots).all()
-        if not whole:
+        is_own, given = found >= 0, slots.reshape(*found.shape, parts)
+        # A padded line's zeros and a truncated line's dropped modes are gaps.
+        is_gap = (not group.view.streams if storing else (given < ZERO_SLOTS).all(-1)) & self._geometry.is_direct(group)
+        if not np.where(is_own, (group.slots[found] == given).all(-1), is_gap).all():
             return None
-        offsets = group.offsets[found]
+        if storing and len(np.unique(found[is_own])) < len(group.slots):
+            return None
+        offsets = np.where(is_own, group.offsets[found], GAP)
         if parts == 2 or self._geometry.is_direct(group):
             return offsets
         # Neighbouring reals are gathered as one complex number.
@@ -203,17 +213,15 @@ class Routine:
         first = loops[0]
         if (offsets := self._offsets_for(group, first.reader, storing=False)) is None:
             return False
-        missing = np.zeros(self._tile.slot_count, bool)
-        missing[group.slots], missing[first.writer.table] = True, False
-        needed = [*results, *(loop.reader.table for loop in loops[1:] if not loop.reader.group)]
-        if any(missing[slots].any() for slots in needed):
+        if self._needs(loops[1:], results, group.slots, but=first.writer.table):
             return False
         first.reader = self._direct(group, offsets, storing=False)
         _in_memory_order(first, offsets)
         return True
 
-    def _fuse_store(self, group: Group, last: Loop) -> bool:
-        loading = last.reader.group
+    def _fuse_store(self, group: Group, loops: list[Loop], results: Sequence[Integers]) -> bool:
+        """Makes the first loop store, unless it would then drop a slot that something later needs."""
+        last, loading = loops[0], loops[0].reader.group
         if loading and loading.view.cpp:
             return False
         # In place, a turn must not store an element that a later one is to load.
@@ -221,11 +229,18 @@ class Routine:
         if loading and not (keeps_places and loading.slots.shape == group.slots.shape):
             return False
         offsets = self._offsets_for(group, last.writer, storing=True)
-        if offsets is None or len(np.unique(last.writer.table)) < group.slots.size:
+        if offsets is None or self._needs(loops[1:], results, last.writer.table, but=group.slots):
             return False
         last.writer = self._direct(group, offsets, storing=True)
         _in_memory_order(last, offsets)
         return True
+
+    def _needs(self, loops: Sequence[Loop], results: Sequence[Integers], slots: Integers, *, but: Integers) -> bool:
+        """Whether the loops or the results take any of the slots, with some exceptions."""
+        chosen = np.zeros(self._tile.slot_count, bool)
+        chosen[slots], chosen[but] = True, False
+        read = (loop.reader.table for loop in loops if not loop.reader.group)
+        return any(chosen[each].any() for each in (*results, *read))
 
     def _copies(self, group: Group, storing: bool) -> Iterator[tuple[End, End]]:
         """The ends in memory and in scratch of the loops that only load or store a group."""
@@ -278,6 +293,11 @@ def _slots(table: Integers) -> End:
 def _side_by_side(values: Sequence[Integers], elements: int) -> Integers:
     """A row for each element, with the slots of all these values."""
     return np.hstack([np.empty((elements, 0), np.int64), *(value.reshape(elements, -1) for value in values)])
+
+
+def _may_overlap(source: Group | None, target: Group) -> bool:
+    """Scratch memory, plan memory and the caller's arrays lie apart from each other."""
+    return source is not None and min(source.base, FIRST_OPERAND) == min(target.base, FIRST_OPERAND)
 
 
 def _touches(end: End, value: Integers) -> bool:

@@ -96,7 +96,7 @@ class BoundPass(NamedTuple):
     body: tuple[Operation | BoundMap, ...]
     numbers: Mapping[Operand, int]
     arrays: Sequence[Any]
-    in_place: bool  # each line is stored where it was loaded
+    in_place: bool  # each line of some output is stored where an input had it
 
 
 class Shortcut(Protocol):

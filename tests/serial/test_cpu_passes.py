@@ -66,6 +66,13 @@ def test_every_method(dtype, processor):
         check((19, length) if length % 3 else (length, 19), dtype, (1,) if length % 3 else (0,), processor)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_butterflies_that_load_zeros_and_drop_modes(dtype, processor):
+    for length, kept in (12, 5), (64, 43), (60, 30), (37, 2):
+        check((length, 19), dtype, (0,), processor, modes=(kept,))
+        check((kept, 19), dtype, (0,), processor, s=(length,))
+
+
 @pytest.mark.parametrize("kind", KINDS[1:])
 @pytest.mark.parametrize("norm", ["none", "ortho"])
 def test_cosines_and_sines(kind, norm):
