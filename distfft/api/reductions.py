@@ -74,7 +74,8 @@ def over_ranks(communicator: Communicator, reduction: Reduction, partials: Seque
     ufunc, identity = _UFUNCS[reduction]
     with np.errstate(all="ignore"):
         own = ufunc.reduce(partials, initial=identity)
-        return ufunc.reduce(communicator.comm.allgather(own), initial=identity)
+        # Python's numbers are pickled several times as fast as NumPy's.
+        return ufunc.reduce(communicator.comm.allgather(own if own.ndim else own.item()), initial=identity)
 
 
 def _broadcast_arrays(side: LocalSide, given: Any) -> list[Array]:

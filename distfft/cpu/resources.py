@@ -12,7 +12,7 @@ from numpy import ndarray
 from numpy.typing import NDArray
 
 from distfft.array_libraries import BYTES_OFFSET, host_address
-from distfft.callbacks.expression import Expression
+from distfft.callbacks.expression import Expression, result_nodes
 from distfft.cpu import driver, jit, jobs
 from distfft.cpu.chains import LibraryCall
 from distfft.cpu.expressions import pack_parameters
@@ -114,6 +114,8 @@ class HostResources:
         body: list[Operation | Mapping] = []
         totals: list[tuple[int, int]] = []  # the operand of each reduction, and its place there
         for item in bound.body:
+            if isinstance(item, BoundMap) and _only_passes_on(item, bound):
+                continue
             if isinstance(item, BoundMap):
                 number, base = item.number, FIRST_OPERAND + len(bound.arrays) + item.number
                 body.append(Mapping(item.nodes, base, 0, None, item.loads, item.stores, item.reductions, len(totals)))
@@ -262,6 +264,14 @@ class HostResources:
     def _region(self, message: Message) -> messages.Region:
         address = host_address(self.memory) + self._offsets[message.arena] + message.offset
         return messages.Region(message.peer, address, message.shape, message.strides, message.itemsize)
+
+
+def _only_passes_on(item: BoundMap, bound: BoundPass) -> bool:
+    """Whether the results are its values as they are, which can then be in flight from the start or to the end."""
+    values = [item.nodes[number] for number in result_nodes(item.nodes)]
+    is_same = [(node.op, node.slot) for node in values] == [("value", slot) for slot in range(len(values))]
+    fits = (item is bound.body[0] or not item.loads) and (item is bound.body[-1] or not item.stores)
+    return is_same and fits and not item.reductions and len(values) == len(bound.step.inputs) == len(bound.step.outputs)
 
 
 def _is_read(output: Port, bound: BoundPass) -> bool:
