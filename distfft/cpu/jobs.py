@@ -16,6 +16,7 @@ from distfft.cpu.jit import Processor
 from distfft.cpu.linking import LinkedRoutine
 from distfft.cpu.long_lines import is_crowded, is_long, transform_long_lines
 from distfft.cpu.loops import Geometry
+from distfft.cpu.prefetching import with_next_plane
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
 from distfft.cpu.sweeps import (
     HALF_COST,
@@ -183,6 +184,9 @@ class Pass:
         else:
             self._own_buffer_bytes = max(self._own_buffer_bytes, starts[-1])
         base, offset = (SCRATCH, 0) if shared else (OWN_SCRATCH, -HEADER_BYTES - starts[-1])
+        match chain.links:
+            case [Sweep() as one, Sweep() as other, *_] if not shared and not self._long:
+                chain.links[1] = with_next_plane(one, other, steps)
         place = partial(_placed, starts, base, offset)
         links = [
             link._replace(source=place(link.source), target=place(link.target))

@@ -16,7 +16,8 @@ from distfft.codegen.butterflies import roots_of_unity
 from distfft.cpu.access import Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Elementwise, slots_access
-from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop, add_prefetches
+from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop
+from distfft.cpu.prefetching import add_prefetches
 from distfft.cpu.records import FIRST_OPERAND, GAP
 from distfft.cpu.sweeps import Columns, Item, Join, Mapping, Split, Sweep, Twiddles, View, scale_nodes
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
@@ -68,6 +69,7 @@ class Routine:
             for loop in stores:
                 loop.scale = scale
         streamed = {id(loop.writer.group) for loop in loops if getattr(loop.writer.access, "streaming", False)}
+        sources += [self._groups(view, np.zeros((*self._shape(view.box.shape), 1), int)) for view in sweep.ahead]
         for name, views in ("next_input", sources), ("next_output", targets):
             fetched = [group for groups in views for group in groups if id(group) not in streamed]
             add_prefetches(loops, name, fetched, self._geometry, self._lanes)

@@ -147,6 +147,7 @@ class Sweep(NamedTuple):
     body: tuple[Item, ...]
     targets: tuple[View, ...]
     folding: Folding = ()  # relates its axes to those of the pass
+    ahead: tuple[View, ...] = ()  # what it only prefetches, for the next block
 
     @property
     def views(self) -> tuple[View, ...]:
@@ -167,7 +168,8 @@ class Sweep(NamedTuple):
         return np.finfo(self.views[0].computed).dtype
 
     def with_views(self, change: Callable[[View], View]) -> "Sweep":
-        return self._replace(sources=tuple(map(change, self.sources)), targets=tuple(map(change, self.targets)))
+        sources, targets, ahead = (tuple(map(change, views)) for views in (self.sources, self.targets, self.ahead))
+        return self._replace(sources=sources, targets=targets, ahead=ahead)
 
     def within(self, box: Box) -> "Sweep":
         return self.with_views(lambda view: view.within(box, self.axes))
@@ -194,7 +196,7 @@ class Columns:
     def __init__(self, sweep: Sweep) -> None:
         self._transformed, self._ndim = sweep.axes, len(sweep.box.shape)
         self.numbers: dict[tuple[Shape, bool], int] = {}
-        for view in sweep.views:
+        for view in sweep.views + sweep.ahead:
             for piece in (view.main, *view.pieces):
                 self.of(piece)
         for item in sweep.body:
