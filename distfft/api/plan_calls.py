@@ -83,13 +83,13 @@ class PlanCall:
         direction, *options = self._options()
         return dispatcher.transform(direction, x, out, *options)
 
-    def restarts(self, model: Any, address_of: Callable[[Any], int]) -> QuickCalls | None:
+    def restarts(self, model: Any) -> QuickCalls | None:
         """Returns the quickest way for a plain transform of a CuPy or PyTorch array on a lone GPU."""
         if self.load is not None or self.store is not None or type(self.scale) is not float:
             return None
         key: Any = self.direction, self.is_adjoint, self.scale, type(model)
         return self.plan._quick_calls.get(key) or recalled(
-            self.plan._quick_calls, key, partial(self._new_restarts, model, address_of)
+            self.plan._quick_calls, key, partial(self._new_restarts, model)
         )
 
     @property
@@ -162,14 +162,14 @@ class PlanCall:
             load, store = _then_adjoint(load, self.store), _then_adjoint(store, self.load)
         return "forward" if of_inverse else "inverse", self.scale * ratio, load, store
 
-    def _new_restarts(self, model: Any, address_of: Callable[[Any], int]) -> QuickCalls | None:
+    def _new_restarts(self, model: Any) -> QuickCalls | None:
         restarts, is_single = self.plan._shortcuts, self.source.is_single and self.target.is_single
         if self.direction == "filter" or not (
             is_single and self.plan._dispatcher.is_alone and type(restarts) is Restarts
         ):
             return None
         ways = [
-            restarts.into_new(call._options(), make, address_of)
+            partial(restarts.run_into_new, call._options(), make)
             for call in (self, self.adjoint())
             if (make := allocator_like(model, call.target.shapes[0], call.target.dtype, call.target.bricks[0].device))
         ]

@@ -5,7 +5,6 @@ Each Python call on the way would add a twentieth to a small transform's time.
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 from threading import RLock
 from typing import Any, NamedTuple
 
@@ -23,8 +22,6 @@ from distfft.runtime.replay import Packed, Replay
 KEPT_CALLS = 64
 # A call with callbacks gets a shortcut once it has come this often.
 CALLS_BEFORE_SHORTCUT = 3
-# What makes an array, what gives its address, and the rest of its description.
-Maker = tuple[Callable[[], Any], Callable[[Any], int], list[Any]]
 
 
 @dataclass(slots=True)
@@ -107,27 +104,18 @@ class Restarts:
         self.types: set[type] = set()  # apart from PyTorch's, which `torch.compile` must not follow here
         self._known: dict[Hashable, tuple[Restart, Recurring]] = {}
 
-    def run(self, options: Hashable, x: Any, out: Any, maker: Maker | None = None) -> Any:
-        """Returns `out`, or None if it has done nothing. With a maker, it makes `out`, whose address then tells all."""
-        if maker:
-            make, address_of, layout = maker
-            written = (address_of(out := make()), *layout)
-        else:
-            written = self._describers[type(out)](out)
-        key = options, self._describers[type(x)](x), written
+    def run(self, options: Hashable, x: Any, out: Any, is_new: bool = False) -> Any:
+        """Returns `out`, or None if it has done nothing."""
+        key = options, self._describers[type(x)](x), self._describers[type(out)](out)
         with self._calls.lock:
             found = self._communicator.is_open and not TRACER.get() and self._known.get(key)
-            if not found or not found[0](() if maker else (x, out)):
+            if not found or not found[0](() if is_new else (x, out)):
                 return None
             self._calls.last = found[1].last
         return out
 
-    def into_new(
-        self, options: Hashable, make: Callable[[], Any], address_of: Callable[[Any], int]
-    ) -> Callable[[Any], Any]:
-        """Returns a `run` that takes only the input."""
-        _, *layout = self._describers[type(sample := make())](sample) or [None]
-        return partial(self.run, options, out=None, maker=(make, address_of, layout))
+    def run_into_new(self, options: Hashable, make: Callable[[], Any], x: Any) -> Any:
+        return self.run(options, x, make(), True)
 
     def keep(self, options: Hashable, call: Recurring, x: Any, out: Any) -> bool:
         """Adds one for these arrays. Returns False, since others will need their own."""

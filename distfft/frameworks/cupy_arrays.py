@@ -1,6 +1,5 @@
 """CuPy arrays in and out."""
 
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import cupy
@@ -10,16 +9,10 @@ import distfft
 if TYPE_CHECKING:
     from distfft.api.plan_calls import PlanCall
 
-_address_of = attrgetter("data.ptr")
-
 
 def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call into new CuPy arrays. CuPy has no complex half, so such a result stays a `DeviceArray`."""
-    if (
-        type(x) is cupy.ndarray
-        and (restarts := call.restarts(x, _address_of))
-        and (result := restarts.call(x)) is not None
-    ):
+    if type(x) is cupy.ndarray and (restarts := call.restarts(x)) and (result := restarts.call(x)) is not None:
         return result
     target = call.target
     if target.dtype != distfft.complex32:

@@ -21,8 +21,7 @@ _is_transforming = torch._C._are_functorch_transforms_active
 @torch.compiler.disable  # a compiled graph ends here, so that all ranks' calls keep their order
 def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call on the caller's tensors, with lists and fields as its sides have them."""
-    is_plain = out is None and type(x) is Tensor and x.is_cuda and not _is_transforming()
-    if is_plain and (restarts := call.restarts(x, Tensor.data_ptr)):
+    if out is None and type(x) is Tensor and x.is_cuda and not _is_transforming() and (restarts := call.restarts(x)):
         if x.requires_grad and x.dtype is _dtype(call.source.dtype):
             return _Restarted.apply(call, x, restarts)
         if (result := restarts.call(x)) is not None:
@@ -80,9 +79,10 @@ class _Restarted(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         return _run(call, [x])[0] if (result := restarts.call(x)) is None else result
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:  # type: ignore[override, unused-ignore]
-        result = None if torch.compiler.is_dynamo_compiling() else ctx.restarts.adjoint(gradient)
-        return None, _Function.backward(ctx, gradient)[1] if result is None else result, None
+        result = ctx.restarts.adjoint(gradient)
+        return None, _differentiably(ctx.call.adjoint(), [gradient])[0] if result is None else result, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
