@@ -16,7 +16,7 @@ from distfft.api.fused_shortcuts import MISSED, FusedShortcuts
 from distfft.api.plan import Plan
 from distfft.api.side import Side
 from distfft.api.tracer import Tracer, adopted, is_number
-from distfft.callbacks.guards import SCALARS, Guard, Unguardable
+from distfft.callbacks.guards import SCALARS, Guard, guard_of
 from distfft.callbacks.tables import is_array
 from distfft.errors import DistFFTError
 from distfft.frameworks import framework_of
@@ -75,6 +75,7 @@ class Fused:
         dispatcher, context = self._dispatcher, self._context
         with context.call(self._name), dispatcher.calls.lock:
             call, run = self._prepared(args, options, out)
+            traces = self._traces  # before another thread renews the guard
             dispatcher.calls.last = self._fusion.executor, True  # type: ignore[assignment]
             run()
             if call.pending:
@@ -85,7 +86,7 @@ class Fused:
         results, traced = call.results(), call.traced
         if traced.is_new:
             del call, run  # or they would keep alive the arrays that the function made
-            self._keep(traced)
+            self._keep(traced, traces)
         return results
 
     def explain(self, *args: Any, **options: Any) -> str:
@@ -97,10 +98,11 @@ class Fused:
         """
         with self._context.call(self._name), self._dispatcher.calls.lock:
             traced = self._prepared(args, options, options.pop("out", None))[0].traced
+            traces = self._traces
             assert traced.binding and self._fusion.executor
             text = report(traced.binding.program, traced.trace.graph, self._fusion.executor.spec)
         if traced.is_new:
-            self._keep(traced)
+            self._keep(traced, traces)
         when = "once" if self._static else "again when a variable that it reads has changed"
         return f"{text}\ntraced " + (f"at every call, since {self._why_traced}" if self._why_traced else when)
 
@@ -219,10 +221,10 @@ class Fused:
         if self._guard and self._guard.renew():
             return
         self._guard = None
-        with suppress(Unguardable, DistFFTError):
-            guard = Guard(self._function, _READABLE)
-            if not guard.arrays or not Guard(self._tracer(static=True).rebound(self._function), _READABLE).arrays:
-                self._guard = guard
+        with suppress(Exception):  # the trace will raise any error that counts
+            rebound = guard_of(self._tracer(static=True).rebound(self._function), _READABLE)
+            if rebound and not rebound.arrays:
+                self._guard = guard_of(self._function, _READABLE)
 
     def _tracer(self, static: bool) -> Tracer:
         return Tracer(self._space, self._fusion.sides["spectrum"], self._told, static)
@@ -231,15 +233,15 @@ class Fused:
         self._traces = {}
         self._repeats.clear()
 
-    def _keep(self, traced: BoundTrace) -> None:
+    def _keep(self, traced: BoundTrace, traces: dict[Hashable, BoundTrace]) -> None:
         """Keeps a static trace for later calls, unless it has seen contents that they should read afresh."""
         key, graph = traced.key, traced.trace.graph
         traced.is_new = False
         if key is None:
             self._why_traced = "an argument cannot be hashed" if self._static else _UNGUARDED
             return
-        self._traces.pop(key, None)
-        finders = weakly_held(traced.trace.strangers)
+        traces.pop(key, None)
+        finders = weakly_held(traced.trace.strangers) if self._static else {}  # a guarded function's are constants
         graph.forget([*range(traced.trace.arguments), *finders])
         traced.trace.strangers.clear()
         found = {slot: find() for slot, find in finders.items()}
@@ -248,4 +250,4 @@ class Fused:
         if not self._why_traced:
             for slot, array in found.items():
                 graph.values[slot] = array
-            recalled(self._traces, key, lambda: traced, KEPT)
+            recalled(traces, key, lambda: traced, KEPT)

@@ -7,19 +7,21 @@ attributes whose names any of the code mentions. Whatever could have an effect, 
 import builtins
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dis import get_instructions
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from operator import attrgetter, call, getitem, is_
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 
+from distfft.callbacks.bytecode import names_in
 from distfft.callbacks.forms import Callback
 from distfft.callbacks.tables import NUMBERS, is_array
 
 # Checking more would take about as long as tracing.
 MOST_WATCHED = 512
+# Of more attributes, only the number is compared.
+MOST_LISTED_NAMES = 64
 SCALARS = NUMBERS | {str, type(None)}
 # Those that ask for a type are missing, since stand-ins would answer otherwise.
 _BUILTINS = """abs all any bool complex dict divmod enumerate filter float hash int len list map max min pow range
@@ -29,46 +31,9 @@ _PURE = frozenset(
     map(id, [partial, reduce, Callback, *attrgetter(*_BUILTINS.split())(builtins), *attrgetter(*_NUMPY.split())(np)])
 )
 _READING = frozenset({"copy", "count", "get", "index", "items", "keys", "values"})
-_WRITING_FILES = frozenset({"dump", "tofile"})
 # A class's special methods that an expression does not call.
 _UNCALLED = frozenset({"__new__", "__init__", "__post_init__", "__repr__", "__setattr__", "__delattr__", "__replace__"})
-_EFFECTS = frozenset({"STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME", "CHECK_EXC_MATCH", "MATCH_CLASS", "LOAD_BUILD_CLASS"})
-# The methods behind the instructions and operators that change a list or a dict.
-_CHANGES = dict.fromkeys(["STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"], "__setitem__")
-_CHANGES |= {"+=": "__iadd__", "*=": "__imul__", "|=": "__ior__"}
 _MISSING, _NUMBER = object(), int | float | complex | np.number
-
-
-class Names(NamedTuple):
-    """What some code, or any nested in it, uses."""
-
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    writes_globals: bool
-    written_cells: frozenset[str]
-    is_opaque: bool  # it assigns an attribute, imports, or asks for a type
-
-
-@lru_cache(maxsize=1024)
-def names_in(code: CodeType) -> Names:
-    codes = [code]
-    for outer in codes:
-        codes += [each for each in outer.co_consts if isinstance(each, CodeType)]
-    instructions = [instruction for each in codes for instruction in get_instructions(each)]
-
-    def used(*operations: str) -> frozenset[str]:
-        return frozenset(each.argval for each in instructions if each.opname in operations)
-
-    attributes = used("LOAD_ATTR", "LOAD_METHOD")
-    operations = {each.argrepr if each.opname == "BINARY_OP" else each.opname for each in instructions}
-    is_prying = any(name.startswith("__") and name != "__class__" for name in attributes)
-    return Names(
-        used("LOAD_GLOBAL"),
-        attributes - {"__class__"} | {_CHANGES[each] for each in operations & _CHANGES.keys()},
-        bool(used("STORE_GLOBAL", "DELETE_GLOBAL")),
-        used("STORE_DEREF", "DELETE_DEREF"),
-        is_prying or bool(operations & _EFFECTS or attributes & _WRITING_FILES),
-    )
 
 
 def is_plain_object(value: Any) -> bool:
@@ -79,8 +44,15 @@ def is_plain_object(value: Any) -> bool:
     return kind is SimpleNamespace or (is_default and hasattr(value, "__dict__") and not has_hooks)
 
 
-class Unguardable(Exception):
+class _Unguardable(Exception):
     """The function may have an effect, or read what a guard cannot watch."""
+
+
+def guard_of(function: Any, readable: Mapping[type, frozenset[str]]) -> "Guard | None":
+    """Returns a guard if there can be one. `readable` has types that it may use, with their constant attributes."""
+    with suppress(Exception):  # the function's objects may raise anything when they are looked at
+        return Guard(function, readable)
+    return None
 
 
 class Guard:
@@ -92,7 +64,6 @@ class Guard:
     """
 
     def __init__(self, function: Any, readable: Mapping[type, frozenset[str]]) -> None:
-        """`readable` has types that the function may use, each with the attributes that never change."""
         self.arrays: list[Any] = []
         self.has_objects = False
         self._readable = {list: _READING, dict: _READING, **readable}
@@ -129,12 +100,9 @@ class Guard:
     def _watch(self, read: Callable[..., Any], *arguments: Any) -> Any:
         """Returns what that call gives, which must stay the same object."""
         if len(self._readers) > MOST_WATCHED:
-            raise Unguardable
+            raise _Unguardable
         self._readers.append(partial(read, *arguments))
-        try:
-            self._objects.append(self._readers[-1]())
-        except ValueError:
-            raise Unguardable from None
+        self._objects.append(self._readers[-1]())
         return self._objects[-1]
 
     def _measure(self, measure: Callable[[Any], Any], value: Any) -> None:
@@ -157,57 +125,62 @@ class Guard:
             self._follow(value.__self__)
         elif kind in _PARTS:
             self._follow(*_PARTS[kind](value))
-        elif kind in (list, dict):
-            self._measure(list if kind is dict else len, value)
-            self._follow(*[self._watch(getitem, value, key) for key in (value if kind is dict else range(len(value)))])
-            self._follow(*value)  # a dict's keys
-            self._owners.append((value, set()))
-        elif kind in self._readable:
-            self._owners.append((value, set()))
-        elif kind is ModuleType:
-            self._measure(len, vars(value))  # a module may import its members when they are first used
-            self._owners.append((value, set() if value is np else self._follow_special([vars(value)])))
-        elif isinstance(value, tuple) and kind.__bases__ == (tuple,) and hasattr(kind, "_fields"):
-            self._follow(*value)
-            self._owners.append((value, self._follow_special([vars(kind)]) | set(kind._fields)))
         elif hasattr(kind, "is_traced"):
             pass
         elif is_array(value):
             self.arrays.append(value)
-            self._measure(attrgetter("shape", "dtype") if hasattr(value, "dtype") else len, value)
-        elif is_plain_object(value):
-            self.has_objects = True
-            self._watch(vars, value), self._watch(type, value)
-            self._attributes |= {"function", "data"} if kind is Callback else set()
-            self._owners.append((value, self._follow_special(_scopes(value)[1:])))
+            self._measure(attrgetter("shape", "dtype"), value)
         else:
-            raise Unguardable
+            self._owners.append((value, set(kind._fields if issubclass(kind, tuple) else ())))  # type: ignore[attr-defined]
+            if kind in (list, dict):
+                self._follow_entries(value)
+            elif kind not in self._readable:
+                self._follow_object(value)
+
+    def _follow_entries(self, container: list[Any] | dict[Any, Any]) -> None:
+        keys = list(container) if isinstance(container, dict) else range(len(container))
+        self._measure(list if isinstance(container, dict) else len, container)
+        self._follow(*keys, *[self._watch(getitem, container, key) for key in keys])
+
+    def _follow_object(self, value: Any) -> None:
+        """Follows all that an expression can reach without naming an attribute."""
+        if type(value) is ModuleType:
+            scopes: list[Mapping[str, Any]] = [] if value is np else [vars(value)]
+        elif type(value).__bases__ == (tuple,) and hasattr(value, "_fields"):
+            self._follow(*value)
+            scopes = [vars(type(value))]
+        elif is_plain_object(value):
+            self.has_objects, scopes = True, _scopes(value)[1:]
+            self._watch(vars, value)
+            self._watch(type, value)
+            self._attributes |= set(vars(value) if type(value) is Callback else ())
+        else:
+            raise _Unguardable
+        # An attribute that is still missing may be added, or imported when it is first used.
+        for scope in _scopes(value):
+            self._measure(list if len(scope) < MOST_LISTED_NAMES else len, scope)
+        for scope in scopes:
+            for name, member in scope.items():
+                if name.startswith("__") and name not in _UNCALLED and (callable(member) or type(member) is property):
+                    self._follow(self._watch(scope.get, name))
 
     def _follow_function(self, function: FunctionType) -> None:
         code, *defaults = (self._watch(getattr, function, name) for name in _OF_FUNCTIONS)
         names = names_in(code)
         if names.is_opaque or names.writes_globals or names.written_cells.intersection(code.co_freevars):
-            raise Unguardable
+            raise _Unguardable
         self._attributes |= names.attributes
         for name in names.globals:
             value = self._watch(function.__globals__.get, name, _MISSING)
             self._follow(getattr(builtins, name, _MISSING) if value is _MISSING else value)
         self._follow(*defaults, *[self._watch(getattr, cell, "cell_contents") for cell in function.__closure__ or ()])
-        if vars(function):
-            self._owners.append((function, set()))
-
-    def _follow_special(self, scopes: Iterable[Mapping[str, Any]]) -> set[str]:
-        """Follows the methods that operators and NumPy call."""
-        for scope in scopes:
-            for name, value in scope.items():
-                if name.startswith("__") and name not in _UNCALLED and (callable(value) or type(value) is property):
-                    self._follow(value)
-        return set()
+        self._measure(len, vars(function))
+        self._owners.append((function, set()))
 
     def _follow_attributes(self, owner: Any, names: set[str]) -> None:
         if (allowed := self._readable.get(type(owner))) is not None:
             if any(hasattr(type(owner), name) for name in names - allowed):
-                raise Unguardable
+                raise _Unguardable
             scopes = [getattr(owner, "__dict__", {})]
         else:
             scopes = _scopes(owner)

@@ -1,7 +1,6 @@
 """Spares a callback its trace when it comes again with the same numbers, and its guard holds."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from types import FunctionType
@@ -11,7 +10,7 @@ from numpy import ndarray
 
 from distfft.callbacks.expression import Expression, Place
 from distfft.callbacks.forms import Function
-from distfft.callbacks.guards import Guard, Unguardable
+from distfft.callbacks.guards import Guard, guard_of
 from distfft.callbacks.ranges import reads_tables_to_check
 from distfft.callbacks.tables import SCALAR_KEYS, DeviceTable
 from distfft.callbacks.tracing import trace
@@ -67,26 +66,28 @@ def traced(
         return expression
     # Making a guard takes several traces' time, so it is tried ever more rarely until one has served.
     kept.misses += 1
-    if kept.misses.bit_count() == 1:
-        with suppress(Unguardable, CallbackError):
-            place.note(key, _Kept(kept.misses, *_guarded(function, data or {}, place, dtype, scale)))
+    if kept.misses.bit_count() == 1 and (found := _guarded(function, data or {}, place, dtype, scale)):
+        place.note(key, _Kept(kept.misses, *found))
     return expression
 
 
 def _guarded(
     function: FunctionType, data: dict[str, Any], place: Place, dtype: DType, scale: float
-) -> tuple[Guard, Expression, list[Any]]:
+) -> tuple[Guard, Expression, list[Any]] | None:
     """Returns a guard, the trace that holds with it for any contents of the tables, and the names of those."""
     # One array under two names must not look like one table.
     views = {name: value.view() for name, value in data.items() if type(value) is ndarray and value.dtype.isnative}
-    guard = Guard((function, *data, *(data[name] for name in data if name not in views)), {})
-    if guard.arrays or guard.has_objects:
-        raise Unguardable
-    expression = trace(function, data | {name: _Sealed(view) for name, view in views.items()}, place, dtype, scale)
+    guard = guard_of((function, *data, *(data[name] for name in data if name not in views)), {})
+    if not guard or guard.arrays or guard.has_objects:
+        return None
+    try:
+        expression = trace(function, data | {name: _Sealed(view) for name, view in views.items()}, place, dtype, scale)
+    except CallbackError:
+        return None
     assert expression
     names = {id(view): name for name, view in views.items()}
     if not names.keys() >= set(map(id, expression.tables)) or reads_tables_to_check(expression):
-        raise Unguardable
+        return None
     tables = [names[id(table)] for table in expression.tables]
     expression.tables.clear()
     return guard, expression, tables

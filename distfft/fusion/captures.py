@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distfft.array_libraries import in_device_memory
-from distfft.callbacks.guards import is_plain_object, names_in
+from distfft.callbacks.bytecode import names_in
+from distfft.callbacks.guards import is_plain_object
 from distfft.errors import CallbackError
 from distfft.fusion.arrays import Traced
 from distfft.fusion.recorder import Recorder

@@ -36,7 +36,7 @@ class Model:
     rate = 0.5
 
     def __init__(self, field):
-        self.field = field
+        self.field, self.unread = field, 0
 
     def force(self, u):
         return self.rate * self.field * u
@@ -367,7 +367,7 @@ def test_a_function_without_effects_is_traced_only_when_its_variables_change(fft
     options, model = {"shift": 1.0}, Model(random(fft.space, 2))
 
     def function(u, dt):
-        return np.sin(gain * u) * (2 * mask) + options["shift"] * dt + model.force(u)
+        return np.sin(gain * u) * (2 * mask) + options["shift"] * dt + model.force(u) + np.arange(u.shape[-1])
 
     def assert_fresh(count):
         traces.clear()
@@ -379,7 +379,7 @@ def test_a_function_without_effects_is_traced_only_when_its_variables_change(fft
     assert_fresh(1)
     mask += 1
     model.field *= 2
-    model.unread = 1
+    model.unread += 1
     assert_fresh(0)
     gain = 3.0
     assert_fresh(1)
@@ -393,6 +393,14 @@ def test_a_function_without_effects_is_traced_only_when_its_variables_change(fft
     assert_fresh(1)
     monkeypatch.setattr(np, "sin", np.cos)
     assert_fresh(1)
+
+
+def test_an_attribute_that_is_added_after_the_first_call_is_read_afresh(fft):
+    u, model = random(fft.space), SimpleNamespace()
+    fused = fft.fuse(lambda u, is_forced: u * model.gain if is_forced else -u)
+    assert_alike(fused(u, False), -u)
+    for model.gain in 2.0, 2.0, 3.0:
+        assert_alike(fused(u, True), u * model.gain)
 
 
 def test_a_function_with_effects_runs_at_every_call_with_real_numbers(fft):

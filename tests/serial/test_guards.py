@@ -16,7 +16,7 @@ import pytest
 import distfft
 from distfft import Callback, CallbackError
 from distfft.callbacks import reuse
-from distfft.callbacks.guards import Guard, Unguardable
+from distfft.callbacks.guards import guard_of
 
 GAIN = 2.0
 Pair = namedtuple("Pair", "first second")
@@ -81,16 +81,16 @@ def catch(x):
         lambda x: isinstance(x, float),
         lambda x: np.isscalar(x),
         partial(next, iter([1.0])),
+        partial(np.asarray, SimpleNamespace(__array_interface__=None)),
         grow,
         catch,
     ],
 )
 def test_what_may_have_an_effect_or_read_anything_has_none(function):
-    with pytest.raises(Unguardable):
-        Guard(function, {})
+    assert guard_of(function, {}) is None
 
 
-@pytest.mark.parametrize("change", range(8))
+@pytest.mark.parametrize("change", range(9))
 def test_each_change_of_what_is_read_breaks_it(monkeypatch, change):
     fluid, called, numbers, named, cell = Fluid(0.1), Fluid(0.2), [1, 2], {"a": SimpleNamespace(b=1.0)}, 1.0
     array = np.zeros(4)
@@ -98,7 +98,7 @@ def test_each_change_of_what_is_read_breaks_it(monkeypatch, change):
     def helper(x=1.0):
         return math.cos(x) + np.linalg.norm(array)
 
-    guard = Guard(lambda: fluid.doubled + called() + sum(numbers) + named["a"].b + cell + helper(), {})
+    guard = guard_of(lambda: fluid.doubled + called() + sum(numbers) + named["a"].b + cell + helper(), {})
     array += 1
     assert guard.holds()
     match change:
@@ -118,6 +118,8 @@ def test_each_change_of_what_is_read_breaks_it(monkeypatch, change):
             helper.__defaults__ = (2.0,)
         case 7:
             array.resize((2, 2), refcheck=False)
+        case 8:
+            monkeypatch.setattr(Fluid, "__call__", lambda self: 0)
     assert not guard.holds()
     assert guard.renew() == guard.holds() == (change in (0, 1, 2, 4))
 
