@@ -1,4 +1,4 @@
-"""A fused function. A call traces it or replays its trace, finds its program, checks with the other ranks, and runs."""
+"""A fused function. A call traces it or replays a kept trace, finds its program, checks with all ranks, and runs."""
 
 import itertools
 from collections.abc import Callable, Hashable

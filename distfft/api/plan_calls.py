@@ -88,9 +88,8 @@ class PlanCall:
         if self.load is not None or self.store is not None or type(self.scale) is not float:
             return None
         key: Any = self.direction, self.is_adjoint, self.scale, type(model)
-        return self.plan._quick_calls.get(key) or recalled(
-            self.plan._quick_calls, key, partial(self._new_restarts, model)
-        )
+        known = self.plan._quick_calls
+        return known.get(key) or recalled(known, key, partial(self._new_restarts, model))
 
     @property
     def is_plain_and_alone(self) -> bool:
@@ -163,10 +162,9 @@ class PlanCall:
         return "forward" if of_inverse else "inverse", self.scale * ratio, load, store
 
     def _new_restarts(self, model: Any) -> QuickCalls | None:
-        restarts, is_single = self.plan._shortcuts, self.source.is_single and self.target.is_single
-        if self.direction == "filter" or not (
-            is_single and self.plan._dispatcher.is_alone and type(restarts) is Restarts
-        ):
+        restarts = self.plan._shortcuts
+        is_single = self.source.is_single and self.target.is_single and self.plan._dispatcher.is_alone
+        if self.direction == "filter" or not is_single or type(restarts) is not Restarts:
             return None
         ways = [
             partial(restarts.run_into_new, call._options(), make)

@@ -59,13 +59,11 @@ class Shortcuts:
             if not (entry := self._known.get(options)) or not self._communicator.is_open or TRACER.get():
                 return None
             shortcut, empty, last, clock = entry
-            executor, run, result = last[0], shortcut.run, empty() if out is None else out
-            if executor.is_running or not (
-                _with_traces(run, executor, traces, x, result) if traces else run(x, result)
-            ):
+            executor, run, out = last[0], shortcut.run, empty() if out is None else out
+            if executor.is_running or not (_with_traces(run, executor, traces, x, out) if traces else run(x, out)):
                 return None
             self._calls.last, executor.clock = last, clock
-        return result
+        return out
 
     def is_due(self, call: Hashable) -> bool:
         """Counts a call that has taken the long way, and says whether it should now get a shortcut."""
