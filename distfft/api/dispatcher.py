@@ -56,8 +56,8 @@ class Dispatcher:
         self._transforms: dict[Direction, Transform] = {}
         self._shortened: dict[tuple[Direction, Shape], Transform] = {}
         self._repeats: dict[Hashable, _Repeat | None] = {}  # None for a call that has come only once
-        self._on_cpu, self.is_alone = context.spec.backend.device_count() is None, context.spec.topology.workers == 1
-        self.shortcuts = (Shortcuts if self._on_cpu else Restarts)(context, self.calls)
+        self.is_alone = context.spec.topology.workers == 1
+        self.shortcuts = (Shortcuts if context.spec.backend.device_count() is None else Restarts)(context, self.calls)
         _dispatchers.add(self)
 
     def sides(self, direction: Direction) -> tuple[LocalSide, LocalSide]:
@@ -92,8 +92,8 @@ class Dispatcher:
             if (load and load.tables) or (store and store.tables):
                 return self._prepare_and_run(direction, x, out, scale, load, store, True, None)
         options = direction, scale, load, store
-        if self.is_alone and (transform := self._transforms.get(direction)):
-            given = transform.target.empty() if out is None and not self._on_cpu else out
+        if self.shortcuts.known and (transform := self._transforms.get(direction)):
+            given = transform.target.empty() if out is None and type(self.shortcuts) is Restarts else out
             if (result := self.shortcuts.run(options, x, given)) is not None:
                 return result
             del given

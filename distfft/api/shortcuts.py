@@ -50,13 +50,13 @@ class Shortcuts:
     def __init__(self, context: Context, calls: Calls) -> None:
         self._communicator, self._calls = context.communicator, calls
         self.types: set[type] = set()  # of the inputs that may have one
-        self._known: dict[Hashable, tuple[Shortcut, Callable[[], Any], tuple[Executor, bool], Any]] = {}
+        self.known: dict[Hashable, tuple[Shortcut, Callable[[], Any], tuple[Executor, bool], Any]] = {}
         self._counts: dict[Hashable, int] = {}
 
     def run(self, options: Hashable, x: Any, out: Any, traces: Traces = ()) -> Any:
         """Returns the result, or None if it has done nothing."""
         with self._calls.lock:
-            if not (entry := self._known.get(options)) or not self._communicator.is_open or TRACER.get():
+            if not (entry := self.known.get(options)) or not self._communicator.is_open or TRACER.get():
                 return None
             shortcut, empty, last, clock = entry
             executor, run, out = last[0], shortcut.run, empty() if out is None else out
@@ -72,15 +72,15 @@ class Shortcuts:
 
     def keep(self, options: Hashable, call: Recurring, x: Any, out: Any) -> bool:
         """Adds one for arrays like these, if the back end has any. Returns True, since it holds at any address."""
-        earlier = self._known.get(options)
+        earlier = self.known.get(options)
         if shortcut := call.replay.shortcut(call.packed, x, out, earlier and earlier[0]):
             entry = shortcut, call.transform.target.empty, call.last, (call.packed.program.phases, shortcut.stamps)
-            renewed(self._known, options, entry, KEPT_CALLS)
+            renewed(self.known, options, entry, KEPT_CALLS)
             self.types.add(ndarray)
         return True
 
     def clear(self) -> None:
-        self._known.clear()
+        self.known.clear()
         self._counts.clear()
 
 
@@ -100,13 +100,13 @@ class Restarts:
     def __init__(self, context: Context, calls: Calls) -> None:
         self._communicator, self._calls, self._describers = context.communicator, calls, context.spec.backend.describers
         self.types: set[type] = set()  # apart from PyTorch's, which `torch.compile` must not follow here
-        self._known: dict[Hashable, tuple[Restart, Recurring]] = {}
+        self.known: dict[Hashable, tuple[Restart, Recurring]] = {}
 
     def run(self, options: Hashable, x: Any, out: Any, is_new: bool = False) -> Any:
         """Returns `out`, or None if it has done nothing."""
         key = options, self._describers[type(x)](x), self._describers[type(out)](out)
         with self._calls.lock:
-            found = self._communicator.is_open and not TRACER.get() and self._known.get(key)
+            found = self._communicator.is_open and not TRACER.get() and self.known.get(key)
             if not found or not found[0](() if is_new else (x, out)):
                 return None
             self._calls.last = found[1].last
@@ -118,10 +118,10 @@ class Restarts:
     def keep(self, options: Hashable, call: Recurring, x: Any, out: Any) -> bool:
         """Adds one for these arrays. Returns False, since others will need their own."""
         key = options, self._describers[type(x)](x), self._describers[type(out)](out)
-        renewed(self._known, key, (call.replay.restarter(call.packed, x, out), call), KEPT_CALLS)
+        renewed(self.known, key, (call.replay.restarter(call.packed, x, out), call), KEPT_CALLS)
         if namespace_of(x) != "torch":
             self.types.add(type(x))
         return False
 
     def clear(self) -> None:
-        self._known.clear()
+        self.known.clear()

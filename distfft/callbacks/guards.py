@@ -95,7 +95,7 @@ class Guard:
         return False
 
     def _measures_hold(self) -> bool:
-        return not self._measures or list(map(call, self._measurers)) == self._measures
+        return list(map(call, self._measurers)) == self._measures
 
     def _watch(self, read: Callable[..., Any], *arguments: Any) -> Any:
         """Returns what that call gives, which must stay the same object."""

@@ -114,14 +114,12 @@ class HostResources:
         body: list[Operation | Mapping] = []
         totals: list[tuple[int, int]] = []  # the operand of each reduction, and its place there
         for item in bound.body:
-            if isinstance(item, BoundMap) and _only_passes_on(item, bound):
-                continue
-            if isinstance(item, BoundMap):
+            if not isinstance(item, BoundMap):
+                body.append(item)
+            elif not _only_passes_on(item, bound):
                 number, base = item.number, FIRST_OPERAND + len(bound.arrays) + item.number
                 body.append(Mapping(item.nodes, base, 0, None, item.loads, item.stores, item.reductions, len(totals)))
                 totals += [(number, place) for place in range(len(item.reductions))]
-            else:
-                body.append(item)
         sources = tuple(self._view(bound, port, body, storing=False) for port in bound.step.inputs)
         targets = tuple(self._view(bound, port, body, storing=True) for port in bound.step.outputs)
         whole = Sweep(sources, tuple(body), targets)
