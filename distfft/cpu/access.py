@@ -32,6 +32,7 @@ class Elements(NamedTuple):
     elements: int
     run: int = 0  # where they are transposed
     masked: bool = False  # some lanes may lie beyond the array
+    missing: int = 0  # or this many always do
     streaming: bool = False  # stores go past the cache, which saves reading their lines first
     backwards: bool = False  # each line lies just before the last
     gaps: tuple[tuple[int, bool], ...] = ()  # each element whose offset may be `GAP`, and whether it always is
@@ -55,9 +56,10 @@ class Transfer:
         self._start, self._parts = frame.address(name), parts_in(access.stored)
         self._scalar, self._mask = scalar_type(access.stored), None
         # The lane of each real in memory.
-        self._owners = [lane for lane in range(lanes)[:: -1 if access.backwards else 1] for _ in range(self._parts)]
+        present = range(lanes - access.missing)
+        self._owners = [lane for lane in present[:: -1 if access.backwards else 1] for _ in range(self._parts)]
         if access.backwards:
-            self._start += (1 - lanes) * access.stored.itemsize
+            self._start += (1 - len(present)) * access.stored.itemsize
         if access.run:
             # Lanes beyond the last line repeat it.
             last, stride = frame.valid - 1, frame.lane_stride(name)
@@ -82,7 +84,7 @@ class Transfer:
                 stored = (self._function.constant(self._vector, 0),) * self._parts
             else:
                 whole = self._load(self._element_address(access, turn, place))
-                firsts = list(map(self._owners.index, range(self._lanes)))
+                firsts = [self._owners.index(min(lane, max(self._owners))) for lane in range(self._lanes)]
                 stored = tuple(whole.shuffle(first + part for first in firsts) for part in range(self._parts))
             return stored if access.stored == access.computed else convert(stored, access.stored, access.computed)
 
@@ -134,7 +136,7 @@ class Transfer:
         return offset.equals(GAP).select(self._elsewhere, address) if place in self._gaps else address
 
     def _load(self, address: Value) -> Value:
-        type = self._scalar.times(self._lanes * self._parts)
+        type = self._scalar.times(len(self._owners))
         if self._mask is None:
             return address.load(type)
         arguments = address, self._function.constant(I32, 1), self._mask, self._function.constant(type, 0)

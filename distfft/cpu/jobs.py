@@ -255,14 +255,13 @@ class Pass:
         elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
         for first, count, vectors, processor in _spans(sweep, columns, along, elements, widest, on_cache_lines):
             lanes = processor.vector_bytes // sweep.real.itemsize
-            ragged, tile_lanes = count % lanes > 0, vectors * lanes
+            tile_lanes = vectors * lanes
             geometry = Geometry(
                 tiling.extents,
                 vectors,
                 first,
                 along._replace(extent=count),
                 rows,
-                ragged,
                 partial(on_cache_lines, first),
             )
             self._owned.append(routine := LinkedRoutine(sweep, columns, geometry, processor))

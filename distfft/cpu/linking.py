@@ -25,6 +25,8 @@ class LinkedRoutine:
     def __init__(self, sweep: Sweep, columns: Columns, geometry: Geometry, processor: Processor) -> None:
         self._columns, self._geometry, self._processor = columns, geometry, processor
         self._real, self._lanes = sweep.real, processor.vector_bytes // sweep.real.itemsize
+        # Masks cost nothing with AVX-512, so one kernel takes all tiles. Older masked stores are slow on AMD.
+        self._masks = processor.has("avx512f")
         self._owned: list[Any] = []
         routine = Routine(sweep, columns, geometry, processor)
         self.scratch_bytes = int(self._slot_offsets(np.array(routine.slot_count)))
@@ -79,15 +81,20 @@ class LinkedRoutine:
             loop.twiddles.factors.shape[2] if loop.twiddles else 0,
             tuple((name, table.shape[1]) for name, (_, table) in loop.prefetches.items()),
         )
-        partial = full._replace(reader=_masked(reader), writer=writer and _masked(writer))
-        streams = isinstance(writer, Elements) and writer.streaming
-        # Masks cost nothing with AVX-512, so one kernel does.
-        kernels = (
-            [partial]
-            if self._processor.has("avx512f") and not streams
-            else [full, partial][: 1 + self._geometry.ragged]
-        )
-        return [compiled_kernel(kernel, self._processor) for kernel in kernels]
+        partial = full._replace(reader=self._ragged(reader), writer=writer and self._ragged(writer))
+        whole, rest = divmod(self._geometry.lanes.extent, self._lanes)
+        if self._masks and not (isinstance(writer, Elements) and writer.streaming):
+            return [compiled_kernel(partial, self._processor)]
+        return [compiled_kernel(kernel, self._processor) for kernel, count in ((full, whole), (partial, rest)) if count]
+
+    def _ragged(self, access: Access) -> Access:
+        """The access for a tile that lacks lanes."""
+        if isinstance(access, Slots):
+            return access
+        if access.run:  # it repeats the last line, and each repeat of a streaming store would go to memory
+            return access._replace(streaming=False)
+        missing = 0 if self._masks else -self._geometry.lanes.extent % self._lanes
+        return access._replace(masked=self._masks, missing=missing, streaming=False)
 
     def _twiddles(self, twiddles: LaneTwiddles) -> dict[str, int]:
         """Lays them out in the order of their use. A kernel finds its tile's by the index of the first lane."""
@@ -118,8 +125,3 @@ class LinkedRoutine:
     def _own(self, array: NDArray[Any]) -> int:
         self._owned.append(np.ascontiguousarray(array))
         return host_address(self._owned[-1])
-
-
-def _masked(access: Access) -> Access:
-    """Transposing repeats the last line instead, and each repeat of a streaming store would go to memory."""
-    return access._replace(masked=not access.run, streaming=False) if isinstance(access, Elements) else access

@@ -25,7 +25,6 @@ class Geometry(NamedTuple):
     first: int  # of its lanes, in the sweep
     lanes: Dimension
     rows: Dimension
-    ragged: bool  # the last tile of a row may lack lanes
     is_aligned: Callable[[int, Any], Any]  # whether offsets in a column are on a cache line in all tiles
 
     def is_direct(self, group: "Group") -> bool:
