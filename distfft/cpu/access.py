@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from distfft.cpu.elements import Element, scalar_type
 from distfft.cpu.expressions import convert
-from distfft.cpu.ir import I32, I64, POINTER, VOID, Value, joined
+from distfft.cpu.ir import DOUBLE, I32, I64, POINTER, VOID, Value, joined
 from distfft.cpu.records import BIN_PLACE, GAP, STEP, Frame, field
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.strides import CACHE_LINE
@@ -103,10 +103,17 @@ class Transfer:
             for number, run in itertools.groupby(elements, lambda each: each[0] // access.run):
                 self._store_transposed(access, turn, number, [part for _, element in run for part in element])
             return
-        for place, (first, *second) in elements:
-            picks = (lane + number % self._parts * self._lanes for number, lane in enumerate(self._owners))
+        for place, element in elements:
             if not self._gaps.get(place):
-                self._store(access, self._element_address(access, turn, place), first.shuffle(picks, *second))
+                self._store(access, self._element_address(access, turn, place), self._in_memory_order(element))
+
+    def _in_memory_order(self, element: Element) -> Value:
+        reals = [(number % self._parts, lane) for number, lane in enumerate(self._owners)]
+        if len(element) == 2 and element[0].type == DOUBLE.times(4):
+            # Without the fence, LLVM moves both parts across their halves first, which takes twice as long on AMD.
+            element = tuple(self._function.intrinsic("arithmetic.fence", row) for row in _transposed(list(element)))
+            reals = [(lane % 2, lane - lane % 2 + part) for part, lane in reals]
+        return element[0].shuffle((vector * self._lanes + lane for vector, lane in reals), *element[1:])
 
     def _stored_elements(self, access: Elements, results: Iterable[tuple[int, Value]]) -> Iterator[tuple[int, Element]]:
         """Joins the parts of each element, which follow each other, and converts it."""

@@ -241,7 +241,9 @@ class Pass:
     def _tiled(
         self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int, widest: Processor
     ) -> Iterator[_Tasks]:
-        columns, target, along = Columns(sweep), (sweep.targets or sweep.sources)[0], tiling.lanes
+        columns, along = Columns(sweep), tiling.lanes
+        sweep = _without_slow_streams(sweep, columns, along, widest)
+        target = (sweep.targets or sweep.sources)[0]
         moves = columns.between_blocks(sweep.folding, len(block_steps))
         to_blocks = [tuple((row * step).tolist()) for row, step in zip(moves, block_steps, strict=True) if step]
         # What follows a lone row, and is prefetched, is the next block's.
@@ -312,6 +314,20 @@ def _spans(
     wide = rest - rest % (width * lanes) if width > 1 else rest
     spans = (0, head, 1), (head, wide, width), (head + wide, rest - wide, 1)
     return [(*span, processor) for span in spans if span[1]] + [(head + rest, last, 1, processor.halved())] * bool(last)
+
+
+def _without_slow_streams(sweep: Sweep, columns: Columns, along: Dimension, processor: Processor) -> Sweep:
+    """Before AVX-512, streaming is slow where a butterfly stores halves of cache lines, or a turn's share few sets."""
+
+    def checked(view: View) -> View:
+        stride = along.strides[columns.of(view.main)]
+        vector = stride * processor.vector_bytes // sweep.real.itemsize
+        if stride != view.stored.itemsize:
+            return view._replace(streams=vector % CACHE_WAY > 0)
+        spans = (view.box.shape[axis] * view.main.strides[axis] for axis in sweep.axes)
+        return view._replace(streams=all(vector >= CACHE_LINE and span % CACHE_WAY for span in spans))
+
+    return sweep if processor.has("avx512f") else sweep.with_views(lambda view: checked(view) if view.streams else view)
 
 
 def _gains_by_width(sweep: Sweep, columns: Columns, along: Dimension, elements: int) -> bool:
