@@ -49,6 +49,8 @@ SHARING_FACTOR, SHARING_BYTES = 1.25, 10 * 2**10
 THREAD_GAP_BYTES = 2**17
 # Two vectors of longer lines overflow the first cache by too much, unless memory is what limits them.
 WIDE_ELEMENTS = 256
+# A larger array comes mostly from memory, which delivers short runs of crowded rows slowly.
+FAR_BYTES = 12 * 2**20
 ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18
 
 
@@ -301,8 +303,7 @@ def _spans(
     """
     target, lanes = (sweep.targets or sweep.sources)[0], processor.vector_bytes // sweep.real.itemsize
     column, head, width = columns.of(target.main), 0, tile_width(elements, along.extent, lanes)
-    if along.extent >= 2 * lanes and _gains_by_width(sweep, columns, along, elements):
-        width = max(width, 2)
+    width = max(width, min(_width_if_crowded(sweep, columns, along, elements, processor), along.extent // lanes))
     if target.streams and along.strides[column] == target.stored.itemsize and along.extent >= 4 * lanes:
         heads = range(CACHE_LINE // target.stored.itemsize)
         head = next(
@@ -330,17 +331,19 @@ def _without_slow_streams(sweep: Sweep, columns: Columns, along: Dimension, proc
     return sweep if processor.has("avx512f") else sweep.with_views(lambda view: checked(view) if view.streams else view)
 
 
-def _gains_by_width(sweep: Sweep, columns: Columns, along: Dimension, elements: int) -> bool:
-    """Whether a tile should take two vectors, since its rows lie whole ways of a cache apart and share few sets."""
+def _width_if_crowded(sweep: Sweep, columns: Columns, along: Dimension, elements: int, processor: Processor) -> int:
+    """A tile takes several vectors if its rows lie whole ways of a cache apart, and so share few sets."""
     crowded = [
         view
         for view in sweep.views
         if view.cold and along.strides[columns.of(view.main)] == view.stored.itemsize
         if any(view.main.strides[axis] % CACHE_WAY == 0 for axis in sweep.axes)
     ]
+    if not processor.has("avx512f") and any(view.box.volume * view.stored.itemsize > FAR_BYTES for view in crowded):
+        return 4
     if any(view.streams for view in sweep.views):
-        return elements > WIDE_ELEMENTS // 2 and any(view.streams for view in crowded)
-    return elements <= WIDE_ELEMENTS and bool(crowded)
+        return 1 + (elements > WIDE_ELEMENTS // 2 and any(view.streams for view in crowded))
+    return 1 + (elements <= WIDE_ELEMENTS and bool(crowded))
 
 
 def long_operations(box: Box, operations: Sequence[Operation], lanes: int) -> set[Operation]:
