@@ -11,6 +11,7 @@ import numpy as np
 
 from distfft.array_libraries import host_address
 from distfft.cpu import records
+from distfft.cpu.caching import for_narrow_vectors, least_width
 from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall, resized
 from distfft.cpu.jit import Processor
 from distfft.cpu.linking import LinkedRoutine
@@ -36,7 +37,7 @@ from distfft.cpu.sweeps import (
 )
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import CACHE_LINE, CACHE_WAY, Order, round_up
+from distfft.geometry.strides import CACHE_LINE, Order, round_up
 from distfft.planner.problem import Operation
 
 # A block is at least this large, and one for a library, which is called from Python, this large for each thread.
@@ -47,10 +48,6 @@ LEAST_THREAD_BYTES = 2**14
 SHARING_FACTOR, SHARING_BYTES = 1.25, 10 * 2**10
 # Between the threads' scratch memory, or a core's prefetcher would follow a tile's strides into another's.
 THREAD_GAP_BYTES = 2**17
-# Two vectors of longer lines overflow the first cache by too much, unless memory is what limits them.
-WIDE_ELEMENTS = 256
-# A larger array comes mostly from memory, which delivers short runs of crowded rows slowly.
-FAR_BYTES = 12 * 2**20
 ITEMS_PER_THREAD, MOST_ITEM_BYTES = 8, 2**18
 
 
@@ -244,7 +241,7 @@ class Pass:
         self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int, widest: Processor
     ) -> Iterator[_Tasks]:
         columns, along = Columns(sweep), tiling.lanes
-        sweep = _without_slow_streams(sweep, columns, along, widest)
+        sweep = for_narrow_vectors(sweep, columns, along, widest)
         target = (sweep.targets or sweep.sources)[0]
         moves = columns.between_blocks(sweep.folding, len(block_steps))
         to_blocks = [tuple((row * step).tolist()) for row, step in zip(moves, block_steps, strict=True) if step]
@@ -303,7 +300,7 @@ def _spans(
     """
     target, lanes = (sweep.targets or sweep.sources)[0], processor.vector_bytes // sweep.real.itemsize
     column, head, width = columns.of(target.main), 0, tile_width(elements, along.extent, lanes)
-    width = max(width, min(_width_if_crowded(sweep, columns, along, elements, processor), along.extent // lanes))
+    width = max(width, min(least_width(sweep, columns, along, elements, lanes), along.extent // lanes))
     if target.streams and along.strides[column] == target.stored.itemsize and along.extent >= 4 * lanes:
         heads = range(CACHE_LINE // target.stored.itemsize)
         head = next(
@@ -315,35 +312,6 @@ def _spans(
     wide = rest - rest % (width * lanes) if width > 1 else rest
     spans = (0, head, 1), (head, wide, width), (head + wide, rest - wide, 1)
     return [(*span, processor) for span in spans if span[1]] + [(head + rest, last, 1, processor.halved())] * bool(last)
-
-
-def _without_slow_streams(sweep: Sweep, columns: Columns, along: Dimension, processor: Processor) -> Sweep:
-    """Before AVX-512, streaming is slow where a butterfly stores halves of cache lines, or a turn's share few sets."""
-
-    def checked(view: View) -> View:
-        stride = along.strides[columns.of(view.main)]
-        vector = stride * processor.vector_bytes // sweep.real.itemsize
-        if stride != view.stored.itemsize:
-            return view._replace(streams=vector % CACHE_WAY > 0)
-        spans = (view.box.shape[axis] * view.main.strides[axis] for axis in sweep.axes)
-        return view._replace(streams=all(vector >= CACHE_LINE and span % CACHE_WAY for span in spans))
-
-    return sweep if processor.has("avx512f") else sweep.with_views(lambda view: checked(view) if view.streams else view)
-
-
-def _width_if_crowded(sweep: Sweep, columns: Columns, along: Dimension, elements: int, processor: Processor) -> int:
-    """A tile takes several vectors if its rows lie whole ways of a cache apart, and so share few sets."""
-    crowded = [
-        view
-        for view in sweep.views
-        if view.cold and along.strides[columns.of(view.main)] == view.stored.itemsize
-        if any(view.main.strides[axis] % CACHE_WAY == 0 for axis in sweep.axes)
-    ]
-    if not processor.has("avx512f") and any(view.box.volume * view.stored.itemsize > FAR_BYTES for view in crowded):
-        return 4
-    if any(view.streams for view in sweep.views):
-        return 1 + (elements > WIDE_ELEMENTS // 2 and any(view.streams for view in crowded))
-    return 1 + (elements <= WIDE_ELEMENTS and bool(crowded))
 
 
 def long_operations(box: Box, operations: Sequence[Operation], lanes: int) -> set[Operation]:

@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from distfft.array_libraries import BYTES_OFFSET, host_address
 from distfft.callbacks.expression import Expression, result_nodes
 from distfft.cpu import driver, jit, jobs
+from distfft.cpu.caching import cache_sizes
 from distfft.cpu.chains import LibraryCall
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.kernels import IDENTITIES
@@ -201,7 +201,7 @@ class HostResources:
         """Takes a C++ callback out of the body, since that is how the view is read or written."""
         size = port.box.volume * port.stored.itemsize * bound.step.chunks
         threads = self.spec.backend.threads
-        own, shared = _cache_sizes()
+        own, shared = cache_sizes()
         overwrites = storing and bound.in_place and _is_read(port, bound)
         is_passed_on = self.spec.shares and not isinstance(port.memory, Operand)
         cold = not overwrites and (is_passed_on or size > own * threads // ARRAYS_IN_CACHE)
@@ -294,12 +294,3 @@ def _combine(work: jobs.Pass, totals: Sequence[tuple[int, int]], arguments: Any)
 @cache
 def _packer(words: int) -> Callable[..., bytes]:
     return struct.Struct(f"{words}Q").pack
-
-
-@cache
-def _cache_sizes() -> tuple[int, int]:
-    """The bytes in a core's own cache, and in the last level."""
-    sizes = {2: 2**20, 3: 2**25}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
-        sizes[int(folder.with_name("level").read_text())] = int(folder.read_text().strip("K\n")) * 1024
-    return sizes[2], sizes[3]

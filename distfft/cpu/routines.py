@@ -68,10 +68,14 @@ class Routine:
                 loops[place + 1 : place + 1] = stores
             for loop in stores:
                 loop.scale = scale
-        streamed = {id(loop.writer.group) for loop in loops if getattr(loop.writer.access, "streaming", False)}
+        unfetched = {
+            id(end.group)
+            for end in (loop.writer for loop in loops)
+            if isinstance(end.access, Elements) and end.group and (end.access.streaming or end.group.view.overflows)
+        }
         sources += [self._groups(view, np.zeros((*self._shape(view.box.shape), 1), int)) for view in sweep.ahead]
         for name, views in ("next_input", sources), ("next_output", targets):
-            fetched = [group for groups in views for group in groups if id(group) not in streamed]
+            fetched = [group for groups in views for group in groups if id(group) not in unfetched]
             add_prefetches(loops, name, fetched, self._geometry, self._lanes)
         return loops
 
@@ -187,6 +191,7 @@ class Routine:
         parts, slots = group.slots.shape[1], end.table
         if (
             end.group
+            or (group.view.overflows and not storing)  # a copy takes each row's run at once
             or not slots.size
             or slots.shape[1] % parts
             or not (self._geometry.is_direct(group) or self._geometry.is_gathered(group, storing))

@@ -1,0 +1,66 @@
+"""Fits a tile to the caches: its width, and which of its views stream or overflow."""
+
+from functools import cache
+from pathlib import Path
+
+from distfft.cpu.jit import Processor
+from distfft.cpu.sweeps import Columns, Dimension, Sweep, View
+from distfft.geometry.strides import CACHE_LINE, CACHE_WAY
+
+# Two vectors of longer lines overflow the first cache by too much, unless memory is what limits them.
+WIDE_ELEMENTS = 256
+# A smaller array stays in the shared cache, which delivers short runs well enough.
+FAR_BYTES = 12 * 2**20
+# What a tile takes of each row that overflows, and about what any row takes of a core's cache, with the next tile's.
+RUN_BYTES, ROW_BYTES = 256, 512
+
+
+@cache
+def cache_sizes() -> tuple[int, int]:
+    """The bytes in a core's own cache, and in the last level."""
+    sizes = {2: 2**20, 3: 2**25}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        sizes[int(folder.with_name("level").read_text())] = int(folder.read_text().strip("K\n")) * 1024
+    return sizes[2], sizes[3]
+
+
+def for_narrow_vectors(sweep: Sweep, columns: Columns, along: Dimension, processor: Processor) -> Sweep:
+    """Marks the views anew for a processor without AVX-512, whose tiles take at most a cache line of each row.
+
+    Streaming is slow there if a butterfly stores halves of cache lines, or if a turn's stores share few sets.
+    """
+
+    def marked(view: View) -> View:
+        stride = along.strides[columns.of(view.main)]
+        vector = stride * processor.vector_bytes // sweep.real.itemsize
+        if stride != view.stored.itemsize:
+            return view._replace(streams=view.streams and vector % CACHE_WAY > 0)
+        lengths = {axis: view.box.shape[axis] for axis in sweep.axes}
+        spans = (length * view.main.strides[axis] for axis, length in lengths.items())
+        is_far = view.cold and view.box.volume * stride > FAR_BYTES
+        is_tall = max(lengths.values(), default=0) * ROW_BYTES > cache_sizes()[0]
+        return view._replace(
+            streams=view.streams and all(vector >= CACHE_LINE and span % CACHE_WAY for span in spans),
+            overflows=is_far and (is_tall or _is_crowded(view, sweep)),
+        )
+
+    return sweep if processor.has("avx512f") else sweep.with_views(marked)
+
+
+def least_width(sweep: Sweep, columns: Columns, along: Dimension, elements: int, lanes: int) -> int:
+    """A tile takes several vectors if its rows overflow, or are crowded."""
+    if sizes := [view.stored.itemsize for view in sweep.views if view.overflows]:
+        return min(RUN_BYTES // (lanes * max(sizes)), 8)
+    crowded = [
+        view
+        for view in sweep.views
+        if view.cold and along.strides[columns.of(view.main)] == view.stored.itemsize and _is_crowded(view, sweep)
+    ]
+    if any(view.streams for view in sweep.views):
+        return 1 + (elements > WIDE_ELEMENTS // 2 and any(view.streams for view in crowded))
+    return 1 + (elements <= WIDE_ELEMENTS and bool(crowded))
+
+
+def _is_crowded(view: View, sweep: Sweep) -> bool:
+    """Whether its rows lie whole ways of a cache apart, and so share few sets."""
+    return any(view.main.strides[axis] % CACHE_WAY == 0 for axis in sweep.axes)
