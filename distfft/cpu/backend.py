@@ -12,7 +12,7 @@ from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, THREAD_GAP_
 from distfft.cpu.long_lines import is_long
 from distfft.cpu.resources import ALIGNMENT_MATTERS_FROM, HostResources
 from distfft.errors import DistFFTError
-from distfft.geometry.box import Box, Shape
+from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_LINE, Order, lay_out
@@ -70,10 +70,14 @@ class CpuBackend:
 
     def fuses(self, step: Pass) -> bool:
         ports = step.inputs + step.outputs
+        if not ports or (self._library and step.operations):
+            return False
         # A lone line that is not short is faster in four steps, like one that is too long for a tile.
-        alone = bool(ports) and any(ports[0].box.volume == ports[0].box.shape[each.axis] for each in step.operations)
-        is_folded = any(is_long(each, 1 if alone else CACHE_LINE, lanes=8) for each in step.operations)
-        return bool(ports) and not is_folded and not (self._library and step.operations)
+        for operation in step.operations:
+            lines = math.prod(with_length(ports[0].box.shape, operation.axis, 1))
+            if is_long(operation, lines if lines == 1 else max(lines, 8), lanes=8, threads=self.threads):
+                return False
+        return True
 
     def scratch_bytes(self, step: Pass) -> int:
         """An estimate for the widest vectors, since building the pass would take its tables too."""
@@ -82,7 +86,7 @@ class CpuBackend:
         lanes = CACHE_LINE // np.finfo(dtype).dtype.itemsize
         lengths = {each.axis: each.length for each in operations}
         box = Box.whole(tuple(lengths.get(axis, extent) for axis, extent in enumerate(ports[0].box.shape)))
-        long = set() if self._library else long_operations(box, operations, lanes)
+        long = set() if self._library else long_operations(box, operations, lanes, self.threads)
         points = [math.isqrt(8 * each.length) if each in long else each.length for each in operations]
         tile = 2 * CACHE_LINE * 2 * max([*points, 64]) + THREAD_GAP_BYTES * (self.threads > 1)
 

@@ -86,7 +86,7 @@ class Pass:
         maps = [item for item in work.body if isinstance(item, Mapping)]
         one_value = len(work.sources) == len(work.targets) == 1 and not any(each.loads or each.stores for each in maps)
         folds = one_value and not self.reductions and not by_library
-        self._long = long_operations(box, self._operations, self.lanes) if folds else set()
+        self._long = long_operations(box, self._operations, self.lanes, self.threads) if folds else set()
         if folds and len(self._operations) == 1 and is_crowded(self._operations[0], views):
             self._long = set(self._operations)
         self._owned: list[Any] = []
@@ -314,8 +314,8 @@ def _spans(
     return [(*span, processor) for span in spans if span[1]] + [(head + rest, last, 1, processor.halved())] * bool(last)
 
 
-def long_operations(box: Box, operations: Sequence[Operation], lanes: int) -> set[Operation]:
-    return {each for each in operations if is_long(each, box.volume // box.shape[each.axis], lanes)}
+def long_operations(box: Box, operations: Sequence[Operation], lanes: int, threads: int) -> set[Operation]:
+    return {each for each in operations if is_long(each, box.volume // box.shape[each.axis], lanes, threads)}
 
 
 def block_extents(

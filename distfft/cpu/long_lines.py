@@ -36,6 +36,8 @@ from distfft.runtime.memory import aligned_bytes
 
 # In complex points. A tile of longer lines outgrows a core's cache.
 MOST_TILE_POINTS = 3072
+# Up to here it is still faster than several sweeps, if each thread has that many tiles.
+MOST_BATCHED_POINTS, LEAST_TILES = 2**14, 4
 # A shorter line takes less time in one lane than the calls of several sweeps do.
 LEAST_FOLDED_POINTS = 160
 # Contiguous lines of several times this size are always folded, which transposes them once rather than twice.
@@ -46,11 +48,13 @@ MOST_LISTED_TWIDDLES = 2**17
 MOST_SCATTERED_STEP = 2
 
 
-def is_long(operation: Operation, lines: int, lanes: int) -> bool:
+def is_long(operation: Operation, lines: int, lanes: int, threads: int) -> bool:
     points = operation.length // (1 if operation.kind == "fft" or operation.length % 2 else 2)
     # Real lines gain less by folding, and whole lines that are a power of two apart crowd the cache.
     least_share = 0.5 if operation.kind != "fft" else 0.6 if points % 1024 else 0.9
-    return points > MOST_TILE_POINTS or (points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes))
+    most = MOST_BATCHED_POINTS if lines >= LEAST_TILES * lanes * threads else MOST_TILE_POINTS
+    is_too_long = operation.length // (1 if operation.kind == "fft" else 2) > most
+    return is_too_long or (points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes))
 
 
 def is_crowded(operation: Operation, views: Sequence[View]) -> bool:

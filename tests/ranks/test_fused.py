@@ -294,6 +294,17 @@ def test_a_long_line():
 
 
 @slow
+@pytest.mark.parametrize("transport", [None, "mpi"])
+def test_long_rows_that_one_rank_has_too_few_of_to_merge(comm, transport):
+    def cubed(fft, u_hat):
+        u = fft.inverse(u_hat)
+        return fft.forward(u * u * fft.inverse(2j * u_hat)), fft.space.max(abs(u))
+
+    with distfft.plan((32 * comm.size - 1, 3200), complex, spectrum="any", transport=transport, threads=1) as fft:
+        check(fft, cubed, random(fft.spectrum))
+
+
+@slow
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("transport", [None, "mpi"])
 @pytest.mark.parametrize(("length", "dtype"), [(1110, complex), (1110, float), (1009, complex)])

@@ -5,7 +5,7 @@ import pytest
 from drawing import DTYPES, assert_close, draw, draw_values, spectral
 
 import distfft
-from distfft.cpu import driver, jit, jobs, long_lines, records
+from distfft.cpu import caching, driver, jit, jobs, long_lines, records
 from distfft.cpu.sweeps import Piece, Sweep, View
 from distfft.geometry.box import Box, with_length
 from distfft.planner.problem import KINDS, Problem
@@ -83,6 +83,7 @@ def test_cosines_and_sines(kind, norm):
 @pytest.mark.parametrize("seed", range(90))
 def test_long_lines(seed, monkeypatch):
     monkeypatch.setattr(long_lines, "MOST_TILE_POINTS", 16)
+    monkeypatch.setattr(long_lines, "MOST_BATCHED_POINTS", 16)
     rng = np.random.default_rng(seed)
     length, kind = draw(rng, [256, 360, 211, 2 * 211, 375, 1024]), KINDS[seed % 9] if seed % 2 else "fft"
     shape, axis = draw(rng, [((length,), 0), ((3, length), 1), ((length, 17), 0)])
@@ -118,6 +119,26 @@ def test_long_real_lines_that_are_cropped_scaled_or_strided(kind, shape, length,
 def test_arrangements_with_threads_and_streaming_stores(shape, axes, order, processor):
     dtype = DTYPES[(len(shape) + processor.vector_bytes // 16) % 4]
     check(shape, dtype, axes, processor, order=order, threads=3, cold=True, streams=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rows_that_overflow_the_cache(dtype, processor, monkeypatch):
+    monkeypatch.setattr(caching, "FAR_BYTES", 0)
+    for shape in (12, 1024), (caching.cache_sizes()[0] // caching.ROW_BYTES + 16, 77):
+        check(shape, dtype, (0,), processor, cold=True, streams=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_count_of_missing_lanes(dtype, processor):
+    for columns in range(1, processor.vector_bytes // np.finfo(dtype).dtype.itemsize):
+        check((6, 64 + columns), dtype, (0,), processor)
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype", "kind"), [(4099, "F", "fft"), (20000, "d", "fft"), (7000, "d", "dst4"), (6075, "f", "dct2")]
+)
+def test_long_lines_that_are_enough_to_fill_tiles(length, dtype, kind):
+    check((67, length), np.dtype(dtype), (1,), jit.processor(), (kind,))
 
 
 @pytest.mark.parametrize("lines", [1, 2, 4, 5, 9, 12, 20, 40])
