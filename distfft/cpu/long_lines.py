@@ -18,13 +18,13 @@ from distfft.array_libraries import host_address
 from distfft.callbacks.expression import INT64, Expression, Node
 from distfft.callbacks.symbols import Symbol
 from distfft.codegen import lowering
-from distfft.codegen.butterflies import divisors, smooth_lengths
+from distfft.codegen.butterflies import divisors, prime_factors, smooth_lengths
 from distfft.codegen.lowering import ZERO, whole_pairs
 from distfft.cpu.chains import Chain, Fold, Scatter, folded, resized
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
 from distfft.cpu.sweeps import Join, Mapping, Piece, Twiddles, View
-from distfft.cpu.tiles import best_method
+from distfft.cpu.tiles import LARGEST_PRIME_RADIX, best_method
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
@@ -55,6 +55,11 @@ def is_long(operation: Operation, lines: int, lanes: int, threads: int) -> bool:
     most = MOST_BATCHED_POINTS if lines >= LEAST_TILES * lanes * threads else MOST_TILE_POINTS
     is_too_long = operation.length // (1 if operation.kind == "fft" else 2) > most
     return is_too_long or (points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes))
+
+
+def folds_once(operation: Operation) -> bool:
+    """Whether a long line takes just the two sweeps of the four-step method."""
+    return operation.is_fourier and max(prime_factors(operation.length)) <= LARGEST_PRIME_RADIX
 
 
 def is_crowded(operation: Operation, views: Sequence[View]) -> bool:

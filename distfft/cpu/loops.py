@@ -12,9 +12,12 @@ from distfft.cpu.kernels import Body
 from distfft.cpu.sweeps import Dimension, Mapping, View
 from distfft.geometry.dtypes import parts_in
 from distfft.geometry.partition import Integers
+from distfft.geometry.strides import CACHE_WAY
 
 # Only elements this large are worth a load each, and only in lines that stay in the first cache while they are picked.
 GATHERED, MOST_GATHERED_BYTES, CROWDING_STRIDE = np.dtype(np.complex128), 2**14, 512
+# So few lines crowd that cache only if they all share its sets.
+FEW_LANES = 4
 
 
 class Geometry(NamedTuple):
@@ -31,9 +34,10 @@ class Geometry(NamedTuple):
         """Whether neighbouring lines are neighbours in memory, so that each element is one load."""
         return not group.view.cpp and abs(self.lanes.strides[group.column]) == group.view.stored.itemsize
 
-    def is_gathered(self, group: "Group", storing: bool) -> bool:
+    def is_gathered(self, group: "Group", storing: bool, lanes: int) -> bool:
         """Whether loading or storing each line's elements one by one beats a step that transposes them."""
-        view, is_crowded = group.view, self.lanes.strides[group.column] % CROWDING_STRIDE == 0
+        view, crowding = group.view, CROWDING_STRIDE if lanes > FEW_LANES else CACHE_WAY
+        is_crowded = self.lanes.strides[group.column] % crowding == 0
         is_short = len(group.offsets) * view.stored.itemsize <= MOST_GATHERED_BYTES
         return view.stored.char in "dD" and is_short and not (is_crowded or view.cpp or (storing and view.streams))
 

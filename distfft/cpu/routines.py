@@ -194,7 +194,7 @@ class Routine:
             or (group.view.overflows and not storing)  # a copy takes each row's run at once
             or not slots.size
             or slots.shape[1] % parts
-            or not (self._geometry.is_direct(group) or self._geometry.is_gathered(group, storing))
+            or not (self._geometry.is_direct(group) or self._geometry.is_gathered(group, storing, self._lanes))
             or group.view.stored != group.view.computed
         ):
             return None

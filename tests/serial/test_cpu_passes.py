@@ -141,6 +141,11 @@ def test_long_lines_that_are_enough_to_fill_tiles(length, dtype, kind):
     check((67, length), np.dtype(dtype), (1,), jit.processor(), (kind,))
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((20000, 21), "F"), ((36000, 11), "d")], ids=str)
+def test_long_columns_of_short_rows(shape, dtype):
+    check(shape, np.dtype(dtype), (0,), jit.processor(), threads=3)
+
+
 @pytest.mark.parametrize("lines", [1, 2, 4, 5, 9, 12, 20, 40])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_lines_that_take_half_vectors(lines, dtype, processor):
