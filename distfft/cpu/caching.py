@@ -13,6 +13,7 @@ WIDE_ELEMENTS = 256
 FAR_BYTES = 12 * 2**20
 # What a tile takes of each row that overflows, and about what any row takes of a core's cache, with the next tile's.
 RUN_BYTES, ROW_BYTES = 256, 512
+MOST_WIDTH = 8
 
 
 @cache
@@ -48,17 +49,18 @@ def for_narrow_vectors(sweep: Sweep, columns: Columns, along: Dimension, process
 
 
 def least_width(sweep: Sweep, columns: Columns, along: Dimension, elements: int, lanes: int) -> int:
-    """A tile takes several vectors if its rows overflow, or are crowded."""
+    """A tile takes several vectors if its rows overflow or are crowded, or if one would be part of a cache line."""
     if sizes := [view.stored.itemsize for view in sweep.views if view.overflows]:
-        return min(RUN_BYTES // (lanes * max(sizes)), 8)
-    crowded = [
-        view
-        for view in sweep.views
-        if view.cold and along.strides[columns.of(view.main)] == view.stored.itemsize and _is_crowded(view, sweep)
+        return min(RUN_BYTES // (lanes * max(sizes)), MOST_WIDTH)
+    direct = [
+        view for view in sweep.views if view.cold and along.strides[columns.of(view.main)] == view.stored.itemsize
     ]
+    crowded = [view for view in direct if _is_crowded(view, sweep)]
     if any(view.streams for view in sweep.views):
-        return 1 + (elements > WIDE_ELEMENTS // 2 and any(view.streams for view in crowded))
-    return 1 + (elements <= WIDE_ELEMENTS and bool(crowded))
+        is_wide = elements > WIDE_ELEMENTS // 2 and any(view.streams for view in crowded)
+    else:
+        is_wide = elements <= WIDE_ELEMENTS and bool(crowded)
+    return 2 if is_wide or (sweep.axes and any(lanes * view.stored.itemsize < CACHE_LINE for view in direct)) else 1
 
 
 def _is_crowded(view: View, sweep: Sweep) -> bool:

@@ -256,7 +256,12 @@ class Pass:
             return (start % CACHE_LINE == 0) & ~(strides[:, column] % CACHE_LINE).any()
 
         elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
-        for first, count, vectors, processor in _spans(sweep, columns, along, elements, widest, on_cache_lines):
+        width = tile_width(elements, along.extent, widest.vector_bytes // sweep.real.itemsize)
+        if widest == self._processor:  # since half vectors are there to give more tiles
+            width = max(
+                width, min(least_width(sweep, columns, along, elements, self.lanes), along.extent // self.lanes)
+            )
+        for first, count, vectors, processor in _spans(sweep, columns, along, width, widest, on_cache_lines):
             lanes = processor.vector_bytes // sweep.real.itemsize
             tile_lanes = vectors * lanes
             geometry = Geometry(
@@ -292,7 +297,7 @@ def _spans(
     sweep: Sweep,
     columns: Columns,
     along: Dimension,
-    elements: int,
+    width: int,
     processor: Processor,
     on_cache_lines: Callable[[int, int, int], bool],
 ) -> list[tuple[int, int, int, Processor]]:
@@ -301,8 +306,7 @@ def _spans(
     Streaming stores need a first span that ends on a cache line, and a wide tile must have all of its lanes.
     """
     target, lanes = (sweep.targets or sweep.sources)[0], processor.vector_bytes // sweep.real.itemsize
-    column, head, width = columns.of(target.main), 0, tile_width(elements, along.extent, lanes)
-    width = max(width, min(least_width(sweep, columns, along, elements, lanes), along.extent // lanes))
+    column, head = columns.of(target.main), 0
     if target.streams and along.strides[column] == target.stored.itemsize and along.extent >= 4 * lanes:
         heads = range(CACHE_LINE // target.stored.itemsize)
         head = next(
