@@ -2,13 +2,14 @@
 
 from drawing import draw
 
-from distfft.cpu import backend, caching, jobs, long_lines, resources
+from distfft.cpu import backend, caching, jit, jobs, long_lines, resources
 
 
 def shrink_thresholds(monkeypatch, rng):
     """Streaming stores, prefetches, wide tiles, threads, many blocks and items, split passes and folded lines."""
     monkeypatch.setattr(resources, "cache_sizes", lambda: (0, 0))
     monkeypatch.setattr(caching, "cache_sizes", lambda: (4000, 0))
+    monkeypatch.setattr(jit, "EARLY_ZENS", draw(rng, [[], [jit.processor().name]]))
     monkeypatch.setattr(caching, "FAR_BYTES", 1000)
     monkeypatch.setattr(resources, "ALIGNMENT_MATTERS_FROM", 0)
     monkeypatch.setattr(resources, "POLL_BYTES", 500)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from distfft.cpu.jit import Processor
 from distfft.cpu.sweeps import Columns, Dimension, Sweep, View
+from distfft.geometry.dtypes import parts_in
 from distfft.geometry.strides import CACHE_LINE, CACHE_WAY
 
 # Two vectors of longer lines overflow the first cache by too much, unless memory is what limits them.
@@ -25,27 +26,28 @@ def cache_sizes() -> tuple[int, int]:
     return sizes[2], sizes[3]
 
 
-def for_narrow_vectors(sweep: Sweep, columns: Columns, along: Dimension, processor: Processor) -> Sweep:
-    """Marks the views anew for a processor without AVX-512, whose tiles take at most a cache line of each row.
+def marked_for_tiles(sweep: Sweep, columns: Columns, along: Dimension, processor: Processor) -> Sweep:
+    """Marks the views that overflow, and stops those from streaming whose stores would each fill part of a cache line.
 
-    Streaming is slow there if a butterfly stores halves of cache lines, or if a turn's stores share few sets.
+    An early Zen streams such parts well when it transposes, but streams nothing well if a turn's stores share few sets.
     """
+    lanes, is_zen = processor.vector_bytes // sweep.real.itemsize, processor.is_early_zen
 
     def marked(view: View) -> View:
         stride = along.strides[columns.of(view.main)]
-        vector = stride * processor.vector_bytes // sweep.real.itemsize
         if stride != view.stored.itemsize:
-            return view._replace(streams=view.streams and vector % CACHE_WAY > 0)
+            run = lanes * view.stored.itemsize // parts_in(view.stored)
+            pays = lanes * stride % CACHE_WAY > 0 if is_zen else run >= CACHE_LINE
+            return view._replace(streams=view.streams and pays)
         lengths = {axis: view.box.shape[axis] for axis in sweep.axes}
-        spans = (length * view.main.strides[axis] for axis, length in lengths.items())
+        shares_sets = any(length * view.main.strides[axis] % CACHE_WAY == 0 for axis, length in lengths.items())
+        pays = not lengths or (lanes * stride >= CACHE_LINE and not (is_zen and shares_sets))
         is_far = view.cold and view.box.volume * stride > FAR_BYTES
         is_tall = max(lengths.values(), default=0) * ROW_BYTES > cache_sizes()[0]
-        return view._replace(
-            streams=view.streams and all(vector >= CACHE_LINE and span % CACHE_WAY for span in spans),
-            overflows=is_far and (is_tall or _is_crowded(view, sweep)),
-        )
+        overflows = is_zen and is_far and (is_tall or _is_crowded(view, sweep))
+        return view._replace(streams=view.streams and pays, overflows=overflows)
 
-    return sweep if processor.has("avx512f") else sweep.with_views(marked)
+    return sweep.with_views(marked)
 
 
 def least_width(sweep: Sweep, columns: Columns, along: Dimension, elements: int, lanes: int) -> int:

@@ -14,6 +14,7 @@ from distfft.cpu.ir import Function
 from distfft.errors import DistFFTError
 
 LOADS_PER_LINKER = 64
+EARLY_ZENS = "znver1", "znver2", "znver3"
 _NAME, _METH_FASTCALL = b"native", 0x80
 
 _loads = itertools.count()
@@ -52,6 +53,11 @@ class Processor(NamedTuple):
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
+
+    @property
+    def is_early_zen(self) -> bool:
+        """Whether it is AMD's Zen 1 to 3, whose cores have small caches of their own, and share a fast one."""
+        return self.name in EARLY_ZENS
 
     @property
     def registers(self) -> int:

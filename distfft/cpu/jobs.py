@@ -11,11 +11,11 @@ import numpy as np
 
 from distfft.array_libraries import host_address
 from distfft.cpu import records
-from distfft.cpu.caching import for_narrow_vectors, least_width
-from distfft.cpu.chains import FIRST_BUFFER, WARM_BYTES, Chain, LibraryCall, resized
+from distfft.cpu.caching import least_width, marked_for_tiles
+from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall, resized
 from distfft.cpu.jit import Processor
 from distfft.cpu.linking import LinkedRoutine
-from distfft.cpu.long_lines import folds_once, is_crowded, is_long, transform_long_lines
+from distfft.cpu.long_lines import is_crowded, is_long, transform_long_lines
 from distfft.cpu.loops import Geometry
 from distfft.cpu.prefetching import with_next_plane
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
@@ -42,8 +42,6 @@ from distfft.planner.problem import Operation
 
 # A block is at least this large, and one for a library, which is called from Python, this large for each thread.
 LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES = 2**15, 2**19
-# A block of long columns takes such rows whole, up to that size, or each block would fetch most of the array.
-SHORT_ROW_BYTES, MOST_BLOCK_BYTES = 1024, 2**28
 # Less is done before another thread has joined in.
 LEAST_THREAD_BYTES = 2**14
 # Threads that share a block take this much longer for each byte, and each adds a wait as long as these bytes take.
@@ -243,7 +241,7 @@ class Pass:
         self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int, widest: Processor
     ) -> Iterator[_Tasks]:
         columns, along = Columns(sweep), tiling.lanes
-        sweep = for_narrow_vectors(sweep, columns, along, widest)
+        sweep = marked_for_tiles(sweep, columns, along, widest)
         target = (sweep.targets or sweep.sources)[0]
         moves = columns.between_blocks(sweep.folding, len(block_steps))
         to_blocks = [tuple((row * step).tolist()) for row, step in zip(moves, block_steps, strict=True) if step]
@@ -337,9 +335,6 @@ def block_extents(
             wanted = max(-(-least // (elements * itemsize)), -(-2 * lanes * longest // elements))
             if axis == order[-1] or extent * elements < 4 * lanes * longest:
                 wanted = round_up(wanted, lanes)
-            is_short = axis == order[-1] and (row := extent * itemsize) <= SHORT_ROW_BYTES
-            if is_short and WARM_BYTES < elements * row <= MOST_BLOCK_BYTES and any(map(folds_once, long)):
-                wanted = extent
             extents[axis] = extent if extent < 1.5 * wanted else wanted
             elements *= extents[axis]
     return extents

@@ -18,13 +18,14 @@ from distfft.array_libraries import host_address
 from distfft.callbacks.expression import INT64, Expression, Node
 from distfft.callbacks.symbols import Symbol
 from distfft.codegen import lowering
-from distfft.codegen.butterflies import divisors, prime_factors, smooth_lengths
+from distfft.codegen.butterflies import divisors, smooth_lengths
 from distfft.codegen.lowering import ZERO, whole_pairs
+from distfft.cpu import jit
 from distfft.cpu.chains import Chain, Fold, Scatter, folded, resized
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
 from distfft.cpu.sweeps import Join, Mapping, Piece, Twiddles, View
-from distfft.cpu.tiles import LARGEST_PRIME_RADIX, best_method
+from distfft.cpu.tiles import best_method
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
@@ -36,7 +37,7 @@ from distfft.runtime.memory import aligned_bytes
 
 # In complex points. A tile of longer lines outgrows a core's cache.
 MOST_TILE_POINTS = 3072
-# Up to here it is still faster than several sweeps, if each thread has that many tiles.
+# An early Zen's shared cache is fast enough for tiles up to here, if each thread has that many.
 MOST_BATCHED_POINTS, LEAST_TILES = 2**14, 4
 # A shorter line takes less time in one lane than the calls of several sweeps do.
 LEAST_FOLDED_POINTS = 160
@@ -52,14 +53,10 @@ def is_long(operation: Operation, lines: int, lanes: int, threads: int) -> bool:
     points = operation.length // (1 if operation.kind == "fft" or operation.length % 2 else 2)
     # Real lines gain less by folding, and whole lines that are a power of two apart crowd the cache.
     least_share = 0.5 if operation.kind != "fft" else 0.6 if points % 1024 else 0.9
-    most = MOST_BATCHED_POINTS if lines >= LEAST_TILES * lanes * threads else MOST_TILE_POINTS
-    is_too_long = operation.length // (1 if operation.kind == "fft" else 2) > most
-    return is_too_long or (points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes))
-
-
-def folds_once(operation: Operation) -> bool:
-    """Whether a long line takes just the two sweeps of the four-step method."""
-    return operation.is_fourier and max(prime_factors(operation.length)) <= LARGEST_PRIME_RADIX
+    if (room := operation.length // (1 if operation.kind == "fft" else 2)) > MOST_TILE_POINTS:
+        is_batch = room <= MOST_BATCHED_POINTS and lines >= LEAST_TILES * lanes * threads
+        return not (is_batch and jit.processor().is_early_zen)
+    return points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes)
 
 
 def is_crowded(operation: Operation, views: Sequence[View]) -> bool:

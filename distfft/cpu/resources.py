@@ -36,7 +36,7 @@ TOO_LITTLE_SHARED_MEMORY = "there is too little shared memory"
 # Only an array this large can be streamed to, and so only its alignment is part of its signature.
 ALIGNMENT_MATTERS_FROM = 2**20
 _WIDEST_ELEMENT = 16
-# With AVX-512, a store goes past the caches once the array is this many times those that its cores have to themselves.
+# Except on an early Zen, a store goes past the caches once the array is this many times its cores' own.
 STREAMS_FROM = 6
 # An array is prefetched unless this many of its size fit in the caches that its cores have to themselves.
 ARRAYS_IN_CACHE = 5
@@ -206,7 +206,7 @@ class HostResources:
         is_passed_on = self.spec.shares and not isinstance(port.memory, Operand)
         cold = not overwrites and (is_passed_on or size > own * threads // ARRAYS_IN_CACHE)
         kept = shared // (2 * self._communicator.node.size)
-        kept = min(kept, STREAMS_FROM * own * threads) if jit.processor().has("avx512f") else kept
+        kept = kept if jit.processor().is_early_zen else min(kept, STREAMS_FROM * own * threads)
         streams = storing and not overwrites and size > kept
         if not isinstance(port.memory, Operand):
             pieces = (

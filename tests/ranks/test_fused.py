@@ -16,6 +16,7 @@ import scipy.special
 import distfft
 from distfft import Callback, DistFFTError
 from distfft.api.tracer import Tracer
+from distfft.cpu import jit
 from distfft.cpu.backend import CpuBackend
 from distfft.fusion.trees import flatten
 from distfft.planner import four_step
@@ -295,11 +296,12 @@ def test_a_long_line():
 
 @slow
 @pytest.mark.parametrize("transport", [None, "mpi"])
-def test_long_rows_that_one_rank_has_too_few_of_to_merge(comm, transport):
+def test_long_rows_that_one_rank_has_too_few_of_to_merge(comm, monkeypatch, transport):
     def cubed(fft, u_hat):
         u = fft.inverse(u_hat)
         return fft.forward(u * u * fft.inverse(2j * u_hat)), fft.space.max(abs(u))
 
+    monkeypatch.setattr(jit, "EARLY_ZENS", [jit.processor().name])
     with distfft.plan((32 * comm.size - 1, 3200), complex, spectrum="any", transport=transport, threads=1) as fft:
         check(fft, cubed, random(fft.spectrum))
 

@@ -123,6 +123,7 @@ def test_arrangements_with_threads_and_streaming_stores(shape, axes, order, proc
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_rows_that_overflow_the_cache(dtype, processor, monkeypatch):
+    monkeypatch.setattr(jit, "EARLY_ZENS", [processor.name])
     monkeypatch.setattr(caching, "FAR_BYTES", 0)
     for shape in (12, 1024), (caching.cache_sizes()[0] // caching.ROW_BYTES + 16, 77):
         check(shape, dtype, (0,), processor, cold=True, streams=True)
@@ -137,13 +138,9 @@ def test_every_count_of_missing_lanes(dtype, processor):
 @pytest.mark.parametrize(
     ("length", "dtype", "kind"), [(4099, "F", "fft"), (20000, "d", "fft"), (7000, "d", "dst4"), (6075, "f", "dct2")]
 )
-def test_long_lines_that_are_enough_to_fill_tiles(length, dtype, kind):
+def test_long_lines_that_are_enough_to_fill_tiles(length, dtype, kind, monkeypatch):
+    monkeypatch.setattr(jit, "EARLY_ZENS", [jit.processor().name])
     check((67, length), np.dtype(dtype), (1,), jit.processor(), (kind,))
-
-
-@pytest.mark.parametrize(("shape", "dtype"), [((20000, 21), "F"), ((36000, 11), "d")], ids=str)
-def test_long_columns_of_short_rows(shape, dtype):
-    check(shape, np.dtype(dtype), (0,), jit.processor(), threads=3)
 
 
 @pytest.mark.parametrize("lines", [1, 2, 4, 5, 9, 12, 20, 40])
