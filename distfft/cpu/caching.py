@@ -12,9 +12,10 @@ from distfft.geometry.strides import CACHE_LINE, CACHE_WAY
 WIDE_ELEMENTS = 256
 # A smaller array stays in the shared cache, which delivers short runs well enough.
 FAR_BYTES = 12 * 2**20
-# What a tile takes of each row that overflows, and about what any row takes of a core's cache, with the next tile's.
-RUN_BYTES, ROW_BYTES = 256, 512
-MOST_WIDTH = 8
+# About what each of a tile's rows takes of a core's cache, with the next tile's.
+ROW_BYTES = 512
+# A tile takes this much of each row that overflows, in at most that many vectors.
+RUN_BYTES, MOST_WIDTH = 256, 8
 
 
 @cache

@@ -256,20 +256,13 @@ class Pass:
         elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
         width = tile_width(elements, along.extent, widest.vector_bytes // sweep.real.itemsize)
         if widest == self._processor:  # since half vectors are there to give more tiles
-            width = max(
-                width, min(least_width(sweep, columns, along, elements, self.lanes), along.extent // self.lanes)
-            )
+            least = least_width(sweep, columns, along, elements, self.lanes)
+            width = max(width, min(least, along.extent // self.lanes))
         for first, count, vectors, processor in _spans(sweep, columns, along, width, widest, on_cache_lines):
             lanes = processor.vector_bytes // sweep.real.itemsize
             tile_lanes = vectors * lanes
-            geometry = Geometry(
-                tiling.extents,
-                vectors,
-                first,
-                along._replace(extent=count),
-                rows,
-                partial(on_cache_lines, first),
-            )
+            span = along._replace(extent=count)
+            geometry = Geometry(tiling.extents, vectors, first, span, rows, partial(on_cache_lines, first))
             self._owned.append(routine := LinkedRoutine(sweep, columns, geometry, processor))
             self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
             lines = max(1, item_bytes // (elements * self._itemsize))

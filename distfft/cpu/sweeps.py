@@ -100,7 +100,7 @@ class View(NamedTuple):
     cold: bool = False  # it is not in this core's cache
     streams: bool = False  # it is too large to stay in cache until it is read
     misalignment: int = 0  # of the base
-    overflows: bool = False  # a tile's rows push each other out of this core's cache, which costs an early Zen most
+    overflows: bool = False  # a tile's rows push each other out of this core's cache, on an early Zen
 
     def part(self, box: Box) -> "View":
         pieces = tuple(piece.part(common) for piece in self.pieces if (common := piece.box & box).volume)

@@ -1,5 +1,8 @@
 """The generated CPU pass against SciPy: every way to transform a line, at each width of vector."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import pytest
 from drawing import DTYPES, assert_close, draw, draw_values, spectral
@@ -130,9 +133,15 @@ def test_rows_that_overflow_the_cache(dtype, processor, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_count_of_missing_lanes(dtype, processor):
-    for columns in range(1, processor.vector_bytes // np.finfo(dtype).dtype.itemsize):
-        check((6, 64 + columns), dtype, (0,), processor)
+def test_a_ragged_tile_stays_inside_its_arrays(dtype, processor):
+    pages = np.frombuffer(mmap.mmap(-1, 2**17), np.uint8)
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + 2**16), 2**16, 0)
+    for columns in range(65, 64 + processor.vector_bytes // np.finfo(dtype).dtype.itemsize):
+        check((6, columns), dtype, (0,), processor)
+        x = pages[2**16 - 6 * columns * dtype.itemsize : 2**16].view(dtype).reshape(6, columns)
+        x[...], problem = 1, Problem(x.shape, dtype, (0,), "none")
+        run_pass(x, y := np.empty(problem.spectrum_shape, problem.spectrum_dtype), problem.operations, processor)
+        assert (y[0] == 6).all()
 
 
 @pytest.mark.parametrize(
