@@ -110,7 +110,7 @@ class Transfer:
     def _in_memory_order(self, element: Element) -> Value:
         reals = [(number % self._parts, lane) for number, lane in enumerate(self._owners)]
         if len(element) == 2 and element[0].type == DOUBLE.times(4):
-            # Without the fence, LLVM moves both parts across their halves first, with four shuffles that are slow on AMD.
+            # Without the fence, LLVM moves both parts across their halves first, which is slow on AMD.
             element = tuple(self._function.intrinsic("arithmetic.fence", row) for row in _transposed(list(element)))
             reals = [(lane % 2, lane - lane % 2 + part) for part, lane in reals]
         return element[0].shuffle((vector * self._lanes + lane for vector, lane in reals), *element[1:])
