@@ -58,6 +58,7 @@ class Transfer:
         # The lane of each real in memory.
         present = range(lanes - access.missing)
         self._owners = [lane for lane in present[:: -1 if access.backwards else 1] for _ in range(self._parts)]
+        self._firsts = [self._owners.index(min(lane, present[-1])) for lane in range(lanes)]
         if access.backwards:
             self._start += (1 - len(present)) * access.stored.itemsize
         if access.run:
@@ -84,8 +85,7 @@ class Transfer:
                 stored = (self._function.constant(self._vector, 0),) * self._parts
             else:
                 whole = self._load(self._element_address(access, turn, place))
-                firsts = [self._owners.index(min(lane, max(self._owners))) for lane in range(self._lanes)]
-                stored = tuple(whole.shuffle(first + part for first in firsts) for part in range(self._parts))
+                stored = tuple(whole.shuffle(first + part for first in self._firsts) for part in range(self._parts))
             return stored if access.stored == access.computed else convert(stored, access.stored, access.computed)
 
         places = [(place, part) for place in range(access.elements) for part in range(parts_in(access.computed))]

@@ -28,25 +28,14 @@ def cache_sizes() -> tuple[int, int]:
 
 
 def marked_for_tiles(sweep: Sweep, columns: Columns, along: Dimension, processor: Processor) -> Sweep:
-    """Marks the views that overflow, and stops those from streaming whose stores would each fill part of a cache line.
-
-    An early Zen streams such parts well when it transposes, but streams nothing well if a turn's stores share few sets.
-    """
-    lanes, is_zen = processor.vector_bytes // sweep.real.itemsize, processor.is_early_zen
+    """Marks the views that overflow, and stops those from streaming that would do it slowly."""
 
     def marked(view: View) -> View:
         stride = along.strides[columns.of(view.main)]
-        if stride != view.stored.itemsize:
-            run = lanes * view.stored.itemsize // parts_in(view.stored)
-            pays = lanes * stride % CACHE_WAY > 0 if is_zen else run >= CACHE_LINE
-            return view._replace(streams=view.streams and pays)
-        lengths = {axis: view.box.shape[axis] for axis in sweep.axes}
-        shares_sets = any(length * view.main.strides[axis] % CACHE_WAY == 0 for axis, length in lengths.items())
-        pays = not lengths or (lanes * stride >= CACHE_LINE and not (is_zen and shares_sets))
-        is_far = view.cold and view.box.volume * stride > FAR_BYTES
-        is_tall = max(lengths.values(), default=0) * ROW_BYTES > cache_sizes()[0]
-        overflows = is_zen and is_far and (is_tall or _is_crowded(view, sweep))
-        return view._replace(streams=view.streams and pays, overflows=overflows)
+        return view._replace(
+            streams=view.streams and _streams_well(view, sweep, stride, processor),
+            overflows=processor.is_early_zen and stride == view.stored.itemsize and _overflows(view, sweep),
+        )
 
     return sweep.with_views(marked)
 
@@ -64,6 +53,26 @@ def least_width(sweep: Sweep, columns: Columns, along: Dimension, elements: int,
     else:
         is_wide = elements <= WIDE_ELEMENTS and bool(crowded)
     return 2 if is_wide or (sweep.axes and any(lanes * view.stored.itemsize < CACHE_LINE for view in direct)) else 1
+
+
+def _streams_well(view: View, sweep: Sweep, lane_stride: int, processor: Processor) -> bool:
+    """Whether each store would fill a cache line.
+
+    An early Zen streams parts of one well when it transposes, but nothing well if a turn's stores share few sets.
+    """
+    lanes, is_zen = processor.vector_bytes // sweep.real.itemsize, processor.is_early_zen
+    if lane_stride != view.stored.itemsize:
+        run = lanes * view.stored.itemsize // parts_in(view.stored)
+        return lanes * lane_stride % CACHE_WAY > 0 if is_zen else run >= CACHE_LINE
+    shares_sets = any(view.box.shape[axis] * view.main.strides[axis] % CACHE_WAY == 0 for axis in sweep.axes)
+    return not sweep.axes or (lanes * lane_stride >= CACHE_LINE and not (is_zen and shares_sets))
+
+
+def _overflows(view: View, sweep: Sweep) -> bool:
+    """Whether its rows come from memory, and are too many or too crowded for a core's cache."""
+    if not view.cold or view.box.volume * view.stored.itemsize <= FAR_BYTES:
+        return False
+    return any(view.box.shape[axis] * ROW_BYTES > cache_sizes()[0] for axis in sweep.axes) or _is_crowded(view, sweep)
 
 
 def _is_crowded(view: View, sweep: Sweep) -> bool:
