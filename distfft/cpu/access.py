@@ -23,8 +23,8 @@ class Slots(NamedTuple):
 class Elements(NamedTuple):
     """`count` elements of each line, in an array. The table has 64-bit offsets.
 
-    Where neighbouring lines are neighbours in memory, each element is one load and has its own offset. Otherwise each
-    line is loaded apart and transposed, in runs of `run` contiguous elements that have an offset each.
+    Where neighbouring lines lie close together in memory, each element is one load and has its own offset. Otherwise
+    each line is loaded apart and transposed, in runs of `run` contiguous elements that have an offset each.
     """
 
     stored: DType
@@ -34,7 +34,7 @@ class Elements(NamedTuple):
     masked: bool = False  # some lanes may lie beyond the array
     missing: int = 0  # or this many always do
     streaming: bool = False  # stores go past the cache, which saves reading their lines first
-    backwards: bool = False  # each line lies just before the last
+    spacing: int = 1  # from line to line, in elements; masks leave out any between
     gaps: tuple[tuple[int, bool], ...] = ()  # each element whose offset may be `GAP`, and whether it always is
 
 
@@ -55,17 +55,18 @@ class Transfer:
         self._gaps, self._elsewhere = dict(access.gaps), frame.scratch + BIN_PLACE * (name == "writer")
         self._start, self._parts = frame.address(name), parts_in(access.stored)
         self._scalar, self._mask = scalar_type(access.stored), None
-        # The lane of each real in memory.
+        # The lane of each real in memory. Those between the lines count as beyond the last.
         present = range(lanes - access.missing)
-        self._owners = [lane for lane in present[:: -1 if access.backwards else 1] for _ in range(self._parts)]
+        places = [(lane, *[lanes] * (abs(access.spacing) - 1)) for lane in present[:: -1 if access.spacing < 0 else 1]]
+        self._owners = [lane for lane in itertools.chain(*places) for _ in range(self._parts)]
         self._firsts = [self._owners.index(min(lane, present[-1])) for lane in range(lanes)]
-        if access.backwards:
-            self._start += (1 - len(present)) * access.stored.itemsize
+        if access.spacing < 0:
+            self._start += (len(present) - 1) * access.spacing * access.stored.itemsize
         if access.run:
             # Lanes beyond the last line repeat it.
             last, stride = frame.valid - 1, frame.lane_stride(name)
             self._lines = [frame.function.intrinsic("smin", last, last.like(lane)) * stride for lane in range(lanes)]
-        elif access.masked:
+        elif access.masked or abs(access.spacing) > 1:
             owners = frame.function.constant(I32.times(len(self._owners)), self._owners)
             self._mask = owners < frame.valid.convert("trunc", I32)
 
@@ -108,7 +109,7 @@ class Transfer:
                 self._store(access, self._element_address(access, turn, place), self._in_memory_order(element))
 
     def _in_memory_order(self, element: Element) -> Value:
-        reals = [(number % self._parts, lane) for number, lane in enumerate(self._owners)]
+        reals = [(number % self._parts, lane % self._lanes) for number, lane in enumerate(self._owners)]
         if len(element) == 2 and element[0].type == DOUBLE.times(4):
             # Without the fence, LLVM moves both parts across their halves first, which is slow on AMD.
             element = tuple(self._function.intrinsic("arithmetic.fence", row) for row in _transposed(list(element)))

@@ -262,7 +262,10 @@ class Pass:
             lanes = processor.vector_bytes // sweep.real.itemsize
             tile_lanes = vectors * lanes
             span = along._replace(extent=count)
-            geometry = Geometry(tiling.extents, vectors, first, span, rows, partial(on_cache_lines, first))
+            spaced_reals = lanes // 4 * processor.has("avx512f")
+            geometry = Geometry(
+                tiling.extents, vectors, first, span, rows, partial(on_cache_lines, first), spaced_reals
+            )
             self._owned.append(routine := LinkedRoutine(sweep, columns, geometry, processor))
             self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
             lines = max(1, item_bytes // (elements * self._itemsize))

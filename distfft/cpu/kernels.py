@@ -90,7 +90,10 @@ def _modes(turn: Turn, values: Sequence[Complex], twiddled: bool) -> Results:
 
 
 def _twiddled(turn: Turn, place: int, real: Value, imag: Value) -> tuple[Value, Value]:
-    a, b = turn.constant(2 * place - 2), turn.constant(2 * place - 1)
+    return _product(real, imag, turn.constant(2 * place - 2), turn.constant(2 * place - 1))
+
+
+def _product(real: Value, imag: Value, a: Value, b: Value) -> tuple[Value, Value]:
     return real * a - imag * b, real * b + imag * a
 
 
@@ -163,7 +166,7 @@ class Kernel(NamedTuple):
     writer: Access | None  # None writes the slots that were read
     constants: int = 0  # for each turn
     scaled: bool = False
-    twiddles: int = 0  # for each turn: vectors of factors for its complex results
+    twiddles: int = 0  # for each turn: factors for its complex results, which differ from lane to lane
     prefetches: tuple[tuple[str, int], ...] = ()  # the name of each table, and its entries for each turn
 
 
@@ -188,10 +191,7 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
     writer = Transfer(kernel.writer, frame, "writer", kernel.real, kernel.lanes) if kernel.writer else reader
     constants, size = field(frame.step, STEP, "constants", POINTER), kernel.real.itemsize
     scale = frame.parameters("scale").load(vector.times(0)).splat(kernel.lanes) if kernel.scaled else None
-    if kernel.twiddles:
-        twiddles = field(frame.step, STEP, "twiddles", POINTER) + frame.first_index(0) * field(
-            frame.step, STEP, "twiddles_stride"
-        )
+    twiddles = _twiddle_tables(frame, vector) if kernel.twiddles else []
     prefetchers = [each for table in kernel.prefetches for each in _prefetchers(frame, *table)]
 
     def constant(row: Value, place: int) -> Value:
@@ -205,8 +205,8 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
         inputs = reader.read(number)
         results = kernel.body.emit(turn, inputs)
         results = _among(results, [partial(each, number) for each in prefetchers], len(inputs))
-        if kernel.twiddles:
-            results = _times(results, twiddles + number * (2 * kernel.twiddles * kernel.lanes * size), vector)
+        for table, factor in twiddles:
+            results = _times(results, table + number * (2 * kernel.twiddles * _bytes_in(factor)), factor)
         writer.write(number, ((place, value * scale if scale else value) for place, value in results))
     for place, (name, total) in enumerate(zip(reductions, totals, strict=True)):
         _reduce_into(frame.totals() + 8 * place, name, total.get(), frame.valid)
@@ -225,12 +225,23 @@ def _among(results: Results, prefetches: Sequence[Callable[[], None]], expected:
         prefetch()
 
 
-def _times(results: Results, factors: Value, vector: Type) -> Results:
-    """Multiplies each complex result by its vectors of real and imaginary parts."""
-    size, parts = vector.lanes * vector.bits // 8, iter(results)
+def _twiddle_tables(frame: records.Frame, vector: Type) -> list[tuple[Value, Type]]:
+    """The address and the type of the tile's first lane's twiddles, and of all lanes' ratios to those."""
+    firsts, ratios = (field(frame.step, STEP, name, POINTER) for name in ("twiddles", "twiddle_ratios"))
+    firsts += frame.first_index(0) * field(frame.step, STEP, "twiddles_stride")
+    return [(firsts, vector.times(0)), (ratios, vector)]
+
+
+def _times(results: Results, factors: Value, type: Type) -> Results:
+    """Multiplies each complex result by its factor, whose parts are of that type."""
+    parts = iter(results)
     for (place, real), (_, imag) in zip(parts, parts, strict=True):
-        a, b = ((factors + each * size).load(vector) for each in (place, place + 1))
-        yield from enumerate((real * a - imag * b, real * b + imag * a), place)
+        a, b = ((factors + each * _bytes_in(type)).load(type) for each in (place, place + 1))
+        yield from enumerate(_product(real, imag, a, b), place)
+
+
+def _bytes_in(type: Type) -> int:
+    return max(1, type.lanes) * type.bits // 8
 
 
 def _combined(name: Reduction, one: Value, other: Value) -> Value:

@@ -78,7 +78,7 @@ class LinkedRoutine:
             writer,
             constants,
             bool(loop.scale),
-            loop.twiddles.factors.shape[2] if loop.twiddles else 0,
+            loop.twiddles.firsts.shape[1] if loop.twiddles else 0,
             tuple((name, table.shape[1]) for name, (_, table) in loop.prefetches.items()),
         )
         partial = full._replace(reader=self._ragged(reader), writer=writer and self._ragged(writer))
@@ -98,11 +98,14 @@ class LinkedRoutine:
 
     def _twiddles(self, twiddles: LaneTwiddles) -> dict[str, int]:
         """Lays them out in the order of their use. A kernel finds its tile's by the index of the first lane."""
-        factors = twiddles.factors.swapaxes(0, 1)
-        table = aligned_empty((*factors.shape[:3], 2, self._lanes), self._real, tuple(range(5)))
-        table[..., 0, :], table[..., 1, :] = factors.real, factors.imag
-        stride = table[0].nbytes // (self._geometry.width * self._lanes)
-        return {"twiddles": self._own(table) - self._geometry.first * stride, "twiddles_stride": stride}
+        tile_lanes, firsts = self._geometry.width * self._lanes, np.moveaxis(twiddles.firsts, 2, 0)
+        firsts = np.ascontiguousarray(firsts).reshape(len(firsts), -1).view(float).astype(self._real)
+        firsts = np.pad(firsts, [(0, 0), (0, -firsts.shape[1] % tile_lanes)])  # to whole bytes for each lane
+        ratios = aligned_empty((*twiddles.ratios.shape[:2], 2, self._lanes), self._real, tuple(range(4)))
+        ratios[..., 0, :], ratios[..., 1, :] = twiddles.ratios.real, twiddles.ratios.imag
+        stride = firsts[0].nbytes // tile_lanes
+        address = self._own(firsts) - self._geometry.first * stride
+        return {"twiddles": address, "twiddles_stride": stride, "twiddle_ratios": self._own(ratios)}
 
     def _place(self, name: str, group: Group, table: Integers) -> dict[str, int]:
         words = {"table": self._own(table), "base": group.base, **self._locator(group.column)}

@@ -43,8 +43,10 @@ MOST_BATCHED_POINTS, LEAST_TILES = 2**14, 4
 LEAST_FOLDED_POINTS = 160
 # Contiguous lines of several times this size are always folded, which transposes them once rather than twice.
 FOLDED_BYTES = 2048
-# Up to here, a table of all twiddles is faster than a product for each.
+# Up to here, a map with a table of all twiddles is faster than one with a product for each.
 MOST_LISTED_TWIDDLES = 2**17
+# A butterfly that applies them has an entry for each vector, which beyond this would take too much memory.
+MOST_FUSED_TWIDDLES = 2**23
 # Reals that lie further apart are gathered by a sweep of their own, which is faster than scattering them.
 MOST_SCATTERED_STEP = 2
 
@@ -241,9 +243,12 @@ class _Line:
 
         def conjugated(value: Any, at: Any, data: Any) -> Any:
             row, column = at.index[self._axis : self._axis + 2]
-            twice = 2 * row + 2 * factors.rows * column
+            is_real = (row == 0) & (column == 0)
+            if factors.length % 2 == 0:
+                middle_column, middle_row = divmod(factors.length // 2, factors.rows)
+                is_real |= (row == middle_row) & (column == middle_column)
             value = np.where(2 * column < factors.columns, value, np.conj(value))
-            return np.where((twice == 0) | (twice == factors.length), value.real, value)
+            return np.where(is_real, value.real, value)
 
         expression = traced(conjugated, {}, self._chain.sources[0].box, self._complex)
         assert expression
@@ -267,10 +272,10 @@ class _Line:
         order = [each for each in source.order if each != first.axis]
         # The axis that has been transformed is where the second sweep's lanes run, unless a batch axis is faster.
         order.insert(order.index(second.axis) + 1, first.axis)
-        expression = twiddles(ending.factors, first.inverse, box, self._complex, MOST_LISTED_TWIDDLES)
+        expression = twiddles(ending.factors, first, box, self._complex, MOST_LISTED_TWIDDLES)
         assert expression
-        is_listed = ending.factors.length <= MOST_LISTED_TWIDDLES
-        meaning = Twiddles(self._axis, ending.factors.length, first.inverse) if is_listed else None
+        may_fuse = ending.factors.length <= MOST_FUSED_TWIDDLES
+        meaning = Twiddles(self._axis, ending.factors.length, first.inverse) if may_fuse else None
         chain.body += first, _fixed(expression)._replace(twiddles=meaning)
         middle = chain.buffer(box, self._complex, tuple(order))
         chain.finish([middle], is_folded=True)

@@ -29,10 +29,13 @@ class Geometry(NamedTuple):
     lanes: Dimension
     rows: Dimension
     is_aligned: Callable[[int, Any], Any]  # whether offsets in a column are on a cache line in all tiles
+    spaced_reals: int  # the most from line to line for which a masked load beats one for each line
 
-    def is_direct(self, group: "Group") -> bool:
-        """Whether neighbouring lines are neighbours in memory, so that each element is one load."""
-        return not group.view.cpp and abs(self.lanes.strides[group.column]) == group.view.stored.itemsize
+    def spacing(self, group: "Group") -> int:
+        """How many elements lie from line to line, if so few that each element is one load. Otherwise zero."""
+        spacing, rest = divmod(self.lanes.strides[group.column], group.view.stored.itemsize)
+        is_close = abs(spacing) == 1 or abs(spacing) * parts_in(group.view.stored) <= self.spaced_reals
+        return spacing if is_close and not rest and not group.view.cpp else 0
 
     def is_gathered(self, group: "Group", storing: bool, lanes: int) -> bool:
         """Whether loading or storing each line's elements one by one beats a step that transposes them."""
@@ -61,10 +64,11 @@ class End(NamedTuple):
 
 
 class LaneTwiddles(NamedTuple):
-    """Factors for a loop's complex results that differ from lane to lane."""
+    """Factors for a loop's complex results that differ from lane to lane. A table of all would be the array's size."""
 
     axis: int  # along which the lanes run
-    factors: NDArray[np.complex128]  # by turn, tile, result and lane
+    firsts: NDArray[np.complex128]  # of the first lane: by turn, result and tile
+    ratios: NDArray[np.complex128]  # of each lane's to that, in any tile: by turn, result and lane
 
 
 @dataclass
@@ -80,6 +84,15 @@ class Loop:
     scale: Mapping | None = None
     twiddles: LaneTwiddles | None = None
     prefetches: dict[str, tuple[Group, Integers]] = field(default_factory=dict)
+
+    def keep_turns(self, turns: Integers) -> None:
+        """Leaves only those, in that order."""
+        self.reader, self.writer = (end._replace(table=end.table[turns]) for end in (self.reader, self.writer))
+        self.constants, self.indices = (
+            None if each is None else each[turns] for each in (self.constants, self.indices)
+        )
+        if twiddles := self.twiddles:
+            self.twiddles = twiddles._replace(firsts=twiddles.firsts[turns], ratios=twiddles.ratios[turns])
 
     @property
     def reals(self) -> int:

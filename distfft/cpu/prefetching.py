@@ -48,7 +48,7 @@ def add_prefetches(loops: Sequence[Loop], name: str, groups: Sequence[Group], ge
     for place, group in enumerate(cold[: len(able)]):
         lines = _cache_lines(group, geometry, lanes)
         for end in ends:
-            if end.group is group and geometry.is_direct(group):
+            if end.group is group and geometry.spacing(group):
                 used = np.argsort(end.table, axis=None)
                 lines = lines[np.argsort(used[np.searchsorted(end.table.flat[used], lines, "right") - 1])]
         sharing = able[place :: min(len(cold), len(able))]

@@ -28,7 +28,7 @@ def _record(names: str) -> dict[str, int]:
 LOCATOR = _record("base column lane_stride row_stride")
 # `full` and `partial` are the kernels for tiles with and without all of their lanes. Locators of indices follow.
 STEP = _record(
-    "next full partial count row_lanes constants twiddles twiddles_stride indices totals_offset "
+    "next full partial count row_lanes constants twiddles twiddles_stride twiddle_ratios indices totals_offset "
     "parameters parameters_offset scale scale_offset "
     + " ".join(
         f"{name}_table " + " ".join(f"{name}_{word}" for word in LOCATOR)

@@ -6,7 +6,8 @@ the last stores to it. Otherwise a step of its own transposes the lines into scr
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +53,7 @@ class Routine:
         targets = list(map(self._groups, sweep.targets, results))
         for groups, value in zip(sources, given, strict=True):
             place = next((place for place, loop in enumerate(loops) if _touches(loop.reader, value)), 0)
-            if not (len(groups) == 1 and loops and self._fuse_load(groups[0], loops[place:], results)):
+            if not (loops and _fuse(groups, loops, place, results, self._fuse_load)):
                 loops[place:place] = [Loop(COPY, *ends) for group in groups for ends in self._copies(group, False)]
         for groups, value in zip(targets, results, strict=True):
             # Nothing is stored before all that may be the same memory has been loaded.
@@ -62,8 +63,7 @@ class Routine:
                 if _touches(loop.writer, value) or any(_may_overlap(loop.reader.group, group) for group in groups)
             ]
             place = max(places, default=-1)
-            stores = [loops[place]] if places else []
-            if not (len(groups) == 1 and places and self._fuse_store(groups[0], loops[place:], results)):
+            if not (stores := _fuse(groups, loops, place, results, self._fuse_store) if places else []):
                 stores = [Loop(COPY, *ends[::-1]) for group in groups for ends in self._copies(group, True)]
                 loops[place + 1 : place + 1] = stores
             for loop in stores:
@@ -166,35 +166,34 @@ class Routine:
         found = elements[written[..., 0]]
         if not np.array_equal(np.unique(found), np.arange(len(pairs))) or (pairs[found] != written).any():
             return False
-        vector, row = np.divmod(found[:, None, :, None], value.shape[1])
-        tiles = np.arange(0, geometry.lanes.extent, geometry.width * self._lanes)[:, None, None]
-        column = lower[across] + geometry.first + tiles + vector * self._lanes + np.arange(self._lanes)
-        powers = (lower[along] + row) * column * (-1 if twiddles.inverse else 1)
-        last[0].twiddles = LaneTwiddles(across, roots_of_unity(powers, twiddles.length))
+        vector, row = np.divmod(found[..., None], value.shape[1])
+        tiles = np.arange(0, geometry.lanes.extent, geometry.width * self._lanes)
+        columns = lower[across] + geometry.first + tiles + vector * self._lanes, np.arange(self._lanes)
+        power = (lower[along] + row) * (-1 if twiddles.inverse else 1)
+        last[0].twiddles = LaneTwiddles(across, *(roots_of_unity(power * each, twiddles.length) for each in columns))
         return True
 
     def _direct(self, group: Group, offsets: Integers, storing: bool) -> End:
         view, first = group.view, int(offsets.flat[0])
-        if not self._geometry.is_direct(group):
+        if not (spacing := self._geometry.spacing(group)):
             return End(Elements(GATHERED, GATHERED, offsets.shape[1], run=1), offsets, group)
-        backwards = self._geometry.lanes.strides[group.column] < 0
         gaps = tuple((place, bool(each.all())) for place, each in enumerate(offsets.T == GAP) if each.any())
-        access = Elements(view.stored, view.computed, offsets.shape[1], backwards=backwards, gaps=gaps)
+        access = Elements(view.stored, view.computed, offsets.shape[1], spacing=spacing, gaps=gaps)
         size = min(CACHE_LINE, self._lanes * view.stored.itemsize)
-        if storing and view.streams and not backwards and size * self._geometry.width >= CACHE_LINE:
+        if storing and view.streams and spacing == 1 and size * self._geometry.width >= CACHE_LINE:
             is_aligned = self._geometry.is_aligned(group.column, first + view.misalignment)
             access = access._replace(streaming=bool(is_aligned) and not ((offsets - first) % size).any())
         return End(access, offsets, group)
 
     def _offsets_for(self, group: Group, end: End, storing: bool) -> Integers | None:
         """Where the elements lie that are in a loop's slots, or None unless all are whole and the group's, or gaps."""
-        parts, slots = group.slots.shape[1], end.table
+        parts, slots, spacing = group.slots.shape[1], end.table, self._geometry.spacing(group)
         if (
             end.group
             or (group.view.overflows and not storing)  # a copy takes each row's run at once
             or not slots.size
             or slots.shape[1] % parts
-            or not (self._geometry.is_direct(group) or self._geometry.is_gathered(group, storing, self._lanes))
+            or not (spacing or self._geometry.is_gathered(group, storing, self._lanes))
             or group.view.stored != group.view.computed
         ):
             return None
@@ -203,13 +202,13 @@ class Routine:
         found = elements[slots[:, ::parts]]
         is_own, given = found >= 0, slots.reshape(*found.shape, parts)
         # A padded line's zeros and a truncated line's dropped modes are gaps.
-        is_gap = (not group.view.streams if storing else (given < ZERO_SLOTS).all(-1)) & self._geometry.is_direct(group)
+        is_gap = (not group.view.streams if storing else (given < ZERO_SLOTS).all(-1)) & (abs(spacing) == 1)
         if not np.where(is_own, (group.slots[found] == given).all(-1), is_gap).all():
             return None
         if storing and len(np.unique(found[is_own])) < len(group.slots):
             return None
         offsets = np.where(is_own, group.offsets[found], GAP)
-        if parts == 2 or self._geometry.is_direct(group):
+        if parts == 2 or spacing:
             return offsets
         # Neighbouring reals are gathered as one complex number.
         first, second = offsets[:, ::2], offsets[:, 1::2]
@@ -223,7 +222,7 @@ class Routine:
         if self._needs(loops[1:], results, group.slots, but=first.writer.table):
             return False
         first.reader = self._direct(group, offsets, storing=False)
-        _in_memory_order(first, offsets)
+        first.keep_turns(np.argsort(offsets.min(axis=1), kind="stable"))
         return True
 
     def _fuse_store(self, group: Group, loops: list[Loop], results: Sequence[Integers]) -> bool:
@@ -239,7 +238,7 @@ class Routine:
         if offsets is None or self._needs(loops[1:], results, last.writer.table, but=group.slots):
             return False
         last.writer = self._direct(group, offsets, storing=True)
-        _in_memory_order(last, offsets)
+        last.keep_turns(np.argsort(offsets.min(axis=1), kind="stable"))
         return True
 
     def _needs(self, loops: Sequence[Loop], results: Sequence[Integers], slots: Integers, *, but: Integers) -> bool:
@@ -257,7 +256,7 @@ class Routine:
             access = Elements(view.stored, view.computed, 1, run=1)
             yield End(access, offsets[:, None], group), End(Slots(slots.shape[1], paired=False), slots)
             return
-        if self._geometry.is_direct(group):
+        if self._geometry.spacing(group):
             yield self._direct(group, offsets[:, None], storing), _slots(slots)
             return
         size, streamed = view.stored.itemsize, np.zeros(len(offsets), bool)
@@ -293,6 +292,33 @@ class Routine:
         return counts[line] * size == CACHE_LINE
 
 
+def _fuse(
+    groups: Sequence[Group],
+    loops: list[Loop],
+    place: int,
+    results: Sequence[Integers],
+    fuse_one: Callable[[Group, list[Loop], Sequence[Integers]], bool],
+) -> list[Loop]:
+    """Lets the loop at that place load or store the groups, if it can, and returns what it has become.
+
+    A map's turns are independent, so it becomes a loop for each group.
+    """
+    loop, later = loops[place], loops[place + 1 :]
+    parts = [loop]
+    if len(groups) > 1 and isinstance(loop.body, Elementwise) and not (loop.reader.group or loop.writer.group):
+        slots = np.hstack([loop.reader.table, loop.writer.table])
+        parts = [replace(loop, prefetches={}) for _ in groups]
+        for part, group in zip(parts, groups, strict=True):
+            part.keep_turns(np.flatnonzero(np.isin(slots, group.slots).any(axis=1)))
+    turns = [len(part.reader.table) for part in parts]
+    if len(parts) != len(groups) or not all(turns) or sum(turns) != len(loop.reader.table):
+        return []
+    if not all(fuse_one(group, [part, *later], results) for group, part in zip(groups, parts, strict=True)):
+        return []
+    loops[place : place + 1] = parts
+    return parts
+
+
 def _slots(table: Integers) -> End:
     return End(slots_access(table), table)
 
@@ -309,13 +335,6 @@ def _may_overlap(source: Group | None, target: Group) -> bool:
 
 def _touches(end: End, value: Integers) -> bool:
     return not end.group and bool(np.isin(end.table, value[value >= ZERO_SLOTS], kind="table").any())
-
-
-def _in_memory_order(loop: Loop, offsets: Integers) -> None:
-    order = np.argsort(offsets.min(axis=1), kind="stable")
-    loop.reader, loop.writer = (end._replace(table=end.table[order]) for end in (loop.reader, loop.writer))
-    loop.constants, loop.indices = (None if table is None else table[order] for table in (loop.constants, loop.indices))
-    loop.twiddles = loop.twiddles and loop.twiddles._replace(factors=loop.twiddles.factors[order])
 
 
 def _runs(offsets: Integers, itemsize: int, most: int, parts: int, *, whole: bool) -> Integers:

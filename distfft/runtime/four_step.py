@@ -51,7 +51,7 @@ def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device:
     for prefix, operation in ("", line), ("inverse ", line.reversed()):
         embedding = _Embedding(factors, operation)
         for box in columns:
-            expressions[prefix + "twiddle"] = placed(twiddles(factors, operation.inverse, box, dtype))
+            expressions[prefix + "twiddle"] = placed(twiddles(factors, operation, box, dtype))
         for box in bricks:
             expressions[prefix + "embed"] = traced(embedding.embed, {}, box, dtype)
             if four_step.is_padded or (operation.truncates and not operation.inverse):
@@ -87,19 +87,23 @@ def traced(function: Function, data: dict[str, Any], box: Box, dtype: DType) -> 
     return trace(function, data, Place(box, 0, 1, box.upper, box.upper), dtype)
 
 
-def twiddles(factors: Factors, inverse: bool, box: Box, dtype: DType, most_listed: int = 0) -> Expression | None:
-    """Where they are more than `most_listed`, each is a product from two short rows for its column."""
-    axis, bits = factors.axis, 0 if factors.length <= most_listed else factors.rows.bit_length() // 2
+def twiddles(factors: Factors, operation: Operation, box: Box, dtype: DType, most_listed: int = 0) -> Expression | None:
+    """Those that go with the operation on the rows or on the columns.
+
+    Where they are more than `most_listed`, each is a product from two short tables for its line.
+    """
+    along, across = operation.axis, 2 * factors.axis + 1 - operation.axis
+    bits = 0 if factors.length <= most_listed else box.upper[along].bit_length() // 2
 
     def twiddle(value: Any, at: Position, data: Any) -> Any:
-        row, column = at.index[axis], at.local[axis + 1]
-        coarse = data["coarse"][row >> bits, column]
-        return value * (coarse * data["fine"][row & (2**bits - 1), column] if bits else coarse)
+        point, line = at.index[along], at.local[across]
+        coarse = data["coarse"][point >> bits, line]
+        return value * (coarse * data["fine"][point & (2**bits - 1), line] if bits else coarse)
 
-    columns = np.arange(box.lower[axis + 1], box.upper[axis + 1]) * (-1 if inverse else 1)
-    rows = {"coarse": np.arange(0, box.upper[axis], 2**bits), "fine": np.arange(2**bits)}
+    lines = np.arange(box.lower[across], box.upper[across]) * (-1 if operation.inverse else 1)
+    points = {"coarse": np.arange(0, box.upper[along], 2**bits), "fine": np.arange(2**bits)}
     tables = {
-        name: roots_of_unity(np.outer(each, columns), factors.length).astype(dtype) for name, each in rows.items()
+        name: roots_of_unity(np.outer(each, lines), factors.length).astype(dtype) for name, each in points.items()
     }
     return traced(twiddle, tables, box, dtype)
 

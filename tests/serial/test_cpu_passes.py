@@ -95,6 +95,12 @@ def test_long_lines(seed, monkeypatch):
     check(shape, draw(rng, DTYPES), (axis,), jit.processor(), (kind,), modes, s=(length,), threads=draw(rng, [1, 3]))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_each_tile_of_a_folded_line_finds_its_twiddles(dtype, processor):
+    for length in 375, 45 * 49, 2 * 63 * 65:
+        check((length,), dtype, (0,), processor, threads=1 + length % 4)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("shape", "length", "dtype"), [((350,), 700, "f"), ((2, 675), 675, "d"), ((400, 2), 450, "d")])
 def test_long_real_lines_that_are_cropped_scaled_or_strided(kind, shape, length, dtype):
@@ -132,16 +138,36 @@ def test_rows_that_overflow_the_cache(dtype, processor, monkeypatch):
         check(shape, dtype, (0,), processor, cold=True, streams=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_ragged_tile_stays_inside_its_arrays(dtype, processor):
+def at_the_end_of_memory(count, dtype):
     pages = np.frombuffer(mmap.mmap(-1, 2**17), np.uint8)
     assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + 2**16), 2**16, 0)
+    return pages[2**16 - count * dtype.itemsize : 2**16].view(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_ragged_tile_stays_inside_its_arrays(dtype, processor):
     for columns in range(65, 64 + processor.vector_bytes // np.finfo(dtype).dtype.itemsize):
         check((6, columns), dtype, (0,), processor)
-        x = pages[2**16 - 6 * columns * dtype.itemsize : 2**16].view(dtype).reshape(6, columns)
+        x = at_the_end_of_memory(6 * columns, dtype).reshape(6, columns)
         x[...], problem = 1, Problem(x.shape, dtype, (0,), "none")
         run_pass(x, y := np.empty(problem.spectrum_shape, problem.spectrum_dtype), problem.operations, processor)
         assert (y[0] == 6).all()
+
+
+@pytest.mark.parametrize("spacing", [2, 3, 4, -2, -3])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_spaced_lines_leave_what_is_between_them(dtype, spacing):
+    for columns in 48, 53:
+        width = (columns - 1) * abs(spacing) + 1
+        memories = [at_the_end_of_memory(12 * width, dtype).reshape(12, width) for _ in range(2)]
+        for memory in memories:
+            memory[...] = GUARD
+        x, y = (memory[:, ::spacing] for memory in memories)
+        x[...], kind = draw_values(np.random.default_rng(0), x.shape, dtype), "fft" if dtype.kind == "c" else "dct2"
+        run_pass(x, y, Problem(x.shape, dtype, (0,), "none", kinds=(kind,)).operations, jit.processor())
+        assert_close(y, spectral(x, x.shape, dtype, (0,), "none", (kind,), (12,), False, ()))
+        y[...] = GUARD
+        assert (memories[1] == GUARD).all()
 
 
 @pytest.mark.parametrize(
