@@ -24,7 +24,7 @@ from distfft.cpu.sweeps import (
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import Order, lay_out
-from distfft.planner.four_step import Factors
+from distfft.planner.factors import Factors
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Folding
 from distfft.runtime.four_step import in_folded_indices

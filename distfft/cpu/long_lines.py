@@ -30,9 +30,9 @@ from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import lay_out, round_up
-from distfft.planner.four_step import Factors
+from distfft.planner.factors import Factors
 from distfft.planner.problem import Operation
-from distfft.runtime.four_step import traced, twiddles
+from distfft.runtime.four_step import conjugation, twiddles
 from distfft.runtime.memory import aligned_bytes
 
 # In complex points. A tile of longer lines outgrows a core's cache.
@@ -239,20 +239,7 @@ class _Line:
         chain.box, chain.dtypes = result, [operation.dtype_out]
 
     def _conjugating(self, factors: Factors) -> Mapping:
-        """The map between the later columns and their mirror images. A mode that is its own image is real."""
-
-        def conjugated(value: Any, at: Any, data: Any) -> Any:
-            row, column = at.index[self._axis : self._axis + 2]
-            is_real = (row == 0) & (column == 0)
-            if factors.length % 2 == 0:
-                middle_column, middle_row = divmod(factors.length // 2, factors.rows)
-                is_real |= (row == middle_row) & (column == middle_column)
-            value = np.where(2 * column < factors.columns, value, np.conj(value))
-            return np.where(is_real, value.real, value)
-
-        expression = traced(conjugated, {}, self._chain.sources[0].box, self._complex)
-        assert expression
-        return _fixed(expression)
+        return _fixed(conjugation(factors, self._chain.sources[0].box, self._complex))
 
     def _fold_sources(self, factors: Factors) -> None:
         """Begins the sweep anew, with the line as rows and columns in their natural order."""
@@ -273,7 +260,6 @@ class _Line:
         # The axis that has been transformed is where the second sweep's lanes run, unless a batch axis is faster.
         order.insert(order.index(second.axis) + 1, first.axis)
         expression = twiddles(ending.factors, first, box, self._complex, MOST_LISTED_TWIDDLES)
-        assert expression
         may_fuse = ending.factors.length <= MOST_FUSED_TWIDDLES
         meaning = Twiddles(self._axis, ending.factors.length, first.inverse) if may_fuse else None
         chain.body += first, _fixed(expression)._replace(twiddles=meaning)

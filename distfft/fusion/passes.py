@@ -248,7 +248,10 @@ def _joined(
 def _redirected(step: Pass, array: Operand, maps: Sequence[Map], *, is_target: bool) -> Pass:
     """Returns the pass with that array and these maps in the place of a brick and its callback."""
     (port,) = step.outputs if is_target else step.inputs
-    ports, folded = (replace(port, memory=array),), [replace(each, folding=port.folding) for each in maps]
+    ports, folded = (
+        (replace(port, memory=array),),
+        [replace(each, folding=port.folding, shift=port.shift) for each in maps],
+    )
     if is_target:
         return replace(step, body=(*step.body[:-1], *folded), outputs=ports)
     return replace(step, inputs=ports, body=(*folded, *step.body[1:]))

@@ -20,7 +20,7 @@ from distfft.gpu.ends import End, Piece
 from distfft.gpu.kernels import pairs
 from distfft.gpu.kernels.shapes import best_shape
 from distfft.gpu.kernels.tiles import Factor, Reach, Stretch, Tile, Workload, bystanders
-from distfft.planner.four_step import Factors
+from distfft.planner.factors import Factors
 from distfft.planner.problem import Operation
 from distfft.runtime.four_step import in_folded_indices
 

@@ -9,13 +9,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
 
 import numpy as np
 
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.partition import Partition, spread
+from distfft.planner.factors import Factors
 from distfft.planner.problem import Operation, Problem, Topology
 from distfft.planner.route import Route, Stage, moving_route
 from distfft.planner.schedule import Schedule
@@ -26,44 +26,13 @@ LEAST_LENGTH = 2**16
 ROWS_PER_WORKER = 4
 
 
-class Factors(NamedTuple):
-    """One axis, split in two."""
-
-    axis: int
-    rows: int
-    columns: int
-
-    @property
-    def length(self) -> int:
-        return self.rows * self.columns
-
-    def with_axis_as(self, shape: Shape, first: int, second: int) -> Shape:
-        return (*shape[: self.axis], first, second, *shape[self.axis + 1 :])
-
-    def folding(self, ndim: int, spectral: bool) -> Folding:
-        multiples = self.with_axis_as((1,) * ndim, *((1, self.rows) if spectral else (self.columns, 1)))
-        return tuple(zip(self.with_axis_as(tuple(range(ndim)), self.axis, self.axis), multiples, strict=True))
-
-    def pieces(self, box: Box, spectral: bool) -> Iterator[Box]:
-        """Folds a range of the line into up to three boxes: the end of a run, whole runs, and the start of one."""
-        low = box.lower[self.axis]
-        high = box.upper[self.axis]
-        run = self.rows if spectral else self.columns
-        first = min(-(-low // run) * run, high)
-        last = max(high // run * run, first)
-        for start, stop in (low, first), (first, last), (last, high):
-            if start < stop:
-                corners = divmod(start, run), ((stop - 1) // run + 1, (stop - 1) % run + 1)
-                lower, upper = (corner[:: -1 if spectral else 1] for corner in corners)
-                yield Box(self.with_axis_as(box.lower, *lower), self.with_axis_as(box.upper, *upper))
-
-
 @dataclass(frozen=True, eq=False)
 class FourStep:
     """A long line's routes and steps.
 
-    A whole complex line that factors well is transformed in the caller's bricks. Any other is embedded in a complex
-    buffer, to and from which it is moved.
+    A whole line that factors well is transformed in the caller's bricks. If it is real, its columns leave half of the
+    rows, whose later modes are the mirror images of the others. Any other line is embedded in a complex buffer, to and
+    from which it is moved.
     """
 
     problem: Problem
@@ -91,7 +60,11 @@ class FourStep:
 
     @property
     def is_embedded(self) -> bool:
-        return self.is_padded or self.problem.operations[0].reshapes
+        return self.is_padded or not self.problem.operations[0].is_plain
+
+    @property
+    def has_real_columns(self) -> bool:
+        return self.problem.operations[0].is_real and not self.is_embedded
 
     @cached_property
     def buffer(self) -> Partition:
@@ -117,7 +90,8 @@ class FourStep:
         inner = parts[0]
         arenas = {arena: size for part in parts for arena, size in part.arenas.items()}
         if not self.is_embedded:
-            return Schedule(self._unfolded(inner.forward), self._unfolded(inner.inverse), arenas)
+            forward = [step for step in inner.forward if not self._stores_again(step)]
+            return Schedule(self._unfolded(forward), self._unfolded(inner.inverse), arenas)
 
         def embedded(source: int, target: int, prefix: str) -> tuple[Step, ...]:
             steps = inner.filter if self.is_padded else inner.inverse if prefix else inner.forward
@@ -136,13 +110,16 @@ class FourStep:
         return elements * self.problem.spectrum_dtype.itemsize * (self.is_embedded * len(self.callers) + self.is_padded)
 
     def _folded_route(self, field: int) -> Route:
-        axis, dtype, topology = self.factors.axis, self.problem.spectrum_dtype, self.topology
-        stages = [Stage(start := self._folded("space", field), dtype, ())]
-        for whole, cut in (axis, axis + 1), (axis + 1, axis):
-            boxes = spread(start.shape, [cut], topology.workers).dealt_to(topology.workers_by_group).occupied
-            operation = Operation(whole, "fft", start.shape[whole], start.shape[whole], dtype)
-            stages.append(Stage(boxes, dtype, (operation,), twiddled=whole == axis))
-        return *stages, *[Stage(self._folded("spectrum", field), dtype, ())] * (not self.is_padded)
+        axis, topology, is_real = self.factors.axis, self.topology, self.has_real_columns
+        stages = [
+            Stage(self._folded("space", field), self.problem.dtype if is_real else self.problem.spectrum_dtype, ())
+        ]
+        for whole, cut, role in (axis, axis + 1, "twiddle"), (axis + 1, axis, "conjugate" if is_real else None):
+            shape, dtype = stages[-1].after.shape, stages[-1].dtype_out
+            boxes = spread(shape, [cut], topology.workers).dealt_to(topology.workers_by_group).occupied
+            operation = Operation(whole, "rfft" if dtype.kind == "f" else "fft", shape[whole], shape[whole], dtype)
+            stages.append(Stage(boxes, dtype, (operation,), map_role=role))
+        return *stages, *[Stage(self._folded("spectrum", field), stages[-1].dtype_out, ())] * (not self.is_padded)
 
     def _line(self, side: SideName, field: int) -> Partition:
         """The bricks of the complex line, before folding."""
@@ -150,15 +127,23 @@ class FourStep:
 
     def _folded(self, side: SideName, field: int) -> Partition:
         boxes = [[each for _, _, each in self._pieces(side, field, worker)] for worker in range(self.topology.workers)]
-        shape = self.factors.with_axis_as(self.problem.shape, self.factors.rows, self.factors.columns)
-        return Partition.of(shape, boxes)
+        rows = self.factors.rows // 2 + 1 if self._has_images(side) else self.factors.rows
+        return Partition.of(self.factors.with_axis_as(self.problem.shape, rows, self.factors.columns), boxes)
+
+    def _has_images(self, side: SideName) -> bool:
+        return side == "spectrum" and self.has_real_columns
+
+    def _stores_again(self, step: Step) -> bool:
+        """Whether a forward step would give some of the caller's modes to the store callback a second time."""
+        if not isinstance(step, Pass) or not isinstance(step.outputs[0].memory, Operand):
+            return False
+        return self.has_real_columns and self.factors.is_repeat(step.outputs[0].box)
 
     def _pieces(self, side: SideName, field: int, worker: int) -> list[tuple[int, Box, Box]]:
         """Each folded piece of the worker's bricks, after that brick's number and box."""
-        bricks = enumerate(self._line(side, field).boxes_of(worker))
-        return [
-            (number, box, piece) for number, box in bricks for piece in self.factors.pieces(box, side == "spectrum")
-        ]
+        factors, bricks = self.factors, enumerate(self._line(side, field).boxes_of(worker))
+        fold = factors.real_pieces if self._has_images(side) else partial(factors.pieces, spectral=side == "spectrum")
+        return [(number, box, piece) for number, box in bricks for piece in fold(box)]
 
     def _in_buffer(self, side: SideName) -> Partition:
         boxes = [[box for box, _ in self._parts(side, worker)] for worker in range(self.topology.workers)]
@@ -184,26 +169,32 @@ class FourStep:
         An embedded line's maps get the roles "embed", "filter" and "extract", after the prefix.
         """
 
-        def find(piece: Operand) -> tuple[Operand, Shape, Folding] | None:
+        def find(piece: Operand) -> tuple[Operand, Shape, Folding, Shape] | None:
+            """Returns the brick's operand and origin, and the piece's folding and shift."""
             if piece.role not in ("space", "spectrum", "result") or (self.is_padded and piece.role == "spectrum"):
                 return None
             side: SideName = "spectrum" if piece.role == "spectrum" else "space"
-            number, brick, _ = self._pieces(side, piece.field, piece.worker)[piece.number]
+            number, brick, box = self._pieces(side, piece.field, piece.worker)[piece.number]
             operand = Operand("buffer" if self.is_embedded else side, piece.worker, piece.field, number)
-            return operand, brick.lower, self.factors.folding(len(brick.lower), side == "spectrum")
+            folding = self.factors.folding(len(brick.lower), side == "spectrum")
+            if self._has_images(side) and self.factors.is_image(box):
+                axis = self.factors.axis
+                backwards = tuple((each, -multiple if each == axis else multiple) for each, multiple in folding)
+                return operand, brick.lower, backwards, with_length((0,) * len(brick.lower), axis, self.factors.length)
+            return operand, brick.lower, folding, ()
 
         def unfold_port(port: Port) -> Port:
             if not isinstance(port.memory, Operand):
                 return port
             if found := find(port.memory):
-                return replace(port, memory=found[0], origin=found[1], folding=found[2])
+                return replace(port, memory=found[0], origin=found[1], folding=found[2], shift=found[3])
             return replace(port, memory=Operand("chirp spectrum", port.memory.worker))
 
         def unfold_body(step: Pass) -> Iterator[Operation | Map]:
             for place, item in enumerate(step.body):
                 if isinstance(item, Operation):
                     yield item
-                elif "twiddle" in item.operand.role:
+                elif item.operand.role in ("twiddle", "inverse twiddle", "conjugate"):
                     yield Map(replace(item.operand, field=0))
                 elif not (found := find(item.operand)):
                     yield Map(Operand(prefix + item.operand.role, item.operand.worker))
@@ -211,7 +202,7 @@ class FourStep:
                     loading = place == 0 and isinstance(step.inputs[0].memory, Operand)
                     yield Map(Operand(prefix + ("embed" if loading else "extract"), item.operand.worker), found[2])
                 else:
-                    yield Map(found[0], found[2])
+                    yield Map(found[0], found[2], shift=found[3])
 
         unfolded: list[Step] = []
         for step in steps:
@@ -256,6 +247,7 @@ def _factors(line: Operation, workers: int) -> Factors:
     length, root = line.length, math.isqrt(line.length)
     divisors = np.flatnonzero(length % np.arange(1, root + 1) == 0) + 1
     if (rows := int(divisors[-1])) >= max(2, min(ROWS_PER_WORKER * workers, root // 4)):
+        rows = length // rows if line.is_real else rows  # of which half are left
         return Factors(line.axis, rows, length // rows)
     rows = 2 ** math.isqrt(2 * length).bit_length() // 2
     least = -(-2 * length // rows)

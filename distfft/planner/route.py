@@ -27,7 +27,7 @@ class Stage:
     dtype_in: DType
     operations: Operations
     chunks: int = 1  # consecutive boxes that make up one brick
-    twiddled: bool = False  # after its operation, as the first half of a four-step transform
+    map_role: str | None = None  # of a four-step transform's own map, which follows its operation
 
     @cached_property
     def after(self) -> Partition:

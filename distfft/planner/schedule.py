@@ -177,7 +177,9 @@ def _add_worker(
                 else Port(boxes.box(row), dtype, memory, narrow=delivery.narrow)
                 for boxes, dtype, memory in ends
             )
-            body: Body = stage.operations + (Map(Operand("twiddle", worker, field)),) * stage.twiddled
+            body: Body = stage.operations
+            if stage.map_role:
+                body = (*body, Map(Operand(stage.map_role, worker, field)))
             if isinstance(source, Operand):
                 body = (Map(source), *body)
             if isinstance(target, Operand):

@@ -68,12 +68,14 @@ class Port:
     memory: Memory
     origin: Shape = ()  # the global index of an operand's first element
     folding: Folding = ()
+    shift: Shape = ()  # the global index at which a folded pass has its zero, unless that is zero too
     narrow: bool = False  # plan memory holds it in single precision
 
     def locate(self, strides: Shape) -> tuple[int, Shape]:
         """Returns the box's offset and strides within an operand that has these strides."""
         steps = tuple(strides[axis] * multiple for axis, multiple in self.folding) or strides
-        return sum(map(operator.mul, self.box.lower, steps)) - sum(map(operator.mul, self.origin, strides)), steps
+        zero = sum(map(operator.mul, self.shift, strides)) - sum(map(operator.mul, self.origin, strides))
+        return zero + sum(map(operator.mul, self.box.lower, steps)), steps
 
     @property
     def stored(self) -> DType:
@@ -103,6 +105,7 @@ class Map:
     loads: int = 0
     stores: int = 0
     reductions: tuple[Reduction, ...] = ()
+    shift: Shape = ()  # as a port's
 
     def reversed(self) -> "Map":
         return (

@@ -256,9 +256,8 @@ class Task:
             if isinstance(item, Operation):
                 yield item
             elif (number := self._numbers.get(item.operand)) is not None and (found := call.expressions[number]):
-                yield BoundMap(
-                    number, in_folded_indices(found.nodes, item.folding), item.loads, item.stores, item.reductions
-                )
+                nodes = in_folded_indices(found.nodes, item.folding, item.shift)
+                yield BoundMap(number, nodes, item.loads, item.stores, item.reductions)
 
 
 def _phase(step: Step) -> str:

@@ -10,9 +10,10 @@ from distfft.callbacks.expression import INT64, Expression, Node, Place
 from distfft.callbacks.forms import Function, Position
 from distfft.callbacks.tracing import trace
 from distfft.codegen.butterflies import roots_of_unity
-from distfft.geometry.box import Box
+from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType
-from distfft.planner.four_step import Factors, FourStep
+from distfft.planner.factors import Factors
+from distfft.planner.four_step import FourStep
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Folding, Operand
 from distfft.runtime.backend import Backend
@@ -25,17 +26,16 @@ def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device:
     factors = four_step.factors
     (line,) = four_step.problem.operations
     dtype = four_step.problem.spectrum_dtype
-    columns, rows = (stage.before.boxes_of(rank) for stage in four_step.routes[0][1:3])
+    columns, rows = (stage.after.boxes_of(rank) for stage in four_step.routes[0][1:3])
     bricks = four_step.buffer.boxes_of(rank) if four_step.is_embedded else []
     arrays: dict[Operand, Any] = {}
-    expressions: dict[str, Expression | None] = {}
+    expressions: dict[str, Expression] = {}
 
     def empty(box: Box) -> Any:
         return backend.empty(box.shape, dtype, tuple(range(len(box.shape))), device)
 
-    def placed(expression: Expression | None) -> Expression | None:
+    def placed(expression: Expression) -> Expression:
         """Moves its tables to where the back end computes, or a GPU would upload them at each call."""
-        assert expression
         tables = [empty(Box.whole(table.shape)) for table in expression.tables]
         for table, values in zip(tables, expression.tables, strict=True):
             table[...] = values
@@ -48,6 +48,8 @@ def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device:
         expressions["setup embed"] = traced(_Embedding(factors, line).kernel, {}, box, dtype)
     for box in rows if four_step.is_padded else ():
         arrays[Operand("chirp spectrum", rank)] = chirp = empty(box)
+    for box in rows if four_step.has_real_columns else ():
+        expressions["conjugate"] = conjugation(factors, box, dtype)
     for prefix, operation in ("", line), ("inverse ", line.reversed()):
         embedding = _Embedding(factors, operation)
         for box in columns:
@@ -62,7 +64,7 @@ def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device:
     return supplied | {operand: (array, None) for operand, array in arrays.items()}
 
 
-def in_folded_indices(nodes: Sequence[Node], folding: Folding) -> tuple[Node, ...]:
+def in_folded_indices(nodes: Sequence[Node], folding: Folding, shift: Shape = ()) -> tuple[Node, ...]:
     """Rewrites an expression's indices of the array as sums of the indices of a pass."""
     if not folding:
         return tuple(nodes)
@@ -71,7 +73,7 @@ def in_folded_indices(nodes: Sequence[Node], folding: Folding) -> tuple[Node, ..
         if node.op != "index":
             moved.append(folded.add(node._replace(args=tuple(moved[arg] for arg in node.args))))
             continue
-        total = folded.add(Node("literal", INT64, slot=0))
+        total = folded.add(Node("literal", INT64, slot=shift[node.slot] if shift else 0))
         for place, (axis, multiple) in enumerate(folding):
             if axis == node.slot:
                 factors = (
@@ -83,11 +85,13 @@ def in_folded_indices(nodes: Sequence[Node], folding: Folding) -> tuple[Node, ..
     return tuple(folded.nodes)
 
 
-def traced(function: Function, data: dict[str, Any], box: Box, dtype: DType) -> Expression | None:
-    return trace(function, data, Place(box, 0, 1, box.upper, box.upper), dtype)
+def traced(function: Function, data: dict[str, Any], box: Box, dtype: DType) -> Expression:
+    expression = trace(function, data, Place(box, 0, 1, box.upper, box.upper), dtype)
+    assert expression
+    return expression
 
 
-def twiddles(factors: Factors, operation: Operation, box: Box, dtype: DType, most_listed: int = 0) -> Expression | None:
+def twiddles(factors: Factors, operation: Operation, box: Box, dtype: DType, most_listed: int = 0) -> Expression:
     """Those that go with the operation on the rows or on the columns.
 
     Where they are more than `most_listed`, each is a product from two short tables for its line.
@@ -106,6 +110,21 @@ def twiddles(factors: Factors, operation: Operation, box: Box, dtype: DType, mos
         name: roots_of_unity(np.outer(each, lines), factors.length).astype(dtype) for name, each in points.items()
     }
     return traced(twiddle, tables, box, dtype)
+
+
+def conjugation(factors: Factors, box: Box, dtype: DType) -> Expression:
+    """The map between a real line's later columns and their mirror images. A mode that is its own image is real."""
+
+    def conjugated(value: Any, at: Position, data: Any) -> Any:
+        row, column = at.index[factors.axis : factors.axis + 2]
+        is_real = (row == 0) & (column == 0)
+        if factors.length % 2 == 0:
+            middle_column, middle_row = divmod(factors.length // 2, factors.rows)
+            is_real |= (row == middle_row) & (column == middle_column)
+        value = np.where(2 * column < factors.columns, value, np.conj(value))
+        return np.where(is_real, value.real, value)
+
+    return traced(conjugated, {}, box, dtype)
 
 
 class _Embedding:

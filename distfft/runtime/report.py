@@ -95,7 +95,7 @@ def _stage(stage: Stage, topology: Topology) -> str:
         )
         or "copy"
     )
-    return f"{work}{', twiddles' * stage.twiddled}: {bricks_text(stage.before, topology)}"
+    return f"{work}{', twiddles' * (stage.map_role == 'twiddle')}: {bricks_text(stage.before, topology)}"
 
 
 def bricks_text(boxes: Partition, topology: Topology) -> str:

@@ -11,6 +11,7 @@ from distfft.planner import four_step
 from distfft.testing import op_callback, random_bricks
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.backends("cpu", "cuda", "rocm")]
+ADDING = "__device__ void store(Tdata* buffer, size_t offset, Tdata value, void*, void*) { buffer[offset] += value; }"
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +21,10 @@ def _short_lines_too(monkeypatch):
 
 def ramp(value, at, data):
     return value * (1 + at.index[-1] % 3)
+
+
+def ramp_of(whole):
+    return whole * (1 + np.arange(whole.shape[-1]) % 3)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -33,11 +38,13 @@ def test_random_lines(seed, comm, engine):
         assert bricks is not None or "stays spread" in fft.explain()
         check_both_ways(fft, axes, scale=0.5)
         whole = draw_values(rng, shape, dtype)
-        expected = numpy_forward(whole * (1 + np.indices(shape)[-1] % 3), axes)
+        expected = numpy_forward(ramp_of(whole), axes)
         y = fft.forward(
             parts(fft.space, whole), load=ramp, store=op_callback("multiply", 2, "source", direction="store")
         )
         assert_holds(fft.spectrum, y, 2 * expected)
+        y = fft.forward(parts(fft.space, whole), store=ramp)
+        assert_holds(fft.spectrum, y, ramp_of(numpy_forward(whole, axes)))
 
 
 @pytest.mark.slow
@@ -55,6 +62,21 @@ def test_a_padded_line_stays_spread(dtype, length):
         )
 
 
+@pytest.mark.parametrize("length", [32 * 32, 33 * 32, 34 * 33, 35 * 33])
+def test_a_real_line_stores_each_mode_once_and_has_real_ends(length):
+    whole, ends = draw_values(np.random.default_rng(0), (length,), float), [0, length // 2][: 2 - length % 2]
+    expected, bricks = np.fft.rfft(whole), random_bricks((length // 2 + 1,), length)
+    with distfft.plan((length,), float, spectrum=bricks) as fft:
+        assert "rfft along axis 0" in fft.explain()
+        y = parts(fft.spectrum, np.ones_like(expected))
+        fft.forward(parts(fft.space, whole), y, store=distfft.SourceCallback(ADDING, "store"))
+        assert_holds(fft.spectrum, y, expected + 1)
+        expected.imag[ends] = np.nan
+        assert_holds(fft.space, fft.inverse(parts(fft.spectrum, expected)), whole)
+        y = fft.spectrum.gather(fft.forward(parts(fft.space, whole)))
+        assert y is None or not y.imag[ends].any()
+
+
 @pytest.mark.parametrize("length", [1200, 1201])
 def test_in_place_strided_and_filtered(length):
     whole = draw_values(np.random.default_rng(0), (length,), complex)
@@ -66,7 +88,7 @@ def test_in_place_strided_and_filtered(length):
 
 
 @pytest.mark.parametrize(
-    ("length", "dtype", "shares"), [(2**30, complex, 2.2), (2**30, float, 6), (2**30 - 35, complex, 13)]
+    ("length", "dtype", "shares"), [(2**30, complex, 2.2), (2**30, float, 1.2), (2**30 - 35, complex, 13)]
 )
 def test_memory_stays_distributed(length, dtype, shares):
     text = distfft.explain((length,), dtype, ranks=256, ranks_per_node=16)
@@ -92,5 +114,4 @@ def test_truncated_lines_and_fields_stay_spread(seed, comm):
         ):
             results = transform(list(map(parts, source.fields, givens)), load=ramp)
             for side, result, given in zip(target.fields, results, givens, strict=True):
-                ramped = given * (1 + np.arange(len(given)) % 3)
-                assert_holds(side, result, expected(ramped, inverse=source is fft.spectrum))
+                assert_holds(side, result, expected(ramp_of(given), inverse=source is fft.spectrum))
