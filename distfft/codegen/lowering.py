@@ -68,7 +68,13 @@ Outline = list[Step | OddReal]
 
 def lower(operation: Operation) -> list[Step]:
     """The steps for one line. A cosine or sine transform takes one real line, so a complex one is two."""
-    return [each for step in outline(operation) for each in (as_complex(step) if isinstance(step, OddReal) else [step])]
+    return [each for step in outline(operation) for each in _spelled_out(step)]
+
+
+def _spelled_out(step: Step | OddReal) -> list[Step]:
+    if isinstance(step, OddReal):
+        return as_complex(step)
+    return [_real_ends(2 * step.half), step] if isinstance(step, RealSplit) and step.inverse else [step]
 
 
 def as_complex(step: OddReal) -> list[Step]:
@@ -83,7 +89,7 @@ def as_complex(step: OddReal) -> list[Step]:
 
 
 def outline(operation: Operation) -> Outline:
-    """The steps of `lower`, for a back end that has a transform of odd real lines."""
+    """The steps of `lower`, for a back end that has odd real transforms, and whose inverse split takes real ends."""
     if not operation.is_fourier:
         steps = _trigonometric(operation)
     elif operation.is_real:
@@ -153,13 +159,16 @@ def _real_forward(length: int) -> Outline:
 
 
 def _real_inverse(length: int) -> Outline:
+    if length % 2:
+        return [_real_ends(length), OddReal(length, inverse=True)]
+    return [RealSplit(length // 2, inverse=True), Dft(length // 2, inverse=True)]
+
+
+def _real_ends(length: int) -> Pick:
     """As in NumPy, the imaginary parts of the zero and Nyquist modes are ignored."""
     indices = np.arange(length // 2 * 2 + 2)
-    indices[1] = ZERO
-    if length % 2:
-        return [Pick(indices), OddReal(length, inverse=True)]
-    indices[-1] = ZERO
-    return [Pick(indices), RealSplit(length // 2, inverse=True), Dft(length // 2, inverse=True)]
+    indices[[1] if length % 2 else [1, -1]] = ZERO
+    return Pick(indices)
 
 
 def _trigonometric(operation: Operation) -> Outline:

@@ -7,7 +7,8 @@ Lengths, strides and the direction come in tables at run time, so shapes share t
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -45,7 +46,8 @@ class Turn(NamedTuple):
 Results = Iterable[tuple[int, Value]]
 
 
-class Butterfly(NamedTuple):
+@dataclass(frozen=True)
+class Butterfly:
     """A forward transform of `radix` points, and then perhaps a twiddle for each result but the first."""
 
     radix: int
@@ -57,7 +59,8 @@ class Butterfly(NamedTuple):
         return _modes(turn, values, self.twiddled)
 
 
-class RealButterfly(NamedTuple):
+@dataclass(frozen=True)
+class RealButterfly:
     """A butterfly of an odd number of reals, which gives the modes up to the middle.
 
     Its transpose takes those modes, twiddles them first, and gives the transform of their whole spectrum.
@@ -101,31 +104,68 @@ class Rotation:
     """Multiplies two reals by a 2 x 2 matrix."""
 
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
-        first, second = inputs[0](), inputs[1]()
-        return [(row, first * turn.constant(2 * row) + second * turn.constant(2 * row + 1)) for row in (0, 1)]
+        return enumerate(_rotated(turn, 0, inputs[0](), inputs[1]()))
 
 
-class RealSplit(NamedTuple):
-    """Does `lowering.RealSplit` for a mode and its mirror image at once."""
+@dataclass(frozen=True)
+class Rotated:
+    """A body that multiplies each pair of its inputs, or of its results, by a matrix of its own."""
+
+    body: "Body"
+    first: int  # of the matrices' constants
+    before: bool
+
+    def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
+        @cache
+        def pair(place: int) -> list[Value]:
+            return _rotated(turn, self.first + 2 * place, inputs[place](), inputs[place + 1]())
+
+        if self.before:
+            loads = [partial(lambda place: pair(place & ~1)[place & 1], place) for place in range(len(inputs))]
+            yield from self.body.emit(turn, loads)
+        else:
+            for place, real, imag in _in_pairs(self.body.emit(turn, inputs)):
+                yield from enumerate(_rotated(turn, self.first + 2 * place, real, imag), place)
+
+
+def _rotated(turn: Turn, first: int, one: Value, other: Value) -> list[Value]:
+    return [one * turn.constant(row) + other * turn.constant(row + 1) for row in (first, first + 2)]
+
+
+def _in_pairs(results: Results) -> Iterator[tuple[int, Value, Value]]:
+    """Each complex result's place and parts."""
+    parts = iter(results)
+    return ((place, real, imag) for (place, real), (_, imag) in zip(parts, parts, strict=True))
+
+
+@dataclass(frozen=True)
+class RealSplit:
+    """Does `lowering.RealSplit` for a mode and its mirror image at once.
+
+    Its constants are the weight, and whether the modes have imaginary parts.
+    """
 
     gain: int
+    inverse: bool
 
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
         real, imag, mirror_real, mirror_imag = (load() for load in inputs)
+        if self.inverse:
+            is_complex = turn.constant(2) > 0
+            imag, mirror_imag = is_complex.select(imag, 0), is_complex.select(mirror_imag, 0)
         a, b = _twiddled(turn, 1, real - mirror_real, imag + mirror_imag)
         gain = self.gain
         return enumerate([mirror_real * gain + a, b - mirror_imag * gain, real * gain - a, b - imag * gain])
 
 
-class Elementwise(NamedTuple):
+@dataclass(frozen=True)
+class Elementwise:
     """A traced expression of one or more values."""
 
     nodes: tuple[Node, ...]
     parts: tuple[int, ...]  # of each value
     steps: tuple[tuple[int, int], ...]  # for each axis whose index it reads, how far that moves from lane to lane
-    fixed: tuple[
-        int, ...
-    ]  # those axes whose index is the same in all turns, so that LLVM can move work out of the loop
+    fixed: tuple[int, ...]  # the axes whose index is the same in all turns, so that LLVM can move work out of the loop
     reductions: tuple[Reduction, ...]  # of its last results
 
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
@@ -152,7 +192,7 @@ class Copy:
         return [(place, load()) for place, load in enumerate(inputs)]
 
 
-Body = Butterfly | RealButterfly | Rotation | RealSplit | Elementwise | Copy
+Body = Butterfly | RealButterfly | Rotation | Rotated | RealSplit | Elementwise | Copy
 ROTATION, COPY = Rotation(), Copy()
 
 
@@ -167,15 +207,16 @@ class Kernel(NamedTuple):
     constants: int = 0  # for each turn
     scaled: bool = False
     twiddles: int = 0  # for each turn: factors for its complex results, which differ from lane to lane
+    has_ratios: bool = False  # each of those is the first lane's times a vector
     prefetches: tuple[tuple[str, int], ...] = ()  # the name of each table, and its entries for each turn
 
 
-_kept: OrderedDict[tuple[Kernel, type, jit.Processor], jit.MachineCode] = OrderedDict()
+_kept: OrderedDict[tuple[Kernel, jit.Processor], jit.MachineCode] = OrderedDict()
 
 
 def compiled_kernel(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
     """The oldest kernel goes first, even if it is used often, since each keeps the linker that loaded it alive."""
-    key = kernel, type(kernel.body), processor  # bodies of different types can have equal fields
+    key = kernel, processor
     if (code := _kept.get(key)) is None:
         code = _kept[key] = _compile(kernel, processor)
         if len(_kept) > KEPT_KERNELS:
@@ -191,7 +232,7 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
     writer = Transfer(kernel.writer, frame, "writer", kernel.real, kernel.lanes) if kernel.writer else reader
     constants, size = field(frame.step, STEP, "constants", POINTER), kernel.real.itemsize
     scale = frame.parameters("scale").load(vector.times(0)).splat(kernel.lanes) if kernel.scaled else None
-    twiddles = _twiddle_tables(frame, vector) if kernel.twiddles else []
+    twiddles = _twiddle_tables(frame, vector, kernel.has_ratios) if kernel.twiddles else []
     prefetchers = [each for table in kernel.prefetches for each in _prefetchers(frame, *table)]
 
     def constant(row: Value, place: int) -> Value:
@@ -225,17 +266,16 @@ def _among(results: Results, prefetches: Sequence[Callable[[], None]], expected:
         prefetch()
 
 
-def _twiddle_tables(frame: records.Frame, vector: Type) -> list[tuple[Value, Type]]:
-    """The address and the type of the tile's first lane's twiddles, and of all lanes' ratios to those."""
-    firsts, ratios = (field(frame.step, STEP, name, POINTER) for name in ("twiddles", "twiddle_ratios"))
-    firsts += frame.first_index(0) * field(frame.step, STEP, "twiddles_stride")
-    return [(firsts, vector.times(0)), (ratios, vector)]
+def _twiddle_tables(frame: records.Frame, vector: Type, has_ratios: bool) -> list[tuple[Value, Type]]:
+    """The address and the type of each of the tile's tables, whose entries multiply to its twiddles."""
+    factors, ratios = (field(frame.step, STEP, name, POINTER) for name in ("twiddles", "twiddle_ratios"))
+    factors += frame.first_index(0) * field(frame.step, STEP, "twiddles_stride")
+    return [(factors, vector.times(0)), (ratios, vector)] if has_ratios else [(factors, vector)]
 
 
 def _times(results: Results, factors: Value, type: Type) -> Results:
     """Multiplies each complex result by its factor, whose parts are of that type."""
-    parts = iter(results)
-    for (place, real), (_, imag) in zip(parts, parts, strict=True):
+    for place, real, imag in _in_pairs(results):
         a, b = ((factors + each * _bytes_in(type)).load(type) for each in (place, place + 1))
         yield from enumerate(_product(real, imag, a, b), place)
 

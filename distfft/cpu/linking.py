@@ -15,7 +15,7 @@ from distfft.cpu.records import LOCATOR, STEP, TASK
 from distfft.cpu.routines import Routine
 from distfft.cpu.sweeps import Columns, Sweep
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import CACHE_WAY
+from distfft.geometry.strides import CACHE_WAY, round_up
 from distfft.runtime.memory import aligned_empty
 
 
@@ -78,7 +78,8 @@ class LinkedRoutine:
             writer,
             constants,
             bool(loop.scale),
-            loop.twiddles.firsts.shape[1] if loop.twiddles else 0,
+            loop.twiddles.factors.shape[1] if loop.twiddles else 0,
+            bool(loop.twiddles and loop.twiddles.ratios is not None),
             tuple((name, table.shape[1]) for name, (_, table) in loop.prefetches.items()),
         )
         partial = full._replace(reader=self._ragged(reader), writer=writer and self._ragged(writer))
@@ -98,14 +99,20 @@ class LinkedRoutine:
 
     def _twiddles(self, twiddles: LaneTwiddles) -> dict[str, int]:
         """Lays them out in the order of their use. A kernel finds its tile's by the index of the first lane."""
-        tile_lanes, firsts = self._geometry.width * self._lanes, np.moveaxis(twiddles.firsts, 2, 0)
-        firsts = np.ascontiguousarray(firsts).reshape(len(firsts), -1).view(float).astype(self._real)
-        firsts = np.pad(firsts, [(0, 0), (0, -firsts.shape[1] % tile_lanes)])  # to whole bytes for each lane
-        ratios = aligned_empty((*twiddles.ratios.shape[:2], 2, self._lanes), self._real, tuple(range(4)))
-        ratios[..., 0, :], ratios[..., 1, :] = twiddles.ratios.real, twiddles.ratios.imag
-        stride = firsts[0].nbytes // tile_lanes
-        address = self._own(firsts) - self._geometry.first * stride
-        return {"twiddles": address, "twiddles_stride": stride, "twiddle_ratios": self._own(ratios)}
+        tile_lanes = self._geometry.width * self._lanes
+        factors = self._in_rows(np.moveaxis(twiddles.factors, 2, 0), tile_lanes)
+        stride = factors[0].nbytes // tile_lanes
+        words = {"twiddles": self._own(factors) - self._geometry.first * stride, "twiddles_stride": stride}
+        if twiddles.ratios is not None:
+            words["twiddle_ratios"] = self._own(self._in_rows(twiddles.ratios[None], 1))
+        return words
+
+    def _in_rows(self, factors: NDArray[np.complex128], multiple: int) -> NDArray[Any]:
+        """Returns each tile's as a row of a multiple of that many reals, with the parts of a vector's lanes apart."""
+        reals = np.stack([factors.real, factors.imag], -2).reshape(len(factors), -1)
+        table = aligned_empty((len(reals), round_up(reals.shape[1], multiple)), self._real, (0, 1))
+        table[:, : reals.shape[1]] = reals
+        return table
 
     def _place(self, name: str, group: Group, table: Integers) -> dict[str, int]:
         words = {"table": self._own(table), "base": group.base, **self._locator(group.column)}

@@ -64,11 +64,12 @@ class End(NamedTuple):
 
 
 class LaneTwiddles(NamedTuple):
-    """Factors for a loop's complex results that differ from lane to lane. A table of all would be the array's size."""
+    """Factors for a loop's complex results that differ from lane to lane."""
 
     axis: int  # along which the lanes run
-    firsts: NDArray[np.complex128]  # of the first lane: by turn, result and tile
-    ratios: NDArray[np.complex128]  # of each lane's to that, in any tile: by turn, result and lane
+    factors: NDArray[np.complex128]  # by turn, result, tile and lane
+    # Where there are many, those are only the first lane's. These are each lane's over that, by turn, result and lane.
+    ratios: NDArray[np.complex128] | None = None
 
 
 @dataclass
@@ -87,12 +88,14 @@ class Loop:
 
     def keep_turns(self, turns: Integers) -> None:
         """Leaves only those, in that order."""
+
+        def kept(table: NDArray[Any] | None) -> NDArray[Any] | None:
+            return None if table is None else table[turns]
+
         self.reader, self.writer = (end._replace(table=end.table[turns]) for end in (self.reader, self.writer))
-        self.constants, self.indices = (
-            None if each is None else each[turns] for each in (self.constants, self.indices)
-        )
+        self.constants, self.indices = kept(self.constants), kept(self.indices)
         if twiddles := self.twiddles:
-            self.twiddles = twiddles._replace(firsts=twiddles.firsts[turns], ratios=twiddles.ratios[turns])
+            self.twiddles = twiddles._replace(factors=twiddles.factors[turns], ratios=kept(twiddles.ratios))
 
     @property
     def reals(self) -> int:

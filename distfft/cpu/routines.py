@@ -28,6 +28,9 @@ from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
 
+# A larger table of all twiddles takes longer to read than a product for each takes.
+MOST_LISTED_BYTES = 2**17
+
 
 class Routine:
     """The `loops` of one tile, which work in `slot_count` slots."""
@@ -166,11 +169,13 @@ class Routine:
         found = elements[written[..., 0]]
         if not np.array_equal(np.unique(found), np.arange(len(pairs))) or (pairs[found] != written).any():
             return False
-        vector, row = np.divmod(found[..., None], value.shape[1])
-        tiles = np.arange(0, geometry.lanes.extent, geometry.width * self._lanes)
-        columns = lower[across] + geometry.first + tiles + vector * self._lanes, np.arange(self._lanes)
-        power = (lower[along] + row) * (-1 if twiddles.inverse else 1)
-        last[0].twiddles = LaneTwiddles(across, *(roots_of_unity(power * each, twiddles.length) for each in columns))
+        vector, row = np.divmod(found[..., None, None], value.shape[1])
+        tiles = np.arange(0, geometry.lanes.extent, geometry.width * self._lanes)[:, None]
+        first, lanes = lower[across] + geometry.first + tiles + vector * self._lanes, np.arange(self._lanes)
+        row = (lower[along] + row) * (-1 if twiddles.inverse else 1)
+        is_listed = self._sweep.box.shape[across] * value.shape[1] * 2 * self._real.itemsize <= MOST_LISTED_BYTES
+        powers = [row * (first + lanes)] if is_listed else [row * first, row[:, :, 0] * lanes]
+        last[0].twiddles = LaneTwiddles(across, *(roots_of_unity(each, twiddles.length) for each in powers))
         return True
 
     def _direct(self, group: Group, offsets: Integers, storing: bool) -> End:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from distfft.codegen import lowering
 from distfft.codegen.butterflies import divisors, operations_in, prime_factors, roots_of_unity, smooth_lengths
 from distfft.cpu.kernels import ROTATION, Body, Butterfly, RealButterfly, RealSplit
+from distfft.cpu.steps import Step, with_rotations_joined
 from distfft.geometry.partition import Integers
 from distfft.planner.problem import Operation
 
@@ -23,15 +24,6 @@ ZERO_SLOTS = 2
 LARGEST_RADIX, LARGEST_PRIME_RADIX = 20, 31
 # In vector operations for each element: a step's loads and stores, and a complex product.
 STEP_COST, PRODUCT_COST = 12.0, 4.0
-
-
-class Step(NamedTuple):
-    """One loop. Each of its turns has a row in each table: the slots that it reads and writes, and its constants."""
-
-    body: Body
-    reads: Integers
-    writes: Integers
-    constants: NDArray[Any] | None = None
 
 
 class Method(NamedTuple):
@@ -52,12 +44,14 @@ class Tile:
         self.slot_count += count + count % 2
         return np.arange(first, first + count).reshape(shape)
 
-    def add(self, body: Body, reads: Integers, constants: NDArray[Any] | None = None) -> Integers:
-        """Appends a step on pairs of slots, in place where that is safe, and returns where its results lie."""
-        pairs = reads.reshape(-1, 2)
-        uses = np.bincount(pairs.ravel())
-        # A slot that is read twice must outlast the step, unless one turn does both.
-        shared = uses[ZERO_SLOTS:].max(initial=0) > 1 and not isinstance(body, RealSplit)
+    def add(
+        self, body: Body, reads: Integers, constants: NDArray[Any] | None = None, shared: bool | None = None
+    ) -> Integers:
+        """Appends a step on pairs of slots, in place where that is safe, and returns where its results lie.
+
+        A slot that is read twice must outlast the step. `shared` says whether one is, apart from those in one turn.
+        """
+        pairs, shared = reads.reshape(-1, 2), _has_repeats(reads) if shared is None else shared
         fresh = (pairs < ZERO_SLOTS).any(axis=1) | shared
         writes = pairs.copy()
         writes[fresh] = self.allocate((int(fresh.sum()), 2))
@@ -68,8 +62,9 @@ class Tile:
         """Transforms a value along one of its axes. Its last axis holds the parts of an element, one or two."""
         lines = np.moveaxis(value, position, -2 if operation.is_fourier else -1)
         outer = lines.shape[: -2 if operation.is_fourier else -1]
-        reals = lines.reshape(math.prod(outer), -1)
-        reals = self._through(reals, lowering.outline(operation))
+        first = len(self.steps)
+        reals = self._through(lines.reshape(math.prod(outer), -1), lowering.outline(operation))
+        self.steps[first:] = with_rotations_joined(self.steps[first:], reals)
         if operation.is_fourier:
             return np.moveaxis(reals.reshape(*outer, operation.length_out, -1), -2, position)
         return np.moveaxis(reals.reshape(*outer, -1), -1, position)
@@ -100,10 +95,11 @@ class Tile:
 
     def _split(self, lines: Integers, step: lowering.RealSplit) -> Integers:
         low = np.arange(step.half // 2 + 1)
-        high, reads = step.half - low, self._unshared(lines)
-        turns = np.stack([reads[:, low], reads[:, high % reads.shape[1]]], axis=2)
-        weights = np.tile(step.weights(len(low)).view(float).reshape(-1, 2), (len(lines), 1))
-        writes = self.add(RealSplit(step.gain), turns.reshape(-1, 2, 2), weights).reshape(turns.shape)
+        high, weights = step.half - low, step.weights(len(low))
+        turns = np.stack([lines[:, low], lines[:, high % lines.shape[1]]], axis=2)
+        constants = np.tile(np.column_stack([weights.real, weights.imag, low > 0]), (len(lines), 1))
+        body = RealSplit(step.gain, step.inverse)
+        writes = self.add(body, turns.reshape(-1, 2, 2), constants, _has_repeats(lines)).reshape(turns.shape)
         if not step.inverse:
             writes[:, 0, 1] = self.allocate((len(lines), 2))  # for the Nyquist mode; the step's table is a view
         result = np.empty((len(lines), step.half + 1, 2), np.int64)
@@ -145,8 +141,9 @@ class Tile:
 
     def _unshared(self, lines: Integers) -> Integers:
         """Copies lines that hold a slot twice, for a method that overwrites some of them before it reads the rest."""
-        shared = np.bincount(lines.ravel())[ZERO_SLOTS:].max(initial=0) > 1
-        return self.add(Butterfly(1, twiddled=False), lines.reshape(-1, 2)).reshape(lines.shape) if shared else lines
+        if not _has_repeats(lines):
+            return lines
+        return self.add(Butterfly(1, twiddled=False), lines.reshape(-1, 2)).reshape(lines.shape)
 
     def _dft(self, lines: Integers) -> Integers:
         """The forward transforms of an array of slots by line, element and part."""
@@ -199,6 +196,10 @@ class Tile:
         spectrum = self._dft(np.append(self._multiply(lines, chirp), zeros, axis=1))
         product = self._multiply(spectrum, lowering.chirp_spectrum(length, padded, inverse=False))
         return self._multiply(_reversed(self._dft(product))[:, :length], chirp)
+
+
+def _has_repeats(slots: Integers) -> bool:
+    return bool(np.bincount(slots.ravel())[ZERO_SLOTS:].max(initial=0) > 1)
 
 
 def _reversed(lines: Integers) -> Integers:

@@ -83,6 +83,23 @@ def test_cosines_and_sines(kind, norm):
         check((length, 9), np.dtype("dD"[length % 3 == 0]), (0,), jit.processor(), (kind,), norm=norm)
 
 
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_rotations_beside_raders_and_bluesteins_methods(kind):
+    for length in 37, 2 * 37, 167:
+        check((length, 9), np.dtype("d"), (0,), jit.processor(), (kind,), norm="ortho")
+        check((9, length - 5), np.dtype("d"), (1,), jit.processor(), (kind,), (length // 2,), s=(length,))
+
+
+@pytest.mark.parametrize("length", [2, 4, 6, 64, 74])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_real_inverse_ignores_the_imaginary_parts_of_its_ends(length, axis):
+    x = draw_values(np.random.default_rng(length), with_length((19, 19), axis, length), np.dtype("d"))
+    y, back = np.fft.rfft(x, axis=axis), np.empty_like(x)
+    np.moveaxis(y.imag, axis, 0)[[0, -1]] = np.nan
+    run_pass(y, back, [Problem(x.shape, x.dtype, (axis,), "none").operations[0].reversed()], jit.processor())
+    assert_close(back / length, x)
+
+
 @pytest.mark.parametrize("seed", range(90))
 def test_long_lines(seed, monkeypatch):
     monkeypatch.setattr(long_lines, "MOST_TILE_POINTS", 16)
