@@ -1,6 +1,6 @@
 """Times what solvers use: filters, truncation, one long line, and fused steps. Checks every result.
 
-    mpiexec -n 2 python benchmarks/solvers.py [filter modes line vortex planes] [--backend cuda --size 512]
+    mpiexec -n 2 python benchmarks/solvers.py [filter modes line real_line vortex planes] [--backend cuda --size 512]
 
 `line` needs FFTW-MPI, and `vortex` mpi4py-fft. Each rank runs `planes` alone.
 Times and ratios are taken as in compare.py.
@@ -106,6 +106,17 @@ def line(options) -> None:
             },
         )
         check(y, result[: len(y)])
+
+
+def real_line(options) -> None:
+    """No peer spreads a real line, so it is compared with rank 0 alone."""
+    whole = np.random.default_rng(0).random(2**24) - 0.5
+    plan = partial(distfft.plan, whole.shape, float, threads=1)
+    with plan() as fft, plan(comm=MPI.COMM_SELF) as alone:
+        x, y, spectrum = fft.space.scatter(whole), fft.spectrum.empty(), alone.spectrum.empty()
+        on_one = repeated(alone, partial(alone.forward, whole, spectrum), calls=int(COMM.rank == 0))
+        race("2^24 real points", {"all ranks": partial(fft.forward, x, y), "one rank": on_one})
+        check(y, scipy.fft.rfft(whole)[fft.spectrum.slices])
 
 
 # Classical Runge-Kutta. Each state is a sum of the earlier ones, plus this share of a step along the latest's slope.
@@ -219,7 +230,7 @@ def plane(length: int) -> None:
 
 def main() -> None:
     # The peers go first: MKL has functions with FFTW's names, which they would otherwise be linked to.
-    trials = {each.__name__: each for each in (vortex, line, filter, modes, planes)}
+    trials = {each.__name__: each for each in (vortex, line, real_line, filter, modes, planes)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trials", nargs="*", default=list(trials))
     parser.add_argument("--backend", default="cpu")
