@@ -19,7 +19,7 @@ from distfft.planner.factors import Factors
 from distfft.planner.problem import Operation, Problem, Topology
 from distfft.planner.route import Route, Stage, moving_route
 from distfft.planner.schedule import Schedule
-from distfft.planner.steps import SIDES, Folding, Map, Operand, Pass, Port, SideName, Step
+from distfft.planner.steps import DIRECTED_ROLES, SIDES, Folding, Map, Operand, Pass, Port, SideName, Step
 
 # A shorter line is faster on one worker, and small there.
 LEAST_LENGTH = 2**16
@@ -90,8 +90,7 @@ class FourStep:
         inner = parts[0]
         arenas = {arena: size for part in parts for arena, size in part.arenas.items()}
         if not self.is_embedded:
-            forward = [step for step in inner.forward if not self._stores_again(step)]
-            return Schedule(self._unfolded(forward), self._unfolded(inner.inverse), arenas)
+            return Schedule(self._unfolded(inner.forward), self._unfolded(inner.inverse), arenas)
 
         def embedded(source: int, target: int, prefix: str) -> tuple[Step, ...]:
             steps = inner.filter if self.is_padded else inner.inverse if prefix else inner.forward
@@ -133,11 +132,11 @@ class FourStep:
     def _has_images(self, side: SideName) -> bool:
         return side == "spectrum" and self.has_real_columns
 
-    def _stores_again(self, step: Step) -> bool:
-        """Whether a forward step would give some of the caller's modes to the store callback a second time."""
-        if not isinstance(step, Pass) or not isinstance(step.outputs[0].memory, Operand):
-            return False
-        return self.has_real_columns and self.factors.is_repeat(step.outputs[0].box)
+    def _repeats_modes(self, step: Step) -> bool:
+        """Whether it would load or store some of the caller's modes a second time, which a callback could notice."""
+        ports = step.inputs + step.outputs if isinstance(step, Pass) and self.has_real_columns else ()
+        modes = [port.box for port in ports if isinstance(port.memory, Operand) and port.memory.role == "spectrum"]
+        return any(map(self.factors.is_repeat, modes))
 
     def _pieces(self, side: SideName, field: int, worker: int) -> list[tuple[int, Box, Box]]:
         """Each folded piece of the worker's bricks, after that brick's number and box."""
@@ -194,7 +193,7 @@ class FourStep:
             for place, item in enumerate(step.body):
                 if isinstance(item, Operation):
                     yield item
-                elif item.operand.role in ("twiddle", "inverse twiddle", "conjugate"):
+                elif item.operand.role.endswith(DIRECTED_ROLES):
                     yield Map(replace(item.operand, field=0))
                 elif not (found := find(item.operand)):
                     yield Map(Operand(prefix + item.operand.role, item.operand.worker))
@@ -205,7 +204,7 @@ class FourStep:
                     yield Map(found[0], found[2], shift=found[3])
 
         unfolded: list[Step] = []
-        for step in steps:
+        for step in itertools.filterfalse(self._repeats_modes, steps):
             if isinstance(step, Pass):
                 step = replace(step.with_ports(unfold_port), body=tuple(unfold_body(step)))
             unfolded.append(step)

@@ -17,6 +17,8 @@ Reduction = Literal["sum", "max", "min"]
 Direction = Literal["forward", "inverse", "filter"]
 # For each axis of a pass, the axis of the array along which it moves, and by how many elements. Empty if alike.
 Folding = tuple[tuple[int, int], ...]
+# Those of a four-step transform's maps that the inverse has its own version of.
+DIRECTED_ROLES = "twiddle", "conjugate"
 
 
 @dataclass(frozen=True)
@@ -108,11 +110,8 @@ class Map:
     shift: Shape = ()  # as a port's
 
     def reversed(self) -> "Map":
-        return (
-            replace(self, operand=replace(self.operand, role="inverse twiddle"))
-            if self.operand.role == "twiddle"
-            else self
-        )
+        role = self.operand.role
+        return replace(self, operand=replace(self.operand, role=f"inverse {role}")) if role in DIRECTED_ROLES else self
 
 
 Body = tuple[Operation | Map, ...]

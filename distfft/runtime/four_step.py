@@ -48,12 +48,12 @@ def four_step_operands(four_step: FourStep, rank: int, backend: Backend, device:
         expressions["setup embed"] = traced(_Embedding(factors, line).kernel, {}, box, dtype)
     for box in rows if four_step.is_padded else ():
         arrays[Operand("chirp spectrum", rank)] = chirp = empty(box)
-    for box in rows if four_step.has_real_columns else ():
-        expressions["conjugate"] = conjugation(factors, box, dtype)
     for prefix, operation in ("", line), ("inverse ", line.reversed()):
         embedding = _Embedding(factors, operation)
         for box in columns:
             expressions[prefix + "twiddle"] = placed(twiddles(factors, operation, box, dtype))
+        for box in rows if four_step.has_real_columns else ():
+            expressions[prefix + "conjugate"] = conjugation(factors, box, dtype, has_gaps=operation.inverse)
         for box in bricks:
             expressions[prefix + "embed"] = traced(embedding.embed, {}, box, dtype)
             if four_step.is_padded or (operation.truncates and not operation.inverse):
@@ -112,8 +112,12 @@ def twiddles(factors: Factors, operation: Operation, box: Box, dtype: DType, mos
     return traced(twiddle, tables, box, dtype)
 
 
-def conjugation(factors: Factors, box: Box, dtype: DType) -> Expression:
-    """The map between a real line's later columns and their mirror images. A mode that is its own image is real."""
+def conjugation(factors: Factors, box: Box, dtype: DType, *, has_gaps: bool = False) -> Expression:
+    """The map between a real line's later columns and their mirror images. A mode that is its own image is real.
+
+    With `has_gaps`, the first and the middle row lack their later columns, which repeat the others. The inverse
+    keeps only the real parts of those rows' transforms, which twice their earlier columns give as well.
+    """
 
     def conjugated(value: Any, at: Position, data: Any) -> Any:
         row, column = at.index[factors.axis : factors.axis + 2]
@@ -121,8 +125,11 @@ def conjugation(factors: Factors, box: Box, dtype: DType) -> Expression:
         if factors.length % 2 == 0:
             middle_column, middle_row = divmod(factors.length // 2, factors.rows)
             is_real |= (row == middle_row) & (column == middle_column)
-        value = np.where(2 * column < factors.columns, value, np.conj(value))
-        return np.where(is_real, value.real, value)
+        earlier, later = value, np.conj(value)
+        if has_gaps:
+            is_half = (row == 0) | (2 * row == factors.rows)
+            earlier, later = np.where(is_half, value + value, earlier), np.where(is_half, 0, later)
+        return np.where(is_real, value.real, np.where(2 * column < factors.columns, earlier, later))
 
     return traced(conjugated, {}, box, dtype)
 

@@ -12,6 +12,7 @@ from distfft.testing import op_callback, random_bricks
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.backends("cpu", "cuda", "rocm")]
 ADDING = "__device__ void store(Tdata* buffer, size_t offset, Tdata value, void*, void*) { buffer[offset] += value; }"
+COUNTING = "__device__ Tdata load(Tdata* buffer, size_t offset, void*, void*) { return buffer[offset] += Treal(1); }"
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +64,7 @@ def test_a_padded_line_stays_spread(dtype, length):
 
 
 @pytest.mark.parametrize("length", [32 * 32, 33 * 32, 34 * 33, 35 * 33])
-def test_a_real_line_stores_each_mode_once_and_has_real_ends(length):
+def test_a_real_line_stores_and_loads_each_mode_once_and_has_real_ends(length):
     whole, ends = draw_values(np.random.default_rng(0), (length,), float), [0, length // 2][: 2 - length % 2]
     expected, bricks = np.fft.rfft(whole), random_bricks((length // 2 + 1,), length)
     with distfft.plan((length,), float, spectrum=bricks) as fft:
@@ -71,6 +72,10 @@ def test_a_real_line_stores_each_mode_once_and_has_real_ends(length):
         y = parts(fft.spectrum, np.ones_like(expected))
         fft.forward(parts(fft.space, whole), y, store=distfft.SourceCallback(ADDING, "store"))
         assert_holds(fft.spectrum, y, expected + 1)
+        y = parts(fft.spectrum, expected - 1)
+        assert_holds(fft.space, fft.inverse(y, load=distfft.SourceCallback(COUNTING, "load")), whole)
+        assert_holds(fft.spectrum, y, expected)
+        fft.forward(parts(fft.space, np.nan * whole))  # which leaves NaN in the workspace
         expected.imag[ends] = np.nan
         assert_holds(fft.space, fft.inverse(parts(fft.spectrum, expected)), whole)
         y = fft.spectrum.gather(fft.forward(parts(fft.space, whole)))
