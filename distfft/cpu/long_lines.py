@@ -18,7 +18,7 @@ from distfft.array_libraries import host_address
 from distfft.callbacks.expression import INT64, Expression, Node
 from distfft.callbacks.symbols import Symbol
 from distfft.codegen import lowering
-from distfft.codegen.butterflies import divisors, smooth_lengths
+from distfft.codegen.butterflies import divisors, prime_factors, smooth_lengths
 from distfft.codegen.lowering import ZERO, whole_pairs
 from distfft.cpu import jit
 from distfft.cpu.chains import Chain, Fold, Scatter, folded, resized
@@ -43,6 +43,9 @@ MOST_BATCHED_POINTS, LEAST_TILES = 2**14, 4
 LEAST_FOLDED_POINTS = 160
 # Contiguous lines of several times this size are always folded, which transposes them once rather than twice.
 FOLDED_BYTES = 2048
+# With 64-byte vectors, so are a small array's smooth lines: from this size, or these points if they fill vectors.
+LEAST_SMOOTH_BYTES, LEAST_WHOLE_POINTS = 14 * 2**10, 448
+SMALL_ARRAY_BYTES, MOST_SMOOTH_FACTOR = 2**22, 7
 # Up to here, a map with a table of all twiddles is faster than one with a product for each.
 MOST_LISTED_TWIDDLES = 2**17
 # A butterfly that applies them has an entry for each vector, which beyond this would take too much memory.
@@ -63,12 +66,18 @@ def is_long(operation: Operation, lines: int, lanes: int, threads: int) -> bool:
 
 def is_crowded(operation: Operation, views: Sequence[View]) -> bool:
     """Whether a tile of whole lines would crowd the first cache, where folded ones fill all of their lanes."""
-    size = operation.length * operation.dtype.itemsize
+    length, itemsize = operation.length, operation.dtype.itemsize
+    size = length * itemsize
     in_a_row = all(
         len(view.pieces) == 1 and view.main.strides[operation.axis] == view.stored.itemsize for view in views
     )
-    return (
-        operation.kind == "fft" and operation.is_plain and in_a_row and size % FOLDED_BYTES == 0 and size > FOLDED_BYTES
+    if not (operation.kind == "fft" and operation.is_plain and in_a_row):
+        return False
+    return (size % FOLDED_BYTES == 0 and size > FOLDED_BYTES) or (
+        (size >= LEAST_SMOOTH_BYTES or (length >= LEAST_WHOLE_POINTS and length % 16 == 0))
+        and views[0].box.volume * itemsize <= SMALL_ARRAY_BYTES
+        and jit.processor().vector_bytes == 64
+        and prime_factors(length)[-1] <= MOST_SMOOTH_FACTOR
     )
 
 
