@@ -72,7 +72,8 @@ def test_a_real_line_stores_and_loads_each_mode_once_and_has_real_ends(length):
         y = parts(fft.spectrum, np.ones_like(expected))
         fft.forward(parts(fft.space, whole), y, store=distfft.SourceCallback(ADDING, "store"))
         assert_holds(fft.spectrum, y, expected + 1)
-        y = parts(fft.spectrum, expected - 1)
+        y = fft.spectrum.empty()  # on the device, since a GPU would count in a copy of a host array
+        fft.forward(parts(fft.space, whole - (np.arange(length) == 0)), y)
         assert_holds(fft.space, fft.inverse(y, load=distfft.SourceCallback(COUNTING, "load")), whole)
         assert_holds(fft.spectrum, y, expected)
         fft.forward(parts(fft.space, np.nan * whole))  # which leaves NaN in the workspace
