@@ -9,6 +9,7 @@ from distfft.cpu.elements import Element, scalar_type
 from distfft.cpu.expressions import convert
 from distfft.cpu.ir import DOUBLE, I32, I64, POINTER, VOID, Value, joined
 from distfft.cpu.records import BIN_PLACE, GAP, STEP, Frame, field
+from distfft.cpu.shuffles import transposed
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.strides import CACHE_LINE
 
@@ -24,7 +25,8 @@ class Elements(NamedTuple):
     """`count` elements of each line, in an array. The table has 64-bit offsets.
 
     Where neighbouring lines lie close together in memory, each element is one load and has its own offset. Otherwise
-    each line is loaded apart and transposed, in runs of `run` contiguous elements that have an offset each.
+    each line is loaded apart and transposed, in runs of `run` contiguous elements that have an offset each. In a
+    lengthwise tile, an element stands for `points` contiguous ones, which take neighbouring lanes for each line.
     """
 
     stored: DType
@@ -36,6 +38,7 @@ class Elements(NamedTuple):
     streaming: bool = False  # stores go past the cache, which saves reading their lines first
     spacing: int = 1  # from line to line, in elements; masks leave out any between
     gaps: tuple[tuple[int, bool], ...] = ()  # each element whose offset may be `GAP`, and whether it always is
+    points: int = 0
 
 
 Access = Slots | Elements
@@ -62,10 +65,11 @@ class Transfer:
         self._firsts = [self._owners.index(min(lane, present[-1])) for lane in range(lanes)]
         if access.spacing < 0:
             self._start += (len(present) - 1) * access.spacing * access.stored.itemsize
-        if access.run:
+        if access.run or access.points:
             # Lanes beyond the last line repeat it.
             last, stride = frame.valid - 1, frame.lane_stride(name)
-            self._lines = [frame.function.intrinsic("smin", last, last.like(lane)) * stride for lane in range(lanes)]
+            lines = range(lanes // (access.points or 1))
+            self._lines = [frame.function.intrinsic("smin", last, last.like(line)) * stride for line in lines]
         elif access.masked or abs(access.spacing) > 1:
             owners = frame.function.constant(I32.times(len(self._owners)), self._owners)
             self._mask = owners < frame.valid.convert("trunc", I32)
@@ -85,7 +89,8 @@ class Transfer:
             elif self._gaps.get(place):
                 stored = (self._function.constant(self._vector, 0),) * self._parts
             else:
-                whole = self._load(self._element_address(access, turn, place))
+                address = self._element_address(access, turn, place)
+                whole = self._load_runs(access, address) if access.points else self._load(address)
                 stored = tuple(whole.shuffle(first + part for first in self._firsts) for part in range(self._parts))
             return stored if access.stored == access.computed else convert(stored, access.stored, access.computed)
 
@@ -106,13 +111,17 @@ class Transfer:
             return
         for place, element in elements:
             if not self._gaps.get(place):
-                self._store(access, self._element_address(access, turn, place), self._in_memory_order(element))
+                address, whole = self._element_address(access, turn, place), self._in_memory_order(element)
+                if access.points:
+                    self._store_lines(access, address, [whole], access.points * self._parts)
+                else:
+                    self._store(access, address, whole)
 
     def _in_memory_order(self, element: Element) -> Value:
         reals = [(number % self._parts, lane % self._lanes) for number, lane in enumerate(self._owners)]
         if len(element) == 2 and element[0].type == DOUBLE.times(4):
             # Without the fence, LLVM moves both parts across their halves first, which is slow on AMD.
-            element = tuple(self._function.intrinsic("arithmetic.fence", row) for row in _transposed(list(element)))
+            element = tuple(self._function.intrinsic("arithmetic.fence", row) for row in transposed(list(element)))
             reals = [(lane % 2, lane - lane % 2 + part) for part, lane in reals]
         return element[0].shuffle((vector * self._lanes + lane for vector, lane in reals), *element[1:])
 
@@ -160,43 +169,20 @@ class Transfer:
         else:
             address.store(value)
 
+    def _load_runs(self, access: Elements, address: Value) -> Value:
+        return joined([(address + line).load(self._scalar.times(access.points * self._parts)) for line in self._lines])
+
     def _load_transposed(self, access: Elements, turn: Value, number: int) -> list[Value]:
         address, run = self._element_address(access, turn, number), access.run * self._parts
         pieces = [(address + line).load(self._scalar.times(run)) for line in self._lines]
-        return _transposed([joined(pieces[first::run]) for first in range(run)])
+        return transposed([joined(pieces[first::run]) for first in range(run)])
 
     def _store_transposed(self, access: Elements, turn: Value, number: int, reals: list[Value]) -> None:
-        address, run, rows = self._element_address(access, turn, number), len(reals), _transposed(reals)
-        # Backwards, so that the last line's own lane overwrites those beyond it.
-        for lane, line in reversed(list(enumerate(self._lines))):
-            first = lane // run * run
-            self._store(access, address + line, rows[lane % run].shuffle(range(first, first + run)))
+        self._store_lines(access, self._element_address(access, turn, number), transposed(reals), len(reals))
 
-
-def _zipped(first: int, count: int, lanes: int) -> list[int]:
-    return [lane + second for lane in range(first, first + count) for second in (0, lanes)]
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Transposes each of the squares that lie side by side in these vectors.
-
-    Processors interleave cheaply within 16 bytes, and beyond that move whole blocks cheaply, so it does both in turn.
-    """
-    lanes, group = rows[0].type.lanes, min(len(rows), 128 // rows[0].type.bits)
-    zips = [
-        [lane for start in range(0, lanes, group) for lane in _zipped(start + half, group // 2, lanes)]
-        for half in (0, group // 2)
-    ]
-    for _ in range(group.bit_length() - 1):
-        rows = [
-            rows[start + row].shuffle(mask, rows[start + row + group // 2])
-            for start in range(0, len(rows), group)
-            for row in range(group // 2)
-            for mask in zips
-        ]
-    while group < len(rows):
-        low = [lanes + lane - group if lane & group else lane for lane in range(lanes)]
-        masks = low, [lane + group for lane in low]
-        rows = [rows[row & ~group].shuffle(masks[bool(row & group)], rows[row | group]) for row in range(len(rows))]
-        group *= 2
-    return rows
+    def _store_lines(self, access: Elements, address: Value, vectors: list[Value], run: int) -> None:
+        """The lines take `run` reals from each of the vectors in turn."""
+        # Backwards, so that the last line's own lanes overwrite those beyond it.
+        for number, line in reversed(list(enumerate(self._lines))):
+            place, vector = divmod(number, len(vectors))
+            self._store(access, address + line, vectors[vector].shuffle(range(place * run, (place + 1) * run)))

@@ -15,7 +15,7 @@ from distfft.cpu.caching import least_width, marked_for_tiles
 from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall, resized
 from distfft.cpu.jit import Processor
 from distfft.cpu.linking import LinkedRoutine
-from distfft.cpu.long_lines import is_crowded, is_long, transform_long_lines
+from distfft.cpu.long_lines import folds_alone, is_long, transform_long_lines
 from distfft.cpu.loops import Geometry
 from distfft.cpu.prefetching import with_next_plane
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
@@ -87,8 +87,8 @@ class Pass:
         one_value = len(work.sources) == len(work.targets) == 1 and not any(each.loads or each.stores for each in maps)
         folds = one_value and not self.reductions and not by_library
         self._long = long_operations(box, self._operations, self.lanes, self.threads) if folds else set()
-        if folds and len(self._operations) == 1 and is_crowded(self._operations[0], views):
-            self._long = set(self._operations)
+        if folds and len(self._operations) == 1:
+            self._long = {each for each in self._operations if folds_alone(each, work, processor, self.threads)}
         self._owned: list[Any] = []
         self._tile_bytes = self._own_buffer_bytes = self._shared_bytes = self._items = 0
         self.actions: list[Job | LibraryCall] = []
@@ -235,13 +235,13 @@ class Pass:
         threads = _threads_for(sweep.box.volume * self._itemsize, self.threads)
         whole, half = (-(rows * (-tiling.lanes.extent // lanes) // threads) for lanes in (self.lanes, self.lanes // 2))
         is_faster = shared and threads > 1 and half * HALF_COST < whole
-        return processor.halved() if is_faster and can_halve(sweep, processor) else processor
+        return processor.halved() if is_faster and can_halve(sweep, processor) and not tiling.lengthwise else processor
 
     def _tiled(
         self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int, widest: Processor
     ) -> Iterator[_Tasks]:
         columns, along = Columns(sweep), tiling.lanes
-        sweep = marked_for_tiles(sweep, columns, along, widest)
+        sweep = sweep if tiling.lengthwise else marked_for_tiles(sweep, columns, along, widest)
         target = (sweep.targets or sweep.sources)[0]
         moves = columns.between_blocks(sweep.folding, len(block_steps))
         to_blocks = [tuple((row * step).tolist()) for row, step in zip(moves, block_steps, strict=True) if step]
@@ -254,17 +254,22 @@ class Pass:
             return (start % CACHE_LINE == 0) & ~(strides[:, column] % CACHE_LINE).any()
 
         elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
-        width = tile_width(elements, along.extent, widest.vector_bytes // sweep.real.itemsize)
-        if widest == self._processor:  # since half vectors are there to give more tiles
-            least = least_width(sweep, columns, along, elements, self.lanes)
-            width = max(width, min(least, along.extent // self.lanes))
-        for first, count, vectors, processor in _spans(sweep, columns, along, width, widest, on_cache_lines):
-            lanes = processor.vector_bytes // sweep.real.itemsize
+        if way := tiling.lengthwise:
+            width = tile_width(way.rows, along.extent, way.lines)
+            spans = [(*span, widest) for span in _wide_and_rest(0, along.extent, width, way.lines)]
+        else:
+            width = tile_width(elements, along.extent, widest.vector_bytes // sweep.real.itemsize)
+            if widest == self._processor:  # since half vectors are there to give more tiles
+                least = least_width(sweep, columns, along, elements, self.lanes)
+                width = max(width, min(least, along.extent // self.lanes))
+            spans = _spans(sweep, columns, along, width, widest, on_cache_lines)
+        for first, count, vectors, processor in spans:
+            lanes = way.lines if way else processor.vector_bytes // sweep.real.itemsize
             tile_lanes = vectors * lanes
             span = along._replace(extent=count)
             spaced_reals = lanes // 4 * processor.has("avx512f")
             geometry = Geometry(
-                tiling.extents, vectors, first, span, rows, partial(on_cache_lines, first), spaced_reals
+                tiling.extents, vectors, first, span, rows, partial(on_cache_lines, first), spaced_reals, lanes, way
             )
             self._owned.append(routine := LinkedRoutine(sweep, columns, geometry, processor))
             self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
@@ -309,9 +314,14 @@ def _spans(
         width = max(width, CACHE_LINE // (lanes * target.stored.itemsize))
     last = last_lines(along.extent, sweep, processor)
     rest = along.extent - head - last
-    wide = rest - rest % (width * lanes) if width > 1 else rest
-    spans = (0, head, 1), (head, wide, width), (head + wide, rest - wide, 1)
-    return [(*span, processor) for span in spans if span[1]] + [(head + rest, last, 1, processor.halved())] * bool(last)
+    spans = [(0, head, 1)] * bool(head) + _wide_and_rest(head, rest, width, lanes)
+    return [(*span, processor) for span in spans] + [(head + rest, last, 1, processor.halved())] * bool(last)
+
+
+def _wide_and_rest(first: int, count: int, width: int, lanes: int) -> list[tuple[int, int, int]]:
+    """The span of whole wide tiles and that of the lines left over, where they are not empty."""
+    wide = count - count % (width * lanes) if width > 1 else count
+    return [span for span in ((first, wide, width), (first + wide, count - wide, 1)) if span[1]]
 
 
 def long_operations(box: Box, operations: Sequence[Operation], lanes: int, threads: int) -> set[Operation]:

@@ -23,6 +23,7 @@ from distfft.cpu.elements import scalar_type
 from distfft.cpu.expressions import Index, convert, render
 from distfft.cpu.ir import DOUBLE, I64, POINTER, Function, Type, Value, Variable
 from distfft.cpu.records import STEP, field
+from distfft.cpu.shuffles import transposed
 from distfft.geometry.dtypes import DType
 from distfft.planner.steps import Reduction
 
@@ -38,8 +39,13 @@ class Turn(NamedTuple):
     number: Value
     real: DType
     lanes: int
-    constant: Callable[[int], Value]
+    constants: Value  # the address of its own
     totals: Sequence[Variable]  # a vector of doubles for each reduction
+
+    def constant(self, place: int, count: int = 1) -> Value:
+        """One of its constants, which have `count` reals each, repeated over the lanes."""
+        reals = (self.constants + place * count * self.real.itemsize).load(scalar_type(self.real).times(count))
+        return reals.shuffle(lane % count for lane in range(self.lanes))
 
 
 # A body's results: each real with its place among the outputs. Each is stored before the next is asked for.
@@ -60,6 +66,25 @@ class Butterfly:
 
 
 @dataclass(frozen=True)
+class LaneButterfly:
+    """A butterfly of neighbouring lanes, as many as it has inputs, after twiddles that differ from input to input.
+
+    Each lane of a result comes from one of the inputs.
+    """
+
+    def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
+        reals, imags = (transposed([load() for load in inputs[part::2]]) for part in range(2))
+
+        @cache
+        def point(place: int) -> tuple[Value, Value]:
+            real, imag = reals[place], imags[place]
+            return _twiddled(turn, place, real, imag, len(reals)) if place else (real, imag)
+
+        loads = [partial(lambda place: point(place // 2)[place % 2], place) for place in range(len(inputs))]
+        return Butterfly(len(reals), twiddled=False).emit(turn, loads)
+
+
+@dataclass(frozen=True)
 class RealButterfly:
     """A butterfly of an odd number of reals, which gives the modes up to the middle.
 
@@ -73,7 +98,7 @@ class RealButterfly:
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
         sums, reals, half = Sums(), [load() for load in inputs], self.radix // 2
         for place in range(1, half + 1) if self.transposed and self.twiddled else ():
-            reals[2 * place : 2 * place + 2] = _twiddled(turn, place, *reals[2 * place : 2 * place + 2])
+            reals[2 * place : 2 * place + 2] = _twiddled(turn, place, reals[2 * place], reals[2 * place + 1])
         terms = [Term(1, partial(reals.__getitem__, place)) for place in range(len(reals))]
         zero = terms[0].times(0)
         if not self.transposed:
@@ -92,8 +117,8 @@ def _modes(turn: Turn, values: Sequence[Complex], twiddled: bool) -> Results:
         yield from enumerate(_twiddled(turn, place, *parts) if twiddled and place else parts, 2 * place)
 
 
-def _twiddled(turn: Turn, place: int, real: Value, imag: Value) -> tuple[Value, Value]:
-    return _product(real, imag, turn.constant(2 * place - 2), turn.constant(2 * place - 1))
+def _twiddled(turn: Turn, place: int, real: Value, imag: Value, count: int = 1) -> tuple[Value, Value]:
+    return _product(real, imag, turn.constant(2 * place - 2, count), turn.constant(2 * place - 1, count))
 
 
 def _product(real: Value, imag: Value, a: Value, b: Value) -> tuple[Value, Value]:
@@ -167,6 +192,7 @@ class Elementwise:
     steps: tuple[tuple[int, int], ...]  # for each axis whose index it reads, how far that moves from lane to lane
     fixed: tuple[int, ...]  # the axes whose index is the same in all turns, so that LLVM can move work out of the loop
     reductions: tuple[Reduction, ...]  # of its last results
+    is_lengthwise: bool  # then all lanes hold elements
 
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
         frame, loads = turn.frame, iter(inputs)
@@ -176,7 +202,8 @@ class Elementwise:
             row = table if axis in self.fixed else table + turn.number * (8 * len(self.steps))
             indices[axis] = Index(frame.first_index(place) + (row + 8 * place).load(I64, constant=True), step)
         parameters = frame.parameters("parameters")
-        results = render(frame.function, self.nodes, turn.lanes, values, indices, parameters, frame.valid, turn.number)
+        valid = frame.valid.like(turn.lanes) if self.is_lengthwise else frame.valid
+        results = render(frame.function, self.nodes, turn.lanes, values, indices, parameters, valid, turn.number)
         dtypes = [self.nodes[number].dtype for number in result_nodes(self.nodes)]
         kept = len(results) - len(self.reductions)
         for name, total, result, dtype in zip(self.reductions, turn.totals, results[kept:], dtypes[kept:], strict=True):
@@ -192,8 +219,8 @@ class Copy:
         return [(place, load()) for place, load in enumerate(inputs)]
 
 
-Body = Butterfly | RealButterfly | Rotation | Rotated | RealSplit | Elementwise | Copy
-ROTATION, COPY = Rotation(), Copy()
+Body = Butterfly | LaneButterfly | RealButterfly | Rotation | Rotated | RealSplit | Elementwise | Copy
+LANE_BUTTERFLY, ROTATION, COPY = LaneButterfly(), Rotation(), Copy()
 
 
 class Kernel(NamedTuple):
@@ -234,15 +261,11 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
     scale = frame.parameters("scale").load(vector.times(0)).splat(kernel.lanes) if kernel.scaled else None
     twiddles = _twiddle_tables(frame, vector, kernel.has_ratios) if kernel.twiddles else []
     prefetchers = [each for table in kernel.prefetches for each in _prefetchers(frame, *table)]
-
-    def constant(row: Value, place: int) -> Value:
-        return (row + place * size).load(vector.times(0)).splat(kernel.lanes)
-
     reductions = kernel.body.reductions if isinstance(kernel.body, Elementwise) else ()
     totals = [Variable(function.constant(DOUBLE.times(kernel.lanes), IDENTITIES[name])) for name in reductions]
     with function.count(0, field(frame.step, STEP, "count")) as number:
         row = constants + number * (kernel.constants * size)
-        turn = Turn(frame, number, kernel.real, kernel.lanes, partial(constant, row), totals)
+        turn = Turn(frame, number, kernel.real, kernel.lanes, row, totals)
         inputs = reader.read(number)
         results = kernel.body.emit(turn, inputs)
         results = _among(results, [partial(each, number) for each in prefetchers], len(inputs))

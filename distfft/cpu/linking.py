@@ -83,7 +83,7 @@ class LinkedRoutine:
             tuple((name, table.shape[1]) for name, (_, table) in loop.prefetches.items()),
         )
         partial = full._replace(reader=self._ragged(reader), writer=writer and self._ragged(writer))
-        whole, rest = divmod(self._geometry.lanes.extent, self._lanes)
+        whole, rest = divmod(self._geometry.lanes.extent, self._geometry.lines)
         if self._masks and not (isinstance(writer, Elements) and writer.streaming):
             return [compiled_kernel(partial, self._processor)]
         return [compiled_kernel(kernel, self._processor) for kernel, count in ((full, whole), (partial, rest)) if count]
@@ -92,7 +92,7 @@ class LinkedRoutine:
         """The access for a tile that lacks lanes."""
         if isinstance(access, Slots):
             return access
-        if access.run:  # it repeats the last line, and each repeat of a streaming store would go to memory
+        if access.run or access.points:  # it repeats the last line, and each streaming repeat would go to memory
             return access._replace(streaming=False)
         missing = 0 if self._masks else -self._geometry.lanes.extent % self._lanes
         return access._replace(masked=self._masks, missing=missing, streaming=False)

@@ -24,7 +24,7 @@ from distfft.cpu import jit
 from distfft.cpu.chains import Chain, Fold, Scatter, folded, resized
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
-from distfft.cpu.sweeps import Join, Mapping, Piece, Twiddles, View
+from distfft.cpu.sweeps import Join, Mapping, Piece, Sweep, Twiddles, View, best_tiling, lengthwise_options
 from distfft.cpu.tiles import best_method
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
@@ -41,11 +41,10 @@ MOST_TILE_POINTS = 3072
 MOST_BATCHED_POINTS, LEAST_TILES = 2**14, 4
 # A shorter line takes less time in one lane than the calls of several sweeps do.
 LEAST_FOLDED_POINTS = 160
-# Contiguous lines of several times this size are always folded, which transposes them once rather than twice.
-FOLDED_BYTES = 2048
-# With 64-byte vectors, so are a small array's smooth lines: from this size, or these points if they fill vectors.
-LEAST_SMOOTH_BYTES, LEAST_WHOLE_POINTS = 14 * 2**10, 448
-SMALL_ARRAY_BYTES, MOST_SMOOTH_FACTOR = 2**22, 7
+# Lengthwise tiles beat folding if they keep this share of all threads' lanes busy, up to that many rows of whole vectors.
+LEAST_BUSY_SHARE, MOST_LENGTHWISE_ROWS = 0.75, 2048
+# With 64-byte vectors, a small array's other smooth, contiguous lines are folded from this size.
+LEAST_SMOOTH_BYTES, SMALL_ARRAY_BYTES, MOST_SMOOTH_FACTOR = 14 * 2**10, 2**22, 7
 # Up to here, a map with a table of all twiddles is faster than one with a product for each.
 MOST_LISTED_TWIDDLES = 2**17
 # A butterfly that applies them has an entry for each vector, which beyond this would take too much memory.
@@ -64,17 +63,25 @@ def is_long(operation: Operation, lines: int, lanes: int, threads: int) -> bool:
     return points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes)
 
 
-def is_crowded(operation: Operation, views: Sequence[View]) -> bool:
+def folds_alone(operation: Operation, work: Sweep, processor: jit.Processor, threads: int) -> bool:
+    """Whether to fold the lines of a pass's only operation, where the strides of both its ends are known."""
+    lines, lanes = work.box.volume // work.box.shape[operation.axis], processor.vector_bytes // work.real.itemsize
+    for way in lengthwise_options(work, lanes)[-1:]:
+        is_busy = lines >= LEAST_BUSY_SHARE * round_up(lines, way.lines * threads)
+        fits = way.lines <= 2 and way.rows * way.lines**2 <= MOST_LENGTHWISE_ROWS
+        if is_busy and fits and best_tiling(work, processor).lengthwise:
+            return False
+    return is_long(operation, lines, lanes, threads) or _is_crowded(operation, work.views)
+
+
+def _is_crowded(operation: Operation, views: Sequence[View]) -> bool:
     """Whether a tile of whole lines would crowd the first cache, where folded ones fill all of their lanes."""
     length, itemsize = operation.length, operation.dtype.itemsize
-    size = length * itemsize
-    in_a_row = all(
-        len(view.pieces) == 1 and view.main.strides[operation.axis] == view.stored.itemsize for view in views
-    )
-    if not (operation.kind == "fft" and operation.is_plain and in_a_row):
-        return False
-    return (size % FOLDED_BYTES == 0 and size > FOLDED_BYTES) or (
-        (size >= LEAST_SMOOTH_BYTES or (length >= LEAST_WHOLE_POINTS and length % 16 == 0))
+    return (
+        operation.kind == "fft"
+        and operation.is_plain
+        and all(view.has_dense_lines(operation.axis) for view in views)
+        and length * itemsize >= LEAST_SMOOTH_BYTES
         and views[0].box.volume * itemsize <= SMALL_ARRAY_BYTES
         and jit.processor().vector_bytes == 64
         and prime_factors(length)[-1] <= MOST_SMOOTH_FACTOR

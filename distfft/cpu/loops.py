@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from distfft.cpu.access import Access, Slots
 from distfft.cpu.kernels import Body
+from distfft.cpu.lengthwise import Lengthwise
 from distfft.cpu.sweeps import Dimension, Mapping, View
 from distfft.geometry.dtypes import parts_in
 from distfft.geometry.partition import Integers
@@ -30,9 +31,13 @@ class Geometry(NamedTuple):
     rows: Dimension
     is_aligned: Callable[[int, Any], Any]  # whether offsets in a column are on a cache line in all tiles
     spaced_reals: int  # the most from line to line for which a masked load beats one for each line
+    lines: int  # in a vector
+    lengthwise: Lengthwise | None
 
     def spacing(self, group: "Group") -> int:
         """How many elements lie from line to line, if so few that each element is one load. Otherwise zero."""
+        if group.points:
+            return 1
         spacing, rest = divmod(self.lanes.strides[group.column], group.view.stored.itemsize)
         is_close = abs(spacing) == 1 or abs(spacing) * parts_in(group.view.stored) <= self.spaced_reals
         return spacing if is_close and not rest and not group.view.cpp else 0
@@ -53,6 +58,7 @@ class Group(NamedTuple):
     column: int
     offsets: Integers
     slots: Integers
+    points: int = 0  # the contiguous ones that each stands for, in a lengthwise tile
 
 
 class End(NamedTuple):

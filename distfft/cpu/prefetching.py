@@ -37,7 +37,7 @@ def with_next_plane(first: Sweep, second: Sweep, steps: Shape) -> Sweep:
     return second._replace(ahead=tuple(ahead))
 
 
-def add_prefetches(loops: Sequence[Loop], name: str, groups: Sequence[Group], geometry: Geometry, lanes: int) -> None:
+def add_prefetches(loops: Sequence[Loop], name: str, groups: Sequence[Group], geometry: Geometry) -> None:
     """Spreads the next tile's cache lines evenly over the work on this one, in the order of their use."""
     cold = sorted((group for group in groups if group.view.cold), key=lambda group: -len(group.offsets))
     ends = [end for loop in loops for end in (loop.reader, loop.writer) if end.group]
@@ -46,9 +46,9 @@ def add_prefetches(loops: Sequence[Loop], name: str, groups: Sequence[Group], ge
     sources = {id(loop.reader.group.view) for loop in loops if loop.reader.group}
     able *= len(sources) > 1 or any(isinstance(loop.body, Butterfly | RealButterfly | Rotated) for loop in loops)
     for place, group in enumerate(cold[: len(able)]):
-        lines = _cache_lines(group, geometry, lanes)
+        lines = _cache_lines(group, geometry)
         for end in ends:
-            if end.group is group and geometry.spacing(group):
+            if end.group is group and geometry.spacing(group) and not group.points:
                 used = np.argsort(end.table, axis=None)
                 lines = lines[np.argsort(used[np.searchsorted(end.table.flat[used], lines, "right") - 1])]
         sharing = able[place :: min(len(cold), len(able))]
@@ -62,10 +62,11 @@ def add_prefetches(loops: Sequence[Loop], name: str, groups: Sequence[Group], ge
                 loop.prefetches[name], first = (group, table.reshape(turns, each)), first + table.size
 
 
-def _cache_lines(group: Group, geometry: Geometry, lanes: int) -> Integers:
+def _cache_lines(group: Group, geometry: Geometry) -> Integers:
     """An offset in each cache line that a tile takes and the one before has not, however the tile is aligned."""
-    size, stride = group.view.stored.itemsize, geometry.lanes.strides[group.column]
-    offsets = np.unique(group.offsets[:, None] + np.arange(min(lanes, geometry.lanes.extent)) * stride)
+    size, stride, lanes = group.view.stored.itemsize, geometry.lanes.strides[group.column], geometry.lines
+    in_vector = np.arange(min(lanes, geometry.lanes.extent))[:, None] * stride + np.arange(group.points or 1) * size
+    offsets = np.unique(group.offsets[:, None] + in_vector.ravel())
     apart = np.diff(offsets) > CACHE_LINE
     starts, ends = offsets[np.append(True, apart)], offsets[np.append(apart, True)] + size
     counts = -(-(ends - starts) // CACHE_LINE)

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from distfft.codegen.butterflies import roots_of_unity
 from distfft.cpu.access import Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Elementwise, slots_access
+from distfft.cpu.lengthwise import Runs
 from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop
 from distfft.cpu.prefetching import add_prefetches
 from distfft.cpu.records import FIRST_OPERAND, GAP
@@ -49,11 +51,16 @@ class Routine:
         only_scales = len(sweep.targets) == 1 and scale_nodes(sweep.targets[0].computed)
         if isinstance(last, Mapping) and last.nodes == only_scales:  # which is left to the step that stores
             scale, body = last, body[:-1]
-        given = [self._tile.allocate((*self._shape(view.box.shape), parts_in(view.computed))) for view in sweep.sources]
-        sources = list(map(self._groups, sweep.sources, given))
+        lengthwise = self._geometry.lengthwise
+        before, after = (lengthwise.inputs, lengthwise.outputs) if lengthwise else (None, None)
+        given = [
+            self._tile.allocate((*self._shape(view.box.shape, before), parts_in(view.computed)))
+            for view in sweep.sources
+        ]
+        sources = list(map(partial(self._groups, runs=before), sweep.sources, given))
         loops, results = self._body_loops(body, given)
         results = [value.copy() for value in results]  # since a loop's table may be the same array
-        targets = list(map(self._groups, sweep.targets, results))
+        targets = list(map(partial(self._groups, runs=after), sweep.targets, results))
         for groups, value in zip(sources, given, strict=True):
             place = next((place for place, loop in enumerate(loops) if _touches(loop.reader, value)), 0)
             if not (loops and _fuse(groups, loops, place, results, self._fuse_load)):
@@ -71,22 +78,19 @@ class Routine:
                 loops[place + 1 : place + 1] = stores
             for loop in stores:
                 loop.scale = scale
-        unfetched = {
-            id(end.group)
-            for end in (loop.writer for loop in loops)
-            if isinstance(end.access, Elements) and end.group and (end.access.streaming or end.group.view.overflows)
-        }
+        unfetched = {id(loop.writer.group) for loop in loops if _stores_unfetched(loop.writer)}
         sources += [self._groups(view, np.zeros((*self._shape(view.box.shape), 1), int)) for view in sweep.ahead]
         for name, views in ("next_input", sources), ("next_output", targets):
             fetched = [group for groups in views for group in groups if id(group) not in unfetched]
-            add_prefetches(loops, name, fetched, self._geometry, self._lanes)
+            add_prefetches(loops, name, fetched, self._geometry)
         return loops
 
     def _body_loops(self, body: Sequence[Item], given: Sequence[Integers]) -> tuple[list[Loop], list[Integers]]:
         """Returns the loops between slots, and the value for each target."""
         count = len(given) - sum(item.loads for item in body if isinstance(item, Mapping))
         values, waiting, stored, loops = list(given[:count]), list(given[count:]), list[Integers](), list[Loop]()
-        lengths = self._sweep.box.shape
+        lengths, lengthwise = self._sweep.box.shape, self._geometry.lengthwise
+        runs = lengthwise.inputs if lengthwise else None
         for item in reversed(body):
             lengths = with_length(lengths, item.axis, item.length_in) if isinstance(item, Operation) else lengths
         for item in body:
@@ -101,11 +105,14 @@ class Routine:
             ):
                 pass
             elif isinstance(item, Mapping):
-                loop, values = self._elementwise(item, values + waiting[: item.loads], self._shape(lengths))
+                loop, values = self._elementwise(item, values + waiting[: item.loads], lengths, runs)
                 kept, waiting = len(values) - item.stores, waiting[item.loads :]
                 values, stored, loops = values[:kept], stored + values[kept:], [*loops, loop]
             else:
-                values = [self._tile.transform(value, 1 + self._axes.index(item.axis), item) for value in values]
+                if lengthwise:
+                    values, runs = [lengthwise.transform(self._tile, values[0], item)], lengthwise.outputs
+                else:
+                    values = [self._tile.transform(value, 1 + self._axes.index(item.axis), item) for value in values]
                 loops += [
                     Loop(body, _slots(reads), _slots(writes), constants)
                     for body, reads, writes, constants in self._tile.steps
@@ -114,47 +121,60 @@ class Routine:
                 lengths = with_length(lengths, item.axis, item.length_out)
         return loops, values + stored
 
-    def _shape(self, lengths: Shape) -> Shape:
+    def _shape(self, lengths: Shape, runs: Runs | None = None) -> Shape:
+        if runs:
+            return self._geometry.width, len(runs.starts)
         return self._geometry.width, *(self._geometry.extents.get(axis, lengths[axis]) for axis in self._axes)
 
-    def _groups(self, view: View, value: Integers) -> list[Group]:
+    def _groups(self, view: View, value: Integers, runs: Runs | None = None) -> list[Group]:
         """Also gives the value the zero slots where the view is zeros."""
         found: dict[tuple[int, int], list[tuple[Integers, Integers]]] = defaultdict(list)
         for piece in view.pieces:
             column, spans = self._columns.of(piece), [slice(None)]
             offsets = piece.offset + np.arange(self._geometry.width) * (
-                self._lanes * self._geometry.lanes.strides[column]
+                self._geometry.lines * self._geometry.lanes.strides[column]
             )
             for axis in self._axes:
                 first = piece.box.lower[axis] - view.box.lower[axis]
-                count = self._geometry.extents.get(axis, piece.box.shape[axis])
-                offsets = offsets[..., None] + np.arange(count) * piece.strides[axis]
-                spans.append(slice(first, first + count))
+                places = runs.starts if runs else np.arange(self._geometry.extents.get(axis, piece.box.shape[axis]))
+                offsets = offsets[..., None] + places * piece.strides[axis]
+                spans.append(slice(first, first + len(places)))
             if piece.is_zeros:
                 value[tuple(spans)] = np.arange(value.shape[-1])
             else:
                 found[piece.base, column].append((offsets.ravel(), value[tuple(spans)].reshape(offsets.size, -1)))
-        return [Group(view, *key, *map(np.concatenate, zip(*parts, strict=True))) for key, parts in found.items()]
+        return [
+            Group(view, *key, np.concatenate(offsets), np.concatenate(slots), runs.points if runs else 0)
+            for key, parts in found.items()
+            for offsets, slots in [zip(*parts, strict=True)]
+        ]
 
-    def _elementwise(self, mapping: Mapping, values: Sequence[Integers], shape: Shape) -> tuple[Loop, list[Integers]]:
+    def _elementwise(
+        self, mapping: Mapping, values: Sequence[Integers], lengths: Shape, runs: Runs | None
+    ) -> tuple[Loop, list[Integers]]:
         """Returns the loop and its results, which take the slots of its values where they can."""
         spare, results = [value for value in values if value.min() >= ZERO_SLOTS], []
+        shape, lines = self._shape(lengths, runs), self._geometry.lines
         for parts in map(parts_in, mapping.results):
             place = next((place for place, value in enumerate(spare) if value.shape[-1] == parts), None)
             results.append(self._tile.allocate((*shape, parts)) if place is None else spare.pop(place))
         grid, lower = np.indices(shape).reshape(len(shape), -1), self._sweep.box.lower
         reads, writes = (_slots(_side_by_side(each, grid.shape[1])) for each in (values, results))
+        if runs:
+            grid[1] = runs.starts[grid[1]]
         steps = {
             axis: self._geometry.lanes.strides[self._columns.of_index(axis)]
             for axis in sorted(index_axes(mapping.nodes))
         }
         indices = [
-            lower[axis] + grid[0] * self._lanes * step + (grid[1 + self._axes.index(axis)] if axis in self._axes else 0)
+            lower[axis] + grid[0] * lines * step + (grid[1 + self._axes.index(axis)] if axis in self._axes else 0)
             for axis, step in steps.items()
         ]
         fixed = tuple(axis for axis, column in zip(steps, indices, strict=True) if (column == column[0]).all())
         parts_given = tuple(value.shape[-1] for value in values)
-        body = Elementwise(mapping.nodes, parts_given, tuple(steps.items()), fixed, mapping.reductions)
+        if runs:  # the lanes follow the line
+            steps = {axis: int(axis in self._axes) for axis in steps}
+        body = Elementwise(mapping.nodes, parts_given, tuple(steps.items()), fixed, mapping.reductions, bool(runs))
         return Loop(body, reads, writes, mapping=mapping, indices=np.stack(indices, 1) if steps else None), results
 
     def _fuse_twiddles(self, twiddles: Twiddles, last: Sequence[Loop], value: Integers) -> bool:
@@ -179,16 +199,24 @@ class Routine:
         return True
 
     def _direct(self, group: Group, offsets: Integers, storing: bool) -> End:
-        view, first = group.view, int(offsets.flat[0])
+        view = group.view
         if not (spacing := self._geometry.spacing(group)):
             return End(Elements(GATHERED, GATHERED, offsets.shape[1], run=1), offsets, group)
         gaps = tuple((place, bool(each.all())) for place, each in enumerate(offsets.T == GAP) if each.any())
-        access = Elements(view.stored, view.computed, offsets.shape[1], spacing=spacing, gaps=gaps)
-        size = min(CACHE_LINE, self._lanes * view.stored.itemsize)
-        if storing and view.streams and spacing == 1 and size * self._geometry.width >= CACHE_LINE:
-            is_aligned = self._geometry.is_aligned(group.column, first + view.misalignment)
-            access = access._replace(streaming=bool(is_aligned) and not ((offsets - first) % size).any())
-        return End(access, offsets, group)
+        access = Elements(view.stored, view.computed, offsets.shape[1], spacing=spacing, gaps=gaps, points=group.points)
+        streams = storing and view.streams and spacing == 1 and self._fills_cache_lines(group, offsets)
+        return End(access._replace(streaming=streams), offsets, group)
+
+    def _fills_cache_lines(self, group: Group, offsets: Integers) -> bool:
+        """Whether every tile's vectors at these offsets do, together."""
+        geometry, first = self._geometry, int(offsets.flat[0])
+        size = min(CACHE_LINE, (group.points or self._lanes) * group.view.stored.itemsize)
+        if group.points:
+            is_wide = size == CACHE_LINE and geometry.lanes.strides[group.column] % CACHE_LINE == 0
+        else:
+            is_wide = size * geometry.width >= CACHE_LINE
+        is_aligned = bool(geometry.is_aligned(group.column, first + group.view.misalignment))
+        return is_wide and is_aligned and not ((offsets - first) % size).any()
 
     def _offsets_for(self, group: Group, end: End, storing: bool) -> Integers | None:
         """Where the elements lie that are in a loop's slots, or None unless all are whole and the group's, or gaps."""
@@ -322,6 +350,14 @@ def _fuse(
         return []
     loops[place : place + 1] = parts
     return parts
+
+
+def _stores_unfetched(end: End) -> bool:
+    """Whether a prefetch would slow its stores. The processor foresees a lengthwise tile's, unless memory is far."""
+    if not (isinstance(end.access, Elements) and end.group):
+        return False
+    view = end.group.view
+    return end.access.streaming or view.overflows or (end.group.points > 0 and not view.streams)
 
 
 def _slots(table: Integers) -> End:

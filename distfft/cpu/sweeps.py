@@ -12,12 +12,13 @@ import numpy as np
 from distfft.callbacks.expression import Node, Place, index_axes, result_nodes
 from distfft.callbacks.tracing import trace
 from distfft.cpu.jit import Processor
+from distfft.cpu.lengthwise import Lengthwise, lengthwise_ways
 from distfft.cpu.records import NULL
 from distfft.cpu.tiles import PRODUCT_COST, STEP_COST, best_method, best_real_method
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, parts_in
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import Order
+from distfft.geometry.strides import CACHE_LINE, Order
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Folding, Reduction
 
@@ -27,6 +28,8 @@ MOST_TILE_ELEMENTS, PART_LENGTH = 2048, 64
 LEAST_TILE_ELEMENTS = 64
 # In vector operations: a kernel's call, and for each element a map and a transposing copy.
 CALL_COST, MAP_COST, TRANSPOSE_COST = 60.0, 6.0, 14.0
+# Fitted factors of a lengthwise tile's cost: always, and where it cannot stream stores that should.
+LENGTHWISE_SHARE, UNSTREAMED_COST = 0.85, 2.0
 L1_BYTES = 48 * 1024
 # The time of a tile in half vectors, over that in whole ones, and how few whole ones make it worth more kernels.
 HALF_COST, FEW_VECTORS = 0.65, 4
@@ -189,6 +192,7 @@ class Tiling(NamedTuple):
     extents: dict[int, int]  # of a tile along the axes that it takes but does not transform
     lanes: Dimension
     outer: list[Dimension]  # the fastest first
+    lengthwise: Lengthwise | None = None
 
 
 class Columns:
@@ -260,7 +264,6 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
     for taken in [extents] if extents is not None else _tile_extents(sweep, line):
         dimensions, elements = _dimensions(sweep, columns, taken), line * math.prod(taken.values())
         runs = [_run_length(view, {axis: view.box.shape[axis] for axis in sweep.axes} | taken) for view in sweep.views]
-        crowding = 1 + 0.25 * max(0, math.log2(elements * 2 * processor.vector_bytes / L1_BYTES))
         for place, along in enumerate(dimensions or [Dimension(1, columns.along(0, 0))]):
             access = sum(
                 _access_cost(view, along.strides[columns.of(view.main)], run, lanes)
@@ -270,14 +273,50 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
                 if not view.main.is_zeros
             )
             width = tile_width(elements, along.extent, lanes)
-            per_vector = (work + access) * crowding + 3 * CALL_COST / (elements * width)
+            per_vector = (work + access) * _crowding(elements, processor) + 3 * CALL_COST / (elements * width)
             vectors = line * math.prod(n for axis, n in enumerate(shape) if axis not in sweep.axes) / along.extent
             cost = per_vector * vectors * vectors_for(along.extent, sweep, processor)
             # Lanes along a slow axis leave the faster ones to be walked in many streams.
             tilings.append(
                 Tiling(cost * (1 + 0.02 * place), taken, along, dimensions[:place] + dimensions[place + 1 :])
             )
+    if not extents:
+        tilings += _lengthwise_tilings(sweep, columns, processor)
     return min(tilings, key=lambda tiling: tiling.cost)
+
+
+def lengthwise_options(sweep: Sweep, lanes: int) -> list[Lengthwise]:
+    """There are none unless it is one value's plain complex transform between contiguous lines, with simple maps."""
+    maps = [item for item in sweep.body if isinstance(item, Mapping)]
+    match [item for item in sweep.body if not isinstance(item, Mapping)]:
+        case [Operation(kind="fft", is_plain=True) as operation] if (
+            len(sweep.views) == 2
+            and all(view.has_dense_lines(operation.axis) and view.stored.kind == "c" for view in sweep.views)
+            and not any(each.loads or each.stores or each.reductions or each.twiddles for each in maps)
+        ):
+            # An index moves evenly from lane to lane.
+            has_indices = any(index_axes(each.nodes) for each in maps)
+            return [way for way in lengthwise_ways(operation.length, lanes) if way.lines == 1 or not has_indices]
+    return []
+
+
+def _lengthwise_tilings(sweep: Sweep, columns: Columns, processor: Processor) -> Iterator[Tiling]:
+    for way in lengthwise_options(sweep, processor.vector_bytes // sweep.real.itemsize):
+        along, *outer = _dimensions(sweep, columns, {}) or [Dimension(1, columns.along(0, 0))]
+        work = way.cost(processor.registers) + way.rows * MAP_COST * (len(sweep.body) - 1)
+        calls = 2 * CALL_COST / tile_width(way.rows, along.extent, way.lines)
+        vectors = -(-along.extent // way.lines) * math.prod(each.extent for each in outer)
+        crowding = _crowding(3 * way.rows, processor)  # with its results and its twiddles
+        cost = LENGTHWISE_SHARE * (work * crowding + calls) * vectors
+        target = sweep.targets[0]
+        fills_cache_lines = math.gcd(way.rows, way.columns) * target.stored.itemsize >= CACHE_LINE
+        forgoes_streaming = target.streams and (target.misalignment or not fills_cache_lines)
+        yield Tiling(cost * (UNSTREAMED_COST if forgoes_streaming else 1), {}, along, outer, way)
+
+
+def _crowding(elements: int, processor: Processor) -> float:
+    """How much longer work takes in a tile of that many, since it outgrows the first cache."""
+    return 1 + 0.25 * max(0, math.log2(elements * 2 * processor.vector_bytes / L1_BYTES))
 
 
 def tiled_parts(sweep: Sweep, processor: Processor) -> list[tuple[Sweep, Tiling]]:
@@ -287,7 +326,7 @@ def tiled_parts(sweep: Sweep, processor: Processor) -> list[tuple[Sweep, Tiling]
     """
     tiling, lanes = best_tiling(sweep, processor), processor.vector_bytes // sweep.real.itemsize
     axis, left_over = tiling.lanes.axis, tiling.lanes.extent % lanes
-    if axis is not None and not tiling.extents and 0 < left_over <= lanes // 2:
+    if axis is not None and not (tiling.extents or tiling.lengthwise) and 0 < left_over <= lanes // 2:
         parts = [sweep.within(box) for box, _ in evenly_divided(sweep.box, {axis: lanes})]
         if sum(best_tiling(part, processor).cost for part in parts) < 0.95 * tiling.cost:
             return [each for part in parts for each in tiled_parts(part, processor)]

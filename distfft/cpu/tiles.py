@@ -212,7 +212,7 @@ def best_method(length: int, registers: int) -> Method:
     factors = prime_factors(length)
     methods = []
     if length <= (LARGEST_PRIME_RADIX if len(factors) == 1 else LARGEST_RADIX):
-        methods.append(Method(_butterfly_cost(length, registers), "butterfly"))
+        methods.append(Method(butterfly_cost(length, registers), "butterfly"))
     for size in divisors(length)[1:-1]:
         one, other = best_method(size, registers), best_method(length // size, registers)
         twiddles = PRODUCT_COST * (1 - 1 / size) + STEP_COST * (one.name != "butterfly")
@@ -235,7 +235,7 @@ def best_real_method(length: int, registers: int) -> Method:
     methods = [best_method(length, registers)._replace(size=1)]
     for radix in divisors(length)[1:]:
         if radix <= LARGEST_PRIME_RADIX:
-            cost = _butterfly_cost(radix, 2 * registers) / 2
+            cost = butterfly_cost(radix, 2 * registers) / 2
             if radix < length:
                 others = best_method(length // radix, registers).cost + PRODUCT_COST
                 cost += others * (radix + 1) / (2 * radix) + (STEP_COST + PRODUCT_COST) / 4
@@ -243,7 +243,7 @@ def best_real_method(length: int, registers: int) -> Method:
     return min(methods)
 
 
-def _butterfly_cost(radix: int, registers: int) -> float:
+def butterfly_cost(radix: int, registers: int) -> float:
     """Fitted to timings. A prime factor takes about that many products a point, which have fewer ports than sums."""
     spills = max(0, 2 * radix + 4 - registers) * STEP_COST / 2
     products = sum(1.4 * max(0, factor - 4) + 2 * max(0, factor - 13) for factor in prime_factors(radix))

@@ -2,21 +2,23 @@
 
 import ctypes
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from drawing import DTYPES, assert_close, draw, draw_values, spectral
 
 import distfft
-from distfft.cpu import caching, driver, jit, jobs, long_lines, records
+from distfft.cpu import caching, driver, jit, jobs, long_lines, records, sweeps
 from distfft.cpu.sweeps import Piece, Sweep, View
 from distfft.geometry.box import Box, with_length
 from distfft.planner.problem import KINDS, Problem
-from distfft.runtime.memory import workspace_memory
+from distfft.runtime.memory import aligned_empty, workspace_memory
 from distfft.testing import op_callback
 
 # Each radix, twiddled and coprime factors, Rader's method alone, nested and as a factor, and Bluestein's.
 LENGTHS = [*range(1, 33), 37, 47, 49, 64, 83, 100, 111, 120, 167, 243, 256, 359, 719, 1369]
+COMPLEX = [np.dtype("F"), np.dtype("D")]
 GUARD = 777
 
 
@@ -203,9 +205,62 @@ def test_lines_that_take_half_vectors(lines, dtype, processor):
 
 
 @pytest.mark.parametrize("dtype", "FD")
-@pytest.mark.parametrize("length", [480, 512, 768, 1280, 1875])
+@pytest.mark.parametrize("length", [480, 1250, 1875])
 def test_contiguous_lines_that_would_crowd_a_tile(length, dtype, processor):
     check((35, length), np.dtype(dtype), (1,), processor, threads=2)
+
+
+@pytest.fixture(params=[2, 4, 8, 16])
+def columns(request, monkeypatch):
+    """Lengthwise tiles take that many, wherever they can."""
+    ways, chosen = sweeps.lengthwise_ways, request.param
+    monkeypatch.setattr(sweeps, "lengthwise_ways", lambda *args: [way for way in ways(*args) if way.columns == chosen])
+    monkeypatch.setattr(sweeps, "LENGTHWISE_SHARE", 0)
+    monkeypatch.setattr(jobs, "folds_alone", lambda *args: False)
+    return chosen
+
+
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+def test_lengthwise_tiles_with_overlapping_squares_and_missing_lines(columns, dtype, processor):
+    if columns * dtype.itemsize > 2 * processor.vector_bytes:
+        pytest.skip("a row would not fit in a vector")
+    for lines, rows in (1, columns), (27, columns + 1), (7, 37):
+        check((lines, rows * columns), dtype, (1,), processor, threads=2)
+        x = at_the_end_of_memory(lines * rows * columns, dtype).reshape(lines, -1)
+        x[...] = draw_values(np.random.default_rng(rows), x.shape, dtype)
+        expected = np.fft.fft(x.astype(complex))
+        run_pass(x, x, Problem(x.shape, dtype, (1,), "none").operations, processor)
+        assert_close(x, expected)
+
+
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+def test_lengthwise_tiles_stream_only_to_whole_cache_lines(columns, dtype):
+    for rows, gap, skipped in (16, 0, 0), (16, 0, 1), (16, 1, 0), (17, 0, 0):
+        x = draw_values(np.random.default_rng(rows), (21, rows * columns), dtype)
+        memory = aligned_empty((skipped + 21 * (rows * columns + gap),), dtype, (0,))
+        y = memory[skipped:].reshape(21, -1)[:, : rows * columns]
+        run_pass(x, y, Problem(x.shape, dtype, (1,), "none").operations, jit.processor(), cold=True, streams=True)
+        assert_close(y, np.fft.fft(x.astype(complex)))
+
+
+@pytest.mark.parametrize("dtype", COMPLEX, ids=str)
+def test_callbacks_in_lengthwise_tiles(columns, dtype):
+    shape, rng = (3, 5, 17 * columns), np.random.default_rng(columns)
+    x, table, weights = (draw_values(rng, each, dtype) for each in (shape, shape, (2,)))
+
+    def by_place(value, at, data):
+        return value * data["table"][at.index] + at.index[1] - at.index[2] / 64
+
+    def by_sign(value, at, data):
+        return value * data["table"][np.where(value.real > 0, 1, 0)]
+
+    at = SimpleNamespace(index=tuple(np.indices(shape)))
+    with distfft.plan(shape, dtype, axes=[2], comm=distfft.NO_MPI) as fft:
+        for callback, data in (by_place, {"table": table}), (by_sign, {"table": weights}):
+            loaded = np.fft.fft(callback(x.astype(complex), at, data))
+            stored = callback(np.fft.ifft(x.astype(complex)), at, data)
+            assert_close(fft.forward(x, load=distfft.Callback(callback, data)), loaded)
+            assert_close(fft.inverse(x, store=distfft.Callback(callback, data)), stored)
 
 
 def test_lines_do_not_spoil_each_other():
