@@ -18,6 +18,7 @@ from distfft.cpu.sweeps import (
     Split,
     Sweep,
     View,
+    best_across,
     best_tiling,
     scale_nodes,
 )
@@ -193,7 +194,9 @@ class Chain:
         box = resized(self.box, operation.axis, operation.length_out)
         targets = (_unplaced(box, operation.dtype_out, self.order)[0],) * len(middles)
         options = self._sweep([*self.body, operation], targets), pending, Sweep(tuple(middles), (operation,), targets)
-        together, first, second = (best_tiling(sweep, self.processor).cost for sweep in options)
+        # With narrower vectors, a lengthwise sweep does not make up for leaving the tile.
+        best = best_tiling if self.processor.vector_bytes == 64 else best_across
+        together, first, second = (best(sweep, self.processor).cost for sweep in options)
         return together <= first + second
 
 

@@ -41,7 +41,7 @@ MOST_TILE_POINTS = 3072
 MOST_BATCHED_POINTS, LEAST_TILES = 2**14, 4
 # A shorter line takes less time in one lane than the calls of several sweeps do.
 LEAST_FOLDED_POINTS = 160
-# Lengthwise tiles beat folding if they keep this share of all threads' lanes busy, up to that many rows of whole vectors.
+# Lengthwise tiles beat folding if they keep this share of all threads' lanes busy, up to that many rows.
 LEAST_BUSY_SHARE, MOST_LENGTHWISE_ROWS = 0.75, 2048
 # With 64-byte vectors, a small array's other smooth, contiguous lines are folded from this size.
 LEAST_SMOOTH_BYTES, SMALL_ARRAY_BYTES, MOST_SMOOTH_FACTOR = 14 * 2**10, 2**22, 7

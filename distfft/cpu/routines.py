@@ -78,7 +78,11 @@ class Routine:
                 loops[place + 1 : place + 1] = stores
             for loop in stores:
                 loop.scale = scale
-        unfetched = {id(loop.writer.group) for loop in loops if _stores_unfetched(loop.writer)}
+        unfetched = {
+            id(end.group)
+            for end in (loop.writer for loop in loops)
+            if isinstance(end.access, Elements) and end.group and (end.access.streaming or end.group.view.overflows)
+        }
         sources += [self._groups(view, np.zeros((*self._shape(view.box.shape), 1), int)) for view in sweep.ahead]
         for name, views in ("next_input", sources), ("next_output", targets):
             fetched = [group for groups in views for group in groups if id(group) not in unfetched]
@@ -350,14 +354,6 @@ def _fuse(
         return []
     loops[place : place + 1] = parts
     return parts
-
-
-def _stores_unfetched(end: End) -> bool:
-    """Whether a prefetch would slow its stores. The processor foresees a lengthwise tile's, unless memory is far."""
-    if not (isinstance(end.access, Elements) and end.group):
-        return False
-    view = end.group.view
-    return end.access.streaming or view.overflows or (end.group.points > 0 and not view.streams)
 
 
 def _slots(table: Integers) -> End:

@@ -253,7 +253,12 @@ def evenly_divided(box: Box, extents: dict[int, int]) -> Iterator[tuple[Box, dic
         yield Box(lower, upper), {axis: extent for axis, _, _, extent in choice}
 
 
-def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | None = None) -> Tiling:
+def best_tiling(sweep: Sweep, processor: Processor) -> Tiling:
+    """Chooses between vectors across the lines and along them."""
+    return min([best_across(sweep, processor), *_lengthwise_tilings(sweep, processor)], key=lambda tiling: tiling.cost)
+
+
+def best_across(sweep: Sweep, processor: Processor, extents: dict[int, int] | None = None) -> Tiling:
     """Chooses the axes that a tile takes, unless they are given, and those along which its lanes run."""
     columns = Columns(sweep)
     shape = sweep.box.shape
@@ -280,8 +285,6 @@ def best_tiling(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
             tilings.append(
                 Tiling(cost * (1 + 0.02 * place), taken, along, dimensions[:place] + dimensions[place + 1 :])
             )
-    if not extents:
-        tilings += _lengthwise_tilings(sweep, columns, processor)
     return min(tilings, key=lambda tiling: tiling.cost)
 
 
@@ -300,8 +303,9 @@ def lengthwise_options(sweep: Sweep, lanes: int) -> list[Lengthwise]:
     return []
 
 
-def _lengthwise_tilings(sweep: Sweep, columns: Columns, processor: Processor) -> Iterator[Tiling]:
+def _lengthwise_tilings(sweep: Sweep, processor: Processor) -> Iterator[Tiling]:
     for way in lengthwise_options(sweep, processor.vector_bytes // sweep.real.itemsize):
+        columns = Columns(sweep)
         along, *outer = _dimensions(sweep, columns, {}) or [Dimension(1, columns.along(0, 0))]
         work = way.cost(processor.registers) + way.rows * MAP_COST * (len(sweep.body) - 1)
         calls = 2 * CALL_COST / tile_width(way.rows, along.extent, way.lines)
@@ -331,7 +335,7 @@ def tiled_parts(sweep: Sweep, processor: Processor) -> list[tuple[Sweep, Tiling]
         if sum(best_tiling(part, processor).cost for part in parts) < 0.95 * tiling.cost:
             return [each for part in parts for each in tiled_parts(part, processor)]
     return [
-        (sweep, tiling) if box == sweep.box else (part := sweep.within(box), best_tiling(part, processor, extents))
+        (sweep, tiling) if box == sweep.box else (part := sweep.within(box), best_across(part, processor, extents))
         for box, extents in evenly_divided(sweep.box, tiling.extents)
     ]
 
