@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from distfft.array_libraries import host_address, in_device_memory, without_tangent
 from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, THREAD_GAP_BYTES, block_extents, long_operations
-from distfft.cpu.long_lines import is_long
+from distfft.cpu.long_lines import MOST_LENGTHWISE_ROWS, is_long
 from distfft.cpu.resources import ALIGNMENT_MATTERS_FROM, HostResources
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape, with_length
@@ -88,6 +88,8 @@ class CpuBackend:
         box = Box.whole(tuple(lengths.get(axis, extent) for axis, extent in enumerate(ports[0].box.shape)))
         long = set() if self._library else long_operations(box, operations, lanes, self.threads)
         points = [math.isqrt(8 * each.length) if each in long else each.length for each in operations]
+        if len(operations) == 1 and (rows := operations[0].length // lanes) <= MOST_LENGTHWISE_ROWS:
+            points.append(rows)  # if it is lengthwise
         tile = 2 * CACHE_LINE * 2 * max([*points, 64]) + THREAD_GAP_BYTES * (self.threads > 1)
 
         least = LIBRARY_BLOCK_BYTES * self.threads if self._library else LEAST_BLOCK_BYTES
