@@ -19,7 +19,7 @@ from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.kernels import IDENTITIES
 from distfft.cpu.records import FIRST_OPERAND, WORKSPACE
 from distfft.cpu.shortcuts import Shortcut
-from distfft.cpu.sweeps import Mapping, Piece, Sweep, View, arithmetic_of
+from distfft.cpu.sweeps import Mapping, Piece, Sweep, View
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Arena, Message, Operand, Pass, Port, Start
@@ -40,8 +40,8 @@ _WIDEST_ELEMENT = 16
 STREAMS_FROM = 6
 # An array is prefetched unless this many of its size fit in the caches that its cores have to themselves.
 ARRAYS_IN_CACHE = 5
-# Fewer vector operations along several axes take less time than passing the data from core to core.
-LEAST_SHARED_ARITHMETIC = 70_000
+# One thread transforms a smaller array in less time than several take to pass it from core to core between its axes.
+LEAST_PASSED_BYTES = 72 * 2**10
 # While messages are under way, a pass returns to MPI after about this much.
 POLL_BYTES = 2**18
 _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -125,7 +125,8 @@ class HostResources:
         sources = tuple(self._view(bound, port, body, storing=False) for port in bound.step.inputs)
         targets = tuple(self._view(bound, port, body, storing=True) for port in bound.step.outputs)
         whole = Sweep(sources, tuple(body), targets)
-        work = jobs.Pass(whole, jit.processor(), self._threads_for(whole), bool(self._library))
+        threads = 1 if _is_brief(whole) else self.spec.backend.threads
+        work = jobs.Pass(whole, jit.processor(), threads, bool(self._library))
         self._scratch_needed = max(self._scratch_needed, work.scratch_bytes)
         if len(self._scratch) < self._scratch_needed:
             self._use(self.memory, workspace_memory(self._scratch_needed))
@@ -228,12 +229,6 @@ class HostResources:
         misalignment = known * host_address(array) % CACHE_LINE
         return View(port.box, (piece,), array.dtype, port.dtype, cpp, cold, streams and known, misalignment)
 
-    def _threads_for(self, whole: Sweep) -> int:
-        """One for a brief pass along all of a plan's axes. Between other passes, the data is spread over the cores."""
-        threads = self.spec.backend.threads
-        is_whole_transform = threads > 1 and len(whole.axes) == len(self.spec.problem.axes) > 1
-        return 1 if is_whole_transform and arithmetic_of(whole, jit.processor()) < LEAST_SHARED_ARITHMETIC else threads
-
     def _runners(self, work: jobs.Pass) -> list[Runner]:
         """Jobs that follow each other are one native call, unless MPI must be called in between."""
         runners: list[Runner] = []
@@ -271,6 +266,13 @@ class HostResources:
     def _region(self, message: Message) -> messages.Region:
         address = host_address(self.memory) + self._offsets[message.arena] + message.offset
         return messages.Region(message.peer, address, message.shape, message.strides, message.itemsize)
+
+
+def _is_brief(whole: Sweep) -> bool:
+    """Whether it transforms small arrays along all of their several axes."""
+    sides = whole.sources, whole.targets
+    size = max(sum(view.box.volume * view.computed.itemsize for view in views) for views in sides)
+    return len(whole.axes) == len(whole.box.shape) > 1 and size < LEAST_PASSED_BYTES
 
 
 def _only_passes_on(item: BoundMap, bound: BoundPass) -> bool:

@@ -415,13 +415,6 @@ def _access_cost(view: View, lane_stride: int, run: int, lanes: int) -> float:
     return (TRANSPOSE_COST + 3 * lanes / reals * (1 + scattered)) * parts / 2
 
 
-def arithmetic_of(sweep: Sweep, processor: Processor) -> float:
-    """Roughly its vector operations, without moving the data."""
-    largest = max(sweep.views, key=lambda view: view.box.volume * view.computed.itemsize)
-    vectors = largest.box.volume * len(sweep.sources) * sweep.real.itemsize / processor.vector_bytes
-    return vectors * sum(_cost_of(item, processor) for item in sweep.body)
-
-
 def _cost_of(item: Item, processor: Processor) -> float:
     if not isinstance(item, Operation):
         return MAP_COST * isinstance(item, Mapping)

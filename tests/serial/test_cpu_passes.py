@@ -263,14 +263,17 @@ def test_callbacks_in_lengthwise_tiles(columns, dtype):
             assert_close(fft.inverse(x, store=distfft.Callback(callback, data)), stored)
 
 
-@pytest.mark.parametrize(("shape", "is_shared"), [((12, 20, 16), False), ((32, 32, 32), True)], ids=str)
-def test_all_of_a_transforms_passes_take_threads_or_none(shape, is_shared, monkeypatch):
+@pytest.mark.parametrize(
+    ("shape", "axes", "is_shared"),
+    [((16, 25, 30), (0, 1, 2), False), ((16, 25, 30), (1, 2), True), ((32, 32, 32), (0, 1, 2), True)],
+    ids=str,
+)
+def test_all_of_a_transforms_passes_take_threads_or_none(shape, axes, is_shared, monkeypatch):
     threads, runner = [], driver.runner
     monkeypatch.setattr(driver, "runner", lambda *args: threads.append(args[1]) or runner(*args))
     x = draw_values(np.random.default_rng(0), shape, np.dtype("f"))
-    monkeypatch.setattr(jobs, "LEAST_THREAD_BYTES", 2**10)
-    with distfft.plan(shape, x.dtype, threads=16, comm=distfft.NO_MPI) as fft:
-        assert_close(fft.forward(x), np.fft.rfftn(x.astype(float)))
+    with distfft.plan(shape, x.dtype, axes=axes, threads=16, comm=distfft.NO_MPI) as fft:
+        assert_close(fft.forward(x), np.fft.rfftn(x.astype(float), axes=axes))
     assert {count > 1 for count in threads} == {is_shared}
 
 
