@@ -41,7 +41,8 @@ class Lengthwise(NamedTuple):
 
     def cost(self, registers: int) -> float:
         """In vector operations, for one vector of lines."""
-        down = best_method(self.rows, registers).cost + self.lines  # a load for each, and below a store
+        # Each line of a vector is loaded and stored apart.
+        down = best_method(self.rows, registers).cost + self.lines
         across = butterfly_cost(self.columns, registers) + PRODUCT_COST + self.lines + 2 * math.log2(self.columns)
         return self.rows * down + -(-self.rows // self.columns) * self.columns * across
 

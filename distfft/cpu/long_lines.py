@@ -66,7 +66,8 @@ def is_long(operation: Operation, lines: int, lanes: int, threads: int) -> bool:
 def folds_alone(operation: Operation, work: Sweep, processor: jit.Processor, threads: int) -> bool:
     """Whether to fold the lines of a pass's only operation, where the strides of both its ends are known."""
     lines, lanes = work.box.volume // work.box.shape[operation.axis], processor.vector_bytes // work.real.itemsize
-    for way in lengthwise_options(work, lanes)[-1:]:
+    if ways := lengthwise_options(work, lanes):
+        way = ways[-1]
         is_busy = lines >= LEAST_BUSY_SHARE * round_up(lines, way.lines * threads)
         fits = way.lines <= 2 and way.rows * way.lines**2 <= MOST_LENGTHWISE_ROWS
         if is_busy and fits and best_tiling(work, processor).lengthwise:

@@ -147,11 +147,11 @@ class Routine:
                 value[tuple(spans)] = np.arange(value.shape[-1])
             else:
                 found[piece.base, column].append((offsets.ravel(), value[tuple(spans)].reshape(offsets.size, -1)))
-        return [
-            Group(view, *key, np.concatenate(offsets), np.concatenate(slots), runs.points if runs else 0)
-            for key, parts in found.items()
-            for offsets, slots in [zip(*parts, strict=True)]
-        ]
+        groups = []
+        for (base, column), parts in found.items():
+            offsets, slots = map(np.concatenate, zip(*parts, strict=True))
+            groups.append(Group(view, base, column, offsets, slots, runs.points if runs else 0))
+        return groups
 
     def _elementwise(
         self, mapping: Mapping, values: Sequence[Integers], lengths: Shape, runs: Runs | None

@@ -28,7 +28,7 @@ MOST_TILE_ELEMENTS, PART_LENGTH = 2048, 64
 LEAST_TILE_ELEMENTS = 64
 # In vector operations: a kernel's call, and for each element a map and a transposing copy.
 CALL_COST, MAP_COST, TRANSPOSE_COST = 60.0, 6.0, 14.0
-# Fitted factors of a lengthwise tile's cost: always, and where it cannot stream stores that should.
+# Fitted factors of a lengthwise tile's cost: always, and where it cannot stream to a view that streams.
 LENGTHWISE_SHARE, UNSTREAMED_COST = 0.85, 2.0
 L1_BYTES = 48 * 1024
 # The time of a tile in half vectors, over that in whole ones, and how few whole ones make it worth more kernels.
