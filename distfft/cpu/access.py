@@ -89,8 +89,8 @@ class Transfer:
             elif self._gaps.get(place):
                 stored = (self._function.constant(self._vector, 0),) * self._parts
             else:
-                address = self._element_address(access, turn, place)
-                whole = self._load_runs(access, address) if access.points else self._load(address)
+                address, run = self._element_address(access, turn, place), access.points * self._parts
+                whole = joined(self._load_lines(address, run)) if run else self._load(address)
                 stored = tuple(whole.shuffle(first + part for first in self._firsts) for part in range(self._parts))
             return stored if access.stored == access.computed else convert(stored, access.stored, access.computed)
 
@@ -169,12 +169,13 @@ class Transfer:
         else:
             address.store(value)
 
-    def _load_runs(self, access: Elements, address: Value) -> Value:
-        return joined([(address + line).load(self._scalar.times(access.points * self._parts)) for line in self._lines])
+    def _load_lines(self, address: Value, run: int) -> list[Value]:
+        """Returns `run` reals of each line."""
+        return [(address + line).load(self._scalar.times(run)) for line in self._lines]
 
     def _load_transposed(self, access: Elements, turn: Value, number: int) -> list[Value]:
         address, run = self._element_address(access, turn, number), access.run * self._parts
-        pieces = [(address + line).load(self._scalar.times(run)) for line in self._lines]
+        pieces = self._load_lines(address, run)
         return transposed([joined(pieces[first::run]) for first in range(run)])
 
     def _store_transposed(self, access: Elements, turn: Value, number: int, reals: list[Value]) -> None:

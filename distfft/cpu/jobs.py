@@ -86,9 +86,10 @@ class Pass:
         maps = [item for item in work.body if isinstance(item, Mapping)]
         one_value = len(work.sources) == len(work.targets) == 1 and not any(each.loads or each.stores for each in maps)
         folds = one_value and not self.reductions and not by_library
-        self._long = long_operations(box, self._operations, self.lanes, self.threads) if folds else set()
         if folds and len(self._operations) == 1:
             self._long = {each for each in self._operations if folds_alone(each, work, processor, self.threads)}
+        else:
+            self._long = long_operations(box, self._operations, self.lanes, self.threads) if folds else set()
         self._owned: list[Any] = []
         self._tile_bytes = self._own_buffer_bytes = self._shared_bytes = self._items = 0
         self.actions: list[Job | LibraryCall] = []

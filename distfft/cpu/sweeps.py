@@ -304,15 +304,16 @@ def lengthwise_options(sweep: Sweep, lanes: int) -> list[Lengthwise]:
 
 
 def _lengthwise_tilings(sweep: Sweep, processor: Processor) -> Iterator[Tiling]:
-    for way in lengthwise_options(sweep, processor.vector_bytes // sweep.real.itemsize):
-        columns = Columns(sweep)
-        along, *outer = _dimensions(sweep, columns, {}) or [Dimension(1, columns.along(0, 0))]
+    if not (ways := lengthwise_options(sweep, processor.vector_bytes // sweep.real.itemsize)):
+        return
+    columns, target = Columns(sweep), sweep.targets[0]
+    along, *outer = _dimensions(sweep, columns, {}) or [Dimension(1, columns.along(0, 0))]
+    for way in ways:
         work = way.cost(processor.registers) + way.rows * MAP_COST * (len(sweep.body) - 1)
         calls = 2 * CALL_COST / tile_width(way.rows, along.extent, way.lines)
         vectors = -(-along.extent // way.lines) * math.prod(each.extent for each in outer)
         crowding = _crowding(3 * way.rows, processor)  # with its results and its twiddles
         cost = LENGTHWISE_SHARE * (work * crowding + calls) * vectors
-        target = sweep.targets[0]
         fills_cache_lines = math.gcd(way.rows, way.columns) * target.stored.itemsize >= CACHE_LINE
         forgoes_streaming = target.streams and (target.misalignment or not fills_cache_lines)
         yield Tiling(cost * (UNSTREAMED_COST if forgoes_streaming else 1), {}, along, outer, way)

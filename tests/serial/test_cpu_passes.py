@@ -205,7 +205,7 @@ def test_lines_that_take_half_vectors(lines, dtype, processor):
 
 
 @pytest.mark.parametrize("dtype", "FD")
-@pytest.mark.parametrize("length", [480, 1250, 1875])
+@pytest.mark.parametrize("length", [480, 512, 768, 1250, 1280, 1875])
 def test_contiguous_lines_that_would_crowd_a_tile(length, dtype, processor):
     check((35, length), np.dtype(dtype), (1,), processor, threads=2)
 
