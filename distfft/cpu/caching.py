@@ -4,7 +4,8 @@ from functools import cache
 from pathlib import Path
 
 from distfft.cpu.jit import Processor
-from distfft.cpu.sweeps import Columns, Dimension, Sweep, View
+from distfft.cpu.sweeps import Sweep, View
+from distfft.cpu.tilings import Columns, Dimension
 from distfft.geometry.dtypes import parts_in
 from distfft.geometry.strides import CACHE_LINE, CACHE_WAY
 

@@ -9,19 +9,8 @@ import numpy as np
 
 from distfft.callbacks.expression import index_axes
 from distfft.cpu.jit import Processor
-from distfft.cpu.sweeps import (
-    MOST_TILE_ELEMENTS,
-    Item,
-    Join,
-    Mapping,
-    Piece,
-    Split,
-    Sweep,
-    View,
-    best_across,
-    best_tiling,
-    scale_nodes,
-)
+from distfft.cpu.sweeps import Item, Join, Mapping, Piece, Split, Sweep, View, scale_nodes
+from distfft.cpu.tilings import MOST_TILE_ELEMENTS, best_across, best_tiling
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import Order, lay_out

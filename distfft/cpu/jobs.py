@@ -19,18 +19,14 @@ from distfft.cpu.long_lines import folds_alone, is_long, transform_long_lines
 from distfft.cpu.loops import Geometry
 from distfft.cpu.prefetching import with_next_plane
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
-from distfft.cpu.sweeps import (
+from distfft.cpu.sweeps import Mapping, Sweep, View, cells, evenly_divided
+from distfft.cpu.tilings import (
     HALF_COST,
     MOST_TILE_ELEMENTS,
     Columns,
     Dimension,
-    Mapping,
-    Sweep,
     Tiling,
-    View,
     can_halve,
-    cells,
-    evenly_divided,
     last_lines,
     tile_width,
     tiled_parts,

@@ -13,7 +13,8 @@ from distfft.cpu.kernels import Elementwise, Kernel, compiled_kernel
 from distfft.cpu.loops import Geometry, Group, LaneTwiddles, Loop
 from distfft.cpu.records import LOCATOR, STEP, TASK
 from distfft.cpu.routines import Routine
-from distfft.cpu.sweeps import Columns, Sweep
+from distfft.cpu.sweeps import Sweep
+from distfft.cpu.tilings import Columns
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_WAY, round_up
 from distfft.runtime.memory import aligned_empty

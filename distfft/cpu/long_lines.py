@@ -24,8 +24,9 @@ from distfft.cpu import jit
 from distfft.cpu.chains import Chain, Fold, Scatter, folded, resized
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
-from distfft.cpu.sweeps import Join, Mapping, Piece, Sweep, Twiddles, View, best_tiling, lengthwise_options
+from distfft.cpu.sweeps import Join, Mapping, Piece, Sweep, Twiddles, View
 from distfft.cpu.tiles import best_method
+from distfft.cpu.tilings import best_tiling, lengthwise_options
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers

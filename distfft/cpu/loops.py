@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from distfft.cpu.access import Access, Slots
 from distfft.cpu.kernels import Body
 from distfft.cpu.lengthwise import Lengthwise
-from distfft.cpu.sweeps import Dimension, Mapping, View
+from distfft.cpu.sweeps import Mapping, View
+from distfft.cpu.tilings import Dimension
 from distfft.geometry.dtypes import parts_in
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import CACHE_WAY

@@ -22,8 +22,9 @@ from distfft.cpu.lengthwise import Runs
 from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop
 from distfft.cpu.prefetching import add_prefetches
 from distfft.cpu.records import FIRST_OPERAND, GAP
-from distfft.cpu.sweeps import Columns, Item, Join, Mapping, Split, Sweep, Twiddles, View, scale_nodes
+from distfft.cpu.sweeps import Item, Join, Mapping, Split, Sweep, Twiddles, View, scale_nodes
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
+from distfft.cpu.tilings import Columns
 from distfft.geometry.box import Shape, with_length
 from distfft.geometry.dtypes import parts_in
 from distfft.geometry.partition import Integers

@@ -9,7 +9,7 @@ import pytest
 from drawing import DTYPES, assert_close, draw, draw_values, spectral
 
 import distfft
-from distfft.cpu import caching, driver, jit, jobs, long_lines, records, sweeps
+from distfft.cpu import caching, driver, jit, jobs, long_lines, records, tilings
 from distfft.cpu.sweeps import Piece, Sweep, View
 from distfft.geometry.box import Box, with_length
 from distfft.planner.problem import KINDS, Problem
@@ -213,9 +213,9 @@ def test_contiguous_lines_that_would_crowd_a_tile(length, dtype, processor):
 @pytest.fixture(params=[2, 4, 8, 16])
 def columns(request, monkeypatch):
     """Lengthwise tiles take that many, wherever they can."""
-    ways, chosen = sweeps.lengthwise_ways, request.param
-    monkeypatch.setattr(sweeps, "lengthwise_ways", lambda *args: [way for way in ways(*args) if way.columns == chosen])
-    monkeypatch.setattr(sweeps, "LENGTHWISE_SHARE", 0)
+    ways, chosen = tilings.lengthwise_ways, request.param
+    monkeypatch.setattr(tilings, "lengthwise_ways", lambda *args: [way for way in ways(*args) if way.columns == chosen])
+    monkeypatch.setattr(tilings, "LENGTHWISE_SHARE", 0)
     monkeypatch.setattr(jobs, "folds_alone", lambda *args: False)
     return chosen
 
