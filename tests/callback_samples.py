@@ -29,7 +29,7 @@ def run_along_row(expression, values, lower=(0, 0), lanes=8, step=1):
         element = tuple(vector.shuffle(range(part, lanes * parts, parts)) for part in range(parts))
         indices = {0: Index(at.like(lower[0]), 0), 1: Index(at * step + lower[1], step)}
         valid = code.intrinsic("smin", count - at, at.like(lanes))
-        (result,) = render(code, expression.nodes, lanes, [element], indices, parameters, valid, valid)
+        (result,) = render(code, expression.nodes, lanes, [element], indices, parameters, valid, valid, {})
         order = [part * lanes + lane for lane in range(lanes) for part in range(parts)]
         (row + at * size).store(result[0].shuffle(order, result[-1]))
     padded = np.concatenate([values, np.full(lanes, np.nan, values.dtype)])

@@ -1,5 +1,7 @@
 """Random problems and bricks for the property tests, and what NumPy makes of them."""
 
+import ctypes
+import mmap
 from functools import partial
 
 import numpy as np
@@ -48,6 +50,18 @@ def draw_boxes(rng, shape, ranks):
 def draw_values(rng, shape, dtype):
     values = rng.uniform(-0.5, 0.5, shape)
     return (values + 1j * rng.uniform(-0.5, 0.5, shape) if np.dtype(dtype).kind == "c" else values).astype(dtype)
+
+
+def between_guards(values, at_end=True):
+    """A copy beside a page that cannot be read."""
+    size = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, (values.nbytes // size + 3) * size), np.uint8)
+    for guard in memory[:size], memory[-size:]:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(size), 0) == 0
+    room = memory[size:-size].view(values.dtype)
+    copy = (room[-values.size :] if at_end else room[: values.size]).reshape(values.shape)
+    copy[...] = values
+    return copy
 
 
 def numpy_forward(whole, axes=None, norm="backward"):

@@ -3,7 +3,7 @@
 Compiled code is cached by the nodes alone, so new values never recompile and are never stale.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ INT64 = np.dtype(np.int64)
 MOST_NOTES = 256
 # What goes in or comes out where a C++ callback does the loading or storing.
 NOTHING = np.dtype("V1")
+# The slot of a subtraction that makes an index local. Its constant is the brick's corner, the same at every call.
+FROM_CORNER = 1
 
 
 class CppCode(NamedTuple):
@@ -65,6 +67,15 @@ def result_nodes(nodes: Sequence[Node]) -> tuple[int, ...]:
     return nodes[-1].args if nodes[-1].op == "results" else (len(nodes) - 1,)
 
 
+def used_nodes(nodes: Sequence[Node], located: Container[int] = ()) -> set[int]:
+    """Returns those that the last one needs. The entries of the `located` tables are found without their indices."""
+    used = {len(nodes) - 1}
+    for number, node in reversed(list(enumerate(nodes))):
+        if number in used and not (node.op == "lookup" and node.slot in located):
+            used.update(node.args)
+    return used
+
+
 def index_axes(nodes: Sequence[Node]) -> set[int]:
     """Returns the axes whose index the nodes use."""
     used = {arg for node in nodes for arg in node.args}
@@ -73,12 +84,13 @@ def index_axes(nodes: Sequence[Node]) -> set[int]:
 
 @dataclass(slots=True, eq=False)
 class Structure:
-    """Stands for a sequence of nodes in a key, and is quicker to compare."""
+    """Stands for an expression's `layout` in a key, and is quicker to compare."""
 
     nodes: tuple[Node, ...]
+    strides: tuple[Shape, ...]
 
 
-# Equal nodes get the same one, unless many others have come between them.
+# Equal layouts get the same one, unless many others have come between them.
 structure_for = lru_cache(maxsize=1024)(Structure)
 
 
@@ -96,6 +108,11 @@ class Expression:
     @property
     def cpp(self) -> CppCode | None:
         return self.nodes[-1].code
+
+    @property
+    def layout(self) -> tuple[tuple[Node, ...], tuple[Shape, ...]]:
+        """All that a program depends on: the nodes, and the tables' strides."""
+        return tuple(self.nodes), tuple([table.strides for table in self.tables])
 
     def add(self, node: Node) -> int:
         self.nodes.append(node)
@@ -123,7 +140,7 @@ class Expression:
 
 def structure_of(expressions: Sequence[Expression | None]) -> Hashable:
     """All that a program depends on in a call's expressions."""
-    return tuple([each and tuple(each.nodes) for each in expressions])
+    return tuple([each and each.layout for each in expressions])
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ Bounds = tuple[Any, Any] | None
 
 def check_ranges(expression: Expression, place: Place) -> None:
     """Raises a `CallbackError` where NumPy would raise for some element of the brick."""
-    structure = expression.structure or structure_for(tuple(expression.nodes))
+    structure = expression.structure or structure_for(*expression.layout)
     is_checked, slots = _deciding_constants(structure)
     if slots is None:
         _check(expression, place.box)

@@ -17,7 +17,7 @@ from distfft.callbacks.tracing import trace
 from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType
 
-_KEYS = SCALAR_KEYS | {ndarray: attrgetter("shape", "dtype")}
+_KEYS = SCALAR_KEYS | {ndarray: attrgetter("shape", "strides", "dtype")}
 
 
 @dataclass(slots=True)

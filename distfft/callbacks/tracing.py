@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.callbacks.expression import INT64, Expression, Node, Place, structure_for
+from distfft.callbacks.expression import FROM_CORNER, INT64, Expression, Node, Place, structure_for
 from distfft.callbacks.forms import Function
 from distfft.callbacks.ranges import check_ranges
 from distfft.callbacks.symbols import HOW_TO_INDEX, SUPPORTED, Symbol, as_scalar, left_behind, lift, record
@@ -31,7 +31,7 @@ def trace(
     expression = Expression([*start], [real(scale)], [])
     if function is not None:
         _call(function, data, place, expression)
-    expression.structure = structure = structure_for(tuple(expression.nodes))
+    expression.structure = structure = structure_for(*expression.layout)
     key = getattr(function, "__qualname__", None), b"".join(expression.constants), structure  # type: ignore[arg-type]
     if not expression.tables and (shared := place.notes.get(key)):
         return shared
@@ -127,7 +127,8 @@ def _wave_number(index: Symbol, negative_from: int, length: int) -> Symbol:
 
 
 def _less(index: Symbol, lower: int) -> Symbol:
-    return record(index.expression, "subtract", INT64, (index.node, index.expression.constant(np.int64(lower))))
+    corner = index.expression.constant(np.int64(lower))
+    return record(index.expression, "subtract", INT64, (index.node, corner), FROM_CORNER)
 
 
 def _name(function: Function) -> str:

@@ -85,7 +85,8 @@ class Chain:
         if isinstance(item, Join):
             self.dtypes = [np.promote_types(self.dtypes[0], np.complex64)]
         else:
-            item = item._replace(nodes=in_folded_indices(item.nodes, self._folding))
+            if self.fold:
+                item = item._replace(nodes=in_folded_indices(item.nodes, self._folding), tables=())
             self.dtypes = item.results[: len(item.results) - len(stores)]
         self.body.append(item)
         self.sources += loads

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distfft.array_libraries import host_address
-from distfft.callbacks.expression import Expression, Node, index_axes, result_nodes
+from distfft.callbacks.expression import Expression, Node, result_nodes, used_nodes
 from distfft.codegen.operations import cast, compute
 from distfft.codegen.scalars import Number, Numbers, Scalar, from_parts, literal, parts, where
 from distfft.cpu import ir, vector_math
 from distfft.cpu.elements import Element, load_element, part_type, scalar_type
 from distfft.cpu.ir import I64, Function, Value, Variable
-from distfft.cpu.lookups import Ramp, Table, follow
+from distfft.cpu.lookups import Entries, Ramp, Table, follow
 from distfft.geometry.dtypes import DType, complex32, float16
 
 # The parameters are the constants, then for each table its address, shape and byte strides as int64.
@@ -80,6 +80,7 @@ def render(
     parameters: Value,
     valid: Value,
     turn: Value,
+    entries: Mapping[int, Entries],
 ) -> list[Element]:
     """Emits the nodes for one vector of elements, and returns the results.
 
@@ -88,19 +89,22 @@ def render(
         nodes: A traced expression's nodes.
         lanes: The number of elements in a vector.
         values: The elements, by the slot of their `value` node.
-        indices: The global index along each of `index_axes(nodes)`.
+        indices: The global index along each of `index_axes(nodes, entries)`.
         parameters: A pointer to the bytes of `pack_parameters`.
         valid: How many lanes hold elements, at least one. The others may hold anything, and never fault.
         turn: Counts the turns of the loop round the code.
+        entries: By slot, those of the tables whose indices need not be computed.
     """
-    target, tables, axes = _Lanes(function), _table_offsets(nodes), index_axes(nodes)
+    target, tables, used = _Lanes(function), _table_offsets(nodes), used_nodes(nodes, entries)
     results: list[Any] = []
     ramps: list[Ramp | None] = []
     with _unfused(function):
-        for node in nodes:
+        for number, node in enumerate(nodes):
             args, ramp = [results[arg] for arg in node.args], None
             result: Scalar | None = None
-            if node.op == "value":
+            if number not in used or node.op == "results":
+                pass
+            elif node.op == "value":
                 result = target.wrap(values[node.slot], node.dtype)
             elif node.op == "literal":
                 result = literal(target, node.dtype, node.slot)
@@ -108,12 +112,15 @@ def render(
                 result = target.wrap(load_element(parameters + _CONSTANT_BYTES * node.slot, node.dtype), node.dtype)
             elif node.op == "lookup":
                 table = Table(parameters + tables[node.slot], node.dtype, len(args), turn)
-                element = table.read([arg.code for arg in args], [ramps[arg] for arg in node.args], lanes, valid)
+                if node.slot in entries:
+                    element = table.read_entries(entries[node.slot], lanes)
+                else:
+                    element = table.read([arg.code for arg in args], [ramps[arg] for arg in node.args], lanes, valid)
                 result = target.wrap(element, node.dtype)
-            elif node.op not in ("index", "results"):
+            elif node.op != "index":
                 result = compute(node, nodes, args)
                 ramp = follow(node, args, [ramps[arg] for arg in node.args], valid)
-            elif node.op == "index" and node.slot in axes:
+            else:
                 first, step = indices[node.slot]
                 ramp = Ramp(first, step)
                 result = Number(target, node.dtype, _lane_numbers(function, lanes, step) + first if step else first)

@@ -78,8 +78,8 @@ class Pass:
         self.lanes = processor.vector_bytes // work.real.itemsize
         box = max((view.box for view in views), key=lambda box: box.volume)
         self.threads = _threads_for(box.volume * self._itemsize, threads)
-        self.reductions = [name for item in work.body if isinstance(item, Mapping) for name in item.reductions]
-        maps = [item for item in work.body if isinstance(item, Mapping)]
+        maps = work.maps
+        self.reductions = [name for item in maps for name in item.reductions]
         one_value = len(work.sources) == len(work.targets) == 1 and not any(each.loads or each.stores for each in maps)
         folds = one_value and not self.reductions and not by_library
         if folds and len(self._operations) == 1:
@@ -139,8 +139,7 @@ class Pass:
         return THREAD_GAP_BYTES * (self.threads > 1) + self._own_buffer_bytes + HEADER_BYTES
 
     def _chain(self, work: Sweep) -> Chain:
-        maps = [item for item in work.body if isinstance(item, Mapping)]
-        sources, targets = iter(work.sources), list(work.targets)
+        maps, sources, targets = work.maps, iter(work.sources), list(work.targets)
         box, kept = work.box, len(targets) - sum(item.stores for item in maps)
         for operation in reversed(self._operations):
             box = resized(box, operation.axis, operation.length_in)

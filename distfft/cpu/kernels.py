@@ -19,9 +19,10 @@ from distfft.codegen.butterflies import butterfly
 from distfft.cpu import jit, records
 from distfft.cpu.access import Access, Elements, Slots, Transfer
 from distfft.cpu.arithmetic import Complex, Load, Sums, Term
-from distfft.cpu.elements import scalar_type
+from distfft.cpu.elements import Element, scalar_type
 from distfft.cpu.expressions import Index, convert, render
 from distfft.cpu.ir import DOUBLE, I64, POINTER, Function, Type, Value, Variable
+from distfft.cpu.lookups import Entries
 from distfft.cpu.records import STEP, field
 from distfft.cpu.shuffles import transposed
 from distfft.geometry.dtypes import DType
@@ -149,7 +150,7 @@ class Rotated:
             loads = [partial(lambda place: pair(place & ~1)[place & 1], place) for place in range(len(inputs))]
             yield from self.body.emit(turn, loads)
         else:
-            for place, real, imag in _in_pairs(self.body.emit(turn, inputs)):
+            for place, (real, imag) in _in_elements(self.body.emit(turn, inputs)):
                 yield from enumerate(_rotated(turn, self.first + 2 * place, real, imag), place)
 
 
@@ -157,10 +158,9 @@ def _rotated(turn: Turn, first: int, one: Value, other: Value) -> list[Value]:
     return [one * turn.constant(row) + other * turn.constant(row + 1) for row in (first, first + 2)]
 
 
-def _in_pairs(results: Results) -> Iterator[tuple[int, Value, Value]]:
-    """Each complex result's place and parts."""
-    parts = iter(results)
-    return ((place, real, imag) for (place, real), (_, imag) in zip(parts, parts, strict=True))
+def _in_elements(results: Results, parts: int = 2) -> Iterator[tuple[int, Element]]:
+    """Each element of that many parts, after the place of its first."""
+    return ((each[0][0], tuple(part for _, part in each)) for each in zip(*[iter(results)] * parts, strict=True))
 
 
 @dataclass(frozen=True)
@@ -191,19 +191,29 @@ class Elementwise:
     parts: tuple[int, ...]  # of each value
     steps: tuple[tuple[int, int], ...]  # for each axis whose index it reads, how far that moves from lane to lane
     fixed: tuple[int, ...]  # the axes whose index is the same in all turns, so that LLVM can move work out of the loop
+    tables: tuple[tuple[int, bool], ...]  # the slot of each brick table, and whether the lanes' entries are neighbours
     reductions: tuple[Reduction, ...]  # of its last results
-    is_lengthwise: bool  # then all lanes hold elements
+    points: int  # of each line in a vector
 
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
-        frame, loads = turn.frame, iter(inputs)
+        loads = iter(inputs)
         values = [tuple(next(loads)() for _ in range(count)) for count in self.parts]
-        table, indices = field(frame.step, STEP, "indices", POINTER), {}
+        return enumerate(self.apply(turn, values, turn.number))
+
+    def apply(self, turn: Turn, values: Sequence[Element], number: Value) -> list[Value]:
+        """Returns the parts of the results for the loop's element of that number."""
+        frame, table = turn.frame, field(turn.frame.step, STEP, "indices", POINTER)
+        row = table + number * (8 * len(self.steps + self.tables))
+        indices, entries = {}, {}
         for place, (axis, step) in enumerate(self.steps):
-            row = table if axis in self.fixed else table + turn.number * (8 * len(self.steps))
-            indices[axis] = Index(frame.first_index(place) + (row + 8 * place).load(I64, constant=True), step)
-        parameters = frame.parameters("parameters")
-        valid = frame.valid.like(turn.lanes) if self.is_lengthwise else frame.valid
-        results = render(frame.function, self.nodes, turn.lanes, values, indices, parameters, valid, turn.number)
+            index = ((table if axis in self.fixed else row) + 8 * place).load(I64, constant=True)
+            indices[axis] = Index(frame.first_index(place) + index, step)
+        for place, (slot, are_neighbours) in enumerate(self.tables, len(self.steps)):
+            offset = (row + 8 * place).load(I64, constant=True)
+            first, ahead = (tile.first_index(place) + offset for tile in (frame, frame.following()))
+            entries[slot] = Entries(first, ahead, frame.index_stride(place), self.points, frame.valid, are_neighbours)
+        parameters, valid = frame.parameters("parameters"), frame.valid * self.points
+        results = render(frame.function, self.nodes, turn.lanes, values, indices, parameters, valid, number, entries)
         dtypes = [self.nodes[number].dtype for number in result_nodes(self.nodes)]
         kept = len(results) - len(self.reductions)
         for name, total, result, dtype in zip(self.reductions, turn.totals, results[kept:], dtypes[kept:], strict=True):
@@ -211,7 +221,21 @@ class Elementwise:
         wanted = [
             np.promote_types(turn.real, np.complex64) if dtype.kind == "c" else turn.real for dtype in dtypes[:kept]
         ]
-        return list(enumerate(itertools.chain(*map(convert, results, dtypes, wanted))))
+        return list(itertools.chain(*map(convert, results, dtypes, wanted)))
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """A body that takes each of its results through a map."""
+
+    body: "Body"
+    map: Elementwise
+    elements: int  # in a turn
+
+    def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
+        (parts,) = self.map.parts
+        for place, element in _in_elements(self.body.emit(turn, inputs), parts):
+            yield from enumerate(self.map.apply(turn, [element], turn.number * self.elements + place // parts), place)
 
 
 class Copy:
@@ -219,7 +243,7 @@ class Copy:
         return [(place, load()) for place, load in enumerate(inputs)]
 
 
-Body = Butterfly | LaneButterfly | RealButterfly | Rotation | Rotated | RealSplit | Elementwise | Copy
+Body = Butterfly | LaneButterfly | RealButterfly | Rotation | Rotated | RealSplit | Elementwise | Mapped | Copy
 LANE_BUTTERFLY, ROTATION, COPY = LaneButterfly(), Rotation(), Copy()
 
 
@@ -275,7 +299,7 @@ def _compile(kernel: Kernel, processor: jit.Processor) -> jit.MachineCode:
     for place, (name, total) in enumerate(zip(reductions, totals, strict=True)):
         _reduce_into(frame.totals() + 8 * place, name, total.get(), frame.valid)
     converts = any(isinstance(end, Elements) and end.stored != end.computed for end in (kernel.reader, kernel.writer))
-    return jit.load(function, processor, optimize=converts or isinstance(kernel.body, Elementwise))
+    return jit.load(function, processor, optimize=converts or isinstance(kernel.body, Elementwise | Mapped))
 
 
 def _among(results: Results, prefetches: Sequence[Callable[[], None]], expected: int) -> Results:
@@ -298,7 +322,7 @@ def _twiddle_tables(frame: records.Frame, vector: Type, has_ratios: bool) -> lis
 
 def _times(results: Results, factors: Value, type: Type) -> Results:
     """Multiplies each complex result by its factor, whose parts are of that type."""
-    for place, real, imag in _in_pairs(results):
+    for place, (real, imag) in _in_elements(results):
         a, b = ((factors + each * _bytes_in(type)).load(type) for each in (place, place + 1))
         yield from enumerate(_product(real, imag, a, b), place)
 

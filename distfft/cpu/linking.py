@@ -9,7 +9,7 @@ from distfft.array_libraries import host_address
 from distfft.cpu import records
 from distfft.cpu.access import Access, Elements, Slots
 from distfft.cpu.jit import Processor
-from distfft.cpu.kernels import Elementwise, Kernel, compiled_kernel
+from distfft.cpu.kernels import Kernel, compiled_kernel
 from distfft.cpu.loops import Geometry, Group, LaneTwiddles, Loop
 from distfft.cpu.records import LOCATOR, STEP, TASK
 from distfft.cpu.routines import Routine
@@ -62,9 +62,8 @@ class LinkedRoutine:
                 self._owned.append(mapping.owner)
         codes = [cpp.owner] if cpp else self._kernels(loop, in_place)
         self._owned += codes
-        steps = loop.body.steps if isinstance(loop.body, Elementwise) else ()
-        axes = [loop.twiddles.axis] if loop.twiddles else [axis for axis, _ in steps]
-        indices = [records.filled(LOCATOR, **self._locator(self._columns.of_index(axis))) for axis in axes]
+        columns = [self._columns.of_index(loop.twiddles.axis)] if loop.twiddles else loop.columns
+        indices = [records.filled(LOCATOR, **self._locator(column)) for column in columns]
         return sum(indices, records.filled(STEP, full=codes[0].address, partial=codes[-1].address, **words))
 
     def _kernels(self, loop: Loop, in_place: bool) -> list[Any]:

@@ -22,6 +22,17 @@ class Ramp(NamedTuple):
     conditions: tuple[Value, ...] = ()
 
 
+class Entries(NamedTuple):
+    """Where a vector's entries lie in a table: `points` neighbours for each of its lines."""
+
+    first: Value  # in bytes, as are the next two
+    ahead: Value  # the same in the next tile
+    step: Value
+    points: int
+    lines: Value  # that exist
+    are_neighbours: bool  # even those of different lines
+
+
 def follow(node: Node, args: Sequence[Any], ramps: Sequence[Ramp | None], valid: Value) -> Ramp | None:
     """Returns a node's ramp, if it has one because its operands do."""
     known = [ramp for ramp in ramps if ramp]
@@ -78,7 +89,7 @@ class Table:
             offsets = [self._clamped(index, length) * stride for index, _, length, stride in varying]
             return self._gather(address + sum(offsets[1:], offsets[0]))
 
-        if not jit.processor().has("avx512bw" if self._dtype.itemsize < 4 else "avx"):
+        if not self._has_masks:
             valid = valid.like(lanes)  # without masked loads, a run is loaded only if the table has all of it
         start, step, is_straight = address, valid.like(0), self._function.constant(ir.BOOL, 1)
         for _, ramp, length, stride in varying:
@@ -103,6 +114,19 @@ class Table:
                     result.set(part)
         return tuple(result.get() for result in results)
 
+    def read_entries(self, entries: Entries, lanes: int) -> Element:
+        """Checks nothing, and does not branch."""
+        start, lines = self._address + entries.first, lanes // entries.points
+        ahead = self._address + entries.ahead
+        self._prefetch(ahead if entries.are_neighbours else ahead + (self._turn & (lines - 1)) * entries.step, lanes)
+        if entries.are_neighbours and self._has_masks:
+            return self._load_masked(start, range(lanes), entries.lines * entries.points)
+        return self._load_lines(start, entries.step, lines, entries.lines, entries.points)
+
+    @property
+    def _has_masks(self) -> bool:
+        return jit.processor().has("avx512bw" if self._dtype.itemsize < 4 else "avx")
+
     def _clamped(self, index: Value, length: Value) -> Value:
         """Indices were checked beforehand, but not those of spare lanes, and rounding may differ from NumPy's."""
         index = (index < 0).select(index + length, index)
@@ -116,22 +140,30 @@ class Table:
         return tuple(self._masked(name, type, addresses + offset, every_lane) for offset in offsets)
 
     def _load_run(self, start: Value, lanes: int, valid: Value, *, backwards: bool) -> Element:
-        count = 1 + is_complex(self._dtype)
-        type = scalar_type(self._dtype).times(lanes * count)
-        order = range(lanes)[:: -1 if backwards else 1]
-        owners = self._function.constant(type.of("i32"), [lane for lane in order for _ in range(count)])
         lowest = start + (1 - lanes) * self._dtype.itemsize if backwards else start
         self._prefetch(lowest + (-lanes if backwards else lanes) * self._dtype.itemsize, lanes)
-        run = self._masked(f"llvm.masked.load.{type.suffix}.p0", type, lowest, owners < valid.convert("trunc", I32))
+        return self._load_masked(lowest, range(lanes)[:: -1 if backwards else 1], valid)
+
+    def _load_masked(self, start: Value, order: range, valid: Value) -> Element:
+        """Neighbouring entries go to the lanes in that order."""
+        count = 1 + is_complex(self._dtype)
+        type = scalar_type(self._dtype).times(len(order) * count)
+        owners = self._function.constant(type.of("i32"), [lane for lane in order for _ in range(count)])
+        run = self._masked(f"llvm.masked.load.{type.suffix}.p0", type, start, owners < valid.convert("trunc", I32))
         return tuple(run.shuffle(lane * count + part for lane in order) for part in range(count))
 
     def _load_strided(self, start: Value, step: Value, lanes: int, valid: Value) -> Element:
         """A load for each lane is several times as fast as a gather. Turns take turns to prefetch each lane's line."""
-        count = 1 + is_complex(self._dtype)
         self._prefetch(start + ((self._turn & (lanes - 1)) + lanes) * step, lanes)
-        places = (self._function.intrinsic("smin", valid - 1, valid.like(lane)) for lane in range(lanes))
-        run = joined([(start + place * step).load(scalar_type(self._dtype).times(count)) for place in places])
-        return tuple(run.shuffle(range(part, lanes * count, count)) for part in range(count))
+        return self._load_lines(start, step, lanes, valid, 1)
+
+    def _load_lines(self, start: Value, step: Value, lines: int, valid: Value, points: int) -> Element:
+        """Lines beyond the last valid one repeat it."""
+        count = 1 + is_complex(self._dtype)
+        later = (self._function.intrinsic("smin", valid - 1, valid.like(line)) for line in range(1, lines))
+        addresses = start, *(start + place * step for place in later)
+        run = joined([address.load(scalar_type(self._dtype).times(points * count)) for address in addresses])
+        return tuple(run.shuffle(range(part, lines * points * count, count)) for part in range(count))
 
     def _prefetch(self, start: Value, entries: int) -> None:
         """Of the next tile's entries, since the processor cannot follow as many streams as a tile has."""

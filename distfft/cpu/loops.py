@@ -1,6 +1,6 @@
 """The loops that make up a tile's routine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -88,7 +88,8 @@ class Loop:
     writer: End
     constants: NDArray[Any] | None = None
     mapping: Mapping | None = None
-    indices: Integers | None = None
+    indices: Integers | None = None  # for each turn: those that its map needs, then its entries' offsets
+    columns: Sequence[int] = ()  # with which those move
     scale: Mapping | None = None
     twiddles: LaneTwiddles | None = None
     prefetches: dict[str, tuple[Group, Integers]] = field(default_factory=dict)

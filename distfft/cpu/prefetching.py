@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distfft.cpu.chains import resized
-from distfft.cpu.kernels import Butterfly, RealButterfly, Rotated
+from distfft.cpu.kernels import Butterfly, Mapped, RealButterfly, Rotated
 from distfft.cpu.loops import Geometry, Group, Loop
 from distfft.cpu.sweeps import Piece, Sweep, View
 from distfft.geometry.box import Shape, with_length
@@ -44,7 +44,9 @@ def add_prefetches(loops: Sequence[Loop], name: str, groups: Sequence[Group], ge
     able = [loop for loop in loops if not any(end.group and end.group.view.cpp for end in (loop.reader, loop.writer))]
     # The processor follows a plain copy's two streams by itself, but not several that take turns.
     sources = {id(loop.reader.group.view) for loop in loops if loop.reader.group}
-    able *= len(sources) > 1 or any(isinstance(loop.body, Butterfly | RealButterfly | Rotated) for loop in loops)
+    able *= len(sources) > 1 or any(
+        isinstance(loop.body, Butterfly | RealButterfly | Rotated | Mapped) for loop in loops
+    )
     for place, group in enumerate(cold[: len(able)]):
         lines = _cache_lines(group, geometry)
         for end in ends:

@@ -81,13 +81,19 @@ class Frame(NamedTuple):
         return field(self.step, STEP, f"{name}_lane_stride")
 
     def first_index(self, place: int) -> Value:
-        return self._offset(self.step + 8 * (len(STEP) + place * len(LOCATOR)))
+        return self._offset(self._index_locator(place))
+
+    def index_stride(self, place: int) -> Value:
+        return field(self._index_locator(place), LOCATOR, "lane_stride")
 
     def parameters(self, name: str) -> Value:
         return self._argument(field(self.step, STEP, name)) + field(self.step, STEP, f"{name}_offset")
 
     def totals(self) -> Value:
         return (self.scratch + TOTALS_PLACE).load(POINTER) + field(self.step, STEP, "totals_offset")
+
+    def _index_locator(self, place: int) -> Value:
+        return self.step + 8 * (len(STEP) + place * len(LOCATOR))
 
     def _argument(self, number: Value) -> Value:
         arguments = (self.scratch + ARGUMENTS_PLACE).load(POINTER, constant=True)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from distfft.array_libraries import BYTES_OFFSET, host_address
 from distfft.callbacks.expression import Expression, result_nodes
 from distfft.cpu import driver, jit, jobs
+from distfft.cpu.brick_tables import brick_tables
 from distfft.cpu.caching import cache_sizes
 from distfft.cpu.chains import LibraryCall
 from distfft.cpu.expressions import pack_parameters
@@ -115,12 +116,15 @@ class HostResources:
     def compile(self, bound: BoundPass) -> Runner:
         body: list[Operation | Mapping] = []
         totals: list[tuple[int, int]] = []  # the operand of each reduction, and its place there
+        shape = (bound.step.outputs or bound.step.inputs)[0].box.shape
         for item in bound.body:
             if not isinstance(item, BoundMap):
                 body.append(item)
             elif not _only_passes_on(item, bound):
                 number, base = item.number, FIRST_OPERAND + len(bound.arrays) + item.number
-                body.append(Mapping(item.nodes, base, 0, None, item.loads, item.stores, item.reductions, len(totals)))
+                ports = item.loads, item.stores, item.reductions
+                tables = tuple(brick_tables(item.nodes, item.given, shape))
+                body.append(Mapping(item.nodes, base, 0, None, *ports, len(totals), tables=tables))
                 totals += [(number, place) for place in range(len(item.reductions))]
         sources = tuple(self._view(bound, port, body, storing=False) for port in bound.step.inputs)
         targets = tuple(self._view(bound, port, body, storing=True) for port in bound.step.outputs)

@@ -13,13 +13,13 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.callbacks.expression import index_axes
 from distfft.codegen.butterflies import roots_of_unity
 from distfft.cpu.access import Elements, Slots
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Elementwise, slots_access
 from distfft.cpu.lengthwise import Runs
 from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop
+from distfft.cpu.maps import Positions, joined
 from distfft.cpu.prefetching import add_prefetches
 from distfft.cpu.records import FIRST_OPERAND, GAP
 from distfft.cpu.sweeps import Item, Join, Mapping, Split, Sweep, Twiddles, View, scale_nodes
@@ -112,7 +112,9 @@ class Routine:
             elif isinstance(item, Mapping):
                 loop, values = self._elementwise(item, values + waiting[: item.loads], lengths, runs)
                 kept, waiting = len(values) - item.stores, waiting[item.loads :]
-                values, stored, loops = values[:kept], stored + values[kept:], [*loops, loop]
+                values, stored = values[:kept], stored + values[kept:]
+                both = loops and item is body[-1] and joined(loops[-1], loop)
+                loops = [*loops[:-1], both] if both else [*loops, loop]
             else:
                 if lengthwise:
                     values, runs = [lengthwise.transform(self._tile, values[0], item)], lengthwise.outputs
@@ -159,28 +161,13 @@ class Routine:
     ) -> tuple[Loop, list[Integers]]:
         """Returns the loop and its results, which take the slots of its values where they can."""
         spare, results = [value for value in values if value.min() >= ZERO_SLOTS], []
-        shape, lines = self._shape(lengths, runs), self._geometry.lines
+        shape = self._shape(lengths, runs)
         for parts in map(parts_in, mapping.results):
             place = next((place for place, value in enumerate(spare) if value.shape[-1] == parts), None)
             results.append(self._tile.allocate((*shape, parts)) if place is None else spare.pop(place))
-        grid, lower = np.indices(shape).reshape(len(shape), -1), self._sweep.box.lower
-        reads, writes = (_slots(_side_by_side(each, grid.shape[1])) for each in (values, results))
-        if runs:
-            grid[1] = runs.starts[grid[1]]
-        steps = {
-            axis: self._geometry.lanes.strides[self._columns.of_index(axis)]
-            for axis in sorted(index_axes(mapping.nodes))
-        }
-        indices = [
-            lower[axis] + grid[0] * lines * step + (grid[1 + self._axes.index(axis)] if axis in self._axes else 0)
-            for axis, step in steps.items()
-        ]
-        fixed = tuple(axis for axis, column in zip(steps, indices, strict=True) if (column == column[0]).all())
-        parts_given = tuple(value.shape[-1] for value in values)
-        if runs:  # the lanes follow the line
-            steps = {axis: int(axis in self._axes) for axis in steps}
-        body = Elementwise(mapping.nodes, parts_given, tuple(steps.items()), fixed, mapping.reductions, bool(runs))
-        return Loop(body, reads, writes, mapping=mapping, indices=np.stack(indices, 1) if steps else None), results
+        reads, writes = (_slots(_side_by_side(each, math.prod(shape))) for each in (values, results))
+        positions = Positions(self._sweep, self._columns, self._geometry, shape, runs)
+        return positions.loop(mapping, tuple(value.shape[-1] for value in values), reads, writes), results
 
     def _fuse_twiddles(self, twiddles: Twiddles, last: Sequence[Loop], value: Integers) -> bool:
         """Makes the last loop apply them, if it writes all of the value and the lanes run along their other axis."""

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distfft.callbacks.expression import Node, Place, result_nodes
+from distfft.callbacks.expression import Node, Place, result_nodes, used_nodes
 from distfft.callbacks.tracing import trace
+from distfft.cpu.brick_tables import BrickTable
 from distfft.cpu.records import NULL
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType
@@ -60,6 +61,19 @@ class Mapping(NamedTuple):
     reductions: tuple[Reduction, ...] = ()
     first_total: int = 0  # the place of its first reduction among those of the pass
     twiddles: Twiddles | None = None  # if it only applies those
+    tables: tuple[BrickTable, ...] = ()
+
+    @property
+    def computed(self) -> list[Node]:
+        """The nodes that a kernel works out, which leaves out the brick tables' entries and indices."""
+        located = [table.slot for table in self.tables]
+        nodes = map(self.nodes.__getitem__, used_nodes(self.nodes, located))
+        return [node for node in nodes if not (node.op == "lookup" and node.slot in located)]
+
+    @property
+    def axes(self) -> list[int]:
+        """Those whose index it needs."""
+        return sorted({node.slot for node in self.computed if node.op == "index"})
 
     @property
     def results(self) -> list[DType]:
@@ -149,6 +163,10 @@ class Sweep(NamedTuple):
     def axes(self) -> tuple[int, ...]:
         """Those that it transforms."""
         return tuple(dict.fromkeys(item.axis for item in self.body if isinstance(item, Operation)))
+
+    @property
+    def maps(self) -> list[Mapping]:
+        return [item for item in self.body if isinstance(item, Mapping)]
 
     @property
     def real(self) -> DType:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distfft.callbacks.expression import index_axes
 from distfft.cpu.jit import Processor
 from distfft.cpu.lengthwise import Lengthwise, lengthwise_ways
 from distfft.cpu.sweeps import Item, Mapping, Piece, Sweep, View, evenly_divided
@@ -24,6 +23,8 @@ MOST_TILE_ELEMENTS, PART_LENGTH = 2048, 64
 LEAST_TILE_ELEMENTS = 64
 # In vector operations: a kernel's call, and for each element a map and a transposing copy.
 CALL_COST, MAP_COST, TRANSPOSE_COST = 60.0, 6.0, 14.0
+# The same for the load of one lane's entry in a table.
+ENTRY_COST = 3.0
 # Fitted factors of a lengthwise tile's cost: always, and where it cannot stream to a view that streams.
 LENGTHWISE_SHARE, UNSTREAMED_COST = 0.85, 2.0
 L1_BYTES = 48 * 1024
@@ -56,15 +57,17 @@ class Columns:
         for view in sweep.views + sweep.ahead:
             for piece in (view.main, *view.pieces):
                 self.of(piece)
-        for item in sweep.body:
-            for axis in sorted(index_axes(item.nodes)) if isinstance(item, Mapping) else ():
+        for item in sweep.maps:
+            for axis in item.axes:
                 self.of_index(axis)
+            for table in item.tables:
+                self.with_strides(table.strides)
 
     def of(self, piece: Piece) -> int:
-        return self._number(piece.strides, piece.moves)
+        return self.with_strides(piece.strides, moves=piece.moves)
 
     def of_index(self, axis: int) -> int:
-        return self._number(with_length((0,) * self._ndim, axis, 1), True)
+        return self.with_strides(with_length((0,) * self._ndim, axis, 1))
 
     def along(self, axis: int, step: int = 1) -> Shape:
         return tuple(strides[axis] * step for strides, _ in self.numbers)
@@ -76,7 +79,7 @@ class Columns:
             moves[folding[axis][0] if folding else axis] = [strides[axis] * moving for strides, moving in self.numbers]
         return moves
 
-    def _number(self, strides: Shape, moves: bool) -> int:
+    def with_strides(self, strides: Shape, *, moves: bool = True) -> int:
         outer = tuple(0 if axis in self._transformed else stride for axis, stride in enumerate(strides))
         return self.numbers.setdefault((outer, moves), len(self.numbers))
 
@@ -105,6 +108,12 @@ def best_across(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
                 for view, run in zip(sweep.views, runs, strict=True)
                 if not view.main.is_zeros
             )
+            access += sum(
+                lanes * ENTRY_COST
+                for each in sweep.maps
+                for table in each.tables
+                if along.strides[columns.with_strides(table.strides)] != table.dtype.itemsize
+            )
             width = tile_width(elements, along.extent, lanes)
             per_vector = (work + access) * _crowding(elements, processor) + 3 * CALL_COST / (elements * width)
             vectors = line * math.prod(n for axis, n in enumerate(shape) if axis not in sweep.axes) / along.extent
@@ -118,15 +127,16 @@ def best_across(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
 
 def lengthwise_options(sweep: Sweep, lanes: int) -> list[Lengthwise]:
     """There are none unless it is one value's plain complex transform between contiguous lines, with simple maps."""
-    maps = [item for item in sweep.body if isinstance(item, Mapping)]
+    maps = sweep.maps
     match [item for item in sweep.body if not isinstance(item, Mapping)]:
         case [Operation(kind="fft", is_plain=True) as operation] if (
             len(sweep.views) == 2
             and all(view.has_dense_lines(operation.axis) and view.stored.kind == "c" for view in sweep.views)
             and not any(each.loads or each.stores or each.reductions or each.twiddles for each in maps)
+            and all(table.strides[operation.axis] == table.dtype.itemsize for each in maps for table in each.tables)
         ):
             # An index moves evenly from lane to lane.
-            has_indices = any(index_axes(each.nodes) for each in maps)
+            has_indices = any(each.axes for each in maps)
             return [way for way in lengthwise_ways(operation.length, lanes) if way.lines == 1 or not has_indices]
     return []
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from distfft.callbacks.expression import INT64, NOTHING, Expression, Node
+from distfft.callbacks.expression import FROM_CORNER, INT64, NOTHING, Expression, Node
 from distfft.fusion.graph import Site
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType, part_of
@@ -134,7 +134,7 @@ class _Writer:
             if lower := self._site.box.lower[axis]:
                 # As a constant, it lets ranks share compiled code.
                 corner = self._constant(Node("literal", INT64, slot=lower))
-                index = self.expression.add(Node("subtract", INT64, (index, corner)))
+                index = self.expression.add(Node("subtract", INT64, (index, corner), FROM_CORNER))
             self._indices[axis] = index
         return self._indices[axis]
 

@@ -166,7 +166,7 @@ class Program(Task):
         return aliasing.protect_inputs(call, self._hazards) + self._reused
 
     def _structure(self, call: Call) -> Hashable:
-        return None
+        return tuple([table.strides for each in call.expressions if each for table in each.tables])
 
     def _build(self, call: Call, in_place: Pairs) -> Any:
         for operand, array in zip(self._operands, call.arrays, strict=True):

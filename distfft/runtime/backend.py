@@ -80,6 +80,7 @@ class BoundMap(NamedTuple):
 
     number: int
     nodes: tuple[Node, ...]
+    given: Expression  # that of the first call; later ones have the same strides and corners
     loads: int = 0
     stores: int = 0
     reductions: tuple[Reduction, ...] = ()

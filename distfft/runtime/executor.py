@@ -257,7 +257,7 @@ class Task:
                 yield item
             elif (number := self._numbers.get(item.operand)) is not None and (found := call.expressions[number]):
                 nodes = in_folded_indices(found.nodes, item.folding, item.shift)
-                yield BoundMap(number, nodes, item.loads, item.stores, item.reductions)
+                yield BoundMap(number, nodes, found, item.loads, item.stores, item.reductions)
 
 
 def _phase(step: Step) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -69,19 +70,23 @@ def in_folded_indices(nodes: Sequence[Node], folding: Folding, shift: Shape = ()
     if not folding:
         return tuple(nodes)
     folded, moved = Expression(), list[int]()
+
+    def literal(number: int) -> int:
+        return folded.add(Node("literal", INT64, slot=number))
+
+    def applied(op: str, *args: int) -> int:
+        return folded.add(Node(op, INT64, args))
+
     for node in nodes:
         if node.op != "index":
             moved.append(folded.add(node._replace(args=tuple(moved[arg] for arg in node.args))))
             continue
-        total = folded.add(Node("literal", INT64, slot=shift[node.slot] if shift else 0))
+        terms = [literal(shift[node.slot])] if shift and shift[node.slot] else []
         for place, (axis, multiple) in enumerate(folding):
             if axis == node.slot:
-                factors = (
-                    folded.add(Node("index", INT64, slot=place)),
-                    folded.add(Node("literal", INT64, slot=multiple)),
-                )
-                total = folded.add(Node("add", INT64, (total, folded.add(Node("multiply", INT64, factors)))))
-        moved.append(total)
+                index = folded.add(Node("index", INT64, slot=place))
+                terms.append(index if multiple == 1 else applied("multiply", index, literal(multiple)))
+        moved.append(reduce(partial(applied, "add"), terms))
     return tuple(folded.nodes)
 
 

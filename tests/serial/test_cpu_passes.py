@@ -1,12 +1,10 @@
 """The generated CPU pass against SciPy: every way to transform a line, at each width of vector."""
 
-import ctypes
-import mmap
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from drawing import DTYPES, assert_close, draw, draw_values, spectral
+from drawing import DTYPES, assert_close, between_guards, draw, draw_values, spectral
 
 import distfft
 from distfft.cpu import caching, driver, jit, jobs, long_lines, records, tilings
@@ -157,18 +155,12 @@ def test_rows_that_overflow_the_cache(dtype, processor, monkeypatch):
         check(shape, dtype, (0,), processor, cold=True, streams=True)
 
 
-def at_the_end_of_memory(count, dtype):
-    pages = np.frombuffer(mmap.mmap(-1, 2**17), np.uint8)
-    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + 2**16), 2**16, 0)
-    return pages[2**16 - count * dtype.itemsize : 2**16].view(dtype)
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_ragged_tile_stays_inside_its_arrays(dtype, processor):
     for columns in range(65, 64 + processor.vector_bytes // np.finfo(dtype).dtype.itemsize):
         check((6, columns), dtype, (0,), processor)
-        x = at_the_end_of_memory(6 * columns, dtype).reshape(6, columns)
-        x[...], problem = 1, Problem(x.shape, dtype, (0,), "none")
+        x = between_guards(np.ones((6, columns), dtype))
+        problem = Problem(x.shape, dtype, (0,), "none")
         run_pass(x, y := np.empty(problem.spectrum_shape, problem.spectrum_dtype), problem.operations, processor)
         assert (y[0] == 6).all()
 
@@ -178,9 +170,7 @@ def test_a_ragged_tile_stays_inside_its_arrays(dtype, processor):
 def test_spaced_lines_leave_what_is_between_them(dtype, spacing):
     for columns in 48, 53:
         width = (columns - 1) * abs(spacing) + 1
-        memories = [at_the_end_of_memory(12 * width, dtype).reshape(12, width) for _ in range(2)]
-        for memory in memories:
-            memory[...] = GUARD
+        memories = [between_guards(np.full((12, width), GUARD, dtype)) for _ in range(2)]
         x, y = (memory[:, ::spacing] for memory in memories)
         x[...], kind = draw_values(np.random.default_rng(0), x.shape, dtype), "fft" if dtype.kind == "c" else "dct2"
         run_pass(x, y, Problem(x.shape, dtype, (0,), "none", kinds=(kind,)).operations, jit.processor())
@@ -226,8 +216,7 @@ def test_lengthwise_tiles_with_overlapping_squares_and_missing_lines(columns, dt
         pytest.skip("a row would not fit in a vector")
     for lines, rows in (1, columns), (27, columns + 1), (7, 37):
         check((lines, rows * columns), dtype, (1,), processor, threads=2)
-        x = at_the_end_of_memory(lines * rows * columns, dtype).reshape(lines, -1)
-        x[...] = draw_values(np.random.default_rng(rows), x.shape, dtype)
+        x = between_guards(draw_values(np.random.default_rng(rows), (lines, rows * columns), dtype))
         expected = np.fft.fft(x.astype(complex))
         run_pass(x, x, Problem(x.shape, dtype, (1,), "none").operations, processor)
         assert_close(x, expected)

@@ -141,7 +141,7 @@ def test_a_recurring_callback_is_not_traced_and_keeps_no_table(fft, monkeypatch)
 
     assert_loads(fft, windowed(first := np.arange(8.0)), 2 * first)
     monkeypatch.setattr(reuse, "trace", None)
-    assert_loads(fft, windowed(second := np.arange(16.0)[::-2]), 2 * second)
+    assert_loads(fft, windowed(second := np.arange(16.0)[5:13]), 2 * second)
     references = weakref.ref(first), weakref.ref(second)
     del first, second
     assert [reference() for reference in references] == [None, None]

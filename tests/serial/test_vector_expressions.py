@@ -1,11 +1,11 @@
 """The CPU's vector code for callbacks: its mathematics, its ways of reading tables, and conversions."""
 
 import ctypes
-import mmap
 
 import numpy as np
 import pytest
 from callback_samples import run_along_row, sample_values, ufunc_cases
+from drawing import between_guards
 
 from distfft import Position
 from distfft.callbacks.expression import INT64, Expression, Node, Place
@@ -171,17 +171,6 @@ def test_values_that_all_lanes_share_give_the_same_results(kind, dtype):
     for a, b in (7, 3), (-0.75, 2), (0, 0.5), (9e3, 1):
         data = {"a": np.full(8, a).astype(dtype), "b": np.full(8, b).astype(dtype)}
         assert not apply(count_differences, np.ones(8), data).any()
-
-
-def between_guards(values, at_end):
-    """A copy beside a page that cannot be read."""
-    memory = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8)
-    for guard in memory[: mmap.PAGESIZE], memory[-mmap.PAGESIZE :]:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(len(guard)), 0) == 0
-    page = memory[mmap.PAGESIZE : -mmap.PAGESIZE].view(values.dtype)
-    copy = page[-len(values) :] if at_end else page[: len(values)]
-    copy[...] = values
-    return copy
 
 
 @pytest.mark.parametrize(("dtype", "lanes"), [("D", 8), ("f", 16), ("d", 2), ("h", 4), ("?", 16)])
