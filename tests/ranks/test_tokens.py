@@ -31,6 +31,15 @@ def test_folding(comm, backend):
     assert run_case(case, Job(comm, backend, fold=True)).status == "passed"
 
 
+def test_an_assertion_takes_integers_and_halves():
+    whole = np.arange(120).reshape(12, 10)
+    with distfft.plan(whole.shape, float) as fft:
+        assert_matches(fft.space, fft.space.scatter(whole.astype(float)), whole)
+    whole = np.ones((300, 300), np.float16)  # whose sum of squares is beyond half precision
+    with distfft.plan(whole.shape, np.float16) as fft, pytest.raises(AssertionError, match=r"L2 error is 7\.8e-03"):
+        assert_matches(fft.space, fft.space.scatter(whole + np.float16(2**-7)), whole)
+
+
 def test_an_assertion_names_the_worst_element_on_all_ranks(comm):
     whole = np.arange(48.0).reshape(8, 6)
     with distfft.plan(whole.shape, float, spectrum=random_bricks((8, 4), 0)) as fft:
