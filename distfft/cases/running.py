@@ -165,7 +165,8 @@ def time_case(case: Case, job: Job, repeats: int) -> Timing:
         by_rank, peaks, workspaces = zip(*comm.allgather((medians, peak, fft.workspace_bytes)), strict=True)
     seconds, phases = max(by_rank, key=lambda medians: medians[0])
     stages = sum(math.log2(axis.length) for axis in case.transformed)
-    gflops = (2.5 if case.real else 5) * math.prod(case.shape) * stages / seconds / 1e9
+    points = math.prod(case.shape) * math.prod(axis.length / axis.points for axis in case.transformed)
+    gflops = (2.5 if case.real else 5) * points * stages / seconds / 1e9
     return Timing(case.name, comm.size, fft.backend, fft.engine, seconds, gflops, phases, max(peaks), max(workspaces))
 
 
