@@ -8,8 +8,9 @@ from distfft.transport.aborting import watch_process
 
 if TYPE_CHECKING:
     from distfft.api.arrays import Planar
+    from distfft.api.explaining import explain
     from distfft.api.halos import Halo
-    from distfft.api.jobs import explain, together, world
+    from distfft.api.jobs import together, world
     from distfft.api.layouts import Fields
     from distfft.api.modules import CallbackModule
     from distfft.api.packs import Override
@@ -35,7 +36,8 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "api.arrays": ("Planar",),
     "api.halos": ("Halo",),
-    "api.jobs": ("explain", "together", "world"),
+    "api.explaining": ("explain",),
+    "api.jobs": ("together", "world"),
     "api.layouts": ("Fields",),
     "api.modules": ("CallbackModule",),
     "api.packs": ("Override",),

@@ -1,4 +1,4 @@
-"""Every error that distfft raises."""
+"""The errors that users catch."""
 
 
 class DistFFTError(Exception):

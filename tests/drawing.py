@@ -42,7 +42,7 @@ def draw_boxes(rng, shape, ranks):
     for _ in range(rng.integers(2 * ranks + 2)):
         box, axis = boxes.pop(rng.integers(len(boxes))), rng.integers(len(shape))
         cut = int(rng.integers(box.lower[axis], box.upper[axis] + 1))
-        boxes += [Box(box.lower, with_length(box.upper, axis, cut)), Box(with_length(box.lower, axis, cut), box.upper)]
+        boxes += [box.resized(axis, cut), Box(with_length(box.lower, axis, cut), box.upper)]
     owners = rng.integers(ranks, size=len(boxes))
     return [[box for box, owner in zip(boxes, owners, strict=True) if owner == rank] for rank in range(ranks)]
 

@@ -12,7 +12,7 @@ only_on_the_stand_in = pytest.mark.skipif(not ACTIVE, reason="needs tests/hip_on
 def live_allocations():
     if not ACTIVE:
         return 0
-    from distfft.gpu.device import finish_releases
+    from distfft.gpu.releases import finish_releases
 
     finish_releases()
     return ctypes.CDLL("libamdhip64.so").hip_on_cpu_live_allocations()

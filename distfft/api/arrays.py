@@ -11,7 +11,8 @@ from numpy.lib.array_utils import byte_bounds
 from distfft.array_libraries import in_device_memory
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
-from distfft.geometry.dtypes import DType, complex32, converts_safely, name_of, part_of
+from distfft.geometry.dtypes import DType, converts_safely, name_of, part_of
+from distfft.geometry.strides import elements_overlap
 from distfft.runtime.memory import address_of, laid_over, layout_of, span_of
 
 # A NumPy array or a DeviceArray.
@@ -82,7 +83,7 @@ def check_output(name: str, array: Array, shape: Shape, dtype: DType) -> None:
     flags = layout_of(array).flags
     if not flags.writeable:
         raise DistFFTError(f"{name} is read-only")
-    if not flags.forc and _overlaps_itself(array):
+    if not flags.forc and elements_overlap(array.shape, array.strides, array.itemsize):
         raise DistFFTError(f"{name} has strides {array.strides} that put several elements in the same place")
 
 
@@ -124,12 +125,6 @@ def check_disjoint(name: str, arrays: Sequence[Array]) -> None:
             raise DistFFTError(f"{name}[{one}] and {name}[{other}] overlap in memory")
 
 
-def planes_of(array: Array) -> tuple[Array, Array]:
-    if isinstance(array, np.ndarray) and array.dtype == complex32:
-        return array["real"], array["imag"]
-    return array.real, array.imag
-
-
 def in_buffer(name: str, buffer: Any, shape: Shape, dtype: DType, strides: Shape) -> Array:
     """Returns an array that begins where the dense `buffer` does. The strides are in bytes, and not negative."""
     _check_unmasked(name, buffer)
@@ -155,14 +150,3 @@ def _check_unmasked(name: str, given: Any) -> None:
             _check_unmasked(name, entry)
     elif isinstance(given, np.ndarray) and type(given) is not np.ndarray and np.ma.is_masked(given):
         raise DistFFTError(f"{name} has masked elements; choose their values first, as with .filled(0)")
-
-
-def _overlaps_itself(array: Array) -> bool:
-    reach = array.itemsize
-    for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if extent > 1 and stride < reach:
-            # Axes that interleave are rare enough to be settled by listing every element.
-            offsets = sum(np.ix_(*(np.arange(n) * step for n, step in zip(array.shape, array.strides, strict=True))))
-            return bool(np.diff(np.sort(offsets, axis=None)).min() < array.itemsize)
-        reach += stride * (extent - 1)
-    return False

@@ -8,7 +8,7 @@ import numpy as np
 from distfft.cpu.backend import CpuBackend
 from distfft.errors import DistFFTError
 from distfft.geometry.partition import Integers
-from distfft.planner.problem import Topology
+from distfft.planner.topology import Topology
 from distfft.runtime.backend import Backend
 from distfft.runtime.specification import Capabilities, Links
 from distfft.transport.communicator import Communicator

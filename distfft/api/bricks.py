@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.api.arrays import Planar, as_input, as_output, check_device, check_input, check_output, planes_of
+from distfft.api.arrays import Planar, as_input, as_output, check_device, check_input, check_output
 from distfft.array_libraries import in_device_memory
 from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Place
 from distfft.errors import CallbackError, DistFFTError
 from distfft.fusion.active import TRACER
 from distfft.geometry.box import Box, Shape
-from distfft.geometry.dtypes import computed_as, part_of
+from distfft.geometry.dtypes import computed_as, part_of, planes_of
 from distfft.geometry.partition import Partition
 from distfft.geometry.rulers import Ruler
 from distfft.geometry.strides import Order
@@ -112,6 +112,7 @@ class LocalSide:
         self.computed_as = computed_as(self.dtype)
         self.title = f"the {name} of {context.name}"
         self.is_single = not has_fields and not layouts[0].listed
+        self.is_free = all(layout.free for layout in layouts)  # the planner has chosen its bricks
         self.shapes = [brick.box.shape for brick in bricks]
         self.placed = [(brick.box, brick.device) for brick in bricks]
 

@@ -177,18 +177,15 @@ class Filter(Transform):
 
     def __init__(self, executor: Executor, space: LocalSide, spectrum: LocalSide) -> None:
         self._spec, self._places = executor.spec, dict[Operand, Place]()
-        if all(layout.free for layout in spectrum.layouts):
+        if spectrum.is_free:
             self._places = {
                 replace(each.operand, role="filter"): each.place for each in spectrum.bricks if each.operand
             }
         else:
-            problem, fields = self._spec.problem, len(self._spec.routes)
-            whole = spectrum.shape, problem.negative_from(spectral=True), problem.rulers
             for field, route in enumerate(self._spec.routes):
                 for worker in self._spec.topology.workers_of(self._spec.rank):
                     for number, box in enumerate(route[-1].after.boxes_of(worker)):
-                        place = Place(box, field, fields, *whole, is_callers=False)
-                        self._places[Operand("filter", worker, field, number)] = place
+                        self._places[Operand("filter", worker, field, number)] = filter_place(spectrum, field, box)
         super().__init__(executor, "filter", space, space, self._spec.problem.padded_shape, list(self._places))
         self._dtype, self._scale = self._spec.problem.spectrum_dtype, self._spec.problem.norm_factor(inverse=False)
 
@@ -219,11 +216,17 @@ def locator(executor: Executor) -> Locate:
 def filter_executor(plain: Executor, spectrum: LocalSide) -> Executor:
     """Returns what runs a plan's filter: the plan's own executor if it can. Collective."""
     spec = plain.spec
-    if not all(layout.free for layout in spectrum.layouts):
+    if not spectrum.is_free:
         spec = replace(spec, routes=tuple(with_free_end(spec.problem, route, spec.topology) for route in spec.routes))
     elif isinstance(plain, Executor):
         return plain
     return spectrum.context.executor(spec)
+
+
+def filter_place(spectrum: LocalSide, field: int, box: Box) -> Place:
+    """The place of a box in which a filter meets the spectrum, when that is none of the caller's bricks."""
+    problem, fields = spectrum.context.spec.problem, len(spectrum.layouts)
+    return Place(box, field, fields, spectrum.shape, problem.negative_from(True), problem.rulers, is_callers=False)
 
 
 def filter_callback(callback: Any, side: LocalSide) -> tuple[Function, Any]:

@@ -30,6 +30,7 @@ from distfft.fusion.trees import Tree, flatten, positional
 from distfft.geometry.box import Shape
 from distfft.recent import recalled
 from distfft.runtime.executor import Prepared
+from distfft.transport.checks import digest_of
 
 _MADE_INSIDE = "it computes an array with NumPy from one that is neither an argument nor a variable that it captures"
 _UNGUARDED = "it may have an effect, or read what cannot be watched, and static=True was not given"
@@ -145,7 +146,7 @@ class Fused:
 
     def _is_same_on_all_ranks(self, call: FusedCall) -> bool:
         """Whether all have a program, with the same collectives in the same order."""
-        own = (call.traced.binding.program.digest ^ call.edges or 1) if call.traced.binding else 0
+        own = (digest_of(call.traced.binding.program.agreed) ^ call.edges or 1) if call.traced.binding else 0
         return self._context.communicator.are_equal(own) and own != 0
 
     def _begun(self, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> tuple[FusedCall, Prepared | None]:

@@ -11,14 +11,15 @@ import numpy as np
 from distfft.api.bricks import Layout
 from distfft.api.side import Side, local_side
 from distfft.errors import LayoutError
-from distfft.geometry.box import Box, Shape, with_length
+from distfft.geometry.box import Box, Shape
 from distfft.geometry.bricks import Brick, Grid
 from distfft.geometry.partition import Partition, grid
 from distfft.geometry.strides import Order
 from distfft.geometry.tiling import tiling_fault
 from distfft.planner.layouts import default_partition
-from distfft.planner.problem import Problem, Topology
+from distfft.planner.problem import Problem
 from distfft.planner.route import Route, find_route
+from distfft.planner.topology import Topology
 
 DEFAULT, ANY, BRICKS = "None", '"any"', "bricks"
 
@@ -109,10 +110,7 @@ def split_over_devices(
         axes = sorted(problem.axes)[request.kind == ANY :] or problem.axes
         axis = max([*axes, *range(len(shape))], key=lambda axis: min(box.shape[axis], count))
         bounds = [box.lower[axis] + box.shape[axis] * number // count for number in range(count + 1)]
-        slabs = [
-            Box(with_length(box.lower, axis, low), with_length(box.upper, axis, high))
-            for low, high in itertools.pairwise(bounds)
-        ]
+        slabs = [box.along(axis, low, high) for low, high in itertools.pairwise(bounds)]
         parts += [(box, device)] if is_named else zip(slabs, range(count), strict=True)
     return LayoutRequest(
         BRICKS, boxes=tuple(box for box, _ in parts), devices=tuple(device for _, device in parts), listed=True

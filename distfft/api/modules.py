@@ -72,7 +72,7 @@ class CallbackModule:
         check_source(self._source, symbol)
         if self._backend == "cpu":
             raise CallbackError("bitcode is for the cuda and rocm back ends")
-        from distfft.gpu.rocm.hip import SPIRV
+        from distfft.gpu.rocm.hiprtc import SPIRV
         from distfft.gpu.selection import vendor_of
 
         if direction not in _WRAPPERS:

@@ -9,10 +9,10 @@ import numpy as np
 
 from distfft.api.arguments import checked_scale
 from distfft.api.bricks import LocalSide
-from distfft.api.calls import filter_callback
+from distfft.api.calls import filter_callback, filter_place
 from distfft.api.shortcuts import Restarts
 from distfft.callbacks.cpp import CppCallback
-from distfft.callbacks.expression import Expression, Place
+from distfft.callbacks.expression import Expression
 from distfft.callbacks.forms import FixedFunction, Function
 from distfft.callbacks.recording import PlaceKey, Recording, recorded
 from distfft.errors import CallbackError, DistFFTError
@@ -126,7 +126,8 @@ class PlanCall:
         if self.direction == "filter":
             store = self._recorded_filter()
         elif load is not None or store is not None:
-            load, store = map(_recorded_on, self.plan._dispatcher.sides(self.direction), (load, store))
+            source, target = self.plan._dispatcher.sides(self.direction)
+            load, store = _recorded_on(source, "load", load), _recorded_on(target, "store", store)
         return PlanCall(self.plan, self.direction, scale, load, store, self.is_adjoint)
 
     def result_shapes(self, shapes: Sequence[Shape]) -> list[Shape]:
@@ -183,24 +184,22 @@ class PlanCall:
     def _recorded_filter(self) -> Recording:
         spectrum = self.plan._spectrum
         function, data = filter_callback(self.store, spectrum)
-        if spectrum.context.spec.four_step or all(layout.free for layout in spectrum.layouts):
-            return _recorded_on(spectrum, self.store)
+        if spectrum.context.spec.four_step or spectrum.is_free:
+            return _recorded_on(spectrum, "store", self.store)
         # The filter meets the spectrum in bricks of its own, so one trace for each field serves them all.
-        fields = spectrum.fields()
         expressions = dict[PlaceKey, Expression]()
-        for number, field in enumerate(fields):
-            whole = Box.whole(spectrum.shape), number, len(fields), spectrum.shape
-            place = Place(*whole, self.plan._problem.negative_from(True), self.plan._problem.rulers, is_callers=False)
+        for number, field in enumerate(spectrum.fields()):
+            place = filter_place(spectrum, number, Box.whole(spectrum.shape))
             keys = [(False, number), *((True, brick.place.number) for brick in field.bricks)]
             expressions |= dict.fromkeys(keys, recorded(function, data, place, spectrum.computed_as))
         return Recording(expressions)
 
 
-def _recorded_on(side: LocalSide, callback: Any) -> Any:
+def _recorded_on(side: LocalSide, direction: str, callback: Any) -> Any:
     """Returns the recording of a load or store, in any of its forms. A C++ callback stays as it is."""
     if callback is None or isinstance(callback, Recording):
         return callback
-    entries = side.callbacks("load", callback)
+    entries = side.callbacks(direction, callback)
     if any(isinstance(function, CppCallback) for function, _ in entries.values()):
         return callback
     expressions = {}

@@ -8,23 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.api.arrays import Array, check_broadcasts, check_device, planes_of
+from distfft.api.arrays import Array, check_broadcasts, check_device
 from distfft.api.bricks import LocalBrick, LocalSide
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
 from distfft.geometry.box import Box, Shape
-from distfft.geometry.dtypes import computed_as, name_of, parts_in
+from distfft.geometry.dtypes import computed_as, name_of, parts_in, planes_of
 from distfft.geometry.portions import CACHED_PORTION, portions
-from distfft.planner.steps import Reduction
+from distfft.planner.steps import COMBINERS, IDENTITIES, Reduction
 from distfft.runtime.memory import layout_of
 from distfft.transport.communicator import Communicator
 
 Doubles = NDArray[np.float64]
-_UFUNCS: dict[Reduction, tuple[np.ufunc, float]] = {
-    "sum": (np.add, 0.0),
-    "max": (np.maximum, -np.inf),
-    "min": (np.minimum, np.inf),
-}
 
 
 def reduced(side: LocalSide, reduction: Reduction, given: Any) -> Any:
@@ -71,7 +66,7 @@ def checked_bounds(edges: Any) -> Doubles:
 
 def over_ranks(communicator: Communicator, reduction: Reduction, partials: Sequence[Any]) -> Any:
     """Combines all ranks' partial results. Unlike MPI's reductions, this spreads NaN and rounds alike on every rank."""
-    ufunc, identity = _UFUNCS[reduction]
+    ufunc, identity = COMBINERS[reduction], IDENTITIES[reduction]
     with np.errstate(all="ignore"):
         own = ufunc.reduce(partials, initial=identity)
         # Python's numbers are pickled several times as fast as NumPy's.
@@ -103,7 +98,7 @@ def _joined(parts: Sequence[Any]) -> Any:
 
 def brick_result(array: Array, reduction: Reduction) -> Any:
     """Reduces one host or device array in double, where it lies."""
-    ufunc, identity = _UFUNCS[reduction]
+    ufunc, identity = COMBINERS[reduction], IDENTITIES[reduction]
     parts = _parts(array)
     if len(parts) > 1 and reduction != "sum":
         raise DistFFTError(f"complex values have no {reduction}; take abs() or .real first")

@@ -3,7 +3,7 @@
 Compiled code is cached by the nodes alone, so new values never recompile and are never stale.
 """
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -67,13 +67,19 @@ def result_nodes(nodes: Sequence[Node]) -> tuple[int, ...]:
     return nodes[-1].args if nodes[-1].op == "results" else (len(nodes) - 1,)
 
 
-def used_nodes(nodes: Sequence[Node], located: Container[int] = ()) -> set[int]:
+def reach(nodes: Sequence[Node], roots: Iterable[int], is_given: Callable[[int], object] | None = None) -> list[int]:
+    """Returns the nodes that the roots need, in evaluation order. It does not look behind those that are given."""
+    needed, pending = set(), list(roots)
+    while pending:
+        if (node := pending.pop()) not in needed:
+            needed.add(node)
+            pending += () if is_given and is_given(node) else nodes[node].args
+    return sorted(needed)
+
+
+def used_nodes(nodes: Sequence[Node], located: Container[int]) -> list[int]:
     """Returns those that the last one needs. The entries of the `located` tables are found without their indices."""
-    used = {len(nodes) - 1}
-    for number, node in reversed(list(enumerate(nodes))):
-        if number in used and not (node.op == "lookup" and node.slot in located):
-            used.update(node.args)
-    return used
+    return reach(nodes, [len(nodes) - 1], lambda number: nodes[number].op == "lookup" and nodes[number].slot in located)
 
 
 def index_axes(nodes: Sequence[Node]) -> set[int]:
@@ -128,14 +134,6 @@ class Expression:
             return node
         self.nodes.append(new_node(Node, ("cast", dtype, (node,), 0, None)))
         return len(self.nodes) - 1
-
-    def needed_for(self, *nodes: int) -> list[int]:
-        """Returns the nodes and all that they depend on, in evaluation order."""
-        needed = set(nodes)
-        for number in range(max(nodes), -1, -1):
-            if number in needed:
-                needed.update(self.nodes[number].args)
-        return sorted(needed)
 
 
 def structure_of(expressions: Sequence[Expression | None]) -> Hashable:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.callbacks.expression import Expression, Node, Place, Structure, structure_for
+from distfft.callbacks.evaluation import evaluate
+from distfft.callbacks.expression import Expression, Node, Place, Structure, reach, structure_for
 from distfft.errors import CallbackError
 from distfft.geometry.box import Box
 from distfft.geometry.dtypes import DType
@@ -50,7 +51,7 @@ def _deciding_constants(structure: Structure) -> tuple[bool, list[int] | None]:
     checked += [node.args[1] for node in nodes if node.op == "power" and node.dtype.kind == "i"]
     if not checked:
         return False, []
-    needed = [nodes[number] for number in Expression(list(nodes)).needed_for(*checked)]
+    needed = [nodes[number] for number in reach(nodes, checked)]
     reads_tables = any(node.op == "lookup" for node in needed)
     return True, None if reads_tables else [node.slot for node in needed if node.op == "constant"]
 
@@ -85,7 +86,7 @@ def _outlier(expression: Expression, node: int, box: Box, least: float, most: fl
     op, _, _, axis, _ = expression.nodes[node]
     if op == "index" and least <= box.lower[axis] and box.upper[axis] <= most + 1:
         return None
-    needed = expression.needed_for(node)
+    needed = reach(expression.nodes, [node])
     known: dict[int, Bounds] = {}
     for number in needed:
         known[number] = _bounds(expression, expression.nodes[number], known, box)
@@ -199,30 +200,6 @@ def _values(expression: Expression, needed: list[int], box: Box) -> Iterator[NDA
         room = max(1, room // len(indices))
     for portion in itertools.product(*portions):
         grid = dict(zip(axes, np.ix_(*(np.arange(part.start, part.stop) for part in portion)), strict=True))
-        values: dict[int, Any] = {}
         with np.errstate(all="ignore"):
-            for number in needed:
-                node = expression.nodes[number]
-                value = evaluate(expression, node, [values[arg] for arg in node.args], grid)
-                values[number] = np.asarray(value).astype(node.dtype, copy=False)
+            values = evaluate(expression, needed, {}, grid)
         yield values[needed[-1]]
-
-
-def evaluate(expression: Expression, node: Node, args: list[Any], grid: dict[int, NDArray[Any]]) -> Any:
-    """Computes a node with NumPy. `grid` has the indices along each axis."""
-    match node.op:
-        case "index":
-            return grid[node.slot]
-        case "literal":
-            return node.slot
-        case "constant":
-            return expression.constants[node.slot]
-        case "lookup":
-            return np.asarray(expression.tables[node.slot])[tuple(args)]
-        case "frequency":
-            return np.where(args[0] >= args[1], args[0] - args[2], args[0])
-        case "cast":
-            return args[0]
-        case "power" if expression.nodes[node.args[1]].op == "literal":
-            return args[0] ** int(args[1])
-    return getattr(np, node.op)(*args)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.callbacks.expression import Expression, Place
+from distfft.callbacks.expression import Expression, Place, reach
 from distfft.callbacks.forms import Function
 from distfft.callbacks.symbols import Symbol, record
 from distfft.callbacks.tracing import trace
@@ -73,7 +73,7 @@ def _replayed(source: Expression, values: Sequence[Any]) -> list[Symbol]:
     results = []
     for value in values:
         copies = {number: copy for number, copy in copies.items() if number not in varying} | {_VALUE: value.node}
-        for number in source.needed_for(last):
+        for number in reach(source.nodes, [last]):
             node = source.nodes[number]
             if number in copies or number < _VALUE:
                 continue

@@ -1,1 +1,1 @@
-"""Case files: reading, running, validating and timing them, through the public interface alone."""
+"""Case files: reading, running, validating and timing them."""

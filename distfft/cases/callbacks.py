@@ -11,6 +11,7 @@ from distfft import Callback, Position, Side, SourceCallback
 from distfft.cases.case import ArithmeticCallback, Case, CaseCallback, CppCallback
 from distfft.cases.scripts import Scripts
 from distfft.geometry.box import Shape
+from distfft.geometry.dtypes import converted
 from distfft.geometry.portions import Slices
 from distfft.testing import op_callback
 
@@ -107,7 +108,7 @@ def _through_cpp(
     from mpi4py import MPI
 
     def stored(array: Array) -> Array:
-        return (distfft.to_half(array) if dtype in ("e", distfft.complex32) else array.astype(dtype))[..., None]
+        return converted(array, dtype).copy()[..., None]
 
     with distfft.plan((*values.shape, 1), dtype, axes=[-1], comm=MPI.COMM_SELF) as fft:
         memory = np.full(span(values.shape, strides) * dtype.itemsize, 0xFF, np.uint8)

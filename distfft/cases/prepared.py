@@ -17,6 +17,7 @@ from distfft.files.reading import open_array
 from distfft.geometry.box import Shape
 from distfft.geometry.noise import fill_random, uniform
 from distfft.geometry.portions import Slices, extents
+from distfft.geometry.strides import elements_overlap
 
 
 class BufferKey(NamedTuple):
@@ -85,7 +86,7 @@ class LocalArrays:
                     f"the whole side has one, and so has the brick at {brick.where}"
                 )
             # The library lets an input repeat its elements, but here the input is written too.
-            if brick.stride and _elements_collide(shape, brick.stride):
+            if brick.stride and elements_overlap(shape, brick.stride):
                 raise CaseError(f"{brick.where}: the stride puts several elements in the same place")
 
     @property
@@ -144,18 +145,6 @@ class LocalArrays:
             )
             for brick, array in zip(placed, arrays, strict=True)
         ]
-
-
-def _elements_collide(shape: Shape, strides: Shape) -> bool:
-    """Whether two indices have one offset. If so, some pair that agrees on all axes before one of them does."""
-    axes = sorted(((step, extent) for step, extent in zip(strides, shape, strict=True) if extent > 1), reverse=True)
-    if 0 in shape or not axes:
-        return False
-    steps, lengths = zip(*axes, strict=True)
-    # Only its addresses are compared.
-    offsets = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), lengths, steps)
-    rests = (offsets[(0,) * axis] for axis in range(len(axes)))
-    return any(np.shares_memory(rest[:1], rest[1:]) for rest in rests)
 
 
 class PreparedCase:

@@ -6,6 +6,7 @@ from distfft import CaseError
 from distfft.cases.case import ArithmeticCallback, Case, CaseBrick, CaseSide
 from distfft.cases.tokens import LOAD, MOST_LENGTHS, SCALE, STORE, array_types
 from distfft.geometry.box import Shape
+from distfft.geometry.strides import c_strides
 
 
 def token_of(case: Case) -> str:
@@ -85,7 +86,7 @@ def _whole_brick(side: CaseSide, shape: Shape) -> CaseBrick | None:
 def _strides(brick: CaseBrick, batch_axes: int) -> Shape:
     """A brick's strides, with the batch's distance first."""
     extents = [high - low for low, high in zip(brick.lower, brick.upper, strict=True)]
-    strides = brick.stride or tuple(math.prod(extents[axis + 1 :]) for axis in range(len(extents)))
+    strides = brick.stride or c_strides(extents)
     return strides if batch_axes else (max(n * step for n, step in zip(extents, strides, strict=True)), *strides)
 
 

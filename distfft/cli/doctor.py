@@ -16,6 +16,7 @@ from distfft import DistFFTError
 from distfft.cases.running import BAD_INPUT, FINE
 from distfft.cli.launcher import launcher
 from distfft.testing import assert_matches, reference
+from distfft.transport import shared_memory
 
 # Each with a plan's options, and how to get it if it is optional.
 _CHECKS = {
@@ -69,9 +70,9 @@ def _compiler() -> Finding:
 
 
 def _shared_memory() -> Finding:
-    folder = os.environ.get("DISTFFT_SHM_DIR") or "/dev/shm"
+    folder = shared_memory.folder()
     if os.access(folder, os.W_OK):
-        return Finding("shared", "ok", f"{shutil.disk_usage(folder).free / 2**30:.1f} GiB free in {folder}")
+        return Finding("shared", "ok", f"{shared_memory.room() / 2**30:.1f} GiB free in {folder}")
     return Finding("shared", "absent", f"{folder} cannot be written, so ranks send messages; set DISTFFT_SHM_DIR")
 
 

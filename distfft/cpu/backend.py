@@ -22,8 +22,8 @@ from distfft.planner.route import Route
 from distfft.planner.steps import Pass
 from distfft.runtime.backend import Describers, undescribed
 from distfft.runtime.executor import Executor
+from distfft.runtime.forecast import Network, report_with_forecast
 from distfft.runtime.memory import aligned_empty
-from distfft.runtime.report import Network, report_with_forecast
 from distfft.runtime.specification import Capabilities, Links, PlanSpec
 from distfft.transport import cores
 from distfft.transport.communicator import Communicator

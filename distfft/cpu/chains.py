@@ -11,7 +11,7 @@ from distfft.callbacks.expression import index_axes
 from distfft.cpu.jit import Processor
 from distfft.cpu.sweeps import Item, Join, Mapping, Piece, Split, Sweep, View, scale_nodes
 from distfft.cpu.tilings import MOST_TILE_ELEMENTS, best_across, best_tiling
-from distfft.geometry.box import Box, with_length
+from distfft.geometry.box import Box
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import Order, lay_out
 from distfft.planner.factors import Factors
@@ -96,13 +96,13 @@ class Chain:
         if self.is_rearranged or not self._joins(operation):
             self.materialize(self.order, overwrites=True)
         self.body.append(operation)
-        self.box = resized(self.box, operation.axis, operation.length_out)
+        self.box = self.box.resized(operation.axis, operation.length_out)
         self.dtypes = [operation.dtype_out] * len(self.dtypes)
 
     def call_library(self, operation: Operation) -> None:
         order = self.line_order(operation.axis)
         source = self.materialize(order, padded=False)
-        box = resized(self.box, operation.axis, operation.length_out)
+        box = self.box.resized(operation.axis, operation.length_out)
         target = self.buffer(box, operation.dtype_out, order, padded=False)
         self.links.append(LibraryCall(operation, source, target))
         self.start([target], box)
@@ -181,17 +181,13 @@ class Chain:
         )
         if elements > MOST_TILE_ELEMENTS or len(pending.axes) >= MOST_TILE_AXES:
             return False
-        box = resized(self.box, operation.axis, operation.length_out)
+        box = self.box.resized(operation.axis, operation.length_out)
         targets = (_unplaced(box, operation.dtype_out, self.order)[0],) * len(middles)
         options = self._sweep([*self.body, operation], targets), pending, Sweep(tuple(middles), (operation,), targets)
         # With narrower vectors, a lengthwise sweep does not make up for leaving the tile.
         best = best_tiling if self.processor.vector_bytes == 64 else best_across
         together, first, second = (best(sweep, self.processor).cost for sweep in options)
         return together <= first + second
-
-
-def resized(box: Box, axis: int, length: int) -> Box:
-    return Box(box.lower, with_length(box.upper, axis, length))
 
 
 def folded(view: View, fold: Fold) -> View:

@@ -49,7 +49,7 @@ def cpp_kernel(code: CppCode) -> MachineCode:
 
 def host_library(body: str) -> ctypes.CDLL:
     """Compiles and loads source after the predefined names. What it includes is read again, so it is never stale."""
-    command = (*shlex.split(os.environ.get("CXX") or "c++"), *_OPTIONS)
+    command = (*shlex.split(os.environ.get("CXX", "").strip() or "c++"), *_OPTIONS)
     if (compiler := shutil.which(command[0])) is None:
         raise CallbackError(
             f"C++ callbacks need a compiler on the CPU, but {command[0]} was not found; install one or set CXX"

@@ -95,7 +95,7 @@ def render(
         turn: Counts the turns of the loop round the code.
         entries: By slot, those of the tables whose indices need not be computed.
     """
-    target, tables, used = _Lanes(function), _table_offsets(nodes), used_nodes(nodes, entries)
+    target, tables, used = _Lanes(function), _table_offsets(nodes), set(used_nodes(nodes, entries))
     results: list[Any] = []
     ramps: list[Ramp | None] = []
     with _unfused(function):

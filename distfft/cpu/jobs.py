@@ -12,7 +12,7 @@ import numpy as np
 from distfft.array_libraries import host_address
 from distfft.cpu import records
 from distfft.cpu.caching import least_width, marked_for_tiles
-from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall, resized
+from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall
 from distfft.cpu.jit import Processor
 from distfft.cpu.linking import LinkedRoutine
 from distfft.cpu.long_lines import folds_alone, is_long, transform_long_lines
@@ -142,7 +142,7 @@ class Pass:
         maps, sources, targets = work.maps, iter(work.sources), list(work.targets)
         box, kept = work.box, len(targets) - sum(item.stores for item in maps)
         for operation in reversed(self._operations):
-            box = resized(box, operation.axis, operation.length_in)
+            box = box.resized(operation.axis, operation.length_in)
         in_flight = list(itertools.islice(sources, len(work.sources) - sum(item.loads for item in maps)))
         chain, stores = Chain(in_flight, box, self._processor), iter(targets[kept:])
         for item in work.body:

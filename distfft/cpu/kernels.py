@@ -5,7 +5,6 @@ Lengths, strides and the direction come in tables at run time, so shapes share t
 """
 
 import itertools
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,11 +25,10 @@ from distfft.cpu.lookups import Entries
 from distfft.cpu.records import STEP, field
 from distfft.cpu.shuffles import transposed
 from distfft.geometry.dtypes import DType
-from distfft.planner.steps import Reduction
+from distfft.planner.steps import IDENTITIES, Reduction
 
 # Kernels that no program uses any longer are unloaded beyond this many.
 KEPT_KERNELS = 256
-IDENTITIES = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
 class Turn(NamedTuple):

@@ -21,13 +21,13 @@ from distfft.codegen import lowering
 from distfft.codegen.butterflies import divisors, prime_factors, smooth_lengths
 from distfft.codegen.lowering import ZERO, whole_pairs
 from distfft.cpu import jit
-from distfft.cpu.chains import Chain, Fold, Scatter, folded, resized
+from distfft.cpu.chains import Chain, Fold, Scatter, folded
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
 from distfft.cpu.sweeps import Join, Mapping, Piece, Sweep, Twiddles, View
 from distfft.cpu.tiles import best_method
 from distfft.cpu.tilings import best_tiling, lengthwise_options
-from distfft.geometry.box import Box, with_length
+from distfft.geometry.box import with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.strides import lay_out, round_up
@@ -96,7 +96,7 @@ def transform_long_lines(chain: Chain, operation: Operation) -> None:
         return
     # The real and the imaginary parts are lines of their own.
     source = chain.materialize(chain.order)
-    target = chain.buffer(resized(source.box, operation.axis, operation.length_out), source.computed, source.order)
+    target = chain.buffer(source.box.resized(operation.axis, operation.length_out), source.computed, source.order)
     chain.held += source, target
     for part in range(2):
         chain.start([_part_of(source, part)], source.box)
@@ -152,7 +152,7 @@ class _Line:
             self._in_pairs()
             places = whole_pairs(np.arange(len(picks)))
         chain.scatter(
-            Scatter(self._axis, partial(self._picked, picks=places)), resized(chain.box, self._axis, len(picks))
+            Scatter(self._axis, partial(self._picked, picks=places)), chain.box.resized(self._axis, len(picks))
         )
 
     def _in_pairs(self) -> None:
@@ -245,7 +245,7 @@ class _Line:
         down = replace(operation, length=factors.rows, modes=factors.rows)
         along = Operation(self._axis + 1, "fft", factors.columns, factors.columns, self._complex, operation.inverse)
         dense = self._dense() if operation.inverse else None
-        result = resized(chain.box, self._axis, operation.length_out)
+        result = chain.box.resized(self._axis, operation.length_out)
         if dense:
             chain.start([folded(dense, spectrum)], result, spectrum)
             chain.body.append(self._conjugating(factors))
@@ -273,7 +273,7 @@ class _Line:
     def _two_sweeps(self, first: Operation, second: Operation, ending: Fold) -> None:
         """Ends the sweep with the first operation and the twiddles, and begins one with the second."""
         chain, source = self._chain, self._chain.sources[0]
-        box = resized(source.box, first.axis, first.length_out)
+        box = source.box.resized(first.axis, first.length_out)
         order = [each for each in source.order if each != first.axis]
         # The axis that has been transformed is where the second sweep's lanes run, unless a batch axis is faster.
         order.insert(order.index(second.axis) + 1, first.axis)
@@ -321,14 +321,14 @@ class _Line:
         """A view of contiguous lines, from runs of elements of that type: each a first index, a step and a count."""
         axis, piece, pieces, done = self._axis, dense.main, [], 0
         for first, step, count in runs:
-            box = Box(with_length(dense.box.lower, axis, done), with_length(dense.box.upper, axis, done + count))
+            box = dense.box.along(axis, done, done + count)
             if count and first == ZERO:
                 pieces.append(Piece(box, NULL, 0, (0,) * len(box.shape), moves=False))
             elif count:
                 strides = with_length(piece.strides, axis, step * dtype.itemsize)
                 pieces.append(piece._replace(box=box, offset=piece.offset + first * dtype.itemsize, strides=strides))
             done += count
-        return View(resized(dense.box, axis, done), tuple(pieces), dtype, dtype, cold=dense.cold)
+        return View(dense.box.resized(axis, done), tuple(pieces), dtype, dtype, cold=dense.cold)
 
     def _apply(
         self, function: Callable[..., Any], values: int, *tables: NDArray[Any], with_index: bool = False

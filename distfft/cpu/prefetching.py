@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distfft.cpu.chains import resized
 from distfft.cpu.kernels import Butterfly, Mapped, RealButterfly, Rotated
 from distfft.cpu.loops import Geometry, Group, Loop
 from distfft.cpu.sweeps import Piece, Sweep, View
@@ -30,7 +29,7 @@ def with_next_plane(first: Sweep, second: Sweep, steps: Shape) -> Sweep:
             span = piece.strides[across] * piece.box.shape[across]
             if 0 < span <= 2 * piece.box.volume * view.stored.itemsize:
                 run = -(-span // (second.box.shape[across] * CACHE_LINE))
-                box = resized(second.box, along, run)
+                box = second.box.resized(along, run)
                 strides = with_length(with_length(piece.strides, across, run * CACHE_LINE), along, CACHE_LINE)
                 runs = Piece(box, piece.base, piece.offset + piece.strides[batch], strides)
                 ahead.append(View(box, (runs,), _LINE, _LINE, cold=True))

@@ -17,13 +17,12 @@ from distfft.cpu.brick_tables import brick_tables
 from distfft.cpu.caching import cache_sizes
 from distfft.cpu.chains import LibraryCall
 from distfft.cpu.expressions import pack_parameters
-from distfft.cpu.kernels import IDENTITIES
 from distfft.cpu.records import FIRST_OPERAND, WORKSPACE
 from distfft.cpu.shortcuts import Shortcut
 from distfft.cpu.sweeps import Mapping, Piece, Sweep, View
 from distfft.geometry.strides import CACHE_LINE
 from distfft.planner.problem import Operation
-from distfft.planner.steps import Arena, Message, Operand, Pass, Port, Start
+from distfft.planner.steps import COMBINERS, IDENTITIES, Arena, Message, Operand, Pass, Port, Start
 from distfft.runtime.backend import BoundMap, BoundPass, Call, Closing, Restart, Runner
 from distfft.runtime.executor import Executor, Program
 from distfft.runtime.memory import Distances, end_to_end, workspace_memory
@@ -45,7 +44,6 @@ ARRAYS_IN_CACHE = 5
 LEAST_PASSED_BYTES = 72 * 2**10
 # While messages are under way, a pass returns to MPI after about this much.
 POLL_BYTES = 2**18
-_COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 class HostResources:
@@ -301,7 +299,7 @@ def _is_read(output: Port, bound: BoundPass) -> bool:
 def _combine(work: jobs.Pass, totals: Sequence[tuple[int, int]], arguments: Any) -> None:
     """Adds a pass's reductions to those that the call has so far."""
     for name, (number, place), column in zip(work.reductions, totals, work.totals.T, strict=True):
-        array, combine = arguments[1][0][number], _COMBINERS[name]
+        array, combine = arguments[1][0][number], COMBINERS[name]
         array[place] = combine.reduce(column, initial=array[place])
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from distfft.files.storage import write_at
 from distfft.geometry.box import Shape
 from distfft.geometry.portions import Slices, extents, portions, within
+from distfft.geometry.strides import c_strides
 
 PORTION = 2**18  # elements
 # Reading over a gap of fewer bytes is quicker than another system call.
@@ -86,7 +87,7 @@ class RawArray:
     def _runs(self, box: Slices, values: NDArray[Any]) -> Iterator[tuple[int, memoryview]]:
         """Each run's offset in the file, and its bytes in `values`."""
         cut = _last_cut(self.shape, box)
-        strides = [math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize for axis in range(cut + 1)]
+        strides = c_strides(self.shape, self.dtype.itemsize)[: cut + 1]
         outer = (
             range(part.start * step, part.stop * step, step) for part, step in zip(box, strides[:-1], strict=False)
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from distfft.callbacks.expression import FROM_CORNER, INT64, NOTHING, Expression, Node
+from distfft.callbacks.expression import FROM_CORNER, INT64, NOTHING, Expression, Node, reach
 from distfft.fusion.graph import Site
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType, part_of
@@ -31,16 +31,6 @@ class Formula(NamedTuple):
     nodes: list[Node]
     constants: list[Node]  # the graph's `constant` or `number`, or a `literal`
     tables: list[Operand]
-
-
-def reach(nodes: Sequence[Node], roots: Sequence[int], is_given: Callable[[int], object]) -> list[int]:
-    """Returns the nodes that the roots need, in evaluation order. It does not look behind those that are given."""
-    needed, pending = set(), list(roots)
-    while pending:
-        if (node := pending.pop()) not in needed:
-            needed.add(node)
-            pending += () if is_given(node) else nodes[node].args
-    return sorted(needed)
 
 
 def formula(

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from distfft.planner.four_step import FourStep
 from distfft.planner.problem import Operation
-from distfft.planner.route import Route, Stage
+from distfft.planner.route import Route
 from distfft.planner.schedule import Schedule, build_schedule
 from distfft.planner.steps import SIDES, Arena, Barrier, Operand, Pass, Port, Segment, SideName, Step
 from distfft.runtime.specification import PlanSpec
@@ -89,9 +89,9 @@ class GroupSpec(PlanSpec):
             return self.backend.fuses(Pass(0, self.rank, (), (operation,), ()))
 
         if "space" in merging and route[0].operations[1:] and merges(route[0].operations[0]):
-            route = *_split(route[0], 1), *route[1:]
+            route = *route[0].split(1), *route[1:]
         if "spectrum" in merging and route[-1].operations[1:] and merges(route[-1].operations[-1]):
-            route = *route[:-1], *_split(route[-1], -1)
+            route = *route[:-1], *route[-1].split(-1)
         return route
 
     def _in_turn(self, steps: Sequence[Step], size: int) -> tuple[Step, ...]:
@@ -111,12 +111,7 @@ class GroupSpec(PlanSpec):
 
 def _two_ends(route: Route) -> Route:
     """Splits a route of one stage, so that each of the two visits has a pass to merge with."""
-    return route if len(route) > 1 else _split(route[0], max(1, len(route[0].operations) - 1))
-
-
-def _split(stage: Stage, place: int) -> Route:
-    head = replace(stage, operations=stage.operations[:place])
-    return head, Stage(head.after, head.dtype_out, stage.operations[place:])
+    return route if len(route) > 1 else route[0].split(max(1, len(route[0].operations) - 1))
 
 
 def _inner_stage(step: Step) -> int | None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from distfft.callbacks.evaluation import evaluate
 from distfft.callbacks.expression import Expression
-from distfft.callbacks.ranges import evaluate
 from distfft.fusion.graph import Computation, Graph, kind_of
 from distfft.geometry.box import Shape
+from distfft.geometry.dtypes import planes_of
 
 _MAY_RAISE = (operator.truediv, operator.floordiv, operator.mod, operator.pow, round)
 
@@ -36,9 +37,8 @@ def computed(graph: Graph, function: Callable[..., Any], args: tuple[int, ...], 
     return slot
 
 
-def plane(name: str, array: Any) -> Any:
-    """Views one part of a complex array in half precision."""
-    return array[name] if isinstance(array, np.ndarray) else getattr(array, name)
+def plane(part: int, array: Any) -> Any:
+    return planes_of(array)[part]
 
 
 def evaluated(
@@ -51,10 +51,5 @@ def evaluated(
     *values: Any,
 ) -> Any:
     """Computes an array with NumPy: a root for each field, from the `values` of the nodes `inputs`."""
-    known = dict(zip(inputs, values, strict=True))
-    for number in needed:
-        node = expression.nodes[number]
-        if number not in known:
-            known[number] = evaluate(expression, node, [known[arg] for arg in node.args], {})
-        known[number] = np.asarray(known[number]).astype(node.dtype, copy=False)
+    known = evaluate(expression, needed, dict(zip(inputs, values, strict=True)), {})
     return np.stack([np.broadcast_to(known[root], grid) for root in roots]).reshape(leading + grid).copy()

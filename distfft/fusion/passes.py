@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distfft.fusion.formulas import Formula, Root, Source, formula, reach
+from distfft.callbacks.expression import reach
+from distfft.fusion.formulas import Formula, Root, Source, formula
 from distfft.fusion.graph import Graph, Site
 from distfft.fusion.groups import GroupSpec
 from distfft.fusion.timeline import Placement, Timeline, Visit, Work, working_dtype

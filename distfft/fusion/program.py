@@ -1,6 +1,5 @@
 """A graph's steps as a task of the executor: finds the memory for its operands, and binds a call to them."""
 
-import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -18,14 +17,13 @@ from distfft.fusion.graph import HALF, Graph, Result, Site
 from distfft.fusion.passes import Lowering, Total
 from distfft.fusion.timeline import Placement, Timeline
 from distfft.geometry.dtypes import DType
-from distfft.planner.steps import Allreduce, Operand, Pass
+from distfft.planner.steps import IDENTITIES, Allreduce, Operand, Pass
 from distfft.runtime import aliasing
 from distfft.runtime.aliasing import Hazard, Pairs, TableHazard
 from distfft.runtime.backend import Call
 from distfft.runtime.executor import Executor, Prepared, Task
 from distfft.runtime.memory import address_of, laid_over, span_of
 
-IDENTITIES = {"sum": 0.0, "max": -np.inf, "min": np.inf}
 # Returns the plan's nth temporary of a site's shape and a type.
 Pool = Callable[[Site, DType, int], Any]
 Numbers = dict[Operand, int]
@@ -119,7 +117,10 @@ class Program(Task):
         self.steps = lowering.steps
         self.result_sites = placement.result_sites
         self.is_released, self.signature = False, executor.spec.backend.signature
-        self.digest = _digest(graph, timeline)
+        # Equal on ranks that make the same collectives in the same order.
+        self.agreed = repr(
+            ([each.name for each in graph.collectives], timeline.times, sorted(timeline.pauses), timeline.safe)
+        )
         uses = _Uses(lowering, placement, timeline)
         ports = [each for each in dict.fromkeys([*uses.loads, *uses.writes]) if each not in executor.supplied]
         operands = [*ports, *lowering.formulas]
@@ -265,12 +266,6 @@ class Binding:
         for each in self._numbers[0]:
             each.constants[each.place] = each.convert(values[each.slot])
         return self._with_numbers
-
-
-def _digest(graph: Graph, timeline: Timeline) -> int:
-    """Equal on ranks that make the same collectives in the same order."""
-    agreed = [each.name for each in graph.collectives], timeline.times, sorted(timeline.pauses), timeline.safe
-    return int.from_bytes(hashlib.blake2b(repr(agreed).encode(), digest_size=7).digest())
 
 
 def _allocate(uses: _Uses, placement: Placement, pool: Pool, numbers: Numbers) -> tuple[dict[Operand, Any], Pairs]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from distfft.array_libraries import in_device_memory
 from distfft.callbacks import symbols
+from distfft.callbacks.expression import reach
 from distfft.callbacks.symbols import UFUNCS, Symbol, compiled_dtype, lift, record
 from distfft.callbacks.tables import NUMBERS, is_array
 from distfft.errors import CallbackError
@@ -173,7 +174,7 @@ class Recorder:
         graph = self.graph
         array = graph.values[slot]
         if array.dtype == complex32:
-            real, imag = (self._element(computed(graph, partial(plane, name), (slot,))) for name in ("real", "imag"))
+            real, imag = (self._element(computed(graph, partial(plane, part), (slot,))) for part in range(2))
             return real + np.complex64(1j) * imag
         graph.arrays[slot] = array.shape, array.device if in_device_memory(array) else None
         return record(graph.expression, "array", compiled_dtype(array.dtype), (), slot)
@@ -307,7 +308,7 @@ class Recorder:
         slot = self._wholes.get((given.shape, roots))
         if slot is not None and (may_be_local or roots[0] not in self._local):
             return slot
-        needed = graph.expression.needed_for(*roots)
+        needed = reach(graph.expression.nodes, roots)
         nodes = [graph.expression.nodes[number] for number in needed]
         if not self._local.isdisjoint(needed) or any(node.op == "arrival" for node in nodes):
             raise Unfusable(_NO_VALUES)

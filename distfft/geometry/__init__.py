@@ -1,1 +1,1 @@
-"""Boxes and the ways to cut an array into them. Integers only: no MPI, no devices."""
+"""Boxes and the ways to cut an array into them, and its elements' types and positions. No MPI, no devices."""

@@ -28,6 +28,14 @@ class Box:
     def slices(self) -> tuple[slice, ...]:
         return tuple(map(slice, self.lower, self.upper))
 
+    def along(self, axis: int, lower: int, upper: int) -> "Box":
+        """The same box, but with those bounds along one axis."""
+        return Box(with_length(self.lower, axis, lower), with_length(self.upper, axis, upper))
+
+    def resized(self, axis: int, length: int) -> "Box":
+        """The same box, but with another length along an axis that it has whole."""
+        return Box(self.lower, with_length(self.upper, axis, length))
+
     def __and__(self, other: "Box") -> "Box":
         lower = tuple(map(max, self.lower, other.lower))
         return Box(lower, tuple(map(max, lower, map(min, self.upper, other.upper))))

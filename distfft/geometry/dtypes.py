@@ -33,6 +33,13 @@ def parts_in(dtype: DType) -> int:
     return 2 if dtype.kind == "c" or dtype == complex32 else 1
 
 
+def planes_of(array: Any) -> tuple[Any, Any]:
+    """Views of an array's real and imaginary parts, on the host or on a device."""
+    if isinstance(array, np.ndarray) and array.dtype == complex32:
+        return array["real"], array["imag"]
+    return array.real, array.imag
+
+
 def name_of(dtype: DType) -> str:
     return "complex32" if dtype == complex32 else str(dtype)
 

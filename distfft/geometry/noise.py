@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.geometry.box import Shape
-from distfft.geometry.dtypes import complex32, parts_in
+from distfft.geometry.dtypes import parts_in, planes_of
 from distfft.geometry.portions import Slices, portions, within
+from distfft.geometry.strides import c_strides
 
 Counters = NDArray[np.uint64]
 Distribution = Callable[[Counters], NDArray[np.float64]]
@@ -21,10 +22,10 @@ _PORTION = 2**15
 
 def fill_random(array: NDArray[Any], part: Slices, shape: Shape, seed: int, distribution: Distribution) -> None:
     """Fills `array`, which is that part of a global array of that shape. Real and imaginary parts are independent."""
-    planes = [array["real"], array["imag"]] if array.dtype == complex32 else [array.real, array.imag]
+    planes = planes_of(array)
     for portion in portions(part, _PORTION):
         indices = np.ix_(*(np.arange(each.start, each.stop) for each in portion))
-        position = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(indices))
+        position = sum(index * stride for index, stride in zip(indices, c_strides(shape), strict=True))
         counters = 2 * np.asarray(position, np.uint64) + _mixed(np.array([seed], np.uint64))
         for number, plane in enumerate(planes[: parts_in(array.dtype)]):
             plane[within(portion, part)] = distribution(counters + np.uint64(number))

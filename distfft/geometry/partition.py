@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.geometry.box import Box, Shape
+from distfft.geometry.strides import c_strides
 
 Integers = NDArray[np.int64]
 
@@ -156,7 +157,7 @@ def _in_proportion(bounds: Integers, old: int, new: int) -> Integers:
 def grid(shape: Shape, counts: Shape) -> Partition:
     """counts[i] ranks along axis i, numbered in C order."""
     ranks = np.arange(math.prod(counts))
-    ranks_per_step = [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
+    ranks_per_step = c_strides(counts)
     part = ranks[:, None] // ranks_per_step % counts
     lengths, parts = np.array(shape), np.array(counts)
     return Partition(shape, _bound(lengths, parts, part), _bound(lengths, parts, part + 1), ranks)

@@ -1,6 +1,10 @@
-"""Byte strides for arrays that distfft lays out itself."""
+"""Strides: those of the arrays that distfft lays out itself, and whether others keep their elements apart."""
 
+import itertools
+from collections.abc import Sequence
 from functools import lru_cache
+
+import numpy as np
 
 from distfft.geometry.box import Shape
 
@@ -35,3 +39,20 @@ def lay_out(shape: Shape, order: Order, itemsize: int, *, pad: bool) -> tuple[Sh
         if pad and shape[axis] > 1:
             size = padded(size)
     return tuple(strides), size
+
+
+def c_strides(shape: Sequence[int], itemsize: int = 1) -> Shape:
+    """Those of a dense array in C order."""
+    return lay_out(tuple(shape), tuple(range(len(shape))), itemsize, pad=False)[0]
+
+
+def elements_overlap(shape: Shape, strides: Shape, itemsize: int = 1) -> bool:
+    """Whether two indices share memory."""
+    axes = sorted((abs(stride), extent) for stride, extent in zip(strides, shape, strict=True) if extent > 1)
+    reaches = itertools.accumulate((stride * (extent - 1) for stride, extent in axes), initial=itemsize)
+    if 0 in shape or all(stride >= reach for (stride, _), reach in zip(axes, reaches, strict=False)):
+        return False
+    # Some axes interleave. If any pair overlaps, so does one that is at zero before the first axis that differs.
+    steps, extents = zip(*reversed(axes), strict=True)
+    layout = np.lib.stride_tricks.as_strided(np.empty(1, f"V{itemsize}"), extents, steps)  # whose memory is never read
+    return any(np.shares_memory(rest[:1], rest[1:]) for rest in (layout[(0,) * axis] for axis in range(len(axes))))

@@ -27,7 +27,7 @@ from distfft.planner.blocking import Cache, lend_to_closing_copy, unusual_apart
 from distfft.planner.route import Route
 from distfft.planner.steps import Map, Pass
 from distfft.runtime.executor import Executor
-from distfft.runtime.report import Network, report_with_forecast
+from distfft.runtime.forecast import Network, report_with_forecast
 from distfft.runtime.specification import Capabilities, Links, PlanSpec
 from distfft.transport.alone import NO_MPI
 from distfft.transport.communicator import Communicator

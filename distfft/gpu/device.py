@@ -1,20 +1,17 @@
-"""One GPU as this process uses it: its stream, kernels and events, and the release of what is no longer referred to.
+"""One GPU as this process uses it: its stream, kernels and events.
 
 All of distfft's work goes through the device's default stream. Most callers use that too, and then need no events.
 """
 
-import atexit
-import queue
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 from distfft.codegen.cpp import reads_files
+from distfft.gpu.releases import releaser
 from distfft.gpu.vendor import DEFAULT_STREAM, CopyKind, Grid, Runtime, compiled
 from distfft.recent import recalled
 
@@ -136,7 +133,7 @@ class Device:
 
     def when_dropped(self, holder: object, release: Callable[..., None], *arguments: Any) -> None:
         """Calls `release` within the device, once `holder` is gone and the work issued by then is done."""
-        _releaser().add(holder, partial(self._release, release, *arguments))
+        releaser().add(holder, partial(self._release, release, *arguments))
 
     def _release(self, release: Callable[..., None], *arguments: Any) -> None:
         with self as runtime:
@@ -197,62 +194,3 @@ class Event:
         self.finish()
         with self._device as runtime:
             return runtime.seconds_between(start._handle, self._handle)
-
-
-class _Releaser:
-    """A thread that frees what was dropped.
-
-    A finalizer that waited for the GPU would swallow the exception of any signal handler that ran meanwhile. Here the
-    thread that drops an object runs no Python code for it.
-    """
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[weakref.ref[Any] | threading.Event | None] = queue.SimpleQueue()
-        self._releases: dict[int, tuple[weakref.ref[Any], Callable[[], None]]] = {}
-        self._failures: list[Exception] = []
-        self._thread = threading.Thread(target=self._work, name="distfft releases", daemon=True)
-        with suppress(RuntimeError):  # the interpreter is shutting down
-            self._thread.start()
-        atexit.register(self._stop)
-
-    def add(self, holder: object, release: Callable[[], None]) -> None:
-        reference = weakref.ref(holder, self._queue.put)
-        self._releases[id(reference)] = reference, release
-
-    def wait(self, quietly: bool = False) -> None:
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._queue.put(done := threading.Event())
-            done.wait()
-        if self._failures and not quietly:
-            raise self._failures.pop()
-
-    def _stop(self) -> None:
-        """The driver takes back whatever is dropped after this."""
-        try:
-            self.wait()
-        finally:
-            self._queue.put(None)
-            if self._thread.is_alive():
-                self._thread.join()
-
-    def _work(self) -> None:
-        waiting: list[threading.Event] = []
-        while (item := self._queue.get()) is not None:
-            if isinstance(item, threading.Event):
-                waiting.append(item)
-            else:
-                try:
-                    self._releases.pop(id(item))[1]()
-                except Exception as error:
-                    self._failures[:] = [error]
-            while waiting and self._queue.empty():
-                waiting.pop().set()
-
-
-_releaser = cache(_Releaser)
-
-
-def finish_releases(*, quietly: bool = False) -> None:
-    """Waits until all that has been dropped is freed. A failure is raised, or if `quietly` left for the next time."""
-    if _releaser.cache_info().currsize:
-        _releaser().wait(quietly)

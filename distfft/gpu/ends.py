@@ -68,7 +68,7 @@ class End(NamedTuple):
         return End(box, pieces, self.dtype, self.nodes)
 
     def along(self, axis: int, lower: int, upper: int) -> "End":
-        return self.part(Box(with_length(self.box.lower, axis, lower), with_length(self.box.upper, axis, upper)))
+        return self.part(self.box.along(axis, lower, upper))
 
     @property
     def main(self) -> Piece:
@@ -113,5 +113,5 @@ class End(NamedTuple):
     def as_real(self, operation: Operation) -> "End":
         """The real lines that take the same place as this array's half spectra, which must be contiguous."""
         dtype, axis = np.finfo(self.dtype).dtype, operation.axis
-        box = Box(self.box.lower, with_length(self.box.upper, axis, operation.length))
+        box = self.box.resized(axis, operation.length)
         return End.of(self.main._replace(box=box, strides=with_length(self.main.strides, axis, dtype.itemsize)), dtype)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distfft.geometry.box import Box
-from distfft.geometry.strides import lay_out
+from distfft.geometry.strides import c_strides
 from distfft.gpu.device import Device, Event
 from distfft.gpu.ends import Base, End, Piece
 from distfft.gpu.kernels.copies import copy_launches
@@ -70,7 +70,7 @@ class Exchanges:
             if not message.is_span:
                 box = Box.whole(message.shape)
                 dtype = np.dtype({4: "f4", 8: "f8", 16: "c16"}[message.itemsize])
-                dense = lay_out(message.shape, tuple(range(len(message.shape))), message.itemsize, pad=False)[0]
+                dense = c_strides(message.shape, message.itemsize)
                 strided = End.of(Piece(box, Base.ARENAS, offset, message.strides), dtype)
                 offset = self._packing[worker] + self._places[step, message]
                 packed = End.of(Piece(box, Base.ARENAS, offset, dense), dtype)

@@ -178,7 +178,7 @@ def _as_rows(spectrum: End, operation: Operation, halves: Factors) -> End:
     """A real line's spectrum with the modes that are not stored."""
     if not operation.is_real:
         return spectrum
-    box = Box(spectrum.box.lower, with_length(spectrum.box.upper, halves.axis, halves.length))
+    box = spectrum.box.resized(halves.axis, halves.length)
     return End.of(spectrum.main._replace(box=box), spectrum.dtype, spectrum.nodes)
 
 

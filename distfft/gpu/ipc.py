@@ -12,8 +12,9 @@ from typing import Any
 
 from distfft.errors import DistFFTError
 from distfft.geometry.strides import round_up
-from distfft.gpu.device import Device, finish_releases
+from distfft.gpu.device import Device
 from distfft.gpu.memory import Block, Pool
+from distfft.gpu.releases import finish_releases
 from distfft.gpu.vendor import DEFAULT_STREAM, SharedEventRuntime
 from distfft.planner.steps import Arena
 from distfft.runtime.memory import end_to_end

@@ -16,7 +16,7 @@ from distfft.codegen.butterflies import roots_of_unity
 from distfft.gpu.ends import End, Piece
 from distfft.gpu.kernels.copies import Picks
 from distfft.gpu.vendor import Transform
-from distfft.planner.problem import Operation
+from distfft.planner.problem import SHIFTS, Operation
 
 MOST_AXES = 3
 
@@ -83,13 +83,6 @@ def _in_order(end: End, order: Sequence[int]) -> bool:
     return all(end.main.strides[slow] > end.main.strides[fast] for slow, fast in itertools.pairwise(order))
 
 
-# In half steps, where a kind's first point and its first mode lie.
-_SHIFTS = {
-    "dct1": (0, 0), "dct2": (1, 0), "dct3": (0, 1), "dct4": (1, 1),
-    "dst1": (2, 2), "dst2": (1, 2), "dst3": (2, 1), "dst4": (1, 1),
-}  # fmt: skip
-
-
 def embedded(operation: Operation) -> tuple[Picks, Operation, Picks]:
     """Returns what goes into the transform, the transform, and what comes out of it."""
     period, dtype = operation.period, np.promote_types(operation.dtype, np.complex64)
@@ -117,7 +110,8 @@ def _fourier(operation: Operation) -> tuple[Picks, Picks]:
 
 def _mirrored(operation: Operation) -> tuple[Picks, Picks]:
     period, sine = operation.period, operation.kind.startswith("dst")
-    point_shift, mode_shift = _SHIFTS[operation.kind][:: -1 if operation.inverse else 1]
+    # In half steps, where the first point and the first mode lie.
+    point_shift, mode_shift = (int(2 * each) for each in SHIFTS[operation.kind][:: -1 if operation.inverse else 1])
     points = 2 * np.arange(operation.length_in) + point_shift
     modes = 2 * np.arange(operation.length_out) + mode_shift
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from distfft.array_libraries import in_device_memory
-from distfft.gpu.device import Device, finish_releases
+from distfft.gpu.device import Device
+from distfft.gpu.releases import finish_releases
 from distfft.gpu.vendor import OutOfMemoryError
 from distfft.recent import recalled
 

@@ -10,7 +10,7 @@ import numpy as np
 from distfft.callbacks.expression import INT64, NOTHING, Expression, Node
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType, complex32, computed_as, float16
-from distfft.geometry.strides import lay_out
+from distfft.geometry.strides import c_strides, lay_out
 from distfft.gpu.device import Device, noted
 from distfft.gpu.ends import BASE_ALIGNMENT, Base, End, Piece
 from distfft.gpu.kernels.expressions import MOST_INLINE_BYTES, NO_PARAMETERS, Nodes, pack_values, parameter_bytes
@@ -101,7 +101,7 @@ def usual_ends(step: Pass) -> tuple[End, End]:
             pieces = _pieces(step, port, {segment.arena: 0 for segment in port.memory})
             types = (port.stored, port.dtype)[:: 1 if base is Base.SOURCE else -1]
             return End(port.box, pieces, port.stored, composed(types[0], [], types[1]))
-        strides = lay_out(port.box.shape, tuple(range(len(port.box.shape))), port.dtype.itemsize, pad=False)[0]
+        strides = c_strides(port.box.shape, port.dtype.itemsize)
         return End.of(Piece(port.box, base, 0, strides), port.dtype)
 
     return end(step.inputs[0], Base.SOURCE), end(step.outputs[0], Base.TARGET)

@@ -49,7 +49,7 @@ class GpuResources:
         self, spec: PlanSpec, communicator: Communicator, backend: "GpuBackend", devices: Mapping[int, Device]
     ) -> None:
         self.spec, self._communicator, self._backend, self._devices = spec, communicator, backend, devices
-        self.arenas: DeviceArenas | None = None
+        self._arenas: DeviceArenas | None = None  # which keeps their memory alive
         self._barrier: StreamBarrier | None = None
         self._builders: dict[int, PassBuilder] = {}
         self._offsets: Mapping[Arena, int] = {}
@@ -87,7 +87,7 @@ class GpuResources:
                 for worker, device in self._devices.items()
             }
             self._lay_out(arenas, transport)
-        self.arenas = arenas
+        self._arenas = arenas
         passes = [step for step in self.spec.schedule.forward if isinstance(step, Pass)]
         sizes = (step.inputs[0].box.volume * step.inputs[0].dtype.itemsize * step.chunks for step in passes)
         self._timed |= max(sizes, default=0) >= TIMED_BYTES
@@ -328,7 +328,7 @@ class GpuResources:
             device.finish()
 
     def release(self) -> None:
-        self.arenas, self._builders, self._packing, self._exchanges, self._workspace = None, {}, [], None, None
+        self._arenas, self._builders, self._packing, self._exchanges, self._workspace = None, {}, [], None, None
         self._small_tables = {}
 
 

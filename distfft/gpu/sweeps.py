@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from distfft.callbacks.expression import NOTHING, Node
-from distfft.geometry.box import Box, with_length
+from distfft.geometry.box import Box
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import Order, lay_out, round_up
 from distfft.gpu.ends import Base, End, Piece
@@ -245,9 +245,7 @@ def _embedded(operation: Operation, whole_source: End, whole_target: End) -> Swe
     order = (*(other for other in whole_source.main.order if other != axis), axis)
     widened = whole_source.box.volume // operation.length_in * transform.line_bytes
     for source, target in _chunks(whole_source, whole_target, (operation,), widened):
-        work = _scratch(
-            Box(source.box.lower, with_length(source.box.upper, axis, transform.length)), order, transform.dtype
-        )
+        work = _scratch(source.box.resized(axis, transform.length), order, transform.dtype)
         start = round_up(work.box.volume * work.dtype.itemsize)
         # Picking needs a whole line in one array, and would call a callback twice.
         reading, writing = (

@@ -146,7 +146,6 @@ class TransformPlan(Protocol):
 class Vendor:
     """One maker's libraries. The functions load them, or raise an error that says what is missing."""
 
-    backend: str
     library: str
     runtime: Callable[[], Runtime]
     compiler: Callable[[], Compiler]  # needs no GPU

@@ -50,8 +50,8 @@ def unusual_apart(route: Route) -> Route:
     for stage in route:
         runs = [tuple(run) for _, run in itertools.groupby(stage.operations, lambda each: each.is_plain or each)]
         for operations in runs[:-1]:
-            stages.append(replace(stage, operations=operations))
-            stage = Stage(stages[-1].after, stages[-1].dtype_out, stage.operations[len(operations) :])
+            head, stage = stage.split(len(operations))
+            stages.append(head)
         stages.append(stage)
     return tuple(stages)
 
@@ -62,8 +62,8 @@ def _split(stage: Stage, cache: Cache) -> list[Stage]:
         count -= 1
     if count == len(stage.operations):
         return [stage]
-    head = replace(stage, operations=stage.operations[:count])
-    return [head, *_split(Stage(head.after, head.dtype_out, stage.operations[count:]), cache)]
+    head, rest = stage.split(count)
+    return [head, *_split(rest, cache)]
 
 
 def _fits(stage: Stage, cache: Cache) -> bool:

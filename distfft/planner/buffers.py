@@ -17,9 +17,9 @@ from distfft.geometry.dtypes import DType, in_single
 from distfft.geometry.partition import Partition
 from distfft.geometry.strides import SECTOR, Order, lay_out, round_up
 from distfft.planner.delivery import stays
-from distfft.planner.problem import Topology
 from distfft.planner.route import Route, Stage
 from distfft.planner.steps import Arena, Segment
+from distfft.planner.topology import Topology
 
 # Shorter contiguous runs waste most of the memory bandwidth.
 GOOD_RUN_BYTES = 512

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from distfft.geometry.strides import round_up
-from distfft.planner.problem import Operation, Topology
+from distfft.planner.problem import Operation
 from distfft.planner.route import Route, Stage
 from distfft.planner.steps import Message, Start, Step, Wait
+from distfft.planner.topology import Topology
 
 MOST_CHUNKS = 8
 # Chunks on both sides cut a message by the square of their number, but to no less than this.

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from distfft.geometry.box import Box, Shape, with_length
+from distfft.geometry.box import Box, Shape
 from distfft.planner.steps import Folding
 
 
@@ -46,12 +46,12 @@ class Factors(NamedTuple):
         """Folds a range of a real line's modes, and then their mirror images, into the rows up to the middle."""
         axis, length = self.axis, self.length
         low, high = max(length - box.upper[axis], length // 2) + 1, min(length - box.lower[axis] + 1, length)
-        images = Box(with_length(box.lower, axis, low), with_length(box.upper, axis, max(low, high)))
+        images = box.along(axis, low, max(low, high))
         # The images in the first and the middle row are kept apart, since those rows have the modes too.
         cuts = 0, 1, (self.rows + 1) // 2, self.rows // 2 + 1
         for modes, spans in (box, [(0, cuts[-1])]), (images, list(itertools.pairwise(cuts))):
             for piece, (first, last) in itertools.product(self.pieces(modes, spectral=True), spans):
-                rows = Box(with_length(piece.lower, axis, first), with_length(piece.upper, axis, last))
+                rows = piece.along(axis, first, last)
                 yield from [piece & rows] * bool((piece & rows).volume)
 
     def is_image(self, piece: Box) -> bool:

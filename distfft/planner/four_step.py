@@ -16,10 +16,11 @@ import numpy as np
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.partition import Partition, spread
 from distfft.planner.factors import Factors
-from distfft.planner.problem import Operation, Problem, Topology
+from distfft.planner.problem import Operation, Problem
 from distfft.planner.route import Route, Stage, moving_route
 from distfft.planner.schedule import Schedule
 from distfft.planner.steps import DIRECTED_ROLES, SIDES, Folding, Map, Operand, Pass, Port, SideName, Step
+from distfft.planner.topology import Topology
 
 # A shorter line is faster on one worker, and small there.
 LEAST_LENGTH = 2**16
@@ -160,7 +161,7 @@ class FourStep:
                 origin = with_length(brick.lower, axis, brick.lower[axis] - shift)
                 low, high = max(low, origin[axis]), min(high, brick.upper[axis] - shift)
                 if low < high:
-                    yield Box(with_length(brick.lower, axis, low), with_length(brick.upper, axis, high)), origin
+                    yield brick.along(axis, low, high), origin
 
     def _unfolded(self, steps: Sequence[Step], prefix: str = "") -> tuple[Step, ...]:
         """The folded transform's steps, with its pieces found in the bricks of the line.

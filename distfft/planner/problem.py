@@ -1,4 +1,4 @@
-"""What is to be computed, as an operation for each axis, and which workers can reach each other's memory."""
+"""What is to be computed, as an operation for each axis."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,12 +8,12 @@ import numpy as np
 
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType, in_half
-from distfft.geometry.partition import Integers
 from distfft.geometry.rulers import Ruler, Rulers
 
 KINDS = ("fft", *(f"{family}{number}" for family in ("dct", "dst") for number in range(1, 5)))
 # A kind's basis function m is the cosine or sine of pi (j + first) (m + second) / cells at point j.
-_SHIFTS = {
+SHIFTS = {
+    "dct1": (0.0, 0.0),
     "dct2": (0.5, 0.0),
     "dct3": (0.0, 0.5),
     "dct4": (0.5, 0.5),
@@ -187,7 +187,7 @@ class Problem:
         for place, axis in enumerate(self.axes):
             kind = self.kinds[place] if self.kinds else "fft"
             size = self.box[place] if self.box else math.tau
-            point_shift, mode_shift = _SHIFTS.get(kind, (0, 0))
+            point_shift, mode_shift = SHIFTS.get(kind, (0, 0))
             cells, padded_cells = _cells(kind, self.shape[axis]), _cells(kind, self.padded_shape[axis])
             x[axis] = Ruler(point_shift, real(size / cells))
             k[axis] = Ruler(mode_shift, real((math.tau if kind == "fft" else math.pi) / size * (cells / padded_cells)))
@@ -198,55 +198,3 @@ class Problem:
         if self.norm == "ortho":
             return 1 / math.sqrt(points)
         return 1 / points if self.norm == ("backward" if inverse else "forward") else 1.0
-
-
-@dataclass(frozen=True, eq=False)
-class Topology:
-    """Boxes are owned by workers. Worker r is rank r, and after those come any further devices of the ranks.
-
-    Workers with the same group number can reach each other's stage memory; the rest need messages.
-    """
-
-    group: Integers
-    further: tuple[int, ...] = ()  # the rank of each further worker
-    # Whether passes are faster with the last axis uncut, as the CPU's are, whose vectors run along it.
-    keeps_rows: bool = True
-
-    def unshared(self) -> "Topology":
-        return replace(self, group=np.arange(self.workers))
-
-    @property
-    def workers(self) -> int:
-        return len(self.group)
-
-    @property
-    def ranks(self) -> int:
-        return self.workers - len(self.further)
-
-    def rank_of(self, worker: int) -> int:
-        return worker if worker < self.ranks else self.further[worker - self.ranks]
-
-    def workers_of(self, rank: int) -> list[int]:
-        return [rank, *(worker for worker, owner in enumerate(self.further, self.ranks) if owner == rank)]
-
-    @cached_property
-    def groups(self) -> int:
-        return len(np.unique(self.group))
-
-    @cached_property
-    def workers_by_group(self) -> Integers:
-        return np.argsort(self.group, kind="stable")
-
-    @cached_property
-    def members(self) -> dict[int, Integers]:
-        names, starts = np.unique(self.group[self.workers_by_group], return_index=True)
-        return dict(zip(names.tolist(), np.split(self.workers_by_group, starts[1:]), strict=True))
-
-    @cached_property
-    def group_numbers(self) -> dict[int, int]:
-        """Without gaps."""
-        return {name: number for number, name in enumerate(self.members)}
-
-    @property
-    def shares(self) -> bool:
-        return self.groups < self.workers

@@ -15,9 +15,9 @@ from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers, Partition
 from distfft.geometry.strides import lay_out, round_up
 from distfft.planner.buffers import StageBuffer
-from distfft.planner.problem import Topology
 from distfft.planner.route import Stage
 from distfft.planner.steps import Arena, Message, Segment
+from distfft.planner.topology import Topology
 
 
 @dataclass

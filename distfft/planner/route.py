@@ -7,14 +7,15 @@ all come from one rule. The inverse transform walks the same route backwards.
 import heapq
 import itertools
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from distfft.geometry.box import Box, Shape, with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Partition
-from distfft.planner import layouts
-from distfft.planner.problem import Operation, Problem, Topology
+from distfft.planner import costs, layouts
+from distfft.planner.problem import Operation, Problem
+from distfft.planner.topology import Topology
 
 Operations = tuple[Operation, ...]
 
@@ -51,6 +52,11 @@ class Stage:
     @property
     def real(self) -> Operation | None:
         return next((operation for operation in self.operations if operation.is_real), None)
+
+    def split(self, count: int) -> tuple["Stage", "Stage"]:
+        """A stage with that many of its operations, and one in the same boxes with the others."""
+        head = replace(self, operations=self.operations[:count])
+        return head, Stage(head.after, head.dtype_out, self.operations[count:])
 
     def room(self, box: Box) -> Shape:
         """The elements of the output's type that a box needs at any time during the pass."""
@@ -90,11 +96,11 @@ def _cheapest_first(
 
     def propose(cost: int, route: Route, partition: Partition, operations: Operations, left: Operations) -> None:
         stage = Stage(partition.occupied, route[-1].dtype_out if route else problem.dtype, operations)
-        weight = layouts.weight_of(problem, stage.dtype_in)
+        weight = costs.weight_of(problem, stage.dtype_in)
         # An early copy counts as an axis, since it leaves later passes the axes that suit them less.
-        cost += layouts.pass_cost(partition, weight, len(operations) or bool(left), topology)
+        cost += costs.pass_cost(partition, weight, len(operations) or bool(left), topology)
         if route:
-            cost += layouts.reshape_cost(route[-1].after, partition, weight, topology)
+            cost += costs.reshape_cost(route[-1].after, partition, weight, topology)
         left = tuple(operation for operation in left if operation not in operations)
         cost += len(left)  # among equals, work early: a copy is better last, where it can take over an axis
         heapq.heappush(frontier, (cost, next(ties), (*route, stage), left))

@@ -8,7 +8,6 @@ from functools import cached_property
 
 from distfft.planner.buffers import Padding, StageBuffer, find_buffers
 from distfft.planner.delivery import Delivery, in_chunks, round_of, stays
-from distfft.planner.problem import Topology
 from distfft.planner.reshapes import CombinedReshape, Reshape
 from distfft.planner.route import Route, Stage
 from distfft.planner.steps import (
@@ -28,6 +27,7 @@ from distfft.planner.steps import (
     backwards,
     there_and_back,
 )
+from distfft.planner.topology import Topology
 
 # The chunk that makes a piece, the chunk that needs it, and its message.
 _ChunkMessage = tuple[int, int, Message]

@@ -7,13 +7,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from distfft.geometry.box import Box, Shape, with_length
+import numpy as np
+
+from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType, in_single
 from distfft.planner.problem import Operation
 
 SideName = Literal["space", "spectrum"]
 SIDES: tuple[SideName, SideName] = ("space", "spectrum")
 Reduction = Literal["sum", "max", "min"]
+# For each reduction: how two values combine, and the value that changes nothing.
+COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+IDENTITIES: dict[str, float] = {"sum": 0.0, "max": -np.inf, "min": np.inf}
 Direction = Literal["forward", "inverse", "filter"]
 # For each axis of a pass, the axis of the array along which it moves, and by how many elements. Empty if alike.
 Folding = tuple[tuple[int, int], ...]
@@ -90,7 +95,7 @@ class Port:
         return replace(self, box=box, memory=segments)
 
     def along(self, axis: int, lower: int, upper: int) -> "Port":
-        return self.part(Box(with_length(self.box.lower, axis, lower), with_length(self.box.upper, axis, upper)))
+        return self.part(self.box.along(axis, lower, upper))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from distfft.transport.communicator import Communicator
 
 if TYPE_CHECKING:
     from distfft.runtime.executor import Executor, Program
-    from distfft.runtime.report import Network
+    from distfft.runtime.forecast import Network
     from distfft.runtime.specification import Capabilities, Links, PlanSpec
 
 # Runs one step, given what `Resources.bind` made of a call.

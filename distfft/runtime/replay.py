@@ -124,7 +124,8 @@ class Pinned:
     def __init__(self, executor: "Executor", program: "Program", call: Call, pauses: bool) -> None:
         self._executor, self._resources, self._program, self.pauses = executor, executor.resources, program, pauses
         self._arrays = [None if array is None else unowned(array) for array in call.arrays]
-        self._addresses, self._uploads = addresses_of(call.arrays), call.uploads
+        self._addresses = addresses_of(call.arrays)
+        self._uploads = call.uploads  # which keeps a GPU's copies of host arrays alive
         self._expressions = [
             each and Expression(each.nodes, each.constants, list(map(unowned, each.tables)))
             for each in call.expressions

@@ -14,10 +14,11 @@ from distfft.geometry.strides import round_up
 from distfft.planner.buffers import Padding
 from distfft.planner.delivery import Delivery, chunks_on_gpus, packing_places, stays, usual_delivery
 from distfft.planner.four_step import FourStep
-from distfft.planner.problem import Problem, Topology
+from distfft.planner.problem import Problem
 from distfft.planner.route import Route, find_route
 from distfft.planner.schedule import Schedule, build_schedule
 from distfft.planner.steps import Direction, Pass, Step, clipped
+from distfft.planner.topology import Topology
 from distfft.runtime.backend import Backend
 
 WORKSPACE_ALIGNMENT = 256

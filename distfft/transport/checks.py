@@ -200,7 +200,7 @@ class Checks:
         if not isinstance(error, DistFFTError) or interruption(error) or self._departed is not None:
             return False
         self._agreed_error = error
-        if self._comparison.matches(RAISING, _digest(f"raising {type(error).__name__}")):
+        if self._comparison.matches(RAISING, digest_of(f"raising {type(error).__name__}")):
             return True
         return self._outcome(call.name, error) == (RAISING, True)
 
@@ -211,7 +211,7 @@ class _Call:
     __slots__ = ("_checks", "_timeout", "digest", "name")
 
     def __init__(self, checks: Checks, name: str, timeout: float | None) -> None:
-        self._checks, self.name, self._timeout, self.digest = checks, name, timeout, _digest(name)
+        self._checks, self.name, self._timeout, self.digest = checks, name, timeout, digest_of(name)
 
     def __enter__(self) -> None:
         state, thread = self._checks, get_ident()
@@ -259,7 +259,7 @@ class _Check:
     __slots__ = ("_checks", "_digest", "_name", "_timeout")
 
     def __init__(self, checks: Checks, name: str, timeout: float | None) -> None:
-        self._checks, self._name, self._timeout, self._digest = checks, name, timeout, _digest(name)
+        self._checks, self._name, self._timeout, self._digest = checks, name, timeout, digest_of(name)
 
     def __enter__(self) -> None:
         if self._timeout is not None:
@@ -300,5 +300,7 @@ _OVERLAPPED = (
 )
 
 
-def _digest(name: str) -> int:
+@lru_cache(CACHED_NAMES)
+def digest_of(name: str) -> int:
+    """A number that ranks can compare in a check."""
     return int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=DIGEST_BITS // 8).digest())

@@ -16,6 +16,7 @@ from distfft import Brick, Callback, CallbackError, DeviceArray, DistFFTError, L
 from distfft.gpu import device as gpu_device
 from distfft.gpu import interop, resources, selection
 from distfft.gpu.kernels import launch
+from distfft.gpu.releases import finish_releases
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("gpu")]
 WHOLE = draw_values(np.random.default_rng(5), (12, 6, 8), complex)
@@ -226,7 +227,7 @@ def test_a_call_on_the_default_stream_needs_no_event_and_no_wait(comm, monkeypat
     with distfft.plan(WHOLE.shape, complex, comm=own) as fft:
         x, y = fft.space.scatter(WHOLE), fft.spectrum.empty()
         fft.forward(x, y)
-        gpu_device.finish_releases()
+        finish_releases()
         with monkeypatch.context() as patch:
             runtime = type(x.storage.device.runtime)
             for name in "record", "wait", "finish_stream", "finish_device", "allocate", "load_module":
@@ -312,7 +313,7 @@ def test_only_so_many_kernels_outlive_their_plans(fft, monkeypatch):
     device, loaded = gpu_device.Device(fft.space.empty().storage.device.runtime, 0), []
     for number in range(4):
         device.kernel(f'extern "C" __global__ void kernel(int) {{}} // {number}')
-        gpu_device.finish_releases()
+        finish_releases()
         loaded.append(ctypes.CDLL("libamdhip64.so").hip_on_cpu_live_modules())
     assert np.diff(loaded).tolist() == [1, 0, 0]
 

@@ -16,7 +16,8 @@ from distfft import Brick, Callback, DistFFTError, Grid, SourceCallback
 from distfft.geometry.partition import spread
 from distfft.gpu.rocm.bricks import arrange
 from distfft.gpu.rocm.rocfft import Rocfft, RocfftPlan, rocfft
-from distfft.planner.problem import Problem, Topology
+from distfft.planner.problem import Problem
+from distfft.planner.topology import Topology
 from distfft.testing import FORMS, op_callback
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("rocm-native")]

@@ -198,3 +198,8 @@ def test_functions_like_scipys(torch, comm, is_spread):
         distfft.fft.clear_cache()
         (loss(y, 1) + loss(all_y, 1)).backward()
         torch.testing.assert_close((y, x.grad), (slab(all_y, comm), slab(all_x.grad, comm)))
+
+
+def test_a_faulty_store_is_named_as_one(torch):
+    with distfft.plan(SHAPE, complex) as fft, pytest.raises(DistFFTError, match="store"):
+        fft.forward(own(fft.space, noise(torch, fft.space)), store=[None] * 9)

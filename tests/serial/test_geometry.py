@@ -5,6 +5,7 @@ from drawing import draw_boxes, draw_shape
 from distfft import Brick, Grid, LayoutError
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.partition import Partition, grid, spread
+from distfft.geometry.strides import elements_overlap
 from distfft.geometry.tiling import tiling_fault
 
 
@@ -87,3 +88,13 @@ def test_malformed_bricks(slices):
 def test_malformed_grids(counts, cause):
     with pytest.raises(LayoutError, match=cause):
         Grid(*counts).resolve(2, 6)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_elements_overlap_where_listing_them_says_so(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(200):
+        shape, itemsize = tuple(rng.integers(0, 5, rng.integers(1, 5)).tolist()), int(rng.choice([1, 4, 16]))
+        strides = tuple(rng.integers(-20 * itemsize, 20 * itemsize, len(shape)).tolist())
+        offsets = np.sort(np.tensordot(strides, np.indices(shape), 1), axis=None)
+        assert elements_overlap(shape, strides, itemsize) == (np.diff(offsets) < itemsize).any()

@@ -23,10 +23,11 @@ from distfft.geometry.partition import Partition, grid
 from distfft.planner.blocking import Cache, fit_to_cache
 from distfft.planner.delivery import Delivery, usual_delivery
 from distfft.planner.layouts import default_partition
-from distfft.planner.problem import Problem, Topology
+from distfft.planner.problem import Problem
 from distfft.planner.route import find_route
 from distfft.planner.schedule import build_schedule
 from distfft.planner.steps import Barrier, Operand, Pass, Start, Wait
+from distfft.planner.topology import Topology
 
 COMPLEX = np.dtype(complex)
 

@@ -28,7 +28,7 @@ from distfft.gpu.library import LibraryCall
 from distfft.gpu.passes import composed, cpp_nodes
 from distfft.gpu.reductions import reduction_source, shell_source
 from distfft.gpu.rocm.callbacks import SYMBOL, callback_source
-from distfft.gpu.rocm.hip import Hiprtc
+from distfft.gpu.rocm.hiprtc import Hiprtc
 from distfft.gpu.sweeps import Policy, plan_sweeps
 from distfft.gpu.vendor import compiled
 from distfft.planner.problem import Operation, Problem
@@ -198,7 +198,7 @@ LINKING = """
 import numpy as np
 from distfft.callbacks.cpp import cpp_expression
 from distfft.gpu.rocm.callbacks import callback_source
-from distfft.gpu.rocm.hip import Hiprtc
+from distfft.gpu.rocm.hiprtc import Hiprtc
 from distfft.testing import op_callback
 nodes = cpp_expression(op_callback("add", 1, "source"), None, "load", 0, np.dtype("D"), 16, 1).nodes
 kernel = 'extern "C" __global__ void kernel(void** found) { *found = (void*)distfft_load_callback; }'

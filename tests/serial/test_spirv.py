@@ -13,7 +13,7 @@ import pytest
 from distfft import CallbackModule, DistFFTError
 from distfft.callbacks.cpp import cpp_expression
 from distfft.gpu.rocm.callbacks import SYMBOL, callback_source, placeless
-from distfft.gpu.rocm.hip import SPIRV, Hiprtc
+from distfft.gpu.rocm.hiprtc import SPIRV, Hiprtc
 from distfft.testing import op_callback
 
 pytestmark = pytest.mark.parametrize("direction", ["load", "store"])

@@ -6,7 +6,6 @@ from distfft.gpu.cuda.nvrtc import Nvrtc
 from distfft.gpu.vendor import Vendor
 
 CUDA = Vendor(
-    backend="cuda",
     library="cuFFT",
     runtime=cuda_runtime,
     compiler=Nvrtc,

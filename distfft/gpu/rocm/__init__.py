@@ -1,11 +1,11 @@
 """AMD's side of the back end: HIP and hiprtc through hip-python, and librocfft through ctypes."""
 
-from distfft.gpu.rocm.hip import Hiprtc, hip_runtime
+from distfft.gpu.rocm.hip import hip_runtime
+from distfft.gpu.rocm.hiprtc import Hiprtc
 from distfft.gpu.rocm.rocfft import rocfft
 from distfft.gpu.vendor import Vendor
 
 ROCM = Vendor(
-    backend="rocm",
     library="rocFFT",
     runtime=hip_runtime,
     compiler=Hiprtc,

@@ -18,8 +18,9 @@ from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Partition, spread
 from distfft.geometry.strides import Order
-from distfft.planner.problem import Problem, Topology
+from distfft.planner.problem import Problem
 from distfft.planner.route import moving_route
+from distfft.planner.topology import Topology
 from distfft.runtime.report import bricks_text, compose
 from distfft.runtime.specification import PlanSpec
 

@@ -24,7 +24,7 @@ from distfft.gpu.transports import GPU_AWARE_MPI
 from distfft.planner.steps import SIDES, Direction, Operand, SideName
 from distfft.recent import recalled
 from distfft.runtime.executor import Executor, Prepared, Task
-from distfft.runtime.report import Network
+from distfft.runtime.forecast import Network
 from distfft.runtime.specification import Capabilities, PlanSpec
 from distfft.transport.communicator import Communicator
 from distfft.transport.mpi import mpi
@@ -54,7 +54,7 @@ class RocfftBackend(GpuBackend):
     def executor(self, spec: PlanSpec, communicator: Communicator, own: Capabilities) -> Executor:
         if spec.auxiliary:
             if spec.strict and spec.problem.operations:
-                raise _departure("a filter takes the rocm route")
+                raise _departure("a filter or a fused function takes the rocm route")
             return super().executor(spec, communicator, own)
         if not (reason := refusal(spec)):
             return cast(Executor, RocfftExecutor(spec, communicator, self, own))

@@ -1,4 +1,4 @@
-"""HIP and hiprtc, through hip-python. Its calls return a status and then their results."""
+"""HIP, through hip-python. Its calls return a status and then their results."""
 
 import ctypes
 import os
@@ -7,77 +7,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from distfft.errors import CallbackError, DistFFTError
+from distfft.errors import DistFFTError
+from distfft.gpu.rocm.hiprtc import Hiprtc, bindings
 from distfft.gpu.vendor import DLPACK_ROCM, Compiler, CopyKind, Hardware, OutOfMemoryError
-
-# The architecture of the code that rocFFT takes for its JIT callbacks.
-SPIRV = "amdgcnspirv"
-
-
-def bindings() -> tuple[Any, Any]:
-    try:
-        from hip import hip, hiprtc
-    except ImportError as error:
-        raise DistFFTError(f"hip-python could not be imported; install distfft's rocm extra: {error}") from error
-    return hip, hiprtc
-
-
-class Hiprtc:
-    """AMD's run-time compiler."""
-
-    options: tuple[str, ...] = "-std=c++17", "-O3", "-w"  # warnings would bury an error
-
-    def __init__(self, runtime_version: object = "") -> None:
-        self._rtc = bindings()[1]
-        # hiprtc's own version number stays the same over releases of ROCm.
-        self.version = f"hiprtc {self._rtc.hiprtcVersion()[1:]} of HIP {runtime_version}"
-
-    def _call(self, name: str, *arguments: Any) -> Any:
-        status, *results = getattr(self._rtc, name)(*arguments)
-        if int(status):
-            raise DistFFTError(f"{name} failed: {status.name}")
-        return results[0] if len(results) == 1 else results
-
-    def compile(self, source: str, architecture: str, relocatable: bool = False) -> bytes:
-        code = self._translate(source, architecture, relocatable)
-        return self._link(code) if relocatable and architecture != SPIRV else code
-
-    def bitcode(self, source: str, architecture: str) -> bytes:
-        return self._translate(source, architecture, True)
-
-    def _translate(self, source: str, architecture: str, relocatable: bool) -> bytes:
-        options = [
-            *map(str.encode, self.options),
-            f"--offload-arch={architecture}".encode(),
-            *[b"-fgpu-rdc"] * (relocatable and architecture != SPIRV),
-        ]
-        program = self._call("hiprtcCreateProgram", source.encode(), b"distfft.hip", 0, [], [])
-        try:
-            if int(self._rtc.hiprtcCompileProgram(program, len(options), options)[0]):
-                log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-                raise CallbackError(f"hiprtc could not compile for {architecture}:\n{log}")
-            return self._fetch(program, "Bitcode" if relocatable or architecture == SPIRV else "Code")
-        finally:
-            self._call("hiprtcDestroyProgram", program.createRef())
-
-    def _fetch(self, program: Any, what: str) -> bytes:
-        size = self._call(f"hiprtcGet{what}Size", program)
-        self._call(f"hiprtcGet{what}", program, content := bytearray(size + 1))
-        return bytes(content[:size])
-
-    def _link(self, bitcode: bytes) -> bytes:
-        state = self._call("hiprtcLinkCreate", 0, None, None)
-        try:
-            if hasattr(self._rtc, "hipJitInputType"):
-                kind = self._rtc.hipJitInputType.hipJitInputLLVMBitcode
-            else:  # hip-python 6.3
-                kind = self._rtc.hiprtcJITInputType.HIPRTC_JIT_INPUT_LLVM_BITCODE
-            self._call("hiprtcLinkAddData", state, kind, bitcode, len(bitcode), b"distfft", 0, None, None)
-            code, size = self._call("hiprtcLinkComplete", state)
-            return ctypes.string_at(int(code), size)
-        finally:
-            self._call("hiprtcLinkDestroy", state)
-
 
 # Macros of hip_runtime_api.h.
 _STREAM_NON_BLOCKING, _EVENT_DISABLE_TIMING, _HOST_MALLOC_PORTABLE, _IPC_LAZY_PEER_ACCESS = 1, 2, 1, 1

@@ -14,7 +14,7 @@ from distfft.callbacks.expression import Expression
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType
-from distfft.geometry.strides import lay_out
+from distfft.geometry.strides import c_strides
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.backend import GpuBackend
 from distfft.gpu.device import Device
@@ -23,7 +23,8 @@ from distfft.gpu.launching import DeviceFunction
 from distfft.gpu.memory import Block
 from distfft.gpu.rocm.bricks import Arrangement
 from distfft.gpu.rocm.callbacks import LOADING_KERNEL, SYMBOL, callback_source, placeless, with_address
-from distfft.gpu.rocm.hip import SPIRV, hip_runtime
+from distfft.gpu.rocm.hip import hip_runtime
+from distfft.gpu.rocm.hiprtc import SPIRV
 from distfft.gpu.rocm.rocfft import CallbackArrays, Execution, FieldBrick, RocfftPlan, rocfft
 from distfft.gpu.vendor import DEFAULT_STREAM, Transform, compiled
 from distfft.planner.problem import Problem
@@ -104,7 +105,7 @@ class DistributedPlan:
 
     def _brick(self, buffer: Buffer, shape: Shape) -> FieldBrick:
         box = self.arrangement.collapsed(buffer.box, shape)
-        return FieldBrick(box, lay_out(box.shape, tuple(range(len(box.shape))), 1, pad=False)[0], buffer.array.device)
+        return FieldBrick(box, c_strides(box.shape), buffer.array.device)
 
     def runner(
         self, handed: Sequence[Expression | None], own: Sequence[Mapping[int, Expression]] = ({}, {})
