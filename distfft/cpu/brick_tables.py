@@ -9,6 +9,7 @@ from typing import NamedTuple
 from distfft.callbacks.expression import FROM_CORNER, Expression, Node
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType
+from distfft.planner.steps import Folding
 
 
 class BrickTable(NamedTuple):
@@ -18,6 +19,9 @@ class BrickTable(NamedTuple):
     dtype: DType
     offset: int
     strides: Shape
+
+    def folded(self, folding: Folding) -> "BrickTable":
+        return self._replace(strides=tuple(self.strides[axis] * multiple for axis, multiple in folding))
 
 
 def brick_tables(nodes: Sequence[Node], given: Expression, shape: Shape) -> Iterator[BrickTable]:

@@ -85,8 +85,9 @@ class Chain:
         if isinstance(item, Join):
             self.dtypes = [np.promote_types(self.dtypes[0], np.complex64)]
         else:
-            if self.fold:
-                item = item._replace(nodes=in_folded_indices(item.nodes, self._folding), tables=())
+            if folding := self._folding:
+                tables = tuple(table.folded(folding) for table in item.tables)
+                item = item._replace(nodes=in_folded_indices(item.nodes, folding), tables=tables)
             self.dtypes = item.results[: len(item.results) - len(stores)]
         self.body.append(item)
         self.sources += loads

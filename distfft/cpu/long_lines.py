@@ -21,6 +21,7 @@ from distfft.codegen import lowering
 from distfft.codegen.butterflies import divisors, prime_factors, smooth_lengths
 from distfft.codegen.lowering import ZERO, whole_pairs
 from distfft.cpu import jit
+from distfft.cpu.brick_tables import brick_tables
 from distfft.cpu.chains import Chain, Fold, Scatter, folded
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import NULL
@@ -339,7 +340,8 @@ class _Line:
         index = expression.add(Node("index", INT64, slot=self._axis))
         nodes += [expression.add(Node("lookup", self._complex, (index,), slot)) for slot in range(len(tables))]
         function(*(Symbol(expression, node) for node in [*nodes, *[index] * with_index]))
-        self._chain.apply(_fixed(expression))
+        fixed = _fixed(expression)
+        self._chain.apply(fixed._replace(tables=tuple(brick_tables(fixed.nodes, expression, self._chain.box.shape))))
 
 
 def _fixed(expression: Expression) -> Mapping:
