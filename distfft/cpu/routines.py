@@ -60,7 +60,8 @@ class Routine:
         ]
         sources = list(map(partial(self._groups, runs=before), sweep.sources, given))
         loops, results = self._body_loops(body, given)
-        results = [value.copy() for value in results]  # since a loop's table may be the same array
+        # A loop's table may be the same array. A scale takes only the first value, and drops any others.
+        results = [value.copy() for value in results[: 1 if scale else None]]
         targets = list(map(partial(self._groups, runs=after), sweep.targets, results))
         for groups, value in zip(sources, given, strict=True):
             place = next((place for place, loop in enumerate(loops) if _touches(loop.reader, value)), 0)
@@ -257,7 +258,8 @@ class Routine:
             return False
         # In place, a turn must not store an element that a later one is to load.
         keeps_places = isinstance(last.body, Elementwise) or last.body is COPY or group.slots.shape[1] == 2
-        if loading and not (keeps_places and loading.slots.shape == group.slots.shape):
+        has_repeats = len(np.unique(last.writer.table)) < last.writer.table.size  # as runs that overlap do
+        if loading and (has_repeats or not keeps_places or loading.slots.shape != group.slots.shape):
             return False
         offsets = self._offsets_for(group, last.writer, storing=True)
         if offsets is None or self._needs(loops[1:], results, last.writer.table, but=group.slots):

@@ -84,3 +84,11 @@ def test_a_store_may_read_what_the_output_held():
         for store in [distfft.SourceCallback(source, "accumulate"), table] * 3:
             out[...] = before
             assert_close(fft.forward(x, out, store=store), before + np.fft.fftn(x))
+
+
+@pytest.mark.parametrize("dtype", "dD")
+def test_a_scale_in_place_reaches_each_element_once(dtype):
+    for length in range(1, 80, 3):
+        inner = np.ones((14, length + 2), dtype)[1:-1, 1:-1]
+        with distfft.redistribution(inner.shape, dtype, None, None, comm=distfft.NO_MPI) as move:
+            assert (move.forward(inner, inner, scale=2.0) == 2).all()
