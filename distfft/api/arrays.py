@@ -46,17 +46,23 @@ def is_array(given: Any) -> bool:
 
 
 def as_input(name: str, given: Any) -> Array:
-    """Returns anything that is like an array as one that kernels can read."""
+    """Returns anything that is like an array as one that kernels can read.
+
+    A converted copy is read-only, since a write to it would be lost.
+    """
     if given is None:
         raise DistFFTError(f"{name} is None, but must be an array")
     if in_device_memory(given):
         return given
     # PyTorch's bfloat16 has no way into NumPy, and every one is a float32.
-    array = np.asanyarray(given.float() if str(getattr(given, "dtype", "")) == "torch.bfloat16" else given)
+    is_bfloat = str(getattr(given, "dtype", "")) == "torch.bfloat16"
+    array = np.asanyarray(given.float() if is_bfloat else given)
     _check_unmasked(name, given)
-    if array.dtype.isbuiltin == 2 and np.can_cast(array.dtype, np.float32):
-        return np.asarray(array, np.float32)  # one of the small types that JAX adds to NumPy
-    return np.asarray(array, array.dtype.newbyteorder("="))
+    is_small = array.dtype.isbuiltin == 2 and np.can_cast(array.dtype, np.float32)  # one that JAX adds to NumPy
+    readable = np.asarray(array, np.float32 if is_small else array.dtype.newbyteorder("="))
+    if is_bfloat or is_small or not array.dtype.isnative:
+        readable.flags.writeable = False
+    return readable
 
 
 def as_output(name: str, given: Any) -> Array:

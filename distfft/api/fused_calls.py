@@ -166,6 +166,11 @@ class FusedCall:
     def _changed_argument(self, slot: int) -> Any:
         """Returns an argument that the function changes in place, which must overlap none of its other arrays."""
         graph, array = self.traced.trace.graph, self.values[slot]
+        if not layout_of(array).flags.writeable:
+            raise DistFFTError(
+                "an argument that the function changes is read-only, or had to be converted, as a big-endian one is; "
+                "pass a writable array of one of NumPy's native types"
+            )
         derived = {slot}.union(each.slot for each in graph.early)
         others = (each for place, each in enumerate(self.values) if place not in derived and is_array(each))
         if any(np.shares_memory(layout_of(array), layout_of(other)) for other in others):

@@ -18,13 +18,13 @@ from distfft.api.fused_shortcuts import FusedShortcut, FusedShortcuts
 from distfft.api.tracer import adopted, is_number
 from distfft.callbacks.tables import is_array
 from distfft.frameworks import framework_of
-from distfft.fusion.graph import SHELL_SUM, Computation
+from distfft.fusion.graph import SHELL_SUM, Computation, is_same_number
 from distfft.fusion.program import Binding
 from distfft.fusion.trees import flatten
 from distfft.recent import recalled, renewed
 from distfft.runtime.backend import Describers, Restart
 from distfft.runtime.executor import Prepared, Run
-from distfft.runtime.memory import layout_of
+from distfft.runtime.memory import addresses_of, layout_of
 from distfft.runtime.replay import Pinned
 
 # A host array that a GPU reads is compared with the last call's, up to this size.
@@ -96,9 +96,8 @@ class Repeats:
         if not (kept := family.calls.get(self._memory(family, outs, addresses))):
             return None
         numbers = [leaves[place] for place in form.numbers]
-        recurs = numbers == kept.numbers
-        # Zeros are equal whatever their signs.
-        if not recurs or 0 in numbers or kept.pinned.pauses:
+        recurs = numbers == kept.numbers and all(map(is_same_number, numbers, kept.numbers))
+        if not recurs or kept.pinned.pauses:
             if not (values := _with_numbers(family, kept.values, form.numbers, numbers)):
                 return None
             kept.numbers = [None]  # in case of an error
@@ -119,6 +118,9 @@ class Repeats:
         leaves, kinds = self._leaves(args, options, out)
         form = recalled(self._forms, kinds, partial(self._form, leaves, call.traced.trace.arguments), KEPT)
         _, key, addresses = self._located(form, leaves, kinds)
+        read = [call.values[place] for place in form.arrays if place < call.traced.trace.arguments]
+        if addresses_of(read) != addresses[: len(read)]:  # the passes read a converted copy
+            return
         if (known := self._families.get(key)) and known.binding is not call.traced.binding:
             del self._families[key]
         if not key or not (family := recalled(self._families, key, partial(self._family, form, leaves, call), KEPT)):
@@ -215,7 +217,7 @@ class Repeats:
             binding,
             arithmetic,
             forgotten=sorted(derived),
-            captured=[each for each in captured if type(each) is not np.ndarray],
+            captured=[each for each in captured if not self._is_uploaded(each)],
             uploaded=list(filter(self._is_uploaded, captured)),
             outs=outs,
             makers=[(place, call.maker(place)) for place in call.new],

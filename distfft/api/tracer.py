@@ -142,7 +142,7 @@ class Tracer:
             sample = np.full(max(np.size(graph.values[bounds]) - 1, 0), sample)
         slot = graph.add_value(sample, needs=1 << len(graph.collectives))
         graph.collectives.append(Collective(kind, side.name, tuple(inputs), (), slot, bounds))
-        return HostValue(recorder, slot)
+        return HostValue(recorder, slot, is_array=kind == SHELL_SUM)
 
     def zeros(self, side: LocalSide, dtype: Any, fields: Any) -> Any:
         dtype = side.dtype if dtype is None else dtype_from(dtype, NUMBER_DTYPES)
@@ -252,6 +252,8 @@ def is_number(given: Any) -> bool:
 
 
 def _result(array: TracedArray, argument: int = -1) -> Result:
+    if not array.cells.size:
+        raise CallbackError(f"a result of shape {array.shape} has no fields")
     result = Result(array.cells.shape, array.grid, array.dtype, array.nodes, argument)
     if result.in_halves:
         halves = ((cell >> shift).astype(HALF) for cell in array.cells.flat for shift in (0, 32))

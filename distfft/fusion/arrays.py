@@ -119,10 +119,11 @@ class Traced:
 class HostValue(Traced):
     """A number among the arguments, a reduction's result, or anything that the host computes from those."""
 
-    __slots__ = ("slot",)
+    __slots__ = ("_is_array", "_is_writable", "slot")
 
-    def __init__(self, recorder: "Recorder", slot: int) -> None:
-        self.recorder, self.slot = recorder, slot
+    def __init__(self, recorder: "Recorder", slot: int, *, is_array: bool = False, is_writable: bool = True) -> None:
+        """The slot of an array without axes holds its number."""
+        self.recorder, self.slot, self._is_array, self._is_writable = recorder, slot, is_array, is_writable
 
     @property
     def sample(self) -> Any:
@@ -139,13 +140,16 @@ class HostValue(Traced):
         return len(self.sample)
 
     def __getitem__(self, key: Any) -> Any:
+        if Symbol in map(type, key if type(key) is tuple else (key,)):
+            raise CallbackError("a reduction's result cannot be a table; return it, and pass it to a second function")
         return self.recorder.on_host(operator.getitem, self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        self._check_writable()
         raise CallbackError("the elements of a reduction's result cannot be set; write np.where(condition, a, b)")
 
     def __copy__(self) -> "HostValue":
-        return HostValue(self.recorder, self.slot)
+        return HostValue(self.recorder, self.slot, is_array=self._is_array)
 
     def __round__(self, *digits: int) -> Any:
         return self.recorder.on_host(round, self, *digits)
@@ -167,10 +171,17 @@ class HostValue(Traced):
 
     def _update(self, python: Callable[..., Any], ufunc: np.ufunc, other: Any) -> Any:
         """An array changes under all of its names, whereas a number is replaced."""
-        if not isinstance(self.sample, np.ndarray):
+        if not self._is_array:
             return NotImplemented
+        self._check_writable()
         self.slot = self.recorder.slot_of(self._operate(python, ufunc, self, other))
         return self
+
+    def _check_writable(self) -> None:
+        if not self._is_writable:
+            raise CallbackError(
+                "an array without axes is read as a number, and cannot be changed; return its new value"
+            )
 
 
 class TracedArray(Traced):
@@ -243,6 +254,7 @@ class TracedArray(Traced):
         if new.shape != self.shape:
             raise CallbackError(f"values of shape {np.shape(value)} cannot be put in an array of shape {self.shape}")
         self.cells[...] = new.cells
+        self.recorder.views.refresh()
 
     def __repr__(self) -> str:
         return f"<{name_of(self.dtype)} array {self.shape} of a fused function>"
@@ -266,6 +278,7 @@ class TracedArray(Traced):
         else:
             (part := self[key]).assign(value)
             self.cells[*fields, ...] = part.cells  # a list of fields gives a copy
+            self.recorder.views.refresh()
 
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
@@ -300,9 +313,8 @@ class TracedArray(Traced):
         return TracedArray(recorder, cells, self.grid, symbol.dtype)
 
     def _part(self, name: str) -> "TracedArray":
-        """NumPy gives a view, through which a write would change the complex array."""
-        part = self.recorder.mapped(operator.attrgetter(name), self)
-        part.cells.flags.writeable = False
+        taken = partial(self.recorder.mapped, operator.attrgetter(name), self)
+        self.recorder.views.follow(part := taken(), [self], taken)
         return part
 
     def _of_fields(self, key: Any) -> tuple[Any, ...] | None:

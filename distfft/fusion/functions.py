@@ -117,7 +117,7 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
         raise Unfusable(refusal)
     dtype = np.result_type(*arrays)
     result = np.einsum(subscripts, *(array.astype(dtype, copy=False).cells for array in arrays))
-    cells = result.copy() if isinstance(result, np.ndarray) else np.fromiter([result], object).reshape(())
+    cells = result if isinstance(result, np.ndarray) else np.fromiter([result], object).reshape(())
     grid = np.broadcast_shapes(*(array.grid for array in arrays))
     return TracedArray(arrays[0].recorder, cells, grid).astype(dtype, copy=False)
 

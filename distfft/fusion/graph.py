@@ -97,6 +97,7 @@ class Graph:
     collectives: list[Collective] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     fixed: list[tuple[int, Any]] = field(default_factory=list)  # the values that Python's control flow has seen
+    captured: dict[int, object] = field(default_factory=dict)  # each captured array's `kind_of`, which could change
     immutable: set[int] = field(default_factory=set)  # the arrays that nobody else can reach
     risky: int = 0  # a bit for each reduction whose result could make the host's arithmetic raise
     # Why it holds for this call alone, if it does.
@@ -118,6 +119,8 @@ class Graph:
         """Returns the values for other arguments of the same types, or None if the trace does not hold for them."""
         values = self.values.copy()
         values[: len(arguments)] = arguments
+        if any(kind_of(values[slot]) != kind for slot, kind in self.captured.items()):
+            return None
         return values if self.holds_for(values, self.early) else None
 
     def holds_for(self, values: list[Any], computations: Sequence[Computation]) -> bool:
@@ -126,12 +129,18 @@ class Graph:
             values[slot] = value = function(*[values[arg] for arg in args])
             if kind is not None and kind_of(value) != kind:
                 return False
-        return not (self.fixed and any(values[slot] != seen for slot, seen in self.fixed))
+        return not (self.fixed and any(not is_same_number(values[slot], seen) for slot, seen in self.fixed))
 
     def forget(self, slots: Sequence[int]) -> None:
         """Lets go of these values, and of those that the host computes from the arguments."""
         for slot in *slots, *(each.slot for each in self.early):
             self.values[slot] = None
+
+
+def is_same_number(one: Any, other: Any) -> bool:
+    """Unlike equality, it tells zeros apart by their signs."""
+    may_have_zero = not one or isinstance(one, complex | np.complexfloating)
+    return bool(one == other) and (one is other or not may_have_zero or repr(one) == repr(other))
 
 
 def kind_of(value: Any) -> object:

@@ -21,11 +21,13 @@ from distfft.callbacks.tables import NUMBERS, is_array
 from distfft.errors import CallbackError
 from distfft.fusion.arrays import Cells, HostValue, Traced, TracedArray, Unfusable, refuse_write
 from distfft.fusion.functions import FUNCTIONS, QUESTIONS, stack
-from distfft.fusion.graph import Graph
+from distfft.fusion.graph import Graph, kind_of
 from distfft.fusion.host import computed, evaluated, plane
 from distfft.fusion.trees import flatten, positional, unflatten
+from distfft.fusion.views import Views
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType, complex32, computed_as, part_of
+from distfft.runtime.memory import layout_of
 
 _NOT_ELEMENTWISE = (
     "is not elementwise; write it with arithmetic, NumPy's ufuncs, np.where and the reductions of a side, such as "
@@ -39,6 +41,7 @@ _NOT_YET = (
     "a reduction's result is not known while the function is traced, so it cannot decide an if or become a Python "
     "number; write np.where(condition, a, b), np.maximum for max, or np.sqrt for math.sqrt"
 )
+_STALE_VIEW = "an array is changed in place while a slice or another view of it is in use; take a .copy() of the view"
 _broadcast_shapes = lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
@@ -52,6 +55,7 @@ class Recorder:
         self._captured: dict[int, tuple[Any, TracedArray]] = {}
         self._wholes: dict[tuple[Any, ...], int] = {}  # the slots of arrays, by their shape and their cells' nodes
         self._locked: list[np.ndarray[Any, Any]] = []
+        self.views = Views()
         # By slot: the arrays that had no stand-in, which the function may therefore have computed with NumPy, unseen.
         self.strangers: dict[int, Any] = {}
         # While a callback is traced, this finds its symbol for an element of an array, or for a number.
@@ -75,14 +79,14 @@ class Recorder:
         """Ends the trace. Stand-ins that outlive it keep none of the caller's arrays."""
         for array in sorted(self._locked, key=lambda array: array.base is not None):
             array.flags.writeable = True
-        self._graph, self._captured, self._locked, self.strangers = None, {}, [], {}
+        self._graph, self._captured, self._locked, self.strangers, self.views = None, {}, [], {}, Views()
 
     # Values that enter
 
     def argument(self, slot: int) -> Any:
         """Returns the stand-in for an array or a number among the arguments."""
         if not getattr(self.graph.values[slot], "ndim", 0):
-            return self._stand_in(slot)
+            return self._stand_in(slot, writable=False)
         array = self._array(slot)
         if array.grid in self._brick_shapes:
             self._local.update(array.nodes)
@@ -135,7 +139,10 @@ class Recorder:
     def _readable(self, slot: int) -> int:
         """Returns the slot of the array as kernels read it. Adopting may copy or wait, so each call does it anew."""
         array = self.graph.values[slot]
-        return slot if self._adopt(array) is array else computed(self.graph, self._adopt, (slot,))
+        if self._adopt(array) is not array:
+            return computed(self.graph, self._adopt, (slot,))
+        self.graph.captured[slot] = kind_of(array)
+        return slot
 
     def _lock(self, given: Any) -> None:
         """Makes an array read-only until the trace ends, since passes would see only its last contents."""
@@ -149,7 +156,8 @@ class Recorder:
         value = self.graph.values[slot]
         if slot not in self.graph.needs and (isinstance(value, np.ndarray) or in_device_memory(value)):
             if not value.ndim:
-                return HostValue(self, computed(self.graph, lambda array: np.asarray(array)[()], (slot,)))
+                number = computed(self.graph, lambda array: np.asarray(array)[()], (slot,))
+                return HostValue(self, number, is_array=True, is_writable=writable)
             if computed_as(value.dtype).kind in "biufc":
                 array = self._array(slot)
                 array.cells.flags.writeable = writable
@@ -157,7 +165,7 @@ class Recorder:
         if isinstance(value, list | tuple):
             parts = (computed(self.graph, itemgetter(number), (slot,)) for number in range(len(value)))
             return tuple(self._stand_in(part, writable=writable) for part in parts)
-        return HostValue(self, slot)
+        return HostValue(self, slot, is_array=isinstance(value, np.ndarray))
 
     def _array(self, slot: int) -> TracedArray:
         """Returns the stand-in for an array, with a view of each field as a value of its own."""
@@ -283,9 +291,16 @@ class Recorder:
             args, options = unflatten(tree, iter(values))
             return function(*args, **options)
 
-        slot = computed(self.graph, function if tree == positional(len(leaves)) else nested, slots)
+        slot, values = (
+            computed(self.graph, function if tree == positional(len(leaves)) else nested, slots),
+            self.graph.values,
+        )
+        viewed = [leaf for leaf, own in zip(leaves, slots, strict=True) if _is_view(values[slot], values[own])]
         # A write to a view would have to reach the array under it.
-        return self._stand_in(slot, writable=getattr(self.graph.values[slot], "base", True) is None)
+        result = self._stand_in(slot, writable=not viewed)
+        if arrays := [each for each in viewed if type(each) is TracedArray]:
+            self.views.follow(result, arrays, partial(self.instead, _STALE_VIEW, function, *args, **options))
+        return result
 
     def instead(self, refusal: str, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Leaves to the host what no pass can do, or refuses it if only passes know the operands."""
@@ -341,6 +356,14 @@ class Recorder:
         if not self.in_callback:
             raise symbols.left_behind()
         return self.in_callback(array, key)
+
+
+def _is_view(value: Any, of: Any) -> bool:
+    """Whether the value, or one of its entries, is an array that lies in the other's memory."""
+    if isinstance(value, list | tuple):
+        return any(_is_view(each, of) for each in value)
+    are_arrays = all(isinstance(each, np.ndarray) or in_device_memory(each) for each in (value, of))
+    return are_arrays and np.may_share_memory(layout_of(value), layout_of(of))
 
 
 def _spread(cells: Cells, leading: Shape) -> Cells:

@@ -541,6 +541,7 @@ REFUSED = [
     (lambda fft, u: fft.space.shell_sum(u, [0, 1]).__setitem__(0, 1), r"np\.where"),
     (lambda fft, u: f"{fft.space.max(u):.2f}", "reduction's result is not known"),
     (lambda fft, u: SimpleNamespace(u=u), "tuples, lists or dicts, not SimpleNamespace"),
+    (lambda fft, u: u[None][:0], "no fields"),
     (into_numpy, r"np\.zeros_like"),
     (changed_later, "changed in place"),
     (accumulated, r"a = a \+ b"),
@@ -615,3 +616,69 @@ def test_a_transform_whose_result_is_unused(shape):
         x = fft.space.random(0)
         result = fft.fuse(lambda x: [fft.forward(2 * x), x + 1][1])(x)
         np.testing.assert_array_equal(np.asarray(result), np.asarray(x) + 1)
+
+
+@pytest.mark.parametrize("field", [0, 1])
+def test_only_one_of_several_transforms_is_used(fft, field):
+    check(fft, lambda fft, spectra: fft.inverse(spectra)[field], random(fft.spectrum, fields=2))
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(37, complex), (45, complex), (74, float)])
+def test_a_round_trip_with_scales_between(length, dtype):
+    with distfft.plan((12, length), dtype, axes=[1], norm="ortho") as fft:
+        check(fft, lambda fft, u: fft.inverse(fft.forward(u)), random(fft.space))
+
+
+def test_views_follow_a_change_in_place(fft):
+    def function(fft, fields, line):
+        z = fields[0] + 1j * fields[1]
+        views = z.real, np.imag(z), np.einsum("i...->i...", fields), line[::-1], line[::-1][::-1], np.atleast_1d(line)
+        rolled = np.roll(line, 1)
+        z *= 2
+        fields[0] += 1
+        line += 3
+        return [fields[1] + each for each in (*views, rolled)]
+
+    fields, line = random(fft.space, fields=2), np.arange(10.0)[fft.space.slices[1]]
+    expected = function(fft, fields.copy(), line.copy())
+    assert_alike(fft.fuse(partial(function, fft))(fields, line), expected)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_an_argument_that_must_be_converted_is_read_afresh(fft, static):
+    fused, u, out = fft.fuse(lambda u: u + 1, static=static), np.empty(fft.space.local_shape, ">f8"), fft.space.empty()
+    for step in range(8):
+        u[...] = step
+        np.testing.assert_array_equal(np.asarray(fused(u, out=out)), step + 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"), [(lambda u: u.astype(">f8"), "big-endian"), (lambda u: np.array(1.0), "axes")]
+)
+def test_a_change_that_would_be_lost_is_refused(fft, make, cause):
+    def function(u, changed):
+        changed += 1
+        return u + changed
+
+    u = random(fft.space)
+    with pytest.raises(DistFFTError, match=cause):
+        fft.fuse(function)(u, make(u))
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_captured_array_may_move_or_change_its_shape(static):
+    weights, u, out = np.arange(8.0).reshape(8, 1).copy(), np.ones((8, 8)), np.empty((8, 8))
+    with distfft.plan(u.shape, float, comm=distfft.NO_MPI) as fft:
+        fused = fft.fuse(lambda u: u * weights, static=static)
+        for shape in (8, 1), (8, 1), (1, 8), (8, 8):
+            weights.resize(10**6, refcheck=False)
+            weights.resize(shape, refcheck=False)
+            weights += 1
+            for _ in range(6):
+                np.testing.assert_array_equal(np.asarray(fused(u, out=out)), u * weights)
+
+
+def test_the_sign_of_a_zero_counts(fft):
+    fused, u, out = fft.fuse(lambda u, z: u * np.sqrt(z).imag), np.ones(fft.space.local_shape), fft.space.empty()
+    for zero in [0.0] * 5 + [-0.0]:
+        np.testing.assert_array_equal(np.asarray(fused(u, complex(-1, zero), out=out)), math.copysign(1, zero))
