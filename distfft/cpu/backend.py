@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.array_libraries import host_address, in_device_memory, without_tangent
-from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, THREAD_GAP_BYTES, block_extents, long_operations
-from distfft.cpu.long_lines import MOST_LENGTHWISE_ROWS, is_long
+from distfft.cpu.folding import MOST_LENGTHWISE_ROWS, is_long, long_operations
+from distfft.cpu.jobs import LEAST_BLOCK_BYTES, LIBRARY_BLOCK_BYTES, THREAD_GAP_BYTES, block_extents
 from distfft.cpu.resources import ALIGNMENT_MATTERS_FROM, HostResources
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Box, Shape, with_length

@@ -1,14 +1,19 @@
-"""Fits a tile to the caches: its width, and which of its views stream or overflow."""
+"""Fits a pass to the caches: which of its views are prefetched, stream or overflow, and how wide its tiles are."""
 
 from functools import cache
 from pathlib import Path
 
+from distfft.cpu import jit
 from distfft.cpu.jit import Processor
 from distfft.cpu.sweeps import Sweep, View
 from distfft.cpu.tilings import Columns, Dimension
 from distfft.geometry.dtypes import parts_in
 from distfft.geometry.strides import CACHE_LINE, CACHE_WAY
 
+# An array is prefetched unless this many of its size fit in the caches that its cores have to themselves.
+ARRAYS_IN_CACHE = 5
+# Except on an early Zen, a store goes past the caches once the array is this many times its cores' own.
+STREAMS_FROM = 6
 # Two vectors of longer lines overflow the first cache by too much, unless memory is what limits them.
 WIDE_ELEMENTS = 256
 # A smaller array stays in the shared cache, which delivers short runs well enough.
@@ -26,6 +31,17 @@ def cache_sizes() -> tuple[int, int]:
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
         sizes[int(folder.with_name("level").read_text())] = int(folder.read_text().strip("K\n")) * 1024
     return sizes[2], sizes[3]
+
+
+def is_cold(size: int, threads: int) -> bool:
+    return size > cache_sizes()[0] * threads // ARRAYS_IN_CACHE
+
+
+def is_streamed(size: int, threads: int, ranks_on_node: int) -> bool:
+    """Whether an array of that many bytes would leave the caches before it is read again."""
+    own, shared = cache_sizes()
+    outgrows_own = size > STREAMS_FROM * own * threads and not jit.processor().is_early_zen
+    return outgrows_own or size > shared // (2 * ranks_on_node)
 
 
 def marked_for_tiles(sweep: Sweep, columns: Columns, along: Dimension, processor: Processor) -> Sweep:

@@ -13,9 +13,10 @@ from distfft.array_libraries import host_address
 from distfft.cpu import records
 from distfft.cpu.caching import least_width, marked_for_tiles
 from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall
+from distfft.cpu.folding import folds_alone, long_operations
 from distfft.cpu.jit import Processor
 from distfft.cpu.linking import LinkedRoutine
-from distfft.cpu.long_lines import folds_alone, is_long, transform_long_lines
+from distfft.cpu.long_lines import transform_long_lines
 from distfft.cpu.loops import Geometry
 from distfft.cpu.prefetching import with_next_plane
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
@@ -318,10 +319,6 @@ def _wide_and_rest(first: int, count: int, width: int, lanes: int) -> list[tuple
     """The span of whole wide tiles and that of the lines left over, where they are not empty."""
     wide = count - count % (width * lanes) if width > 1 else count
     return [span for span in ((first, wide, width), (first + wide, count - wide, 1)) if span[1]]
-
-
-def long_operations(box: Box, operations: Sequence[Operation], lanes: int, threads: int) -> set[Operation]:
-    return {each for each in operations if is_long(each, box.volume // box.shape[each.axis], lanes, threads)}
 
 
 def block_extents(

@@ -5,8 +5,7 @@ step of the lowering runs along the line: a pick is a view of a buffer, and a ro
 """
 
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,77 +17,28 @@ from distfft.array_libraries import host_address
 from distfft.callbacks.expression import INT64, Expression, Node
 from distfft.callbacks.symbols import Symbol
 from distfft.codegen import lowering
-from distfft.codegen.butterflies import divisors, prime_factors, smooth_lengths
 from distfft.codegen.lowering import ZERO, whole_pairs
-from distfft.cpu import jit
 from distfft.cpu.brick_tables import brick_tables
 from distfft.cpu.chains import Chain, Fold, Scatter, folded
 from distfft.cpu.expressions import pack_parameters
+from distfft.cpu.folding import Factoring
 from distfft.cpu.records import NULL
-from distfft.cpu.sweeps import Join, Mapping, Piece, Sweep, Twiddles, View
-from distfft.cpu.tiles import best_method
-from distfft.cpu.tilings import best_tiling, lengthwise_options
+from distfft.cpu.sweeps import Join, Mapping, Piece, Twiddles, View
 from distfft.geometry.box import with_length
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
-from distfft.geometry.strides import lay_out, round_up
+from distfft.geometry.strides import lay_out
 from distfft.planner.factors import Factors
 from distfft.planner.problem import Operation
 from distfft.runtime.four_step import conjugation, twiddles
 from distfft.runtime.memory import aligned_bytes
 
-# In complex points. A tile of longer lines outgrows a core's cache.
-MOST_TILE_POINTS = 3072
-# An early Zen's shared cache is fast enough for tiles up to here, if each thread has that many.
-MOST_BATCHED_POINTS, LEAST_TILES = 2**14, 4
-# A shorter line takes less time in one lane than the calls of several sweeps do.
-LEAST_FOLDED_POINTS = 160
-# Lengthwise tiles beat folding if they keep this share of all threads' lanes busy, up to that many rows.
-LEAST_BUSY_SHARE, MOST_LENGTHWISE_ROWS = 0.75, 2048
-# With 64-byte vectors, a small array's other smooth, contiguous lines are folded from this size.
-LEAST_SMOOTH_BYTES, SMALL_ARRAY_BYTES, MOST_SMOOTH_FACTOR = 14 * 2**10, 2**22, 7
 # Up to here, a map with a table of all twiddles is faster than one with a product for each.
 MOST_LISTED_TWIDDLES = 2**17
 # A butterfly that applies them has an entry for each vector, which beyond this would take too much memory.
 MOST_FUSED_TWIDDLES = 2**23
 # Reals that lie further apart are gathered by a sweep of their own, which is faster than scattering them.
 MOST_SCATTERED_STEP = 2
-
-
-def is_long(operation: Operation, lines: int, lanes: int, threads: int) -> bool:
-    points = operation.length // (1 if operation.kind == "fft" or operation.length % 2 else 2)
-    # Real lines gain less by folding, and whole lines that are a power of two apart crowd the cache.
-    least_share = 0.5 if operation.kind != "fft" else 0.6 if points % 1024 else 0.9
-    if (room := operation.length // (1 if operation.kind == "fft" else 2)) > MOST_TILE_POINTS:
-        is_batch = room <= MOST_BATCHED_POINTS and lines >= LEAST_TILES * lanes * threads
-        return not (is_batch and jit.processor().is_early_zen)
-    return points >= LEAST_FOLDED_POINTS and lines < least_share * round_up(lines, lanes)
-
-
-def folds_alone(operation: Operation, work: Sweep, processor: jit.Processor, threads: int) -> bool:
-    """Whether to fold the lines of a pass's only operation, where the strides of both its ends are known."""
-    lines, lanes = work.box.volume // work.box.shape[operation.axis], processor.vector_bytes // work.real.itemsize
-    if ways := lengthwise_options(work, lanes):
-        way = ways[-1]
-        is_busy = lines >= LEAST_BUSY_SHARE * round_up(lines, way.lines * threads)
-        fits = way.lines <= 2 and way.rows * way.lines**2 <= MOST_LENGTHWISE_ROWS
-        if is_busy and fits and best_tiling(work, processor).lengthwise:
-            return False
-    return is_long(operation, lines, lanes, threads) or _is_crowded(operation, work.views)
-
-
-def _is_crowded(operation: Operation, views: Sequence[View]) -> bool:
-    """Whether a tile of whole lines would crowd the first cache, where folded ones fill all of their lanes."""
-    length, itemsize = operation.length, operation.dtype.itemsize
-    return (
-        operation.kind == "fft"
-        and operation.is_plain
-        and all(view.has_dense_lines(operation.axis) for view in views)
-        and length * itemsize >= LEAST_SMOOTH_BYTES
-        and views[0].box.volume * itemsize <= SMALL_ARRAY_BYTES
-        and jit.processor().vector_bytes == 64
-        and prime_factors(length)[-1] <= MOST_SMOOTH_FACTOR
-    )
 
 
 def transform_long_lines(chain: Chain, operation: Operation) -> None:
@@ -114,6 +64,9 @@ class _Line:
         self._chain, self._operation, self._axis = chain, operation, operation.axis
         self._real = np.finfo(chain.dtypes[0]).dtype
         self._complex = np.promote_types(self._real, np.complex64)
+        self._factoring = Factoring(
+            self._axis, chain.processor.vector_bytes // self._real.itemsize, chain.processor.registers
+        )
         self._picks: Integers | None = None  # that have yet to be applied
 
     def transform(self) -> None:
@@ -123,7 +76,7 @@ class _Line:
         if (
             operation.is_real
             and operation.is_plain
-            and (factors := self._factors_if_worthwhile(operation.length, real=True))
+            and (factors := self._factoring.if_worthwhile(operation.length, real=True))
         ):
             self._real_four_step(factors)
             return
@@ -200,37 +153,10 @@ class _Line:
         self._apply(split, 2, step.weights(count), with_index=True)
 
     def _dft(self, step: lowering.Dft) -> None:
-        if factors := self._factors_if_worthwhile(step.length):
+        if factors := self._factoring.if_worthwhile(step.length):
             self._four_step(factors, step.inverse)
         else:
-            self._bluestein(self._convolution(step.length)[0], step)
-
-    def _factors_if_worthwhile(self, length: int, *, real: bool = False) -> Factors | None:
-        """Returns None if Bluestein's method would be faster."""
-        factors, cost = self._best_factors(length, real=real)
-        points = length // 2 if real and length % 2 == 0 else length
-        return factors if cost <= 2.5 * self._convolution(points)[1] else None
-
-    def _convolution(self, length: int) -> tuple[Factors, float]:
-        return min(map(self._best_factors, smooth_lengths(2 * length - 1)), key=lambda found: found[1])
-
-    def _best_factors(self, length: int, *, real: bool = False) -> tuple[Factors, float]:
-        processor = self._chain.processor
-        lanes = processor.vector_bytes // self._real.itemsize
-
-        def cost(rows: int) -> float:
-            total, columns, kept = 0.0, length // rows, rows // 2 + 1 if real else rows
-            for transformed, points, lines in (rows, kept, columns), (columns, columns, kept):
-                if points > max(4 * MOST_TILE_POINTS, 4 * math.isqrt(length)):
-                    return math.inf
-                crowding = 1 + 0.25 * max(0.0, math.log2(points / 256))
-                each = (best_method(transformed, processor.registers).cost + 15) * crowding
-                total += each * points * round_up(lines, lanes)
-            # The stages' costs miss that the longer tile is the slower, for each element.
-            return total * (1 + 0.05 * abs(math.log2(kept / columns)))
-
-        rows = min(divisors(length), key=cost)
-        return Factors(self._axis, rows, length // rows), cost(rows)
+            self._bluestein(self._factoring.for_convolution(step.length), step)
 
     def _four_step(self, factors: Factors, inverse: bool, *, spectral: bool = False) -> None:
         """Leaves the second sweep open. From a `spectral` order, it ends in the natural one."""

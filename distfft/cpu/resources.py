@@ -14,7 +14,7 @@ from distfft.array_libraries import BYTES_OFFSET, host_address
 from distfft.callbacks.expression import Expression, result_nodes
 from distfft.cpu import driver, jit, jobs
 from distfft.cpu.brick_tables import brick_tables
-from distfft.cpu.caching import cache_sizes
+from distfft.cpu.caching import is_cold, is_streamed
 from distfft.cpu.chains import LibraryCall
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import FIRST_OPERAND, WORKSPACE
@@ -36,10 +36,6 @@ TOO_LITTLE_SHARED_MEMORY = "there is too little shared memory"
 # Only an array this large can be streamed to, and so only its alignment is part of its signature.
 ALIGNMENT_MATTERS_FROM = 2**20
 _WIDEST_ELEMENT = 16
-# Except on an early Zen, a store goes past the caches once the array is this many times its cores' own.
-STREAMS_FROM = 6
-# An array is prefetched unless this many of its size fit in the caches that its cores have to themselves.
-ARRAYS_IN_CACHE = 5
 # One thread transforms a smaller array in less time than several take to pass it from core to core between its axes.
 LEAST_PASSED_BYTES = 72 * 2**10
 # While messages are under way, a pass returns to MPI after about this much.
@@ -206,13 +202,10 @@ class HostResources:
         """Takes a C++ callback out of the body, since that is how the view is read or written."""
         size = port.box.volume * port.stored.itemsize * bound.step.chunks
         threads = self.spec.backend.threads
-        own, shared = cache_sizes()
         overwrites = storing and bound.in_place and _is_read(port, bound)
         is_passed_on = self.spec.shares and not isinstance(port.memory, Operand)
-        cold = not overwrites and (is_passed_on or size > own * threads // ARRAYS_IN_CACHE)
-        kept = shared // (2 * self._communicator.node.size)
-        kept = kept if jit.processor().is_early_zen else min(kept, STREAMS_FROM * own * threads)
-        streams = storing and not overwrites and size > kept
+        cold = not overwrites and (is_passed_on or is_cold(size, threads))
+        streams = storing and not overwrites and is_streamed(size, threads, self._communicator.node.size)
         if not isinstance(port.memory, Operand):
             pieces = (
                 Piece(each.box, WORKSPACE, self._offsets[each.arena] + each.offset, each.strides)

@@ -7,7 +7,7 @@ import pytest
 from drawing import DTYPES, assert_close, between_guards, draw, draw_values, spectral
 
 import distfft
-from distfft.cpu import caching, driver, jit, jobs, long_lines, records, tilings
+from distfft.cpu import caching, driver, folding, jit, jobs, records, tilings
 from distfft.cpu.sweeps import Piece, Sweep, View
 from distfft.geometry.box import Box, with_length
 from distfft.planner.problem import KINDS, Problem
@@ -102,8 +102,8 @@ def test_a_real_inverse_ignores_the_imaginary_parts_of_its_ends(length, axis):
 
 @pytest.mark.parametrize("seed", range(90))
 def test_long_lines(seed, monkeypatch):
-    monkeypatch.setattr(long_lines, "MOST_TILE_POINTS", 16)
-    monkeypatch.setattr(long_lines, "MOST_BATCHED_POINTS", 16)
+    monkeypatch.setattr(folding, "MOST_TILE_POINTS", 16)
+    monkeypatch.setattr(folding, "MOST_BATCHED_POINTS", 16)
     rng = np.random.default_rng(seed)
     length, kind = draw(rng, [256, 360, 211, 2 * 211, 375, 1024]), KINDS[seed % 9] if seed % 2 else "fft"
     shape, axis = draw(rng, [((length,), 0), ((3, length), 1), ((length, 17), 0)])
