@@ -41,6 +41,12 @@ def in_device_memory(value: Any) -> bool:
     return getattr(value, "in_device_memory", False)
 
 
+def on_host(array: Any) -> Any:
+    """Returns a CuPy array or a tensor in the host's memory, since NumPy would not fetch it. Others stay."""
+    library = hasattr(array, "__dlpack__") and namespace_of(array)
+    return array.get() if library == "cupy" else array.detach().cpu() if library == "torch" else array
+
+
 def without_tangent(value: Any) -> Any:
     """Returns its argument, unless that is a tensor whose forward derivative PyTorch would drop without a word."""
     if namespace_of(value) == "torch" and isinstance(value, sys.modules["torch"].Tensor) and has_tangent(value):

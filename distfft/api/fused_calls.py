@@ -172,7 +172,8 @@ class FusedCall:
                 "pass a writable array of one of NumPy's native types"
             )
         derived = {slot}.union(each.slot for each in graph.early)
-        others = (each for place, each in enumerate(self.values) if place not in derived and is_array(each))
+        given = (each for place, each in enumerate(self.values) if place not in derived and is_array(each))
+        others = (adopted(self._fusion.sides["space"], each) for each in given)
         if any(np.shares_memory(layout_of(array), layout_of(other)) for other in others):
             raise DistFFTError("an argument that the function changes overlaps another of its arrays; pass a copy")
         return array

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from distfft.api.arrays import Array, check_broadcasts, check_device
 from distfft.api.bricks import LocalBrick, LocalSide
+from distfft.array_libraries import on_host
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
 from distfft.geometry.box import Box, Shape
@@ -52,7 +53,7 @@ def shell_sum(side: LocalSide, given: Any, edges: Any) -> NDArray[Any]:
 def shell_bounds(edges: Any) -> Doubles | None:
     """Returns the bounds of half-open shells, of which the last takes in its edge; None for invalid edges."""
     with suppress(TypeError, ValueError):
-        bounds = np.asarray(edges).astype(np.float64, casting="same_kind") + 0.0  # which makes all zeros alike
+        bounds = np.asarray(on_host(edges)).astype(np.float64, casting="same_kind") + 0.0  # so all zeros are alike
         if bounds.ndim == 1 and len(bounds) > 1 and (bounds[:-1] <= bounds[1:]).all():
             return np.append(bounds[:-1], np.nextafter(bounds[-1], np.inf))
     return None

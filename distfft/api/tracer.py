@@ -65,7 +65,10 @@ class Tracer:
 
     def rebound(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns the function as it will be run, with stand-ins for those of its arrays that can have one."""
-        return self._captures.rebound(function)
+        try:
+            return self._captures.rebound(function)
+        finally:
+            self._recorder.finish()
 
     def trace(self, function: Callable[..., Any], tree: Tree, leaves: Sequence[Any]) -> Trace:
         """Runs the function on stand-ins for the arrays among `leaves`, and in a static trace for the numbers too."""
@@ -80,6 +83,7 @@ class Tracer:
             ]
             before = {slot: each.nodes for slot, each in enumerate(given) if type(each) is TracedArray}
             args, options = unflatten(tree, iter(given))
+            self._captures.watch((args, options), "among its arguments")
             with numpy_stacks():
                 returned_tree = flatten(self.inline(function, args, options), returned := list[Any]())
             self._captures.finish()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import distfft
 from distfft import DistFFTError, Planar, Side
+from distfft.array_libraries import on_host
 from distfft.files.conversion import convert, converts
 from distfft.files.names import DEFAULT_DATASET, ArrayName
 from distfft.files.raw import PORTION, RawArray, reserve, run_length
@@ -197,7 +198,7 @@ def _unmasked(array: Any) -> Any:
     """Returns a plain host or device array. Raises if it has masked elements."""
     if type(array) is np.ndarray or isinstance(array, distfft.DeviceArray):
         return array
-    if np.ma.is_masked(array := np.ma.asanyarray(array)):
+    if np.ma.is_masked(array := np.ma.asanyarray(on_host(array))):
         raise DistFFTError("the array has masked elements, whose hidden values would be written; use its .filled(...)")
     return np.asarray(array)
 

@@ -182,7 +182,10 @@ def _tensor(entry: Any) -> Any:
     """A list stands for a leading axis of fields."""
     if isinstance(entry, list | tuple):
         return torch.stack([_tensor(each) for each in entry])
-    return entry if isinstance(entry, Tensor) else torch.as_tensor(entry)
+    if isinstance(entry, Tensor):
+        return entry
+    # PyTorch has no negative strides, and aborts the process at a device array's.
+    return torch.as_tensor(entry.copy() if min(getattr(entry, "strides", None) or [0]) < 0 else entry)
 
 
 @cache

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -51,6 +52,7 @@ _COMPARISONS = {
     "eq": np.equal,
     "ne": np.not_equal,
 }
+_SLICING = (int, slice, type(None), type(...))
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 # An array's methods that do what NumPy's function of that name does.
 _METHODS = frozenset({"sum", "prod", "mean", "max", "min", "any", "all", "clip", "round"})
@@ -70,6 +72,8 @@ class Traced:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if Symbol in map(type, inputs):
             return NotImplemented
+        if method == "at":  # which writes even to a read-only array
+            refuse_write()
         return self.recorder.call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, options)
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, options: Any) -> Any:
@@ -94,7 +98,7 @@ class Traced:
         return operator.index(self._number())
 
     def __format__(self, specification: str) -> str:
-        return format(self._number(), specification) if specification else repr(self)
+        return format(self._number(), specification) if specification else str(self)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.__copy__()  # type: ignore[attr-defined]
@@ -133,11 +137,14 @@ class HostValue(Traced):
     def __repr__(self) -> str:
         return f"<{type(self.sample).__name__} of a fused function>"
 
+    def __str__(self) -> str:
+        return str(self._number())
+
     def __hash__(self) -> int:
         return hash(self._number())
 
     def __len__(self) -> int:
-        return len(self.sample)
+        return self.recorder.shape_of(self)[0] if np.ndim(self.sample) else len(self.sample)
 
     def __getitem__(self, key: Any) -> Any:
         if Symbol in map(type, key if type(key) is tuple else (key,)):
@@ -148,7 +155,9 @@ class HostValue(Traced):
         self._check_writable()
         raise CallbackError("the elements of a reduction's result cannot be set; write np.where(condition, a, b)")
 
-    def __copy__(self) -> "HostValue":
+    def __copy__(self) -> Any:
+        if np.ndim(self.sample):
+            return self.recorder.on_host(np.copy, self)
         return HostValue(self.recorder, self.slot, is_array=self._is_array)
 
     def __round__(self, *digits: int) -> Any:
@@ -157,6 +166,8 @@ class HostValue(Traced):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.sample, name):
             raise AttributeError(f"{self!r} has no attribute {name!r}")
+        if name in ("shape", "size"):
+            self.recorder.shape_of(self)
         if name in ("shape", "ndim", "size", "dtype"):
             return getattr(self.sample, name)
         if callable(getattr(self.sample, name)):
@@ -165,7 +176,10 @@ class HostValue(Traced):
 
     def _operate(self, python: Callable[..., Any], ufunc: np.ufunc, *operands: Any) -> Any:
         """Between numbers Python's operator applies, so that the result adopts an array's precision as they do."""
-        if all(isinstance(each, HostValue | int | float | complex | np.generic) for each in operands):
+        has_sequence = any(isinstance(each, list | tuple | str) for each in operands)
+        if has_sequence and python is operator.mul and isinstance(self.sample, Integral):
+            return NotImplemented  # so that the sequence is repeated
+        if all(isinstance(each, HostValue | int | float | complex | np.generic | str | None) for each in operands):
             return self.recorder.on_host(python, *operands)
         return self.recorder.call(ufunc, operands, {})
 
@@ -266,7 +280,8 @@ class TracedArray(Traced):
         if Symbol in map(type, key if type(key) is tuple else (key,)):
             return self.recorder.element(self, key)
         if (fields := self._of_fields(key)) is None:
-            return self.recorder.instead(_NO_SLICES, operator.getitem, self, key)
+            is_view = all(type(each) in _SLICING for each in (key if type(key) is tuple else (key,)))
+            return self.recorder.instead(_NO_SLICES, sliced if is_view else operator.getitem, self, key)
         return TracedArray(self.recorder, self.cells[*fields, ...], self.grid, self.dtype)
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -286,6 +301,8 @@ class TracedArray(Traced):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"{self!r} has no attribute {name!r}")
         refusal = f".{name} is not elementwise; apply it to the result, outside the function"
+        if name == "T":
+            return self.recorder.instead(refusal, np.transpose, self)
         if callable(getattr(np.ndarray, name)):
             return partial(self.recorder.instead, refusal, _method, self, name)
         return self.recorder.instead(refusal, getattr, self, name)
@@ -344,10 +361,15 @@ def refuse_write() -> NoReturn:
     )
 
 
+def sliced(array: Any, key: Any) -> Any:
+    """Indexing that gives a view, or one element."""
+    return array[key]
+
+
 def _method(owner: Any, name: str, *args: Any, **options: Any) -> Any:
     if name in ("sort", "partition", "put", "resize", "fill"):
         refuse_write()
-    return getattr(owner if hasattr(owner, name) else np.asarray(owner), name)(*args, **options)
+    return getattr(owner, name)(*args, **options)
 
 
 def _with_items(array: Any, key: Any, value: Any) -> NDArray[Any]:

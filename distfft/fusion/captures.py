@@ -14,11 +14,11 @@ import numpy as np
 
 from distfft.array_libraries import in_device_memory
 from distfft.callbacks.bytecode import names_in
-from distfft.callbacks.guards import is_plain_object
+from distfft.callbacks.guards import SCALARS, is_plain_object
 from distfft.errors import CallbackError
 from distfft.fusion.arrays import Traced
 from distfft.fusion.recorder import Recorder
-from distfft.fusion.trees import flatten, unflatten
+from distfft.fusion.trees import Tree, flatten, unflatten
 from distfft.runtime.memory import address_of, laid_over, span_of
 
 # A longer container is not searched for arrays at each trace.
@@ -42,7 +42,8 @@ class Captures:
         self._module: dict[str, Any] | None = None
         self._objects: dict[int, _Copied] = {}  # by the original's id
         self._copies: dict[FunctionType, FunctionType] = {}
-        self._containers: list[tuple[Any, list[Any]]] = []  # each copy, and its leaves as they first were
+        self._containers: list[tuple[Any, Tree, list[Any], str]] = []  # each copy as it first was, and whose it is
+        self._cells: list[tuple[str, CellType, Any]] = []  # those that have a copy, with their names and contents
 
     def rebound(self, value: Any) -> Any:
         """Returns a value with stand-ins for its arrays, or the value itself if it has none."""
@@ -59,6 +60,10 @@ class Captures:
             return self._container(value) if len(value) <= MOST_ENTRIES else value
         return self._object(value) if self._of_objects and is_plain_object(value) else value
 
+    def watch(self, copy: Any, whose: str) -> None:
+        """Makes `finish` refuse a change to these nested containers, which would not reach the caller's."""
+        self._containers.append((copy, flatten(copy, leaves := list[Any]()), leaves, whose))
+
     def finish(self) -> None:
         """Carries what the function has assigned to an object's copy over to the object."""
         for original, copy, before in self._objects.values():
@@ -68,10 +73,12 @@ class Captures:
             if any(isinstance(each, Traced) for each in changed.values()):
                 raise CallbackError("it assigns one of its values to an attribute; return the value instead")
             vars(original).update(changed)
-        for container, entries in self._containers:
-            flatten(container, after := list[Any]())
-            if list(map(id, entries)) != list(map(id, after)):
-                raise CallbackError("it changes a list or a dict of arrays that it captures; return the new value")
+        for container, tree, entries, whose in self._containers:
+            if flatten(container, after := list[Any]()) != tree or list(map(id, entries)) != list(map(id, after)):
+                raise CallbackError(f"it changes a list or a dict {whose}; return the new value")
+        for name, cell, contents in self._cells:
+            if cell.cell_contents is not contents:
+                raise CallbackError(f"one of its functions assigns {name}, which another reads; pass it as an argument")
 
     def _container(self, value: Any) -> Any:
         tree = flatten(value, leaves := list[Any]())
@@ -80,8 +87,7 @@ class Captures:
         # Any other entry of a list or a dict may be a counter or a log, which the function must be able to change.
         if not isinstance(value, tuple) and not all(map(_is_grid_array, leaves)):
             return value
-        leaves = list(map(self.rebound, leaves))
-        self._containers.append((copy := unflatten(tree, iter(leaves)), leaves))
+        self.watch(copy := unflatten(tree, map(self.rebound, leaves)), "of arrays that it captures")
         return copy
 
     def _object(self, value: Any) -> Any:
@@ -103,10 +109,10 @@ class Captures:
         if function.__globals__ is not self._module or function in self._copies:
             return self._copies.get(function, function)
         code, names = function.__code__, names_in(function.__code__)
-        variables = function.__globals__ if names.writes_globals else dict(function.__globals__)
+        variables = function.__globals__ if names.writes_globals else _Globals(function.__globals__, self.rebound)
         originals = function.__closure__ or ()
         cells = [
-            cell if name in names.written_cells else CellType()
+            cell if name in names.written_cells or cell == CellType() or _is_plain(cell.cell_contents) else CellType()
             for name, cell in zip(code.co_freevars, originals, strict=True)
         ]
         # It is known before its variables are, since they may lead back to it.
@@ -115,10 +121,27 @@ class Captures:
         copy.__dict__ = function.__dict__
         if not names.writes_globals:
             variables.update({name: self.rebound(variables[name]) for name in names.globals if name in variables})
-        for cell, original in zip(cells, originals, strict=True):
-            if cell is not original and original != CellType():
+        for name, cell, original in zip(code.co_freevars, cells, originals, strict=True):
+            if cell is not original:
                 cell.cell_contents = self.rebound(original.cell_contents)
+                self._cells.append((name, original, original.cell_contents))
         return copy
+
+
+class _Globals(dict[str, Any]):
+    """A copy of a module's variables, which follows those that another function assigns meanwhile."""
+
+    def __init__(self, live: dict[str, Any], rebound: Callable[[Any], Any]) -> None:
+        super().__init__(live)
+        self._live, self._first, self._rebound = live, live.copy(), rebound
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._live[name]
+        return super().__getitem__(name) if name in self._first and value is self._first[name] else self._rebound(value)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in SCALARS or isinstance(value, np.generic)
 
 
 def _is_grid_array(value: Any) -> bool:

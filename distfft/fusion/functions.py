@@ -70,15 +70,21 @@ def _fold(name: str, ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = Non
     return _rearranged(np.expand_dims, result, axes) if keepdims else result
 
 
+def _inexact(a: Any) -> TracedArray:
+    """Integers become doubles, so that their sums do not wrap."""
+    (array,) = _traced(a)
+    return array.astype(float) if array.dtype.kind in "biu" else array
+
+
 def _mean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    total = _fold("mean", np.add, a, axis, keepdims=keepdims)
+    total = _fold("mean", np.add, _inexact(a), axis, keepdims=keepdims)
     return total / (_traced(a)[0].cells.size // total.cells.size)
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if ord is not None and not (ord == 2 and isinstance(axis, int)):
         raise Unfusable("np.linalg.norm can be fused only as the Euclidean norm; write it with abs and np.sum")
-    return np.sqrt(_fold("linalg.norm", np.add, abs(_traced(x)[0]) ** 2, axis, keepdims=keepdims))
+    return np.sqrt(_fold("linalg.norm", np.add, abs(_inexact(x)) ** 2, axis, keepdims=keepdims))
 
 
 def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Any:
@@ -151,8 +157,9 @@ def _where(condition: Any, *choices: Any) -> Any:
     return recorder.mapped(where, condition if np.result_type(condition) == np.bool_ else condition != 0, *choices)
 
 
-def _copyto(dst: Any, src: Any) -> None:
-    (dst if hasattr(dst, "recorder") else src).recorder.store(src, dst)
+def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
+    recorder = next(each.recorder for each in (dst, src, where) if hasattr(each, "recorder"))
+    recorder.store(src if where is True else np.where(where, src, dst), dst)
 
 
 def _as_new_array(function: Callable[..., Any]) -> Callable[..., Any]:

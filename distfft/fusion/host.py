@@ -9,6 +9,7 @@ import numpy as np
 
 from distfft.callbacks.evaluation import evaluate
 from distfft.callbacks.expression import Expression
+from distfft.errors import CallbackError
 from distfft.fusion.graph import Computation, Graph, kind_of
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import planes_of
@@ -35,6 +36,14 @@ def computed(graph: Graph, function: Callable[..., Any], args: tuple[int, ...], 
     computation = Computation(slot, function, args, kind_of(result) if checked else None, needs)
     (graph.late if needs else graph.early).append(computation)
     return slot
+
+
+def check_shape(shape: Shape, value: Any) -> None:
+    if np.shape(value) != shape:
+        raise CallbackError(
+            "it uses the length of an array, and that depends on a reduction's result; "
+            "write np.where(s > 1, s, 0) for s[s > 1], and np.sum(s > 1) for its length"
+        )
 
 
 def plane(part: int, array: Any) -> Any:

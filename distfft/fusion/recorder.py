@@ -19,10 +19,10 @@ from distfft.callbacks.expression import reach
 from distfft.callbacks.symbols import UFUNCS, Symbol, compiled_dtype, lift, record
 from distfft.callbacks.tables import NUMBERS, is_array
 from distfft.errors import CallbackError
-from distfft.fusion.arrays import Cells, HostValue, Traced, TracedArray, Unfusable, refuse_write
+from distfft.fusion.arrays import Cells, HostValue, Traced, TracedArray, Unfusable, refuse_write, sliced
 from distfft.fusion.functions import FUNCTIONS, QUESTIONS, stack
 from distfft.fusion.graph import Graph, kind_of
-from distfft.fusion.host import computed, evaluated, plane
+from distfft.fusion.host import check_shape, computed, evaluated, plane
 from distfft.fusion.trees import flatten, positional, unflatten
 from distfft.fusion.views import Views
 from distfft.geometry.box import Shape
@@ -42,6 +42,8 @@ _NOT_YET = (
     "number; write np.where(condition, a, b), np.maximum for max, or np.sqrt for math.sqrt"
 )
 _STALE_VIEW = "an array is changed in place while a slice or another view of it is in use; take a .copy() of the view"
+# A device array does these itself. For any other function it is downloaded.
+_VIEWS_ON_DEVICE = (sliced, np.transpose, np.moveaxis, np.flip)
 _broadcast_shapes = lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
@@ -88,6 +90,7 @@ class Recorder:
         if not getattr(self.graph.values[slot], "ndim", 0):
             return self._stand_in(slot, writable=False)
         array = self._array(slot)
+        self._lock(self.graph.values[slot])
         if array.grid in self._brick_shapes:
             self._local.update(array.nodes)
         return array
@@ -97,12 +100,13 @@ class Recorder:
         if id(given) not in self._captured:
             slot = self.stranger(given) if is_stranger else self._readable(self.graph.add_value(given))
             self._captured[id(given)] = given, self._stand_in(slot, writable=False)
+            self._lock(given)
         return self._captured[id(given)][1]
 
     def stranger(self, given: Any) -> int:
         """Returns the slot of a plain array that the function has combined with a stand-in."""
         self.strangers[slot := self.graph.add_value(given)] = given
-        self._lock(given)
+        self._lock(given, with_bases=True)
         return self._readable(slot)
 
     def operand(self, given: Any) -> Any:
@@ -144,13 +148,15 @@ class Recorder:
         self.graph.captured[slot] = kind_of(array)
         return slot
 
-    def _lock(self, given: Any) -> None:
+    def _lock(self, given: Any, *, with_bases: bool = False) -> None:
         """Makes an array read-only until the trace ends, since passes would see only its last contents."""
         while isinstance(given, np.ndarray):
-            if given.flags.writeable and (given.flags.owndata or isinstance(given.base, np.ndarray)):
+            base = given.base  # from which it must be able to become writable again
+            is_open = isinstance(base, np.ndarray) and (base.flags.writeable or id(base) in map(id, self._locked))
+            if given.flags.writeable and (given.flags.owndata or is_open):
                 given.flags.writeable = False
                 self._locked.append(given)
-            given = given.base
+            given = base if with_bases else None
 
     def _stand_in(self, slot: int, *, writable: bool = True) -> Any:
         value = self.graph.values[slot]
@@ -164,7 +170,7 @@ class Recorder:
                 return array
         if isinstance(value, list | tuple):
             parts = (computed(self.graph, itemgetter(number), (slot,)) for number in range(len(value)))
-            return tuple(self._stand_in(part, writable=writable) for part in parts)
+            return getattr(value, "_make", tuple)(self._stand_in(part, writable=writable) for part in parts)
         return HostValue(self, slot, is_array=isinstance(value, np.ndarray))
 
     def _array(self, slot: int) -> TracedArray:
@@ -203,6 +209,9 @@ class Recorder:
                     args = args[0], self._exponent(*map(self.operand, args))
                 return self.mapped(partial(symbols.apply, self.graph.expression, function), *args)
             if function in QUESTIONS:
+                for each in args if function in (np.shape, np.size) else ():
+                    if type(each) is HostValue:
+                        self.shape_of(each)
                 return function(*map(_model, args), **options)
             if function in FUNCTIONS and not (args and type(args[0]) is HostValue and function is not np.where):
                 try:
@@ -285,7 +294,7 @@ class Recorder:
         """Returns the stand-in for a function's result, which the host computes at each call."""
         leaves: list[Any] = []
         tree = flatten((args, options), leaves)
-        slots = tuple(self.slot_of(each) for each in leaves)
+        slots = tuple(map(self.slot_of if function in _VIEWS_ON_DEVICE else self._host_slot_of, leaves))
 
         def nested(*values: Any) -> Any:
             args, options = unflatten(tree, iter(values))
@@ -332,6 +341,21 @@ class Recorder:
         }
         function = partial(evaluated, graph.expression, needed, tuple(inputs), roots, given.cells.shape, given.grid)
         return computed(self.graph, function, tuple(inputs.values()))
+
+    def _host_slot_of(self, given: Any) -> int:
+        """Returns where a value lies on the host. It is read-only, since a change would not reach its stand-in."""
+        if in_device_memory(self.graph.values[slot := self.slot_of(given)]):
+            slot = computed(self.graph, np.asarray, (slot,))
+        self._lock(self.graph.values[slot])
+        return slot
+
+    def shape_of(self, value: HostValue) -> Shape:
+        """Returns its sample's. One that follows from a reduction, as a mask's count does, is checked at each call."""
+        graph, shape = self.graph, np.shape(value.sample)
+        if shape and any(each.slot == value.slot for each in graph.late):
+            computed(graph, partial(check_shape, shape), (value.slot,))
+            graph.risky |= graph.needs[value.slot]
+        return shape
 
     def revealed(self, given: Traced, refusal: str = _NO_VALUES) -> Any:
         """Returns the actual value, on which the rest of the trace may then depend."""

@@ -43,4 +43,4 @@ class Views:
 
 
 def _arrays_in(view: Any) -> list[TracedArray]:
-    return [each for each in (view if type(view) is tuple else [view]) if type(each) is TracedArray]
+    return [each for each in (view if isinstance(view, tuple) else [view]) if type(each) is TracedArray]

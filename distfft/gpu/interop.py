@@ -117,7 +117,7 @@ def _tensor_facts(tensor: Any) -> tuple[Any, ...] | None:
 
 
 def _check_tensor(tensor: Any) -> None:
-    if tensor.requires_grad:
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise DistFFTError("the tensor requires a gradient, which this call would cut; pass tensor.detach()")
     if tensor.is_conj() or tensor.is_neg():
         raise DistFFTError("the tensor's memory does not hold its values yet; call resolve_conj() or resolve_neg()")

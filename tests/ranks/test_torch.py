@@ -9,7 +9,7 @@ from differentiable import CALLS, SHAPE, calls, like_scipy, slab, twisted
 from drawing import draw_values
 
 import distfft
-from distfft import Callback, CallbackError, DistFFTError, Grid
+from distfft import Callback, CallbackError, DistFFTError, Grid, files
 
 pytestmark = [pytest.mark.slow, pytest.mark.backends("cpu", "cuda")]
 
@@ -203,3 +203,20 @@ def test_functions_like_scipys(torch, comm, is_spread):
 def test_a_faulty_store_is_named_as_one(torch):
     with distfft.plan(SHAPE, complex) as fft, pytest.raises(DistFFTError, match="store"):
         fft.forward(own(fft.space, noise(torch, fft.space)), store=[None] * 9)
+
+
+def test_a_list_of_bricks_may_have_a_reversed_array_of_another_library(torch, backend):
+    other = pytest.importorskip("cupy") if backend == "cuda" else np
+    with distfft.plan((8, 8), "f4", space=[np.s_[:4], np.s_[4:]], spectrum="any", comm=distfft.NO_MPI) as fft:
+        assert fft.forward([torch.ones(4, 8), other.ones((4, 8), "f4")[::-1]])[0, 0] == 64
+
+
+def test_tensors_as_edges_tables_and_contents_of_files(torch, tmp_path):
+    with distfft.plan((8, 8), "f4", comm=distfft.NO_MPI) as fft, torch.no_grad():
+        table = Callback(
+            lambda value, at, data: value * data["w"][at.index], {"w": torch.nn.Parameter(torch.ones(8, 8))}
+        )
+        y = fft.forward(torch.ones(8, 8), load=table)
+        assert fft.spectrum.shell_sum(y.real, torch.asarray([0, 0.5])).tolist() == [64]
+        files.write(fft.spectrum, y, tmp_path / "y.npy")
+        assert np.load(tmp_path / "y.npy").tolist() == y.tolist()
