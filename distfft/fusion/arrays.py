@@ -147,7 +147,7 @@ class HostValue(Traced):
         return self.recorder.shape_of(self)[0] if np.ndim(self.sample) else len(self.sample)
 
     def __getitem__(self, key: Any) -> Any:
-        if Symbol in map(type, key if type(key) is tuple else (key,)):
+        if Symbol in map(type, _entries(key)):
             raise CallbackError("a reduction's result cannot be a table; return it, and pass it to a second function")
         return self.recorder.on_host(operator.getitem, self, key)
 
@@ -277,10 +277,10 @@ class TracedArray(Traced):
         return self.shape[0]
 
     def __getitem__(self, key: Any) -> Any:
-        if Symbol in map(type, key if type(key) is tuple else (key,)):
+        if Symbol in map(type, _entries(key)):
             return self.recorder.element(self, key)
         if (fields := self._of_fields(key)) is None:
-            is_view = all(type(each) in _SLICING for each in (key if type(key) is tuple else (key,)))
+            is_view = all(type(each) in _SLICING for each in _entries(key))
             return self.recorder.instead(_NO_SLICES, sliced if is_view else operator.getitem, self, key)
         return TracedArray(self.recorder, self.cells[*fields, ...], self.grid, self.dtype)
 
@@ -338,7 +338,7 @@ class TracedArray(Traced):
         """Returns the part of a key that is for the leading axes, or None unless it takes the whole grid."""
         if type(key) is int and self.cells.ndim:
             return (key,)
-        key = key if type(key) is tuple else (key,)
+        key = _entries(key)
         if any(isinstance(each, TracedArray) or np.ndim(each) > 1 for each in key if type(each) is not int):
             return None
         spare = self.ndim - sum(each is not None and each is not ... for each in key)
@@ -359,6 +359,10 @@ def refuse_write() -> NoReturn:
         "only the function's arguments and the arrays that it computes can be changed in place, and not through .real "
         "or .imag; write a = a + b, begin with np.zeros_like(a), or pass the array as an argument"
     )
+
+
+def _entries(key: Any) -> tuple[Any, ...]:
+    return key if type(key) is tuple else (key,)
 
 
 def sliced(array: Any, key: Any) -> Any:

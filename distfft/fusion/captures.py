@@ -133,11 +133,14 @@ class _Globals(dict[str, Any]):
 
     def __init__(self, live: dict[str, Any], rebound: Callable[[Any], Any]) -> None:
         super().__init__(live)
-        self._live, self._first, self._rebound = live, live.copy(), rebound
+        self._live, self._first = live, live.copy()
+        self._rebound = weakref.WeakMethod(rebound)  # since a cycle would keep the module's old arrays alive
 
     def __getitem__(self, name: str) -> Any:
         value = self._live[name]
-        return super().__getitem__(name) if name in self._first and value is self._first[name] else self._rebound(value)
+        if name in self._first and value is self._first[name]:
+            return super().__getitem__(name)
+        return rebound(value) if (rebound := self._rebound()) else value
 
 
 def _is_plain(value: Any) -> bool:

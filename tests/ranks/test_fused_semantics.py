@@ -1,7 +1,9 @@
 """Where a fused function's stand-ins could differ from Python's and NumPy's own values: views, writes and variables."""
 
 import copy
+import gc
 import math
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -108,6 +110,18 @@ def test_a_variable_that_a_helper_assigns_is_read_afterwards(fft):
     fused, u = fft.fuse(function), np.ones(fft.space.local_shape)
     for _ in range(3):
         np.testing.assert_array_equal(np.asarray(fused(u)), clock + count)
+
+
+def test_a_trace_does_not_keep_the_modules_arrays(fft, monkeypatch):
+    monkeypatch.setitem(globals(), "unrelated", np.zeros(3))
+    reference = weakref.ref(globals()["unrelated"])
+    gc.disable()
+    try:
+        fft.fuse(lambda u: [tick(), u + 1][1])(random(fft.space))
+        globals()["unrelated"] = None
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def masked_write(fft, u):
