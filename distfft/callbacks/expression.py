@@ -1,6 +1,6 @@
 """A traced callback: typed nodes in evaluation order, with every constant lifted out.
 
-Compiled code is cached by the nodes alone, so new values never recompile and are never stale.
+Compiled code is cached by the nodes and the tables' strides, so new values never recompile and are never stale.
 """
 
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence

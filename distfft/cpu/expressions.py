@@ -89,7 +89,7 @@ def render(
         nodes: A traced expression's nodes.
         lanes: The number of elements in a vector.
         values: The elements, by the slot of their `value` node.
-        indices: The global index along each of `index_axes(nodes, entries)`.
+        indices: The global index along each axis that the `used_nodes` read.
         parameters: A pointer to the bytes of `pack_parameters`.
         valid: How many lanes hold elements, at least one. The others may hold anything, and never fault.
         turn: Counts the turns of the loop round the code.
