@@ -108,7 +108,7 @@ def _through_cpp(
     from mpi4py import MPI
 
     def stored(array: Array) -> Array:
-        return converted(array, dtype).copy()[..., None]
+        return converted(array, dtype)[..., None]
 
     with distfft.plan((*values.shape, 1), dtype, axes=[-1], comm=MPI.COMM_SELF) as fft:
         memory = np.full(span(values.shape, strides) * dtype.itemsize, 0xFF, np.uint8)

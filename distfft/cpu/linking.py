@@ -24,7 +24,7 @@ class LinkedRoutine:
     """`address` is that of the first step's record. It owns all that its records point to."""
 
     def __init__(self, sweep: Sweep, columns: Columns, geometry: Geometry, processor: Processor) -> None:
-        self._columns, self._geometry, self._processor = columns, geometry, processor
+        self._geometry, self._processor = geometry, processor
         self._real, self._lanes = sweep.real, processor.vector_bytes // sweep.real.itemsize
         # Masks cost nothing with AVX-512, so one kernel takes all tiles. Older masked stores are slow on AMD.
         self._masks = processor.has("avx512f")
@@ -62,8 +62,7 @@ class LinkedRoutine:
                 self._owned.append(mapping.owner)
         codes = [cpp.owner] if cpp else self._kernels(loop, in_place)
         self._owned += codes
-        columns = [self._columns.of_index(loop.twiddles.axis)] if loop.twiddles else loop.columns
-        indices = [records.filled(LOCATOR, **self._locator(column)) for column in columns]
+        indices = [records.filled(LOCATOR, **self._locator(column)) for column in loop.columns]
         return sum(indices, records.filled(STEP, full=codes[0].address, partial=codes[-1].address, **words))
 
     def _kernels(self, loop: Loop, in_place: bool) -> list[Any]:

@@ -73,7 +73,6 @@ class End(NamedTuple):
 class LaneTwiddles(NamedTuple):
     """Factors for a loop's complex results that differ from lane to lane."""
 
-    axis: int  # along which the lanes run
     factors: NDArray[np.complex128]  # by turn, result, tile and lane
     # Where there are many, those are only the first lane's. These are each lane's over that, by turn, result and lane.
     ratios: NDArray[np.complex128] | None = None
@@ -89,7 +88,7 @@ class Loop:
     constants: NDArray[Any] | None = None
     mapping: Mapping | None = None
     indices: Integers | None = None  # for each turn: those that its map needs, then its entries' offsets
-    columns: Sequence[int] = ()  # with which those move
+    columns: Sequence[int] = ()  # with which those move, or else the twiddles
     scale: Mapping | None = None
     twiddles: LaneTwiddles | None = None
     prefetches: dict[str, tuple[Group, Integers]] = field(default_factory=dict)

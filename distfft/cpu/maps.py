@@ -8,6 +8,7 @@ from distfft.cpu.brick_tables import BrickTable
 from distfft.cpu.kernels import Elementwise, Mapped
 from distfft.cpu.lengthwise import Runs
 from distfft.cpu.loops import End, Geometry, Loop
+from distfft.cpu.steps import rows_of
 from distfft.cpu.sweeps import Mapping, Sweep
 from distfft.cpu.tilings import Columns
 from distfft.geometry.box import Shape, with_length
@@ -75,14 +76,12 @@ def joined(loop: Loop, own: Loop) -> Loop | None:
         return None
     if loop.mapping or loop.twiddles or slots.shape[1] % elements.shape[1]:
         return None
-    results = slots.reshape(len(slots), -1, elements.shape[1])
-    rows = np.zeros(max(slots.max(), elements.max()) + 1, int)
-    rows[elements[:, 0]] = np.arange(len(elements))
-    turns = rows[results[..., 0]]  # a result that a truncation drops is mapped as the first element is
-    if len(np.unique(turns[(elements[turns] == results).all(axis=-1)])) < len(elements):
+    turns = rows_of(slots, elements).reshape(len(slots), -1)
+    if len(np.unique(turns[turns >= 0])) < len(elements):
         return None
+    # A result that a truncation drops is mapped as the last element is.
     indices = None if own.indices is None else own.indices[turns].reshape(len(turns), -1)
-    mapped = Mapped(loop.body, body, results.shape[1])
+    mapped = Mapped(loop.body, body, turns.shape[1])
     return replace(loop, body=mapped, mapping=own.mapping, indices=indices, columns=own.columns)
 
 

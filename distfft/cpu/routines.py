@@ -22,6 +22,7 @@ from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop
 from distfft.cpu.maps import Positions, joined
 from distfft.cpu.prefetching import add_prefetches
 from distfft.cpu.records import FIRST_OPERAND, GAP
+from distfft.cpu.steps import rows_of
 from distfft.cpu.sweeps import Item, Join, Mapping, Split, Sweep, Twiddles, View, scale_nodes
 from distfft.cpu.tiles import ZERO_SLOTS, Tile
 from distfft.cpu.tilings import Columns
@@ -176,11 +177,9 @@ class Routine:
         along, across = self._axes[0], geometry.lanes.axis
         if not last or across is None or {*self._axes, across} != {twiddles.axis, twiddles.axis + 1}:
             return False
-        pairs, written = value.reshape(-1, 2), last[0].writer.table.reshape(len(last[0].writer.table), -1, 2)
-        elements = np.full(self._tile.slot_count, -1)
-        elements[pairs[:, 0]] = np.arange(len(pairs))
-        found = elements[written[..., 0]]
-        if not np.array_equal(np.unique(found), np.arange(len(pairs))) or (pairs[found] != written).any():
+        pairs, written = value.reshape(-1, 2), last[0].writer.table
+        found = rows_of(written, pairs).reshape(len(written), -1)
+        if not np.array_equal(np.unique(found), np.arange(len(pairs))):
             return False
         vector, row = np.divmod(found[..., None, None], value.shape[1])
         tiles = np.arange(0, geometry.lanes.extent, geometry.width * self._lanes)[:, None]
@@ -188,7 +187,8 @@ class Routine:
         row = (lower[along] + row) * (-1 if twiddles.inverse else 1)
         is_listed = self._sweep.box.shape[across] * value.shape[1] * 2 * self._real.itemsize <= MOST_LISTED_BYTES
         powers = [row * (first + lanes)] if is_listed else [row * first, row[:, :, 0] * lanes]
-        last[0].twiddles = LaneTwiddles(across, *(roots_of_unity(each, twiddles.length) for each in powers))
+        last[0].twiddles = LaneTwiddles(*(roots_of_unity(each, twiddles.length) for each in powers))
+        last[0].columns = [self._columns.of_index(across)]
         return True
 
     def _direct(self, group: Group, offsets: Integers, storing: bool) -> End:

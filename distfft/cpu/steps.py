@@ -45,7 +45,7 @@ def _takes_pairs(body: Body) -> bool:
 def _after(step: Step, rotation: Step) -> list[Step] | None:
     """Lets the step rotate its results. Turns that take other pairs are left, in a rotation that follows."""
     is_in_place = (rotation.reads == rotation.writes).all(axis=1)
-    turns = _turns_of(step.writes, np.where(is_in_place[:, None], rotation.reads, -1))
+    turns = rows_of(step.writes, np.where(is_in_place[:, None], rotation.reads, -1))
     if not (joined := _rotating(step, rotation, turns, before=False)):
         return None
     left = np.setdiff1d(np.arange(len(rotation.reads)), turns)
@@ -54,7 +54,7 @@ def _after(step: Step, rotation: Step) -> list[Step] | None:
 
 def _before(rotation: Step, step: Step, later: Sequence[Step], result: Integers) -> Step | None:
     """Lets the step rotate its inputs, if nothing else takes the rotation's results."""
-    turns, pairs = _turns_of(step.reads, rotation.writes), step.reads.reshape(-1, 2)
+    turns, pairs = rows_of(step.reads, rotation.writes), step.reads.reshape(-1, 2)
     unwritten = np.setdiff1d(rotation.writes, step.writes)
     others = np.concatenate([result.ravel(), *(each.reads.ravel() for each in later)])
     if np.isin(pairs[turns < 0], [rotation.reads, rotation.writes]).any() or np.isin(unwritten, others).any():
@@ -63,13 +63,13 @@ def _before(rotation: Step, step: Step, later: Sequence[Step], result: Integers)
     return _rotating(step._replace(reads=reads), rotation, turns, before=True)
 
 
-def _turns_of(slots: Integers, rotated: Integers) -> Integers:
-    """For each pair of these slots, the row of `rotated` that has it, or -1."""
-    pairs = slots.reshape(-1, 2)
-    rows = np.full(max(pairs.max(), rotated.max()) + 2, -1)
-    rows[rotated[:, 0]] = np.arange(len(rotated))
-    turns = rows[pairs[:, 0]]
-    return np.where((rotated[turns] == pairs).all(axis=1), turns, -1)
+def rows_of(slots: Integers, elements: Integers) -> Integers:
+    """For each element in these slots, the row of `elements` that has just its parts, or -1."""
+    given = slots.reshape(-1, elements.shape[1])
+    rows = np.full(max(given.max(), elements.max()) + 2, -1)
+    rows[elements[:, 0]] = np.arange(len(elements))
+    found = rows[given[:, 0]]
+    return np.where((elements[found] == given).all(axis=1), found, -1)
 
 
 def _rotating(step: Step, rotation: Step, turns: Integers, *, before: bool) -> Step | None:

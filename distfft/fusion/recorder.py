@@ -300,10 +300,8 @@ class Recorder:
             args, options = unflatten(tree, iter(values))
             return function(*args, **options)
 
-        slot, values = (
-            computed(self.graph, function if tree == positional(len(leaves)) else nested, slots),
-            self.graph.values,
-        )
+        slot = computed(self.graph, function if tree == positional(len(leaves)) else nested, slots)
+        values = self.graph.values
         viewed = [leaf for leaf, own in zip(leaves, slots, strict=True) if _is_view(values[slot], values[own])]
         # A write to a view would have to reach the array under it.
         result = self._stand_in(slot, writable=not viewed)
