@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import update_wrapper
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,9 @@ class Fused:
 
     def __repr__(self) -> str:
         return f"<{self._name}>"
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, out: Any = None, **options: Any) -> Any:
         if tracer := TRACER.get():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _WRITING_FILES = frozenset({"dump", "tofile"})
 _EFFECTS = frozenset({"STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME", "CHECK_EXC_MATCH", "MATCH_CLASS", "LOAD_BUILD_CLASS"})
+_FORMATTING = frozenset({"FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC"})
 # The methods behind the instructions and operators that change a list or a dict.
 _CHANGES = dict.fromkeys(["STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"], "__setitem__")
 _CHANGES |= {"+=": "__iadd__", "*=": "__imul__", "|=": "__ior__"}
@@ -20,6 +21,7 @@ class Names(NamedTuple):
     writes_globals: bool
     written_cells: frozenset[str]
     is_opaque: bool  # it assigns an attribute, imports, or asks for a type
+    may_format: bool
 
 
 @lru_cache(maxsize=1024)
@@ -35,10 +37,12 @@ def names_in(code: CodeType) -> Names:
     attributes = used("LOAD_ATTR", "LOAD_METHOD")
     operations = {each.argrepr if each.opname == "BINARY_OP" else each.opname for each in instructions}
     is_prying = any(name.startswith("__") and name != "__class__" for name in attributes)
+    texts = [each for each in used("LOAD_CONST") if type(each) is str]
     return Names(
         used("LOAD_GLOBAL"),
         attributes - {"__class__"} | {_CHANGES[each] for each in operations & _CHANGES.keys()},
         bool(used("STORE_GLOBAL", "DELETE_GLOBAL")),
         used("STORE_DEREF", "DELETE_DEREF"),
         is_prying or bool(operations & _EFFECTS or attributes & _WRITING_FILES),
+        bool(operations & _FORMATTING or "format" in attributes or any("%" in text for text in texts)),
     )

@@ -65,7 +65,7 @@ class Guard:
 
     def __init__(self, function: Any, readable: Mapping[type, frozenset[str]]) -> None:
         self.arrays: list[Any] = []
-        self.has_objects = False
+        self.has_objects = self._may_format = False
         self._readable = {list: _READING, dict: _READING, **readable}
         # What is read at each check, and what that must give: the same object, or an equal one.
         self._readers, self._objects = list[Callable[[], Any]](), list[Any]()
@@ -77,6 +77,8 @@ class Guard:
             for owner, done, new in pending:
                 done |= new
                 self._follow_attributes(owner, new)
+        if self.has_objects and self._may_format:  # an object's text shows attributes that no code names
+            raise _Unguardable
 
     def holds(self) -> bool:
         try:
@@ -170,6 +172,7 @@ class Guard:
         if names.is_opaque or names.writes_globals or names.written_cells.intersection(code.co_freevars):
             raise _Unguardable
         self._attributes |= names.attributes
+        self._may_format |= names.may_format
         for name in names.globals:
             value = self._watch(function.__globals__.get, name, _MISSING)
             self._follow(getattr(builtins, name, _MISSING) if value is _MISSING else value)

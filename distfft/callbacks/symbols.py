@@ -331,6 +331,12 @@ def _resolve(ufunc: np.ufunc, *operand_types: Any) -> tuple[Any, ...]:
     return ufunc.__name__, result, *operands
 
 
+def operand_types(ufunc: np.ufunc, *numbers: Any) -> list[DType]:
+    """Returns the types in which the ufunc takes these numbers. A comparison takes any integer as it is."""
+    types, compares = _resolve(ufunc, *map(_promotion_type, numbers))[2:], ufunc.__name__ in _COMPARISONS
+    return [INT64 if compares and np.can_cast(each, INT64) else each for each in types]
+
+
 def where(expression: Expression, condition: Any, chosen: Any, otherwise: Any) -> Symbol:
     dtype = _common_type(_promotion_type(chosen), _promotion_type(otherwise))
     args = lift(expression, condition, _BOOL), lift(expression, chosen, dtype), lift(expression, otherwise, dtype)

@@ -15,6 +15,10 @@ from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import planes_of
 
 _MAY_RAISE = (operator.truediv, operator.floordiv, operator.mod, operator.pow, round)
+_MASKED = (
+    "it depends on the length of an array, and that on a reduction's result; "
+    "write np.where(s > 1, s, 0) for s[s > 1], and np.sum(s > 1) for its length"
+)
 
 
 def computed(graph: Graph, function: Callable[..., Any], args: tuple[int, ...], *, checked: bool = True) -> int:
@@ -26,8 +30,13 @@ def computed(graph: Graph, function: Callable[..., Any], args: tuple[int, ...], 
     values = [graph.values[arg] for arg in args]
     for arg in args:
         needs |= graph.needs.get(arg, 0)
-    with np.errstate(all="ignore") if needs else nullcontext():
-        result = function(*values)
+    try:
+        with np.errstate(all="ignore") if needs else nullcontext():
+            result = function(*values)
+    except (ValueError, IndexError):
+        if any(arg in graph.needs and not np.size(graph.values[arg]) for arg in args):
+            raise CallbackError(_MASKED) from None
+        raise
     if needs and type(result) is complex and not any(map(np.iscomplexobj, values)):
         result = abs(result)  # a root of a negative sample
     if needs and function in _MAY_RAISE and (args[-1] in graph.needs or function is operator.pow):
@@ -40,10 +49,7 @@ def computed(graph: Graph, function: Callable[..., Any], args: tuple[int, ...], 
 
 def check_shape(shape: Shape, value: Any) -> None:
     if np.shape(value) != shape:
-        raise CallbackError(
-            "it uses the length of an array, and that depends on a reduction's result; "
-            "write np.where(s > 1, s, 0) for s[s > 1], and np.sum(s > 1) for its length"
-        )
+        raise CallbackError(_MASKED)
 
 
 def plane(part: int, array: Any) -> Any:

@@ -207,7 +207,7 @@ class Recorder:
             if type(function) is np.ufunc and function.__name__ in UFUNCS and not options:
                 if function is np.power:
                     args = args[0], self._exponent(*map(self.operand, args))
-                return self.mapped(partial(symbols.apply, self.graph.expression, function), *args)
+                return self.mapped(partial(symbols.apply, self.graph.expression, function), *args, ufunc=function)
             if function in QUESTIONS:
                 for each in args if function in (np.shape, np.size) else ():
                     if type(each) is HostValue:
@@ -231,8 +231,8 @@ class Recorder:
             raise CallbackError(f"a result of dtype {given} cannot be written to an array of {out.dtype}")
         out.assign(result)
 
-    def mapped(self, function: Callable[..., Any], *given: Any) -> TracedArray:
-        """Applies a function of symbols to each field of the broadcast operands."""
+    def mapped(self, function: Callable[..., Any], *given: Any, ufunc: np.ufunc | None = None) -> TracedArray:
+        """Applies a function of symbols, which may stand for a ufunc, to each field of the broadcast operands."""
         operands = [
             each if type(each) is TracedArray and each.recorder is self else self.operand(each) for each in given
         ]
@@ -245,7 +245,10 @@ class Recorder:
                 shape = _broadcast_shapes(leading + grid, array.shape)
                 grid, leading = shape[-self.axes :], shape[: -self.axes]
         if HostValue in map(type, operands):
-            operands = [self._weakly(each, operands) if type(each) is HostValue else each for each in operands]
+            operands = [
+                self._weakly(operands, place, ufunc) if type(each) is HostValue else each
+                for place, each in enumerate(operands)
+            ]
         cells: Cells = np.empty(leading, object)
         if not leading:
             cells[()] = function(*[each.cells.item() if type(each) is TracedArray else each for each in operands])
@@ -270,12 +273,12 @@ class Recorder:
             raise Unfusable("an array that a reduction gives cannot be combined with one on the grid; index it first")
         return record(self.graph.expression, "number", compiled_dtype(dtype), (), value.slot)
 
-    def _weakly(self, value: HostValue, operands: Sequence[Any]) -> Symbol:
+    def _weakly(self, operands: Sequence[Any], place: int, ufunc: np.ufunc | None) -> Symbol:
         """Gives a Python number the precision of the other operands, as NumPy does."""
-        if type(value.sample) not in (int, float, complex):
+        if type((value := operands[place]).sample) not in (int, float, complex):
             return self.number(value, np.result_type(value.sample))
-        others = (each.cells.item(0).dtype if type(each) is TracedArray else _model(each) for each in operands)
-        dtype = np.result_type(*others)
+        models = [each.cells.item(0).dtype.type() if type(each) is TracedArray else _model(each) for each in operands]
+        dtype = symbols.operand_types(ufunc, *models)[place] if ufunc else np.result_type(*models)
         return self.number(value, part_of(dtype) if dtype.kind == "c" and type(value.sample) is not complex else dtype)
 
     def _exponent(self, base: Any, exponent: Any) -> Any:

@@ -159,6 +159,29 @@ def test_a_copy_of_a_shell_sum_is_one(fft):
     assert (sums == copied).all() and not np.shares_memory(sums, copied)
 
 
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int16, np.float32])
+def test_a_python_integer_takes_the_type_that_the_ufunc_gives_it(fft, dtype):
+    def function(fft, counts, n):
+        return counts / n, counts > -n, n == counts, np.ldexp(counts, n // 35000), np.logical_and(counts, n)
+
+    check(fft, function, (9 * abs(random(fft.space))).astype(dtype), 70000, tolerance=1e-7)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_method_may_be_fused(fft, static):
+    class Solver:
+        def __init__(self, rate):
+            self.rate = rate
+
+        @fft.fuse(static=static)
+        def step(self, u):
+            return self.rate * u
+
+    u = random(fft.space)
+    for solver in [Solver(2), Solver(3)] * 4:
+        assert_alike(solver.step(u), solver.rate * u)
+
+
 class Noise:
     def __init__(self, shape):
         self.values = np.zeros(shape)
@@ -190,6 +213,11 @@ def counted(fft, state, noise):
     state["u"] *= len(sums[sums > 1])
 
 
+def masked(fft, state, noise):
+    sums = fft.spectrum.shell_sum(abs(fft.forward(state["u"])) + 9, [0, 2, 9])
+    state["u"] *= sums[sums > 1].max()
+
+
 @pytest.mark.parametrize(
     ("function", "advice"),
     [
@@ -198,6 +226,7 @@ def counted(fft, state, noise):
         (at_places, "changed in place"),
         (behind_its_back, "changed in place"),
         (counted, "the length of an array"),
+        (masked, "the length of an array"),
     ],
 )
 def test_what_would_be_lost_is_refused(fft, function, advice):

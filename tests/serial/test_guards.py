@@ -77,6 +77,8 @@ def catch(x):
         lambda: entries.pop(),
         lambda pair=Pair(1, Clock()): float(pair[1]),  # noqa: B008
         lambda lazy=Lazy(): lazy.value,  # noqa: B008
+        lambda fluid=Fluid(0.1): len(f"{fluid}"),  # noqa: B008
+        lambda fluid=Fluid(0.1): len("%s" % fluid),  # noqa: B008, UP031
         lambda fluid: fluid.__dict__,
         lambda x: isinstance(x, float),
         lambda x: np.isscalar(x),
