@@ -31,6 +31,20 @@ def has_tangent(tensor: Any) -> bool:
     return getattr(forward, "_current_level", 0) >= 0 and forward.unpack_dual(tensor).tangent is not None
 
 
+def torch_is_tracing() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is recording. They would see a result's allocation, but not its values."""
+    core = sys.modules["torch"]._C
+    is_in_mode = core._len_torch_dispatch_stack() > 0
+    return core._is_tracing() or (is_in_mode and core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None)
+
+
+def refuse_tracing() -> None:
+    if torch_is_tracing():
+        raise DistFFTError(
+            "torch.jit.trace, make_fx and torch.func.linearize cannot record a transform; use torch.compile or jvp"
+        )
+
+
 def host_address(array: NDArray[Any]) -> int:
     """Returns `array.ctypes.data`, but quickly. It is the first field of NumPy's array object."""
     return _FIRST_FIELDS[id(array) >> 3]
@@ -48,7 +62,9 @@ def on_host(array: Any) -> Any:
 
 
 def without_tangent(value: Any) -> Any:
-    """Returns its argument, unless that is a tensor whose forward derivative PyTorch would drop without a word."""
-    if namespace_of(value) == "torch" and isinstance(value, sys.modules["torch"].Tensor) and has_tangent(value):
-        raise DistFFTError("the tensor has a tangent, which this call would cut; pass tensor.detach()")
+    """Returns its argument, unless that is a tensor whose tangent or trace PyTorch would drop without a word."""
+    if namespace_of(value) == "torch" and isinstance(value, sys.modules["torch"].Tensor):
+        refuse_tracing()
+        if has_tangent(value):
+            raise DistFFTError("the tensor has a tangent, which this call would cut; pass tensor.detach()")
     return value

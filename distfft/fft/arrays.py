@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 import distfft
-from distfft.array_libraries import namespace_of
+from distfft.array_libraries import namespace_of, refuse_tracing, without_tangent
 from distfft.fft.arguments import Shape
 
 Slices = tuple[slice, ...]
 # By DLPack's numbers for kinds of memory.
 _BACKENDS = {2: "cuda", 10: "rocm", 13: "cuda"}
+# Not functools.cache, of which torch.compile warns.
+_uncompiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def library_of(x: Any) -> str | None:
@@ -29,12 +31,16 @@ def as_array(x: Any) -> Any:
         return x
     if isinstance(x, np.ndarray) and np.ma.is_masked(x):
         raise ValueError("the array has masked elements; choose their values first, as with .filled(0)")
+    if isinstance(x, list | tuple) and x and library_of(x[0]):
+        x = list(map(without_tangent, x))
     return np.asarray(x)
 
 
 def as_numbers(x: Any) -> Any:
-    """Returns `as_array(x)`, with objects and strings converted to numbers."""
+    """Returns `as_array(x)`, with objects and strings converted to numbers, and JAX's integers to its own floats."""
     array = as_array(x)
+    if library_of(array) == "jax.numpy" and array.dtype.kind in "biu":
+        return array.astype(float)
     return array.astype(np.float64) if isinstance(array, np.ndarray) and array.dtype.kind in "OSUT" else array
 
 
@@ -48,6 +54,9 @@ def location_of(x: Any) -> tuple[str, int | None]:
     """Returns the back end that computes where the array lies, and the number of its GPU."""
     if type(x) is np.ndarray:
         return "cpu", None
+    if library_of(x) == "torch":  # which under `torch.func` cannot answer DLPack
+        refuse_tracing()
+        return ("rocm" if sys.modules["torch"].version.hip else "cuda", x.device.index) if x.is_cuda else ("cpu", None)
     if library_of(x) == "jax.numpy" and isinstance(x, sys.modules["jax"].core.Tracer):
         with sys.modules["jax"].ensure_compile_time_eval():
             x = sys.modules["jax.numpy"].zeros(())  # a traced array will be on the default device
@@ -78,8 +87,18 @@ def beside(x: Any, values: Any) -> Any:
     library = library_of(x)
     if library in (library_of(values), "distfft"):
         return values
-    options = {"device": x.device} if library == "torch" else {}
-    return sys.modules[library or "numpy"].asarray(values, **options)
+    if library == "torch":  # which has no negative strides
+        return sys.modules["torch"].asarray(values.copy(), device=x.device)
+    return sys.modules[library or "numpy"].asarray(without_tangent(values))
+
+
+def uncompiled(function: Callable[..., Any], x: Any, *arguments: Any) -> Any:
+    """Returns `function(x, *arguments)`, which `torch.compile` must not look into."""
+    if library_of(x) != "torch":
+        return function(x, *arguments)
+    if function not in _uncompiled:
+        _uncompiled[function] = sys.modules["torch"].compiler.disable(function)
+    return _uncompiled[function](x, *arguments)
 
 
 def assembled(x: Any, shape: Shape, moves: Iterable[tuple[Slices, Slices]], has_gaps: bool = True) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 import distfft
-from distfft.fft.arrays import as_array, as_numbers, dtype_name, location_of
+from distfft.fft.arrays import as_array, as_numbers, dtype_name, location_of, uncompiled
 from distfft.fft.slabs import Slabs, thicknesses_of, together
 
 # The cache holds this many kinds of call, and beside the latest no more than this much workspace.
@@ -47,6 +47,10 @@ def run_cached(prepare: Prepare, x: Any, comm: Any, arguments: tuple[Any, ...]) 
         if entry:
             entry.last_use = next(_clock)
             return entry.run(x)
+    return uncompiled(_run, x, prepare, comm, arguments)
+
+
+def _run(x: Any, prepare: Prepare, comm: Any, arguments: tuple[Any, ...]) -> Any:
     with together(comm):
         x = as_numbers(x)
     return cached(prepare, x, comm, arguments)(x)

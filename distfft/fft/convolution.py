@@ -9,7 +9,7 @@ import numpy as np
 
 import distfft
 from distfft.fft.arguments import Shape, axes_from, computed_as, is_long_double, threads_from, with_lengths
-from distfft.fft.arrays import Slices, as_numbers, beside, dtype_name, library_of, zeros_like
+from distfft.fft.arrays import Slices, as_numbers, beside, dtype_name, library_of, uncompiled, zeros_like
 from distfft.fft.cache import cached
 from distfft.fft.slabs import Slabs, together
 from distfft.fft.transforms import by_scipy
@@ -30,9 +30,13 @@ def fftconvolve(
         comm: An mpi4py communicator. Each rank then passes a slab of `in1` along axis 0 and all of `in2`, and gets a
             balanced slab. Collective.
     """
+    return uncompiled(_convolved, in1, in2, mode, axes, workers, comm)
+
+
+def _convolved(in1: Any, in2: Any, mode: str, axes: Any, workers: Any, comm: Any) -> Any:
     with together(comm):
         in1 = as_numbers(in1)
-        in2 = beside(in1, as_numbers(in2))
+        in2 = as_numbers(beside(in1, as_numbers(in2)))
     return cached(convolution, in1, comm, (tuple(in2.shape), dtype_name(in2), mode, axes, workers))(in1, in2)
 
 
@@ -109,6 +113,8 @@ def _planned(
         product, factors = first_plan.forward(in1), second_plan.forward(in2[second_rows])
         if library_of(product) == "distfft":  # a DeviceArray has no arithmetic
             result = inverse(product, load=distfft.Callback(_multiplied, {"factors": factors}))
+        elif library_of(product) == "torch":  # under vmap, only the factors may have a batch
+            result = inverse(product * factors)
         else:
             product *= factors
             result = inverse(product)

@@ -8,7 +8,7 @@ import numpy as np
 
 import distfft
 from distfft.fft.arguments import Shape, axes_from, slab_of
-from distfft.fft.arrays import Slices, as_array, assembled, zeros_like
+from distfft.fft.arrays import Slices, as_array, assembled, beside, uncompiled, zeros_like
 from distfft.fft.cache import cached
 from distfft.fft.slabs import Slabs, together
 
@@ -23,7 +23,7 @@ def fftshift(x: Any, axes: Any = None, *, comm: Any = None) -> Any:
         axes: The axes to shift; all by default.
         comm: An mpi4py communicator. Each rank then passes a slab along axis 0, and gets a balanced one. Collective.
     """
-    return _shifted(x, axes, comm, 1)
+    return uncompiled(_shifted, x, axes, comm, 1)
 
 
 def ifftshift(x: Any, axes: Any = None, *, comm: Any = None) -> Any:
@@ -34,7 +34,7 @@ def ifftshift(x: Any, axes: Any = None, *, comm: Any = None) -> Any:
         axes: The axes to shift; all by default.
         comm: As for `fftshift`.
     """
-    return _shifted(x, axes, comm, -1)
+    return uncompiled(_shifted, x, axes, comm, -1)
 
 
 def _shifted(x: Any, axes: Any, comm: Any, sign: int) -> Any:
@@ -74,7 +74,7 @@ def rolling(slabs: Slabs, steps: Shape) -> Callable[[Any], Any]:
 
     def roll_integers(x: Any) -> Any:
         """A plan moves only floats, but leaves their bits alone."""
-        return roll(np.array(x, np.int64).view(float)).view(np.int64).astype(dtype)
+        return beside(x, roll(np.asarray(x).astype(np.int64).view(float)).view(np.int64).astype(dtype))
 
     return roll_integers if is_integer else roll
 

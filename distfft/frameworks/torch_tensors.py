@@ -10,7 +10,7 @@ from torch import Tensor
 
 import distfft
 from distfft import DistFFTError
-from distfft.array_libraries import has_tangent
+from distfft.array_libraries import has_tangent, refuse_tracing, torch_is_tracing
 
 if TYPE_CHECKING:
     from distfft.api.plan_calls import PlanCall, QuickCalls
@@ -21,7 +21,8 @@ _is_transforming = torch._C._are_functorch_transforms_active
 @torch.compiler.disable  # a compiled graph ends here, so that all ranks' calls keep their order
 def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call on the caller's tensors, with lists and fields as its sides have them."""
-    if out is None and type(x) is Tensor and x.is_cuda and not _is_transforming() and (restarts := call.restarts(x)):
+    is_plain = out is None and type(x) is Tensor and x.is_cuda and not _is_transforming() and not torch_is_tracing()
+    if is_plain and (restarts := call.restarts(x)):
         if x.requires_grad and x.dtype is _dtype(call.source.dtype):
             return _Restarted.apply(call, x, restarts)
         if (result := restarts.call(x)) is not None:
@@ -39,7 +40,8 @@ def apply(call: "PlanCall", x: Any, out: Any) -> Any:
 
 def _differentiably(call: "PlanCall", tensors: Sequence[Any]) -> Sequence[Any]:
     """Runs the call into new tensors, through autograd if that tracks any of the inputs."""
-    if not any(map(_is_tracked, tensors)):
+    # Under `torch.func`, even a constant's result would be allocated without memory.
+    if not (_is_transforming() or any(map(_is_tracked, tensors))):
         return _run(call, tensors)
     wanted = _dtype(call.source.dtype)
     if not (call.is_plain_and_alone and len(tensors) == 1 and tensors[0].dtype is wanted):
@@ -124,6 +126,7 @@ def _run(call: "PlanCall", tensors: Sequence[Any]) -> list[Any]:
     """Runs the call into new tensors, without autograd."""
     source, target, model = call.source, call.target, tensors[0]
     try:
+        refuse_tracing()
         shapes, dtype = call.result_shapes([model.shape]), _dtype(target.dtype)
         if source.is_single and target.is_single:  # the usual case, which must be quick
             results = [_empty(model, shapes[0], dtype, target.bricks[0].device)]
@@ -147,6 +150,7 @@ def _empty(model: Any, shape: tuple[int, ...], dtype: Any, device: int) -> Any:
 
 def _run_into(call: "PlanCall", tensors: Sequence[Any], out: Any) -> Any:
     try:
+        refuse_tracing()
         x, memory, written = call.source.nested(list(map(_input, tensors))), call.target.flat("out", out), []
         for place, tensor in enumerate(memory):
             if isinstance(tensor, Tensor):
@@ -162,7 +166,11 @@ def _run_into(call: "PlanCall", tensors: Sequence[Any], out: Any) -> Any:
 
 
 def _input(tensor: Any) -> Any:
-    """The tensor as a plan reads it. Lazy conjugates and negatives, and bfloat16, take a copy."""
+    """The tensor as a plan reads it. Lazy conjugates, negatives and zeros, and bfloat16, take a copy."""
+    if torch._C._functorch.is_legacy_batchedtensor(tensor):
+        raise DistFFTError("vectorize=True and is_grads_batched=True are not supported; use torch.func.jacrev or vmap")
+    if tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     return _memory(tensor.float() if tensor.dtype is torch.bfloat16 else tensor)

@@ -120,3 +120,10 @@ def test_functions_like_scipys(jax, comm, is_spread):
         np.testing.assert_allclose(
             gradient(ours)(slab(whole, comm)), slab(expected, comm), atol=1e-12 * abs(expected).max()
         )
+
+
+def test_integers_take_jaxs_own_precision(jax):
+    with jax.enable_x64(False):
+        result = distfft.fft.fftconvolve(jax.numpy.arange(3), [1, 2, 1])
+    assert result.dtype == np.float32
+    np.testing.assert_allclose(result, [0, 1, 4, 5, 2], atol=1e-5)

@@ -144,6 +144,49 @@ def test_func_and_compile(torch):
     torch.testing.assert_close(torch.func.jvp(fft.forward, (x,), (3 * x,))[1], fft.forward(3 * x))
 
 
+def test_func_and_compile_round_functions_like_scipys(torch):
+    image, kernels = torch.rand(6, 5, dtype=float), torch.rand(4, 3, 3, dtype=float)
+    fft, convolve = distfft.fft.fft, distfft.fft.fftconvolve
+    for function in torch.func.vmap(fft), torch.compile(lambda x: fft(x + 0), backend="aot_eager"):
+        torch.testing.assert_close(function(image), torch.fft.fft(image))
+    gradients = torch.func.vmap(torch.func.grad(lambda kernel: convolve(image, kernel).sum()))(kernels)
+    torch.testing.assert_close(gradients, image.sum().expand(4, 3, 3))
+    torch.testing.assert_close(convolve(image, np.arange(2.0)[None, ::-1])[:, :-1], image)
+
+
+def test_a_second_derivative_that_is_zero(torch):
+    x = torch.rand(8, dtype=float, requires_grad=True)
+    (first,) = torch.autograd.grad(distfft.fft.dct(x).abs().sum() + (x**2).sum(), x, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], torch.full_like(x, 2))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_that_would_record_no_values_are_refused(torch):
+    fft, x = distfft.plan((6, 5), float, comm=distfft.NO_MPI), torch.rand(6, 5, dtype=float)
+    make_fx, fused = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx, fft.fuse(lambda x: 2 * x)
+    for function in lambda x: fft.forward(x), lambda x: distfft.fft.rfft2(x), lambda x: fused(x):
+        for _ in range(6):
+            function(x)
+        for trace in torch.jit.trace, lambda function, x: make_fx(function)(x):
+            with pytest.raises(DistFFTError, match="cannot record"):
+                trace(function, x)
+    with pytest.raises(DistFFTError, match="jacrev"):
+        torch.autograd.functional.jacobian(lambda x: fft.forward(x).real, x, vectorize=True)
+
+
+def test_a_tangent_is_never_dropped(torch):
+    fft, forward = distfft.plan((4,), float, comm=distfft.NO_MPI), torch.autograd.forward_ad
+    with forward.dual_level():
+        dual = forward.make_dual(torch.ones(4, dtype=float), torch.ones(4, dtype=float))
+        for call in (
+            lambda: fft.filter(np.ones(4), lambda value, at, data: value * dual[0]),
+            lambda: distfft.fft.fftconvolve(np.ones(4), dual),
+            lambda: distfft.fft.fft([dual, dual]),
+        ):
+            with pytest.raises(DistFFTError, match="tangent"):
+                call()
+
+
 def test_the_gradient_uses_a_callbacks_values_at_the_time_of_the_call(torch):
     fft, table, factor = distfft.plan(SHAPE, float), np.full(SHAPE[0], 2.0), 3
     x = own(fft.space, noise(torch, fft.space))
