@@ -268,3 +268,19 @@ def test_planners_on_one_process():
     assert_part(forward(x), np.fft.rfftn(x), ...)
     assert_part(fftw.irfftn(forward.output_array, x.shape, (0, 1))(normalize=True), x, ...)
     assert_part(fftw.idctn(x, type=2)(), scipy.fft.dct(x, 3), ...)
+
+
+def test_the_back_end_scipy_keeps_all_modes_of_real_data(comm):
+    whole, fft = noise((8, 6), float), PFFT(comm, (8, 6), backend="scipy")
+    assert_part(fft.forward(whole[fft.local_slice(False)]), np.fft.fft2(whole, norm="forward"), fft.local_slice())
+    assert_part(fft.backward(), whole, fft.local_slice(False))
+
+
+def test_a_given_array_has_the_padded_shape():
+    fft = PFFT(None, darray=DistArray((6, 6, 6), alignment=2), padding=[1.5] * 3)
+    assert (fft.global_shape(False), fft.global_shape(True)) == ((6, 6, 6), (4, 4, 3))
+
+
+def test_a_planned_transform_converts_what_it_copies():
+    planned, out = fftw.fftn(fftw.aligned((8,), dtype="F")), np.zeros(8, "D")
+    assert planned(np.arange(8.0), out, implicit=False)[0] == out[0] == planned.output_array[0] == 28

@@ -78,13 +78,21 @@ class FFT:
         """
         transform = self._plan.inverse if self.inverse else self._plan.forward
         source = self.input_array if input_array is None else input_array
-        if not implicit:
-            self.input_array[...] = source
         target = self.output_array if output_array is None else output_array
-        transform(source, target, scale=self.get_normalization() if normalize else 1.0)
-        if not implicit:
-            self.output_array[...] = target
+        scale = self.get_normalization() if normalize else 1.0
+        if implicit:
+            return transform(source, target, scale=scale)
+        self.input_array[...] = source
+        target[...] = transform(self.input_array, self.output_array, scale=scale)
         return target
+
+    def update_arrays(self, input_array: Any, output_array: Any) -> None:
+        """Makes later calls read and write these by default."""
+        self.input_array, self.output_array = input_array, output_array
+
+    def destroy(self) -> None:
+        """Frees the plan's memory."""
+        vars(self).pop("_plan", None)
 
     def get_normalization(self) -> float:
         """Returns the factor that makes a round trip the identity."""

@@ -7,12 +7,18 @@ from typing import Any
 
 import numpy as np
 
+import distfft.fft
 from distfft import DistFFTError, LayoutError
 from distfft.compat.mpi4py_fft import fftw
 from distfft.compat.mpi4py_fft.pencil import Pencil, Shape
 
 # With these, `transforms` holds functions of arrays. With the others it holds planners.
 _CALLING_BACKENDS = ("numpy", "scipy", "mkl_fft", "cupy", "cupyx-scipy")
+# mpi4py-fft's back end "scipy" keeps all modes of real data.
+_WHOLE_SPECTRUM = (
+    lambda x, axes, shape: distfft.fft.fftn(x, shape, axes),
+    lambda x, axes, shape: distfft.fft.ifftn(x, shape, axes).real,
+)
 # The cosine and sine transforms of types 2 and 3 are each other's inverses.
 _SWAPPED_TYPES = str.maketrans("23", "32")
 
@@ -59,6 +65,8 @@ def groups_of(
     groups = []
     for axes in reversed(grouped_axes):
         last, pair = axes[-1], transforms.get(axes)
+        if not pair and backend == "scipy" and dtype.kind == "f":
+            pair = _WHOLE_SPECTRUM
         before = pencil.pencil(last)
         functions = pair if pair and backend in _CALLING_BACKENDS else ()
         kind = _kind_of(pair, backend, dtype) if pair and not functions else "fft"

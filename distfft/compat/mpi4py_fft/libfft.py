@@ -18,6 +18,8 @@ class FFT(PFFT):
         padding: How many times finer the last of these is in space than in the spectrum, or that for each axis.
     """
 
+    _is_given_padded = True
+
     def __init__(
         self,
         shape: Any,
@@ -31,8 +33,8 @@ class FFT(PFFT):
         shape = np.atleast_1d(shape).tolist()
         group = tuple(range(len(shape)) if axes is None else np.atleast_1d(axes))
         last, factors = axis_number(group[-1], len(shape)), [1.0] * len(shape)
-        points = shape[last]
-        shape[last] = round(points / ((padding[last] if np.ndim(padding) else padding) or 1))
-        if shape[last] != points:
-            factors[last] = (points + 0.5) / shape[last]  # which PFFT rounds down to those points
+        factors[last] = (padding[last] if np.ndim(padding) else padding) or 1
         super().__init__(MPI.COMM_SELF, shape, [group], dtype, None, factors, False, backend, transforms, threads=1)
+        # Unlike a PFFT's, these are plain attributes.
+        vars(self).update(shape=shape, dtype=np.dtype(dtype), axes=list(self.axes[0]))
+        self.real_transform, self.M = self.xfftn[0].is_real, 1 / self.xfftn[0].points

@@ -38,7 +38,7 @@ class PFFT:
         backend: "cuda" or "rocm" for a GPU, and "cupy" for one with CuPy's arrays. mpi4py-fft's names mean the CPU.
         transforms: For a group of axes, its forward and backward planners from `fftw`. With the back ends "numpy"
             and "scipy", they are functions of arrays.
-        darray: A `DistArray` that gives the shape, the type and the layout.
+        darray: A `DistArray` that gives the type, the layout, and the shape with any padding.
         slab: True or an axis, to cut that axis alone.
         threads: For each rank; by default, the cores that it has to itself.
         **ignored: Options for FFTW's planner.
@@ -52,6 +52,8 @@ class PFFT:
         transfer: The moves between their pencils.
         arrays: NumPy or CuPy, whichever the transform's own arrays come from.
     """
+
+    _is_given_padded = False
 
     def __init__(
         self,
@@ -84,7 +86,7 @@ class PFFT:
                 raise LayoutError(f"a Subcomm needs an entry for each of {len(shape)} axes, and replaces grid")
             self.arrays = import_module("cupy") if backend.startswith("cupy") else np
             self.axes, self.collapse = _grouped(axes, len(shape)), collapse
-            padded = _padded(shape, padding, self.axes)
+            shape, padded = _shapes(shape, padding, self.axes, is_padded=darray is not None or self._is_given_padded)
             dims = _dims(len(shape), self.axes[-1], grid, slab)
         self.subcomm = comm if has_grid else Subcomm(comm, dims)
         with distfft.together(whole):
@@ -140,15 +142,18 @@ def _grouped(axes: Any, dimensions: int) -> tuple[Shape, ...]:
     return groups
 
 
-def _padded(shape: Shape, padding: Any, groups: Sequence[Shape]) -> Shape:
-    """Returns the shape in space. Only an axis that is a group of its own is padded."""
+def _shapes(shape: Shape, padding: Any, groups: Sequence[Shape], *, is_padded: bool) -> tuple[Shape, Shape]:
+    """Returns the shape without and with padding, given one of them. Only a group of one axis is padded."""
     factors = list(padding) if np.ndim(padding) else [padding or 1] * len(shape)
     if len(factors) != len(shape) or min(factors) < 1 - 1e-6:
         raise DistFFTError(f"padding needs a factor of at least 1 for each of {len(shape)} axes, not {padding}")
     padded = [axis for axis, factor in enumerate(factors) if factor > 1 + 1e-6]
     if any(len(group) > 1 and group[-1] in padded for group in groups):
         raise DistFFTError(f"a padded axis must be a group of its own, but the groups are {groups}")
-    return tuple(int(n * factors[axis]) if axis in padded and (axis,) in groups else n for axis, n in enumerate(shape))
+    factors = [factor if axis in padded and (axis,) in groups else 1 for axis, factor in enumerate(factors)]
+    if is_padded:
+        return tuple(round(n / factor) for n, factor in zip(shape, factors, strict=True)), shape
+    return shape, tuple(int(n * factor) for n, factor in zip(shape, factors, strict=True))
 
 
 def _dims(dimensions: int, first: Shape, grid: Any, slab: Any) -> list[int]:
