@@ -35,7 +35,7 @@ def collective_call(comm: Any, call: str, timeout: Any) -> Iterator[tuple[Commun
 
 
 @contextmanager
-def together(comm: Any = None) -> Iterator[None]:
+def together(comm: Any = None, *, name: str = "together") -> Iterator[None]:
     """Collective. An exception in the block on any rank is raised as a `DistFFTError` on all.
 
     The block itself must not communicate. An exit, Ctrl-C, or a signal handler's exception stays what it is on its
@@ -43,7 +43,8 @@ def together(comm: Any = None) -> Iterator[None]:
 
     Args:
         comm: An mpi4py communicator; `COMM_WORLD` by default.
+        name: Ranks that meet in blocks of different names raise an error.
     """
-    with collective_call(comm, "together", None) as (communicator, _), communicator.check_collectively("together"):
+    with collective_call(comm, name, None) as (communicator, _), communicator.check_collectively(name):
         timeout_from(None)
         yield

@@ -26,7 +26,7 @@ def shape_of(file: str | PathLike[str], comm: Any = None) -> tuple[int, ...]:
         file: A name such as "u.npy", "u.h5" or "run.h5:/7/u".
         comm: The ranks that call; all by default.
     """
-    with distfft.together(comm), open_array(ArrayName.parse(file)) as stored:
+    with distfft.together(comm, name="files.shape_of"), open_array(ArrayName.parse(file)) as stored:
         return stored.shape
 
 
@@ -37,7 +37,7 @@ def attrs(file: str | PathLike[str], comm: Any = None) -> dict[str, Any]:
         file: A name such as "run.h5:/7/u". A bare "u.h5" gives the file's own, and those of its only dataset.
         comm: The ranks that call; all by default.
     """
-    with distfft.together(comm):
+    with distfft.together(comm, name="files.attrs"):
         return attributes_of(ArrayName.parse(file))
 
 
@@ -58,7 +58,7 @@ def read(side: Side, file: str | PathLike[str], comm: Any = None, *, index: int 
             yield
 
     with ExitStack() as cleanup:
-        with distfft.together(comm):
+        with distfft.together(comm, name="files.read"):
             check_side(side)
             name, shape = ArrayName.parse(file), tuple(side.shape)
             with reporting(name):
@@ -118,7 +118,7 @@ def xdmf(file: str | PathLike[str], comm: Any = None, *, spacing: float | Sequen
         spacing: The distance between grid points, for all axes or for each.
     """
     comm = distfft.world() if comm is None else comm
-    with distfft.together(comm):
+    with distfft.together(comm, name="files.xdmf"):
         name = ArrayName.parse(file)
         if not name.is_hdf5:
             raise DistFFTError(f"XDMF describes HDF5 files, not {name.path}")

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,13 @@ def open_file(path: Path) -> Iterator[Any]:
         if stream.read(3) == b"CDF":
             raise DistFFTError(f"{path} is classic netCDF, which is not HDF5; convert it with `nccopy -k nc4`")
         # HDF5 refuses to open one file both with and without locking, and the caller may have it open.
-        with h5py.File(path, "r", locking=False if locked is None else None) as file:
+        opened = partial(h5py.File, path, "r", locking=False if locked is None else None)
+        with opened() as file:
+            if file.mode != "r" or h5py.h5f.get_obj_count(file.id) == 1:
+                yield file
+                return
+        # Handles of one driver share their cache, and the caller's may be older than the last write.
+        with opened(driver="stdio") as file:
             yield file
 
 

@@ -88,6 +88,12 @@ class Overlay(io.RawIOBase):
         return self.size
 
 
+def is_marked_open(file: Overlay, start: int) -> bool:
+    """Whether the superblock at `start` says that a program is writing the file. Only version 3 tells."""
+    block = file.at(start, 12)
+    return block[8] == 3 and block[11] != 0
+
+
 class Superblock:
     """The file's first bytes, which say where it ends and where its root group is."""
 

@@ -84,6 +84,11 @@ class Update:
             raise DistFFTError(f"cannot write {self._path}: it is open for writing elsewhere; close it first")
         self._end = size = os.fstat(stream.fileno()).st_size
         with self._open(overlay := self._overlay(), "r") as file:
+            if hdf5_format.is_marked_open(overlay, file.userblock_size):  # as by an SWMR writer, which has no lock
+                raise DistFFTError(
+                    f"cannot write {self._path}: it is open for writing elsewhere; "
+                    "close it first, or if that program was killed, run `h5clear -s` on it"
+                )
             replaced = self._replaced(file, addition)
         with suppress(OtherFormatError):
             self._end = Superblock(overlay).end

@@ -15,7 +15,7 @@ DEFAULT_FILLS = {
     **{f"i{size}": -(2 ** (8 * size - 1)) + size // 8 + 1 for size in (2, 4, 8)},
     **{f"u{size}": 2 ** (8 * size) - size // 8 - 1 for size in (2, 4, 8)},
 }
-_SCALING = ("scale_factor", "add_offset")
+SCALING = ("scale_factor", "add_offset")
 # These are compared with the values before scaling.
 _MARKS = ("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
 
@@ -26,7 +26,7 @@ Conventions = dict[str, NDArray[Any]]
 def conventions_of(dataset: Any) -> Conventions:
     """Reads the attributes that change what a dataset's numbers mean. Marks get the type of `as_numbers`."""
     dtype, attributes = dataset.dtype, dataset.attrs
-    rules = {rule: np.ravel(attributes[rule]) for rule in (*_SCALING, *_MARKS) if rule in attributes}
+    rules = {rule: np.ravel(attributes[rule]) for rule in (*SCALING, *_MARKS) if rule in attributes}
     if (fill := DEFAULT_FILLS.get(dtype.str[1:])) and dataset.fillvalue == fill:
         rules.setdefault("_FillValue", np.array([fill], dtype))
     is_unsigned = dtype.kind == "i" and np.ravel(attributes.get("_Unsigned", ""))[0].lower() in ("true", b"true")
@@ -71,7 +71,7 @@ def missing(values: NDArray[Any], rule: str, given: NDArray[Any]) -> NDArray[np.
 
 def scaled(values: NDArray[Any], rules: Conventions) -> NDArray[Any]:
     """Applies `scale_factor` and `add_offset`, in double. An overflow is a FloatingPointError."""
-    if rules.keys().isdisjoint(_SCALING):
+    if rules.keys().isdisjoint(SCALING):
         return values
     wide = values.astype(np.promote_types(values.dtype, np.float64))
     with np.errstate(over="raise"):

@@ -1,7 +1,9 @@
 """File-system steps that a kill or a second writer cannot spoil: locks, drafts and exact writes."""
 
+import errno
 import fcntl
 import os
+import stat
 import threading
 import time
 import zlib
@@ -119,7 +121,13 @@ class Draft:
     def __init__(self, destination: Path) -> None:
         self._destination = destination
         self.path = _beside(destination, f"{os.urandom(8).hex()}.draft")
+        if destination.exists() and not os.access(destination, os.W_OK):  # which renaming would overlook
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(destination))
         self.stream = self.path.open("x+b", buffering=0)
+        with suppress(OSError):  # there may be no old file, or its group may be closed to this user
+            old = destination.stat()
+            self.path.chmod(old.st_mode | stat.S_IRUSR | stat.S_IWUSR)
+            os.chown(self.path, -1, old.st_gid)
 
     def publish(self) -> None:
         with suppress(FileNotFoundError):

@@ -16,6 +16,7 @@ from distfft import DistFFTError, Planar, Side
 from distfft.array_libraries import on_host
 from distfft.files.conversion import convert, converts
 from distfft.files.names import DEFAULT_DATASET, ArrayName
+from distfft.files.netcdf import SCALING
 from distfft.files.raw import PORTION, RawArray, reserve, run_length
 from distfft.files.storage import Allocation, Draft, only_writer, write_at
 from distfft.files.stripes import Stripes, box_hash, cover_once
@@ -42,7 +43,7 @@ class PendingWrite:
     def __init__(self, side: Side, local: Any, file: Any, comm: Any, attrs: Any = None, dtype: Any = None) -> None:
         self._comm, self._cleanup = comm, ExitStack()
         self._side, self._grouped = side, isinstance(local, Mapping)
-        with distfft.together(self._comm):
+        with distfft.together(self._comm, name="files.write"):
             check_side(side)
             self._shape = tuple(side.shape)
             self._name = file if isinstance(file, ArrayName) else ArrayName.parse(file)
@@ -216,6 +217,11 @@ def _attributes(given: Any, name: ArrayName) -> dict[str, Any]:
         raise DistFFTError("attrs must be a dict whose keys are names")
     if given and not name.is_hdf5:
         raise DistFFTError(f"{name} cannot hold attributes; name an HDF5 file")
+    if scaling := [key for key in SCALING if key in (given or {})]:
+        raise DistFFTError(
+            f"the attribute {scaling[0]} would make netCDF's readers, and files.read, change the values; "
+            "give it another name, or leave it out"
+        )
     for value in (given or {}).values():
         if hasattr(value, "mask"):
             _unmasked(value)

@@ -269,3 +269,32 @@ def test_a_case_saves_no_wrong_result(comm, folder, backend, monkeypatch):
     monkeypatch.setattr(distfft.Plan, "forward", lambda *args, **options: None)
     assert run_text(comm, folder, backend, "output: {file: plain.npy}").status == "failed"
     assert (np.load(folder / "plain.npy") == WHOLE).all()
+
+
+def test_a_read_gives_the_last_write_while_the_file_is_open(folder):
+    with distfft.plan(WHOLE.shape, complex) as fft:
+        for name in "abcd":
+            files.write(fft.space, fft.space.zeros(), folder / f"open.h5:{name}", attrs={"t": 1})
+        with h5py.File(folder / "open.h5") as file:
+            held = file["a"]
+            files.write(fft.space, fft.space.scatter(WHOLE), folder / "open.h5:a", attrs={"t": 2})
+            assert_matches(fft.space, files.read(fft.space, folder / "open.h5:a"), WHOLE, slack=0)
+            assert (files.attrs(folder / "open.h5:a"), held.shape) == ({"t": 2}, WHOLE.shape)
+
+
+def test_attributes_that_would_change_the_values_are_refused(folder):
+    with distfft.plan((4, 4), float) as fft, pytest.raises(DistFFTError, match="scale_factor would"):
+        files.write(fft.space, fft.space.zeros(), folder / "new.h5", attrs={"scale_factor": 0.25})
+
+
+@pytest.mark.mpi(min_size=2)
+def test_ranks_in_different_calls(comm, folder):
+    with distfft.plan(WHOLE.shape, complex) as fft, pytest.raises(DistFFTError, match=r"called files\.attrs"):
+        files.read(fft.space, folder / "plain.npy") if comm.rank else files.attrs(folder / "two.h5")
+
+
+def test_a_read_only_file_stays(folder, monkeypatch):
+    with distfft.plan(WHOLE.shape, complex) as fft, pytest.raises(DistFFTError, match="Permission denied"):
+        monkeypatch.setattr(os, "access", lambda *arguments: False)  # since root may write any
+        files.write(fft.space, fft.space.zeros(), folder / "plain.npy")
+    assert (np.load(folder / "plain.npy") == WHOLE).all()

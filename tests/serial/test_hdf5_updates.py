@@ -202,3 +202,10 @@ def test_a_file_that_is_not_hdf5_is_kept(tmp_path):
     with pytest.raises(DistFFTError, match="HDF5 cannot open it"):
         add(path, [], ["u"], 1)
     assert path.read_text() == "precious"
+
+
+def test_a_file_with_an_swmr_writer_is_refused(tmp_path):
+    with h5py.File(path := tmp_path / "log.h5", "w", libver="latest") as file:
+        file["log"], file.swmr_mode = np.ones(4 * LENGTH), True
+        with pytest.raises(DistFFTError, match="h5clear"):
+            add(path, [], ["u"], 1)
