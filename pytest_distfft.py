@@ -165,6 +165,15 @@ class Ranks:
             raise pytest.UsageError(self._left)
         _align_tests(session, [theirs for _, theirs in everyone], had_errors=bool(errors))
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, Any]:
+        try:
+            return (yield)
+        except Exception as error:
+            if MEETING in str(error):  # pytest would keep it as the fixture's result for later tests
+                fixturedef.finish(request)
+            raise
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self) -> Generator[None]:
         if self._skipped_here:

@@ -98,11 +98,11 @@ def assert_matches(side: Side, local: Any, expected: ArrayLike | None, comm: Any
     """
     comm = side.comm if comm is None else comm
     got, bricks, message = side.gather(local), comm.gather([brick.slices for brick in side.bricks]), None
-    with distfft.together(comm):
+    with distfft.together(comm, name="assert_matches"):
         if got is not None:
             if (wanted := in_double(np.asarray(expected))).shape != got.shape:
                 raise DistFFTError(f"the expected array has shape {wanted.shape}, but the side has {got.shape}")
-            message = mismatch(got, wanted, bricks, limits_for(got.dtype, got.size).times(slack))[0]
+            message = mismatch(got, wanted, bricks, limits_for(side.dtype, got.size).times(slack))[0]
     if message := comm.bcast(message):
         raise AssertionError(message)
 

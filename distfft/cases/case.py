@@ -290,3 +290,4 @@ class Unreadable(NamedTuple):
 
     name: str
     message: str
+    input_file: ArrayName | None = None  # which no other case may overwrite

@@ -38,6 +38,7 @@ def _with(node: yaml.Node, path: Sequence[str], value: Entry) -> yaml.Node:
     inner: yaml.Node = yaml.MappingNode("", [], mark)
     if given := next((pair for pair in pairs if spelling(str(pair[0].value)) == spelling(path[0])), None):
         pairs.remove(given)
+    if given and not Entry(given[1], value.file).is_blank:
         inner = given[1]
         if len(path) == 1 or not isinstance(inner, yaml.MappingNode):
             raise value.error(f"{path[0]} is also given outside the matrix; keep one of them")

@@ -51,9 +51,10 @@ def check_outputs(
     uses: _Uses = defaultdict(list)
     for path in {*sources, *(Path(case.file) for case in cases + idle)}:
         uses[_identity(path)].append(_Use(f"{path}, which this run reads", None))
-    for number, case in [*enumerate(cases), *((len(cases), case) for case in idle)]:
-        for path, part in _reads(case):
-            uses[_identity(path)].append(_Use(f"the input of {case.name!r}, {path}", part, number))
+    not_run = [each for each in found if isinstance(each, Unreadable) or id(each) not in running]
+    for number, reader in [*enumerate(cases), *((len(cases), each) for each in not_run)]:
+        for path, part in _reads(reader):
+            uses[_identity(path)].append(_Use(f"the input of {reader.name!r}, {path}", part, number))
     for number, case in enumerate(cases):
         if case.output.file:
             _claim_output(uses, case, case.output.file, number)
@@ -112,14 +113,14 @@ def _part(name: ArrayName, default: str = "") -> Hashable:
     return tuple(parts)
 
 
-def _reads(case: Case) -> Iterator[tuple[Path, Hashable]]:
+def _reads(case: Case | Unreadable) -> Iterator[tuple[Path, Hashable]]:
     """Each file that a case reads, and which part of it."""
-    for callback in case.input.callbacks + case.output.callbacks:
+    for callback in case.input.callbacks + case.output.callbacks if isinstance(case, Case) else ():
         if isinstance(callback, PythonCallback):
             yield callback.file, None
         elif isinstance(callback, CppCallback):
             yield from ((file, None) for file in callback.files)
-    if name := case.input.file:
+    if name := case.input.file if isinstance(case, Case) else case.input_file:
         yield name.path, _part(name)
         if name.is_hdf5:
             with suppress(*_UNREADABLE), hdf5.open_file(name.path) as file:

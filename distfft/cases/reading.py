@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distfft import CaseError
 from distfft.cases.case import Case, Unreadable
-from distfft.cases.keys import read_case
+from distfft.cases.keys import input_file, read_case
 from distfft.cases.matrix import combinations
 from distfft.cases.yaml_nodes import Entry, documents_in
 
@@ -71,14 +71,14 @@ def cases_in(file: Path, content: bytes) -> Iterator[Case | Unreadable]:
         try:
             variants = list(combinations(document))
         except CaseError as error:
-            yield Unreadable(name, str(error))
+            yield Unreadable(name, str(error), input_file(document))
             continue
         for variant, label in variants:
             try:
                 case = read_case(variant, name)
                 yield replace(case, name=case.name + label)
             except CaseError as error:
-                yield Unreadable(name + label, str(error))
+                yield Unreadable(name + label, str(error), input_file(variant))
     if failure or not documents:
         yield Unreadable(file.stem, failure or f"{file}: the file holds no case; the least is `shape: [8, 8]`")
 

@@ -150,7 +150,7 @@ def _run(case: Case, fft: Plan, callbacks: CaseCallbacks, job: Job) -> tuple[Ver
         if not check and case.round_trip:
             prepared.undo()
         verdict = check.verdict() if check else Verdict("unchecked", "validate is none")
-        if pending and verdict.status != "failed":
+        if pending and verdict.status != "failed" and not case.expect:
             pending.publish()
     return verdict, call
 

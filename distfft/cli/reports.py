@@ -25,6 +25,17 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def show(text: str, end: str = "\n") -> None:
+    """Prints. If a pipe has closed or a disk is full, the command goes on without its standard output."""
+    try:
+        print(text, end=end)
+    except OSError as error:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            print(f"distfft: cannot write to standard output: {error.strerror}", file=sys.stderr)
+
+
 def result_text(result: Result) -> str:
     facts = [_ranks(result.ranks), *filter(None, [result.engine])]
     if result.l2_error is not None:
@@ -70,7 +81,8 @@ def destinations(options: Namespace) -> list[tuple[str, Path]]:
 
 def _is_writable(file: Path) -> bool:
     try:
-        return not file.is_dir() and os.access(file if is_stream(file) else file.resolve().parent, os.W_OK)
+        places = [file] * file.exists() + [file.resolve().parent] * (not is_stream(file))
+        return not file.is_dir() and all(os.access(each, os.W_OK) for each in places)
     except (OSError, RuntimeError):  # the latter for a loop of links
         return False
 

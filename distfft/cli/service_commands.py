@@ -11,12 +11,12 @@ from distfft.cases.running import BAD_INPUT, FINE, Result, exit_status
 from distfft.cli import reports
 from distfft.cli.commands import job_options
 from distfft.service import Submission, server
-from distfft.service.folder import absolute_path
+from distfft.service.folder import Folder, absolute_path
 
 
 def serve(options: Namespace) -> int:
     def log(number: int, result: Result) -> None:
-        print(f"{number}: {reports.result_text(result)}")
+        reports.show(f"{number}: {reports.result_text(result)}")
 
     comm = distfft.world()
     # A back end that cannot run must end the service now, rather than fail every case in the queue.
@@ -30,16 +30,18 @@ def submit(options: Namespace) -> int:
         raise DistFFTError("--json, --junit and --timeout go with --wait")
     # None is queued unless all can be.
     files = [file for path in options.cases for file in files_in(path)]
-    by_file = [list(cases_in(file, content_of(file))) for file in files]
+    contents = list(map(content_of, files))  # once, since one may be a pipe
+    by_file = list(map(list, map(cases_in, files, contents)))
     selected = matching(found := [case for cases in by_file for case in cases], options.filter)
     check_selection(found, selected, options.filter)
     own_files = absolute_path(options.folder).rglob("*") if options.json or options.junit else ()
     check_outputs(found, selected, [*files, *own_files], reports.destinations(options))
-    numbers = [
-        service.submit(options.folder, file, pattern=options.filter or "").number
-        for file, cases in zip(files, by_file, strict=True)
-        if matching(cases, options.filter)
-    ]
+    with (folder := Folder(options.folder, create=True)).locked():
+        numbers = [
+            folder.enqueue(absolute_path(file), content, options.filter or "").number
+            for file, content, cases in zip(files, contents, by_file, strict=True)
+            if matching(cases, options.filter)
+        ]
     if not service.services(options.folder):
         print(f"distfft: no service is running on {options.folder}; the cases wait for one", file=sys.stderr)
     if not options.wait:
@@ -82,7 +84,7 @@ def stop(options: Namespace) -> int:
 
 def _show(submission: Submission, *, in_full: bool) -> None:
     outcome = f" ({reports.tally(submission.results)})" if submission.results else ""
-    print(f"{submission.number:<6} {submission.state:10}{reports.printable(submission.file)}{outcome}")
+    reports.show(f"{submission.number:<6} {submission.state:10}{reports.printable(submission.file)}{outcome}")
     if in_full:
         for result in submission.results:
-            print(reports.result_text(result))
+            reports.show(reports.result_text(result))

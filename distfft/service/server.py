@@ -151,7 +151,8 @@ def _resume(folder: Folder, number: int) -> tuple[Submission, list[Case | Unread
         found = list(cases_in(file, content))
         remaining = matching(found, pattern)[len(record.results) :]
         check_selection(found, remaining, pattern)
-        check_outputs(found, remaining, [file])
+        # A case that was cut short has passed this check, and its output may now exist.
+        check_outputs(found, remaining[bool(record.starts) :], [file])
     except Exception as error:  # or the submission would end this service, and every later one
         return record, [Unreadable(file.stem, str(error))]
     return record, remaining

@@ -89,6 +89,12 @@ def test_a_report_to_redirected_output_keeps_the_log(tmp_path):
     assert re.fullmatch(r'earlier\n.*1 error\n.*"status": "error".*', (tmp_path / "log").read_text(), re.S)
 
 
+def test_a_run_outlasts_its_standard_output(folder):
+    command = ["sh", "-c", '"$@" > /dev/full', "sh", *DISTFFT, "run", "good.yaml", "--json", "out.json"]
+    assert "cannot write to standard output" in succeed(command, cwd=folder)
+    assert json.loads((folder / "out.json").read_text())[0]["status"] == "passed"
+
+
 def test_junit_and_a_filter(folder):
     (folder / "odd.yaml").write_text('shape: [4]\nname: "o <&\\0\\ud800>"')
     status, _ = run([*DISTFFT, "run", ".", "-k", "*o*", "--junit", "report.xml"], cwd=folder)

@@ -87,6 +87,17 @@ def test_fails_on_the_only_rank_that_runs_it():
 def test_passes_on_the_only_rank_that_runs_it():
     pass
 
+@pytest.fixture(scope="module")
+def shared():
+    transform()
+
+@pytest.mark.skipif(last, reason="not here")
+def test_skipped_before_a_shared_fixture(shared):
+    pass
+
+def test_passes_with_that_fixture(shared):
+    transform()
+
 @pytest.mark.parametrize("word", ["a", "b", "c"][:: -1 if last else 1])
 def test_passes_in_step(pair, word):
     assert set(comm.allgather(word)) == {word}
@@ -108,7 +119,7 @@ def test_a_failure_on_any_rank_fails_that_test_alone(tmp_path):
     assert (status, output.count("test session starts"), output.count(" passed")) == (1, 1, 1), output
     cases = {case.get("name"): list(case) for case in ElementTree.parse(tmp_path / "out.xml").iter("testcase")}
     tags = {"fails": ["failure"], "error": ["error"], "skipped": ["skipped"], "passes": []}
-    assert len(cases) == 16
+    assert len(cases) == 18
     assert {name: [child.tag for child in case] for name, case in cases.items()} == {
         name: tags[name.split("_")[1]] for name in cases
     }, output

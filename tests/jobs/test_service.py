@@ -13,6 +13,7 @@ from launching import DISTFFT, PYTHON, mpiexec, run, succeed, until
 
 from distfft import DistFFTError, service
 from distfft.cli.main import main
+from distfft.service.folder import Folder
 
 GOOD = "shape: [6, 5]\n"
 # Each rank notes that it ran the case, and then does as told.
@@ -159,6 +160,17 @@ def test_a_kill_loses_nothing_and_a_cancel_drops_the_rest(site):
         "cancelled",
         [("passed", 2), ("passed", 3)],
     )
+
+
+@pytest.mark.slow
+def test_a_piped_case_that_was_cut_short_after_it_had_saved(site):
+    text = f"{GOOD}output: {{file: '{site.path}/mid.npy'}}\n---\n{GOOD}input: {{file: '{site.path}/mid.npy'}}"
+    succeed(["sh", "-c", 'echo "$0" | "$@"', text, *DISTFFT, "submit", site.folder, "/dev/stdin"])
+    np.save(site.path / "mid.npy", np.ones((6, 5), complex))
+    with (folder := Folder(site.folder)).locked():
+        folder.record(service.Submission(1, "/dev/stdin", "running", starts=1))
+    site.serve(1)
+    assert site.statuses(1) == ["passed", "passed"]
 
 
 @pytest.mark.slow

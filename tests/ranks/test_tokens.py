@@ -40,6 +40,12 @@ def test_an_assertion_takes_integers_and_halves():
         assert_matches(fft.space, fft.space.scatter(whole + np.float16(2**-7)), whole)
 
 
+def test_an_assertion_has_the_limits_of_the_side():
+    whole = np.full((8, 6), 0.1)
+    with distfft.plan(whole.shape, float) as fft, pytest.raises(AssertionError, match="L2 error"):
+        assert_matches(fft.space, whole[fft.space.slices].astype(np.float32), whole)
+
+
 def test_an_assertion_names_the_worst_element_on_all_ranks(comm):
     whole = np.arange(48.0).reshape(8, 6)
     with distfft.plan(whole.shape, float, spectrum=random_bricks((8, 4), 0)) as fft:

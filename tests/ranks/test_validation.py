@@ -215,6 +215,22 @@ def test_a_callback_imports_its_neighbours_afresh(comm, tmp_path):
     assert str(tmp_path) not in sys.path
 
 
+def test_a_callback_leaves_neither_its_search_path_nor_its_error_state(comm, tmp_path):
+    code = "import os, sys, numpy\nsys.path.append(os.path.dirname(__file__) + '/lib')\nnumpy.seterr(all='raise')\n"
+    files = {"own.py": code + "from gains import GAIN\nf = lambda value, at, data: GAIN * value"}
+    before = sys.path.copy(), np.geterr()
+    for gain, status in (2, "passed"), (0, "unchecked"):
+        files["lib/gains.py"] = f"GAIN = {gain}"
+        (result,) = run_text(comm, tmp_path, "shape: [9, 8]\noutput: {store: {python: 'own.py:f'}}", **files)
+        assert (result.status, sys.path, np.geterr()) == (status, *before)
+
+
+def test_a_case_that_should_have_been_refused_saves_nothing(comm, tmp_path):
+    output = comm.bcast(tmp_path / "out.npy")
+    (result,) = run_text(comm, tmp_path, f"shape: [4, 4]\nexpect: layout_error\noutput: {{file: '{output}'}}")
+    assert (result.status, output.exists()) == ("failed", False)
+
+
 ADDING_STORE = {
     "store.hip": '#include "parts/gain.h"\n/*\n#include "store.hip"\n*/\n#include "parts/gain.h" // twice\n'
     "__device__ void store(Tdata* out, size_t at, Tdata value, void*, void*) { out[at] += value * gain(); }",

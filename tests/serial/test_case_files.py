@@ -122,3 +122,8 @@ def test_generated_input_depends_on_seed_and_global_index_alone():
     np.testing.assert_array_equal(part, whole[40:43, :, 11:16])
     assert len(np.unique(np.concatenate([whole, other]).view(float))) == 4 * whole.size
     assert 0.5 < np.fft.fftn(whole).std() < 2
+
+
+def test_a_blank_key_leaves_its_place_to_the_matrix(read):
+    (case,) = read("shape: [4]\nscale:\ninput:\nmatrix: {scale: [2], input.offset: [3]}")
+    assert (case.scale, case.input.offset) == (2, (3,))

@@ -53,6 +53,7 @@ def writes(name):
         [reads("in.npy") + writes("hard.npy")],
         [reads("soft.npy"), writes("here/in.npy")],
         [writes("in.npy"), reads("in.npy")],
+        [writes("in.npy"), reads("in.npy") + "precison: single"],
         [reads("in.h5:soft/u") + writes("in.h5:g/u")],
         [reads("view.h5:u") + writes("in.h5:g/u")],
         [reads("view.h5:link") + writes("in.h5:g/v")],
