@@ -235,7 +235,8 @@ def filter_callback(callback: Any, side: LocalSide) -> tuple[Function, Any]:
         raise CallbackError("a filter takes one callback, for all bricks")
     function, data = by_device("store", callback, _ONE_BRICK, side.context.spec.rank, side.backend.adopt)[0]
     if function is None or isinstance(function, CppCallback):
-        raise CallbackError("a filter needs a Python callback; there is no buffer for a C++ one to load or store")
+        why = "; there is no buffer for a C++ one to load or store" if function else ", not None"
+        raise CallbackError(f"a filter needs a Python callback{why}")
     return function, data
 
 

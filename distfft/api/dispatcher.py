@@ -20,6 +20,7 @@ from distfft.api.bricks import Context, LocalSide
 from distfft.api.calls import Filter, Traces, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
 from distfft.api.shortcuts import KEPT_CALLS, Calls, Recurring, Restarts, Shortcuts
+from distfft.api.stacks import stacked_fields
 from distfft.callbacks.forms import FixedFunction
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
@@ -211,8 +212,8 @@ class Dispatcher:
             if factor is None or not (transform := self._transforms.get(direction)):
                 transform = self._first_transform(direction, x, name, scale)
             if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
-                one_field = partial(self.transform, direction, scale=scale, load=load, store=store, is_field=True)
-                return transform.stacks.run(one_field, x, out, name)
+                one_field = partial(self.transform, direction, scale=scale, is_field=True)
+                return transform.stacks.run(one_field, x, out, load, store, name)
             last = transform.executor, type(load) not in _OWN or type(store) not in _OWN
             with check:
                 out = transform.target.empty() if out is None else out
@@ -233,6 +234,7 @@ class Dispatcher:
         with context.check_collectively(name):
             self.check_open()
             checked_scale(scale)
+            stacked_fields(self.sides(direction)[0], x)  # looking at it may raise, and later calls do so in a check
             if executor.spec.borrows and is_filter:
                 raise DistFFTError("a filter needs a plan with its own workspace")
             if executor.spec.borrows:

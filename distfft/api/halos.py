@@ -27,6 +27,9 @@ from distfft.planner.route import Stage
 from distfft.planner.steps import SIDES, Direction, Operand
 from distfft.runtime.executor import Executor, Task
 
+# An overflow must not raise on one rank after the ranks have agreed.
+_add = np.errstate(all="ignore")(lambda total, term: np.add(total, term, total))
+
 
 class _End(NamedTuple):
     """Where one block lies, as owned cells or as ghosts."""
@@ -184,6 +187,6 @@ class Halo:
             view = owned = arrays[number][(None, *cells.slices)]
             if summing and operand.role == "space":
                 view = owned.empty_like() if in_device_memory(owned) else np.empty_like(owned)
-                additions.append(owned.adder(view) if in_device_memory(owned) else partial(np.add, owned, view, owned))
+                additions.append(owned.adder(view) if in_device_memory(owned) else partial(_add, owned, view))
             views.append(view)
         return views, additions

@@ -18,6 +18,7 @@ from distfft.callbacks.device_map import DeviceCallbacks, callback_map
 from distfft.errors import DistFFTError
 from distfft.frameworks import framework_of
 from distfft.geometry.dtypes import name_of
+from distfft.planner.steps import Direction
 
 if TYPE_CHECKING:
     from distfft.api.fused_programs import Fusion
@@ -183,7 +184,7 @@ class Plan:
             load: As for `forward`.
             store: As for `forward`.
         """
-        self._dispatcher.execute("inverse" if inverse else "forward", pack, workspace, overrides, scale, load, store)
+        self._dispatcher.execute(self._direction(inverse), pack, workspace, overrides, scale, load, store)
 
     def callback_map(self, load: Any = None, store: Any = None, inverse: bool = False) -> dict[int, DeviceCallbacks]:
         """Returns this rank's callbacks by device, as a transform would use them. Collective.
@@ -193,7 +194,7 @@ class Plan:
             store: As for `forward`.
             inverse: Whether that transform is the inverse.
         """
-        source, target = self._dispatcher.sides("inverse" if inverse else "forward")
+        source, target = self._dispatcher.sides(self._direction(inverse))
         name = f"callback_map on {self._context.name}"
         with self._context.call(name), self._context.check_collectively(name):
             return callback_map(load, store, source.placed, target.placed, self._communicator.rank, self._backend.adopt)
@@ -249,6 +250,13 @@ class Plan:
             if self._fusion:
                 self._fusion.release()
             self._backend.release()
+
+    def _direction(self, inverse: Any) -> Direction:
+        try:
+            return "inverse" if inverse else "forward"
+        except Exception:
+            with self._context.check_collectively(f"a call with inverse= on {self._context.name}"):
+                raise
 
     def __enter__(self) -> Self:
         return self

@@ -52,7 +52,7 @@ def shell_sum(side: LocalSide, given: Any, edges: Any) -> NDArray[Any]:
 
 def shell_bounds(edges: Any) -> Doubles | None:
     """Returns the bounds of half-open shells, of which the last takes in its edge; None for invalid edges."""
-    with suppress(TypeError, ValueError):
+    with suppress(Exception):  # another library's array may raise anything, on this rank alone
         bounds = np.asarray(on_host(edges)).astype(np.float64, casting="same_kind") + 0.0  # so all zeros are alike
         if bounds.ndim == 1 and len(bounds) > 1 and (bounds[:-1] <= bounds[1:]).all():
             return np.append(bounds[:-1], np.nextafter(bounds[-1], np.inf))

@@ -1,21 +1,32 @@
 """Arrays with a leading axis of fields, which a plan transforms one field after another."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from operator import is_, methodcaller
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from distfft.api.arrays import Array, Planar, as_input, as_output, check_disjoint, check_input, check_output
 from distfft.api.bricks import LocalSide
+from distfft.array_libraries import in_device_memory
+from distfft.callbacks.cpp import CppCallback
+from distfft.callbacks.forms import Callback
+from distfft.callbacks.symbols import unmasked
+from distfft.callbacks.tables import is_array
 from distfft.errors import DistFFTError
+from distfft.fusion.trees import flatten, unflatten
 from distfft.geometry.box import Shape
 from distfft.recent import recalled
+from distfft.runtime.aliasing import copy_for_cpp
 from distfft.runtime.backend import Locate, nowhere
 from distfft.runtime.memory import Distances, addresses_of, layout_of, meeting_of
 
 # One array, or the two of planar data.
 Planes = list[Array]
+_WITHOUT_DATA = frozenset({type(None), FunctionType})
 
 
 class Stacks:
@@ -27,26 +38,30 @@ class Stacks:
         # For pairs of arrays that have passed the checks, by what `locate` says of them.
         self._meetings: dict[Hashable, Distances] = {}
 
-    def run(self, transform: Callable[[Any, Any], Any], x: Any, out: Any, call: str) -> Any:
-        """Runs `transform(x, out)` once if there is no leading axis. It belongs within a collective call."""
+    def run(self, transform: Callable[..., Any], x: Any, out: Any, load: Any, store: Any, call: str) -> Any:
+        """Runs the transform once if there is no leading axis. It belongs within a collective call."""
         source, target = self._source, self._target
-        count = _stacked_fields(source, x)
+        count = stacked_fields(source, x)
         if source.has_idle_ranks:
             count = _told_to_idle_ranks(source, count, call)
         if count is None:
-            return transform(x, out)
+            return transform(x, out, load=load, store=store)
         with source.context.check_collectively(f"{call}, for {count} fields"):
-            out = target.each(lambda brick: target.new_stack(brick, count)) if out is None else out
-            fields = self._fields(x, out, count)
+            if out is None:
+                out = target.each(lambda brick: target.new_stack(brick, count))
+            elif type(load) not in _WITHOUT_DATA or type(store) not in _WITHOUT_DATA:
+                written = [plane for planes in _planes(target, "out", out, count) for plane in planes]
+                load, store = _spared((load, store), written, source.backend.adopt)
+            fields = self._fields(x, out, count, type(load) not in _WITHOUT_DATA and _has_cpp(load))
         for field in fields:
-            transform(*field)
+            transform(*field, load=load, store=store)
         return out
 
-    def _fields(self, x: Any, out: Any, count: int) -> list[tuple[Any, Any]]:
+    def _fields(self, x: Any, out: Any, count: int, loads_by_cpp: bool) -> list[tuple[Any, Any]]:
         """Checks the arrays, and returns each field's input and output."""
         facts, addresses = self._locate((x, out))
         if (meeting := self._meetings.get(facts)) and (
-            x is out or not meeting[0] < addresses[1] - addresses[0] < meeting[1]
+            (x is out and not loads_by_cpp) or not meeting[0] < addresses[1] - addresses[0] < meeting[1]
         ):
             return [(x[field], out[field]) for field in range(count)]
         inputs, outputs = _planes(self._source, "x", x, count), _planes(self._target, "out", out, count)
@@ -54,11 +69,12 @@ class Stacks:
             recalled(self._meetings, facts, partial(meeting_of, inputs[0][0], outputs[0][0]))
         written = [plane for planes in outputs for plane in planes]
         check_disjoint("out", written)
-        inputs = [[each.copy() if _is_overwritten(each, written) else each for each in planes] for planes in inputs]
+        is_at_risk, copy = (_meets, copy_for_cpp) if loads_by_cpp else (_is_overwritten, methodcaller("copy"))
+        inputs = [[copy(each) if is_at_risk(each, written) else each for each in planes] for planes in inputs]
         return [(_field(self._source, inputs, field), _field(self._target, outputs, field)) for field in range(count)]
 
 
-def _stacked_fields(side: LocalSide, x: Any) -> int | None:
+def stacked_fields(side: LocalSide, x: Any) -> int | None:
     """Returns the length of the leading axis that this rank's arrays have beside the side's own, if they have one."""
     try:
         shape = _shape_of(side.flat("x", x)[0]) if side.bricks else ()
@@ -102,6 +118,33 @@ def _is_overwritten(array: Array, outputs: Sequence[Array]) -> bool:
         if np.may_share_memory(layout, output)
         for field in range(1, len(layout))
     )
+
+
+def _meets(array: Any, outputs: Sequence[Array]) -> bool:
+    layout = layout_of(array) if in_device_memory(array) else np.asarray(array)
+    return any(np.may_share_memory(layout, layout_of(output)) for output in outputs)
+
+
+def _has_cpp(callbacks: Any) -> bool:
+    flatten(callbacks, leaves := list[Any]())
+    return any(isinstance(getattr(each, "function", each), CppCallback) for each in leaves)
+
+
+def _spared(given: Any, outputs: Sequence[Array], adopt: Callable[[Any], Any]) -> Any:
+    """Returns callbacks, or their data, with copies of the arrays that an earlier field's result would overwrite."""
+
+    def spared(leaf: Any) -> Any:
+        if isinstance(leaf, Callback | CppCallback):
+            return leaf if (data := _spared(leaf.data, outputs, adopt)) is leaf.data else replace(leaf, data=data)
+        if isinstance(leaf, Mapping):
+            return _spared(dict(leaf), outputs, adopt)
+        if is_array(leaf) and _meets(array := adopt(unmasked(leaf)), outputs):
+            return array.copy() if in_device_memory(array) else np.asarray(array).copy()
+        return leaf
+
+    tree = flatten(given, leaves := list[Any]())
+    entries = list(map(spared, leaves))
+    return given if all(map(is_, entries, leaves)) else unflatten(tree, iter(entries))
 
 
 def _field(side: LocalSide, bricks: Sequence[Planes], field: int) -> Any:

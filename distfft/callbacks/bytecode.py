@@ -2,6 +2,7 @@
 
 from dis import get_instructions
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class Names(NamedTuple):
     attributes: frozenset[str]
     writes_globals: bool
     written_cells: frozenset[str]
-    is_opaque: bool  # it assigns an attribute, imports, or asks for a type
+    is_opaque: bool  # it assigns an attribute, imports, catches errors, or asks for a type
     may_format: bool
 
 
@@ -37,12 +38,13 @@ def names_in(code: CodeType) -> Names:
     attributes = used("LOAD_ATTR", "LOAD_METHOD")
     operations = {each.argrepr if each.opname == "BINARY_OP" else each.opname for each in instructions}
     is_prying = any(name.startswith("__") and name != "__class__" for name in attributes)
+    has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in pairwise(each.opname for each in instructions)
     texts = [each for each in used("LOAD_CONST") if type(each) is str]
     return Names(
         used("LOAD_GLOBAL"),
         attributes - {"__class__"} | {_CHANGES[each] for each in operations & _CHANGES.keys()},
         bool(used("STORE_GLOBAL", "DELETE_GLOBAL")),
         used("STORE_DEREF", "DELETE_DEREF"),
-        is_prying or bool(operations & _EFFECTS or attributes & _WRITING_FILES),
+        is_prying or has_bare_except or bool(operations & _EFFECTS or attributes & _WRITING_FILES),
         bool(operations & _FORMATTING or "format" in attributes or any("%" in text for text in texts)),
     )

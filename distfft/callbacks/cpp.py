@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from distfft.callbacks.expression import CppCode, Expression, Node
+from distfft.callbacks.symbols import unmasked
 from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType, computed_as
 from distfft.geometry.strides import round_up
@@ -74,9 +75,9 @@ def packed(data: Any) -> bytes:
     if data is None or isinstance(data, bytes | bytearray | memoryview):
         return bytes(data or b"")
     if isinstance(data, np.generic | np.ndarray) and not data.dtype.hasobject:
-        return data.tobytes()
+        return unmasked(data).tobytes()
     if isinstance(data, Mapping):
-        values = [value for entry in data.values() for value in np.ravel(entry)]
+        values = [value for entry in data.values() for value in np.ravel(unmasked(entry))]
         if all(isinstance(value, Real | np.bool) for value in values):
             return struct.pack(f"{len(values)}d", *values)
     raise CallbackError(

@@ -59,6 +59,8 @@ class Node(NamedTuple):
     code: CppCode | None = None
 
 
+# A traced function starts from this node, after the element and its scale.
+SCALED_VALUE = 2
 # `new_node(Node, fields)` skips the named tuple's constructor, which would be much of the time that tracing takes.
 new_node = tuple.__new__
 
@@ -110,6 +112,7 @@ class Expression:
     is_finished: bool = False  # its callback has returned, so symbols can no longer add to it
     is_shared: bool = False  # equal calls get this same object, and neither it nor its tables ever change
     structure: Structure | None = None  # once a callback has been traced
+    has_arrays: bool = False  # its callback put symbols in a NumPy array
 
     @property
     def cpp(self) -> CppCode | None:

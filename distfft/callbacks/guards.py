@@ -127,6 +127,8 @@ class Guard:
             self._follow(value.__self__)
         elif kind in _PARTS:
             self._follow(*_PARTS[kind](value))
+            if kind is partial:
+                self._follow_entries(vars(value))
         elif hasattr(kind, "is_traced"):
             pass
         elif is_array(value):

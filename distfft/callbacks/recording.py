@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distfft.callbacks.expression import Expression, Place, reach
+from distfft.callbacks.expression import SCALED_VALUE, Expression, Place, reach
 from distfft.callbacks.forms import Function
 from distfft.callbacks.symbols import Symbol, record
 from distfft.callbacks.tracing import trace
@@ -17,8 +17,6 @@ from distfft.geometry.dtypes import DType
 
 # Tells apart the places that one callback is traced for: whether the brick is the caller's, and its number.
 PlaceKey = tuple[bool, int]
-# A traced function starts from this node, after the element and its scale.
-_VALUE = 2
 
 
 def recorded(function: Function, data: Any, place: Place, dtype: DType) -> Expression:
@@ -59,7 +57,7 @@ class Recording:
 
 def _varying(expression: Expression) -> set[int]:
     """Returns the nodes that depend on the value."""
-    varying = {_VALUE}
+    varying = {SCALED_VALUE}
     for number, node in enumerate(expression.nodes):
         if varying.intersection(node.args):
             varying.add(number)
@@ -72,10 +70,10 @@ def _replayed(source: Expression, values: Sequence[Any]) -> list[Symbol]:
     copies: dict[int, int] = {}
     results = []
     for value in values:
-        copies = {number: copy for number, copy in copies.items() if number not in varying} | {_VALUE: value.node}
+        copies = {number: copy for number, copy in copies.items() if number not in varying} | {SCALED_VALUE: value.node}
         for number in reach(source.nodes, [last]):
             node = source.nodes[number]
-            if number in copies or number < _VALUE:
+            if number in copies or number < SCALED_VALUE:
                 continue
             if node.op == "constant":
                 copies[number] = target.constant(source.constants[node.slot])
@@ -90,8 +88,8 @@ def _replayed(source: Expression, values: Sequence[Any]) -> list[Symbol]:
 
 
 def _is_linear(expression: Expression) -> bool:
-    varying, linear = _varying(expression), {_VALUE}  # zero is linear too
-    for number, node in enumerate(expression.nodes[_VALUE + 1 :], _VALUE + 1):
+    varying, linear = _varying(expression), {SCALED_VALUE}  # zero is linear too
+    for number, node in enumerate(expression.nodes[SCALED_VALUE + 1 :], SCALED_VALUE + 1):
         are_linear = [arg in linear for arg in node.args]
         are_fixed = [arg not in varying for arg in node.args]
         match node.op:

@@ -13,7 +13,7 @@ from distfft.callbacks.forms import Function
 from distfft.callbacks.guards import Guard, guard_of
 from distfft.callbacks.ranges import reads_tables_to_check
 from distfft.callbacks.tables import SCALAR_KEYS, DeviceTable
-from distfft.callbacks.tracing import trace
+from distfft.callbacks.tracing import are_alike, trace
 from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType
 
@@ -31,7 +31,11 @@ class _Kept:
 class _Sealed(DeviceTable):
     """A table whose contents only compiled code can read."""
 
-    is_traced = True
+    is_traced, was_read = True, False
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        self.was_read = True  # some of NumPy's functions swallow the error
+        super().__array__()
 
     def _part(self, key: Any) -> NoReturn:
         self.__array__()
@@ -66,25 +70,27 @@ def traced(
         return expression
     # Making a guard takes several traces' time, so it is tried ever more rarely until one has served.
     kept.misses += 1
-    if kept.misses.bit_count() == 1 and (found := _guarded(function, data or {}, place, dtype, scale)):
+    if kept.misses.bit_count() == 1 and (found := _guarded(function, data or {}, place, dtype, scale, expression)):
         place.note(key, _Kept(kept.misses, *found))
     return expression
 
 
 def _guarded(
-    function: FunctionType, data: dict[str, Any], place: Place, dtype: DType, scale: float
+    function: FunctionType, data: dict[str, Any], place: Place, dtype: DType, scale: float, plain: Any
 ) -> tuple[Guard, Expression, list[Any]] | None:
-    """Returns a guard, the trace that holds with it for any contents of the tables, and the names of those."""
+    """Returns a guard, the `plain` trace as it holds for any contents of the tables, and the names of those."""
     # One array under two names must not look like one table.
     views = {name: value.view() for name, value in data.items() if type(value) is ndarray and value.dtype.isnative}
     guard = guard_of((function, *data, *(data[name] for name in data if name not in views)), {})
     if not guard or guard.arrays or guard.has_objects:
         return None
+    sealed = {name: _Sealed(view) for name, view in views.items()}
     try:
-        expression = trace(function, data | {name: _Sealed(view) for name, view in views.items()}, place, dtype, scale)
+        expression = trace(function, data | sealed, place, dtype, scale)
     except CallbackError:
         return None
-    assert expression
+    if not (expression and are_alike(expression, plain)) or any(each.was_read for each in sealed.values()):
+        return None
     names = {id(view): name for name, view in views.items()}
     if not names.keys() >= set(map(id, expression.tables)) or reads_tables_to_check(expression):
         return None

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from distfft.array_libraries import without_tangent
 from distfft.callbacks.expression import INT64, Expression, Node, new_node
 from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType, part_of
@@ -141,7 +142,7 @@ class Symbol:
                 f"an element of type {self.dtype} cannot be put in this array; write sum([a, b]) for np.sum([a, b]) "
                 f"and x.astype(np.float32) for np.float32(x); {HOW_TO_INDEX}"
             )
-        holder = np.empty(1, object)
+        holder, self.expression.has_arrays = np.empty(1, object), True
         holder[0] = self
         return holder.reshape(())
 
@@ -233,7 +234,7 @@ def as_scalar(operand: Any) -> Any:
     """Returns a symbol or a NumPy scalar, taking it out of an array without axes."""
     if isinstance(operand, Symbol | np.generic):
         return operand
-    array = np.asarray(unmasked(operand))
+    array = np.asarray(unmasked(without_tangent(operand)))
     if array.ndim:
         raise CallbackError(
             f"a callback sees one element, so it cannot be combined with a whole array of shape {array.shape}; "
@@ -382,6 +383,9 @@ def _sinc(x: Any) -> Any:
 
 
 def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
+    if type(default) in _WEAK:  # it takes the type of all choices, not of the last alone
+        typed = [getattr(each, "dtype", each) for each in choicelist if hasattr(each, "dtype") or type(each) in _WEAK]
+        default = np.result_type(*typed, default).type(default)
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         default = np.where(condition, choice, default)
     return default

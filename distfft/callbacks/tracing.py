@@ -9,6 +9,7 @@ import numpy as np
 from distfft.callbacks.expression import FROM_CORNER, INT64, Expression, Node, Place, structure_for
 from distfft.callbacks.forms import Function
 from distfft.callbacks.ranges import check_ranges
+from distfft.callbacks.sampling import check_samples
 from distfft.callbacks.symbols import HOW_TO_INDEX, SUPPORTED, Symbol, as_scalar, left_behind, lift, record
 from distfft.callbacks.tables import READ_ONLY, Data
 from distfft.errors import CallbackError
@@ -33,6 +34,9 @@ def trace(
         _call(function, data, place, expression)
     expression.structure = structure = structure_for(*expression.layout)
     key = getattr(function, "__qualname__", None), b"".join(expression.constants), structure  # type: ignore[arg-type]
+    if expression.has_arrays and (code := (getattr(function, "__code__", None), structure)) not in _reproduced:
+        check_samples(function, Data(data or {}, place), expression, place)
+        _note_reproduced(code)
     if not expression.tables and (shared := place.notes.get(key)):
         return shared
     if function is not None:
@@ -41,13 +45,17 @@ def trace(
             again = Expression([*start], expression.constants[:1], [])
             _call(function, data, place, again)
             _check_alike(function, expression, again)
-            if len(_reproduced) >= _MOST_REPRODUCED:
-                _reproduced.clear()
-            _reproduced.add(key)
+            _note_reproduced(key)
     if not expression.tables:
         expression.is_shared = True
         place.note(key, expression)
     return expression
+
+
+def _note_reproduced(key: Hashable) -> None:
+    if len(_reproduced) >= _MOST_REPRODUCED:
+        _reproduced.clear()
+    _reproduced.add(key)
 
 
 @cache
@@ -171,16 +179,20 @@ def _explained(error: BaseException, name: str, data: Mapping[str, Any]) -> Call
 
 
 def _check_alike(function: Function, first: Expression, second: Expression) -> None:
-    if (
-        first.nodes != second.nodes
-        or b"".join(first.constants) != b"".join(second.constants)  # type: ignore[arg-type]
-        or not all(map(_is_same_table, first.tables, second.tables))
-    ):
+    if not are_alike(first, second):
         raise CallbackError(
             f"callback {_name(function)} is impure: two runs of it gave different numbers or operations. It does not "
             "run once for each element, so all elements would share one random number or count. For noise, draw an "
             'array beforehand, pass it in the data and write data["noise"][at.local]; pass a single draw as a scalar'
         )
+
+
+def are_alike(first: Expression, second: Expression) -> bool:
+    return (
+        first.nodes == second.nodes
+        and b"".join(first.constants) == b"".join(second.constants)  # type: ignore[arg-type]
+        and all(map(_is_same_table, first.tables, second.tables))
+    )
 
 
 def _is_same_table(first: Any, second: Any) -> bool:

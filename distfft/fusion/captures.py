@@ -19,7 +19,7 @@ from distfft.errors import CallbackError
 from distfft.fusion.arrays import Traced
 from distfft.fusion.recorder import Recorder
 from distfft.fusion.trees import Tree, flatten, unflatten
-from distfft.runtime.memory import address_of, laid_over, span_of
+from distfft.runtime.memory import address_of, laid_over, owner_of, span_of
 
 # A longer container is not searched for arrays at each trace.
 MOST_ENTRIES = 64
@@ -160,11 +160,8 @@ def weakly_held(strangers: Mapping[int, Any]) -> dict[int, Callable[[], Any]]:
     """
 
     def finder(given: Any) -> Callable[[], Any]:
-        owner = given
-        while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray):
-            owner = owner.base
         try:
-            reference = weakref.ref(owner)
+            reference = weakref.ref(owner := owner_of(given))
         except TypeError:
             return lambda: None
         if owner is given:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from distfft.callbacks.expression import Expression
+from distfft.callbacks.expression import CppCode, Expression
 from distfft.errors import DistFFTError
 from distfft.gpu.arrays import DeviceArray
 from distfft.gpu.device import Device, Event, noted
@@ -28,7 +28,7 @@ from distfft.planner.steps import Arena, Operand, Pass, Start
 from distfft.recent import recalled
 from distfft.runtime.backend import BoundPass, Call, Closing, Restart, Runner
 from distfft.runtime.executor import Executor, Program
-from distfft.runtime.memory import Distances, address_of, end_to_end, span_of, twin
+from distfft.runtime.memory import Distances, address_of, end_to_end, span_of, surroundings_of, twin
 from distfft.runtime.specification import WORKSPACE_ALIGNMENT, PlanSpec
 from distfft.transport.communicator import Communicator
 
@@ -194,7 +194,7 @@ class GpuResources:
         expression = call.expressions[number]
         is_output = number in call.outputs
         if expression and expression.cpp:
-            return array if type(array) is DeviceArray else self._twin(array, device, call, is_output)
+            return array if type(array) is DeviceArray else self._twin(array, device, call, is_output, expression.cpp)
         return self._stand_in(array, device, call) if is_output else self._brought(array, device)
 
     def _table(self, table: Any, device: Device, brought: dict[Hashable, tuple[Any, DeviceArray]]) -> DeviceArray:
@@ -217,14 +217,15 @@ class GpuResources:
             return array if array.aligned else array.compacted()
         return self._backend.uploaded(np.asarray(array), device.number)
 
-    def _twin(self, host: Any, device: Device, call: Call, is_output: bool) -> DeviceArray:
+    def _twin(self, host: Any, device: Device, call: Call, is_output: bool, cpp: CppCode) -> DeviceArray:
         """A copy of a host array for a C++ callback, which may know the strides and read what it will overwrite."""
-        span = self._backend.uploaded(span_of(host), device.number)
+        span = span_of(host) if cpp.elementwise else surroundings_of(host)
+        copy = self._backend.uploaded(span, device.number)
         if is_output:
             landing = np.empty(span.size, np.uint8)
-            for action in span.downloader(landing), partial(np.copyto, host, twin(host, landing)):
+            for action in copy.downloader(landing), partial(np.copyto, host, twin(host, span, landing)):
                 call.closing.append(partial(self._after_passes, "copies", action))
-        return twin(host, span)
+        return twin(host, span, copy)
 
     def _stand_in(self, output: Any, device: Device, call: Call) -> DeviceArray:
         if isinstance(output, DeviceArray):

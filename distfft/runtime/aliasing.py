@@ -9,7 +9,7 @@ import numpy as np
 
 from distfft.planner.steps import Operand, Pass
 from distfft.runtime.backend import Call
-from distfft.runtime.memory import address_of, layout_of, span_of, twin
+from distfft.runtime.memory import address_of, layout_of, span_of, surroundings_of, twin
 
 # An input and an output that coincide, so that a pass stores each line where it loaded it.
 Pairs = tuple[tuple[int, int], ...]
@@ -57,11 +57,17 @@ def protect_inputs(call: Call, hazards: Sequence[Hazard]) -> Pairs:
             if target in own_targets and _coincide(call, source, target):
                 in_place += ((source, target),)
                 continue
-            # A C++ callback may know the strides.
-            call.replace(source, twin(array, _copy(span_of(array))) if _is_cpp(call, source) else _copy(array))
+            cpp = (expression := call.expressions[source]) and expression.cpp
+            call.replace(source, copy_for_cpp(array, cpp.elementwise) if cpp else _copy(array))
             in_place = tuple(pair for pair in in_place if pair[0] != source)
             break
     return in_place
+
+
+def copy_for_cpp(array: Any, elementwise: bool = False) -> Any:
+    """A C++ callback may know the strides and read neighbours, such as ghost cells."""
+    span = span_of(array) if elementwise else surroundings_of(array)
+    return twin(array, span, _copy(span))
 
 
 def protect_tables(call: Call) -> None:

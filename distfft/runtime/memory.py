@@ -128,6 +128,21 @@ def span_of(array: Any) -> Any:
     return span
 
 
+def surroundings_of(array: Any) -> Any:
+    """The bytes of the whole array that it is a view of, unless that is another library's."""
+    if isinstance(array, ndarray):
+        return span_of(owner_of(array))
+    block = array.storage.block
+    return array.reinterpreted(block.address, (block.size,), np.dtype(np.uint8), (1,)) if block else span_of(array)
+
+
+def owner_of(array: Any) -> Any:
+    """The NumPy array that it is a view of, or else itself."""
+    while isinstance(array, ndarray) and isinstance(array.base, ndarray):
+        array = array.base
+    return array
+
+
 def laid_over(span: Any, shape: Shape, dtype: DType, strides: Shape, offset: int = 0) -> Any:
     """An array over those bytes."""
     if not isinstance(span, np.ndarray):
@@ -135,7 +150,6 @@ def laid_over(span: Any, shape: Shape, dtype: DType, strides: Shape, offset: int
     return np.ndarray(shape, dtype, span, offset, strides) if 0 not in shape else np.empty(shape, dtype)
 
 
-def twin(array: Any, span: Any) -> Any:
-    """The array as it lies in a copy of its span."""
-    offset = address_of(array) - byte_bounds(layout_of(array))[0]
-    return laid_over(span, array.shape, array.dtype, array.strides, offset)
+def twin(array: Any, span: Any, copy: Any) -> Any:
+    """The array as it lies in a copy of the bytes that hold it."""
+    return laid_over(copy, array.shape, array.dtype, array.strides, address_of(array) - address_of(span))

@@ -119,6 +119,38 @@ def test_a_bad_argument_to_a_transform(comm, culprit, name):
         check_both_ways(fft)
 
 
+class Closed:
+    """Like a dataset of a file that has been closed."""
+
+    def fail(self, *arguments, **options):
+        raise RuntimeError("it is closed")
+
+    shape, ndim, __array__, __bool__ = property(fail), property(fail), fail, fail
+
+
+@pytest.mark.parametrize(
+    ("call", "usual"),
+    [
+        (lambda fft, x, given: fft.forward(x if given is None else given), None),
+        (lambda fft, x, given: fft.spectrum.shell_sum(x, given), [0, 1]),
+        (lambda fft, x, given: fft.execute({0: x, 1: fft.spectrum.empty()}, inverse=given), False),
+        (lambda fft, x, given: fft.callback_map(inverse=given), False),
+    ],
+)
+def test_an_argument_that_raises_when_it_is_looked_at(comm, culprit, call, usual):
+    with distfft.plan((10, 6), complex) as fft:
+        with everywhere(comm, DistFFTError, f"rank {comm.size - 1}: "):
+            call(fft, fft.space.zeros(), Closed() if culprit else usual)
+        check_both_ways(fft)
+
+
+def test_a_halos_sum_may_overflow_on_one_rank(culprit):
+    with distfft.plan((12, 6), float) as fft, distfft.Halo(fft.space) as halo, np.errstate(over="raise"):
+        (padded := halo.empty())[...] = 1e308 * culprit
+        halo.sum(padded)
+        assert not culprit or np.isinf(np.asarray(padded)).any()
+
+
 def test_output_bricks_that_share_memory(comm):
     with distfft.plan((4, 4), complex, space=[] if comm.rank else [np.s_[:2], np.s_[2:]]) as fft:
         x = [np.ones((2, 4), complex)] * len(fft.space.bricks)

@@ -117,6 +117,26 @@ def test_a_load_that_reads_a_neighbour_in_place():
         assert_holds(fft.spectrum, fft.forward(x, x, load=SourceCallback(source, "next")), np.fft.fftn(swapped))
 
 
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("fields", [0, 2])
+def test_a_load_that_reads_ghost_cells_in_place(fields, on_host):
+    source = """__device__ Tdata slope(Tdata* buffer, size_t offset, void* data, void*) {
+        Tdata* own = buffer + offset;
+        return own[(int)*(double*)data] - own[-(int)*(double*)data];
+    }"""
+    with distfft.plan(WHOLE.shape, complex) as fft:
+        rows, count = fft.space.slices[0], max(fields, 1)
+        padded = np.stack([np.pad(WHOLE, 1, "wrap")[rows.start : rows.stop + 2]] * count, -1)
+        load = SourceCallback(source, "slope", {"stride": padded.strides[0] // 16})
+        expected = np.fft.fftn(np.roll(WHOLE, -1, 0) - np.roll(WHOLE, 1, 0))
+        for _ in range(3):
+            memory = Mirror(fft, fft.space.bricks[0].device, padded.copy(), on_host=on_host).array
+            stack = memory[1:-1, 1:-1, 1:-1].transpose((3, 0, 1, 2))
+            fft.forward(x := stack if fields else stack[0], x, load=load)
+            for field in range(count):
+                assert_holds(fft.spectrum, stack[field], expected)
+
+
 def test_each_element_is_loaded_once(fft):
     source = "__device__ Tdata count(Tdata* buffer, size_t offset, void*, void*) { return buffer[offset] += Treal(1); }"
     x = fft.space.scatter(0 * WHOLE)

@@ -222,6 +222,15 @@ def test_fields_whose_results_overlap_them(fields):
         assert_close(np.asarray(out), expected[:, *fft.spectrum.slices], expected)
 
 
+def test_a_table_that_is_one_of_the_fields_in_place():
+    wholes = draw_values(np.random.default_rng(0), (3, 6, 10), complex)
+    with distfft.plan((6, 10), complex) as fft:
+        for _ in range(3):
+            u, expected = stack_on(fft.space, wholes), np.fft.fft2(wholes * wholes[0])
+            fft.forward(u, u, load=distfft.Callback(lambda v, at, data: v * data["rho"][at.local], {"rho": u[0]}))
+            assert_close(np.asarray(u), expected[:, *fft.spectrum.slices], expected)
+
+
 def test_planar_fields_and_a_list_of_them():
     wholes = draw_values(np.random.default_rng(0), (2, 6, 10), complex)
     with distfft.plan((6, 10), complex) as fft:

@@ -51,6 +51,13 @@ def grow():
     alias += [1.0]
 
 
+def largest_or_one(table):
+    try:
+        return table.max()
+    except:  # noqa: E722
+        return 1
+
+
 def catch(x):
     try:
         return float(x)
@@ -92,15 +99,16 @@ def test_what_may_have_an_effect_or_read_anything_has_none(function):
     assert guard_of(function, {}) is None
 
 
-@pytest.mark.parametrize("change", range(9))
+@pytest.mark.parametrize("change", range(10))
 def test_each_change_of_what_is_read_breaks_it(monkeypatch, change):
     fluid, called, numbers, named, cell = Fluid(0.1), Fluid(0.2), [1, 2], {"a": SimpleNamespace(b=1.0)}, 1.0
-    array = np.zeros(4)
+    array, bound = np.zeros(4), partial(abs)
+    bound.gain = 1
 
     def helper(x=1.0):
         return math.cos(x) + np.linalg.norm(array)
 
-    guard = guard_of(lambda: fluid.doubled + called() + sum(numbers) + named["a"].b + cell + helper(), {})
+    guard = guard_of(lambda: fluid.doubled + called() + sum(numbers) + named["a"].b + cell + helper(bound.gain), {})
     array += 1
     assert guard.holds()
     match change:
@@ -122,8 +130,10 @@ def test_each_change_of_what_is_read_breaks_it(monkeypatch, change):
             array.resize((2, 2), refcheck=False)
         case 8:
             monkeypatch.setattr(Fluid, "__call__", lambda self: 0)
+        case 9:
+            bound.gain = 2
     assert not guard.holds()
-    assert guard.renew() == guard.holds() == (change in (0, 1, 2, 4))
+    assert guard.renew() == guard.holds() == (change in (0, 1, 2, 4, 9))
 
 
 @pytest.fixture
@@ -157,6 +167,8 @@ def test_a_recurring_callback_is_not_traced_and_keeps_no_table(fft, monkeypatch)
         lambda table: np.sum(table),
         lambda table: sum(table[:2]),
         lambda table: np.any(table == 2),
+        lambda table: 1 + np.array_equal(table, np.full(8, 2)),
+        largest_or_one,
     ],
 )
 def test_contents_that_a_callback_reads_while_it_is_traced_are_read_afresh(fft, factor):
