@@ -10,7 +10,7 @@ from torch import Tensor
 
 import distfft
 from distfft import DistFFTError
-from distfft.array_libraries import has_tangent, refuse_tracing, torch_is_tracing
+from distfft.array_libraries import has_tangent, refuse_tracing
 
 if TYPE_CHECKING:
     from distfft.api.plan_calls import PlanCall, QuickCalls
@@ -21,8 +21,7 @@ _is_transforming = torch._C._are_functorch_transforms_active
 @torch.compiler.disable  # a compiled graph ends here, so that all ranks' calls keep their order
 def apply(call: "PlanCall", x: Any, out: Any) -> Any:
     """Runs the call on the caller's tensors, with lists and fields as its sides have them."""
-    is_plain = out is None and type(x) is Tensor and x.is_cuda and not _is_transforming() and not torch_is_tracing()
-    if is_plain and (restarts := call.restarts(x)):
+    if out is None and type(x) is Tensor and x.is_cuda and not _is_transforming() and (restarts := call.restarts(x)):
         if x.requires_grad and x.dtype is _dtype(call.source.dtype):
             return _Restarted.apply(call, x, restarts)
         if (result := restarts.call(x)) is not None:

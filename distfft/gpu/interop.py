@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.array_libraries import has_tangent, namespace_of, without_tangent
+from distfft.array_libraries import has_tangent, namespace_of, torch_is_tracing, without_tangent
 from distfft.callbacks.expression import Node
 from distfft.errors import DistFFTError
 from distfft.geometry.dtypes import DType, complex32
@@ -105,7 +105,7 @@ DESCRIBERS = Describers(
 
 def _tensor_facts(tensor: Any) -> tuple[Any, ...] | None:
     """Returns None if its memory does not hold all that it stands for."""
-    if not tensor.is_cuda or tensor.is_conj() or tensor.is_neg() or has_tangent(tensor):
+    if not tensor.is_cuda or tensor.is_conj() or tensor.is_neg() or has_tangent(tensor) or torch_is_tracing():
         return None
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         return None
