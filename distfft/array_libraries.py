@@ -25,17 +25,22 @@ def namespace_of(array: object) -> str | None:
     return _by_type[kind]
 
 
+def may_have_tangents() -> bool:
+    """Whether PyTorch's forward differentiation is on. Asking a tensor takes much longer."""
+    forward = sys.modules.get("torch.autograd.forward_ad")
+    return forward is not None and getattr(forward, "_current_level", 0) >= 0
+
+
 def has_tangent(tensor: Any) -> bool:
-    """Whether PyTorch carries a forward derivative with it. Asking takes long, so the level of those comes first."""
-    forward = sys.modules["torch.autograd.forward_ad"]
-    return getattr(forward, "_current_level", 0) >= 0 and forward.unpack_dual(tensor).tangent is not None
+    """Whether PyTorch carries a forward derivative with it."""
+    return may_have_tangents() and sys.modules["torch.autograd.forward_ad"].unpack_dual(tensor).tangent is not None
 
 
 def torch_is_tracing() -> bool:
     """Whether `torch.jit.trace` or `make_fx` is recording. They would see a result's allocation, but not its values."""
     core = sys.modules["torch"]._C
-    is_in_mode = core._len_torch_dispatch_stack() > 0
-    return core._is_tracing() or (is_in_mode and core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None)
+    proxies = core._len_torch_function_stack() and sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return core._is_tracing() or bool(proxies and proxies.get_proxy_mode())
 
 
 def refuse_tracing() -> None:

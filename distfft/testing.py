@@ -100,6 +100,8 @@ def assert_matches(side: Side, local: Any, expected: ArrayLike | None, comm: Any
     got, bricks, message = side.gather(local), comm.gather([brick.slices for brick in side.bricks]), None
     with distfft.together(comm, name="assert_matches"):
         if got is not None:
+            if not np.can_cast(got.dtype, side.dtype):
+                raise DistFFTError(f"the array holds {got.dtype}, but the side {side.dtype}")
             if (wanted := in_double(np.asarray(expected))).shape != got.shape:
                 raise DistFFTError(f"the expected array has shape {wanted.shape}, but the side has {got.shape}")
             message = mismatch(got, wanted, bricks, limits_for(side.dtype, got.size).times(slack))[0]

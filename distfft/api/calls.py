@@ -247,15 +247,17 @@ def _entries_of(side: LocalSide, direction: str, given: Any) -> Entries:
 
 
 def _is_plain(given: Any) -> bool:
-    """Whether it is None or a Python function, with no data but numbers and NumPy's arrays."""
+    """Whether it is None, a trace or a Python function, with no data but numbers and NumPy's arrays."""
     if type(given) is not Callback:
-        return given is None or type(given) is FunctionType
+        return given is None or type(given) is FunctionType or type(given) is Expression
     data = given.data
     is_plain = data is None or (type(data) is dict and _PLAIN_DATA.issuperset(map(type, data.values())))
     return is_plain and type(given.function) is FunctionType
 
 
 def _trace(given: Any, place: Place, dtype: DType, scale: float) -> Expression | None:
+    if type(given) is Expression:
+        return given
     function, data = (given, None) if type(given) is FunctionType else (given.function, given.data)
     return traced(function, data, place, dtype, scale)
 

@@ -213,7 +213,8 @@ class Dispatcher:
                 transform = self._first_transform(direction, x, name, scale)
             if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
                 one_field = partial(self.transform, direction, scale=scale, is_field=True)
-                return transform.stacks.run(one_field, x, out, load, store, name)
+                trace = partial(transform.traces, scale=factor or 0.0)
+                return transform.stacks.run(one_field, trace, x, out, load, store, name)
             last = transform.executor, type(load) not in _OWN or type(store) not in _OWN
             with check:
                 out = transform.target.empty() if out is None else out

@@ -38,8 +38,20 @@ class Stacks:
         # For pairs of arrays that have passed the checks, by what `locate` says of them.
         self._meetings: dict[Hashable, Distances] = {}
 
-    def run(self, transform: Callable[..., Any], x: Any, out: Any, load: Any, store: Any, call: str) -> Any:
-        """Runs the transform once if there is no leading axis. It belongs within a collective call."""
+    def run(
+        self,
+        transform: Callable[..., Any],
+        trace: Callable[..., Any],
+        x: Any,
+        out: Any,
+        load: Any,
+        store: Any,
+        call: str,
+    ) -> Any:
+        """Runs the transform once if there is no leading axis. It belongs within a collective call.
+
+        `trace` is `Transform.traces`. Traced once, a callback cannot see what an earlier field's result has changed.
+        """
         source, target = self._source, self._target
         count = stacked_fields(source, x)
         if source.has_idle_ranks:
@@ -53,6 +65,8 @@ class Stacks:
                 written = [plane for planes in _planes(target, "out", out, count) for plane in planes]
                 load, store = _spared((load, store), written, source.backend.adopt)
             fields = self._fields(x, out, count, type(load) not in _WITHOUT_DATA and _has_cpp(load))
+            if (load is not None or store is not None) and (traces := trace(load, store)):
+                load, store = traces[0], traces[-1]
         for field in fields:
             transform(*field, load=load, store=store)
         return out
@@ -137,7 +151,7 @@ def _spared(given: Any, outputs: Sequence[Array], adopt: Callable[[Any], Any]) -
         if isinstance(leaf, Callback | CppCallback):
             return leaf if (data := _spared(leaf.data, outputs, adopt)) is leaf.data else replace(leaf, data=data)
         if isinstance(leaf, Mapping):
-            return _spared(dict(leaf), outputs, adopt)
+            return leaf if (data := _spared(plain := dict(leaf), outputs, adopt)) is plain else data
         if is_array(leaf) and _meets(array := adopt(unmasked(leaf)), outputs):
             return array.copy() if in_device_memory(array) else np.asarray(array).copy()
         return leaf

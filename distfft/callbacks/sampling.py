@@ -12,34 +12,40 @@ from distfft.callbacks.evaluation import evaluate
 from distfft.callbacks.expression import SCALED_VALUE, Expression, Place, reach
 from distfft.callbacks.forms import Position
 from distfft.errors import CallbackError
+from distfft.geometry.dtypes import DType
+from distfft.geometry.partition import Integers
 from distfft.geometry.rulers import Ruler
-
-# How far into the brick each sample lies.
-_SHARES = 0.3, 0.6, 0.85
 
 
 def check_samples(function: Any, data: Any, expression: Expression, place: Place) -> None:
-    """Raises if most of them differ. One alone may lie on a threshold, where rounding decides."""
+    """Raises if several differ. One alone may lie on a threshold, where rounding decides."""
+    shape = np.array(place.box.shape)
+    # Those near the corners pass a filter that keeps only low wave numbers.
+    samples = [np.minimum(1, shape - 1), shape - 1, *((shape * share).astype(np.int64) for share in (0.3, 0.6, 0.85))]
     with np.errstate(all="ignore"):
-        if sum(_differs(function, data, expression, place, share) for share in _SHARES) > 1:
+        if sum(_differs(function, data, expression, place, local) for local in samples) > 1:
             raise CallbackError(
                 "a callback cannot be compiled: in an array or a norm of positions, NumPy keeps integers apart from "
                 "floats and overlooks imaginary parts; write it with Python's sum over the axes"
             )
 
 
-def _differs(function: Any, data: Any, expression: Expression, place: Place, share: float) -> bool:
-    local = np.multiply(place.box.shape, share).astype(np.int64)
+def sample_of(dtype: DType) -> Any:
+    """What stands for any value of that type."""
+    return dtype.type(1.7 + 0.4j if dtype.kind == "c" else 1.7)
+
+
+def _differs(function: Any, data: Any, expression: Expression, place: Place, local: Integers) -> bool:
     index = local + place.box.lower
     freq = np.where(index < place.negative_from, index, index - place.lengths)
     x, k = map(Ruler.measure, place.rulers.x, index), map(Ruler.measure, place.rulers.k, freq)
     nodes = expression.nodes
-    value = nodes[0].dtype.type(share + 0.5j if nodes[0].dtype.kind == "c" else share)
-    with suppress(Exception):  # a fused function's stand-ins have no values
-        expected = function(value, Position(*map(tuple, (index, freq, local, x, k))), data)
+    values = {number: sample_of(node.dtype) for number, node in enumerate(nodes) if node.op == "value"}
+    with suppress(Exception):  # the function need not work on plain numbers
+        expected = function(values[0], Position(tuple(index), tuple(freq), tuple(local), tuple(x), tuple(k)), data)
         needed = reach(nodes, [len(nodes) - 1], SCALED_VALUE.__eq__)
-        traced = evaluate(expression, needed, {SCALED_VALUE: value}, dict(enumerate(index)))[needed[-1]]
-        return isinstance(expected, np.number) and not np.allclose(
-            traced, expected.astype(traced.dtype), rtol=0.01, atol=1e-5, equal_nan=True
-        )
+        traced = evaluate(expression, needed, values | {SCALED_VALUE: values[0]}, dict(enumerate(index)))[needed[-1]]
+        # A sum that cancels leaves only its rounding error.
+        noise = 64 * np.finfo(traced.dtype).eps
+        return not np.allclose(traced, np.asarray(expected).astype(traced.dtype), rtol=0.01, atol=noise, equal_nan=True)
     return False

@@ -76,7 +76,6 @@ class Symbol:
     __le__, __ge__ = _binary(np.less_equal)
     __eq__ = _binary(np.equal)[0]
     __ne__ = _binary(np.not_equal)[0]
-    __rpow__ = _binary(np.power)[1]
     __neg__, __pos__, __abs__, __invert__ = map(_unary, (np.negative, np.positive, np.absolute, np.invert))
     conj = conjugate = _unary(np.conjugate)
 
@@ -85,6 +84,11 @@ class Symbol:
         if type(exponent) is int and exponent in (2, -1) and self.dtype.kind in "fc":
             return apply(self.expression, np.square if exponent == 2 else np.reciprocal, self)
         return apply(self.expression, np.power, self, exponent)
+
+    def __rpow__(self, base: Any) -> "Symbol":
+        # `(-1) ** k` centres a transform, and is an integer for a negative k too.
+        alternates = type(base) is int and base == -1 and self.dtype.kind == "i"
+        return apply(self.expression, np.power, base, self & 1 if alternates else self)
 
     @property
     def real(self) -> "Symbol":

@@ -34,9 +34,12 @@ def trace(
         _call(function, data, place, expression)
     expression.structure = structure = structure_for(*expression.layout)
     key = getattr(function, "__qualname__", None), b"".join(expression.constants), structure  # type: ignore[arg-type]
-    if expression.has_arrays and (code := (getattr(function, "__code__", None), structure)) not in _reproduced:
-        check_samples(function, Data(data or {}, place), expression, place)
-        _note_reproduced(code)
+    if expression.has_arrays:
+        # A factor of zero could have hidden a difference.
+        sampled = getattr(function, "__code__", None), structure, *map(bool, expression.constants)
+        if sampled not in _reproduced:
+            check_samples(function, Data(data or {}, place), expression, place)
+            _note_reproduced(sampled)
     if not expression.tables and (shared := place.notes.get(key)):
         return shared
     if function is not None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -74,10 +75,16 @@ def _forgetting_imports(folder: Path, path: list[str]) -> Iterator[None]:
         new = {name: sys.modules[name] for name in set(sys.modules) - known}
         folders = {folder, *(Path(each).resolve() for each in sys.path if each not in path)}
         neighbours = {name for name, module in new.items() if _lies_in(module, folders)}
+        # A compiled module cannot be loaded twice.
+        neighbours -= {name.partition(".")[0] for name, module in new.items() if _is_compiled(module)}
         for name in new:
             if name.partition(".")[0] in neighbours:
                 del sys.modules[name]
         sys.dont_write_bytecode = no_bytecode
+
+
+def _is_compiled(module: Any) -> bool:
+    return isinstance(getattr(getattr(module, "__spec__", None), "loader", None), ExtensionFileLoader)
 
 
 def _lies_in(module: Any, folders: set[Path]) -> bool:

@@ -125,7 +125,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if getattr(options, "launch", None):
             relaunch(options.launch, arguments)
         module = importlib.import_module(f"distfft.cli.{options.module}")
-        return getattr(module, options.command)(options)
+        status = getattr(module, options.command)(options)
+        return status or 2 * importlib.import_module("distfft.cli.reports").has_lost_output
     except DistFFTError as error:
         print(f"distfft: {error}", file=sys.stderr)
         return 2  # as argparse does for bad input

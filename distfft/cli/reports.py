@@ -18,6 +18,7 @@ from distfft.cases.running import Result, Timing
 from distfft.files.storage import is_stream, write_text
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+has_lost_output = False
 
 
 def printable(text: str) -> str:
@@ -27,12 +28,14 @@ def printable(text: str) -> str:
 
 def show(text: str, end: str = "\n") -> None:
     """Prints. If a pipe has closed or a disk is full, the command goes on without its standard output."""
+    global has_lost_output
     try:
         print(text, end=end)
     except OSError as error:
         with Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
+            has_lost_output = True
             print(f"distfft: cannot write to standard output: {error.strerror}", file=sys.stderr)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import distfft
-from distfft.array_libraries import namespace_of, refuse_tracing, without_tangent
+from distfft.array_libraries import may_have_tangents, namespace_of, refuse_tracing, without_tangent
 from distfft.fft.arguments import Shape
 
 Slices = tuple[slice, ...]
@@ -31,9 +31,14 @@ def as_array(x: Any) -> Any:
         return x
     if isinstance(x, np.ndarray) and np.ma.is_masked(x):
         raise ValueError("the array has masked elements; choose their values first, as with .filled(0)")
-    if isinstance(x, list | tuple) and x and library_of(x[0]):
-        x = list(map(without_tangent, x))
+    if may_have_tangents():
+        _refuse_tangents(x)
     return np.asarray(x)
+
+
+def _refuse_tangents(x: Any) -> None:
+    for entry in x if isinstance(x, list | tuple) else ():
+        _refuse_tangents(without_tangent(entry))
 
 
 def as_numbers(x: Any) -> Any:
@@ -87,8 +92,9 @@ def beside(x: Any, values: Any) -> Any:
     library = library_of(x)
     if library in (library_of(values), "distfft"):
         return values
-    if library == "torch":  # which has no negative strides
-        return sys.modules["torch"].asarray(values.copy(), device=x.device)
+    if library == "torch":  # which has no negative strides, and would take JAX's array for plain bytes
+        copy = values.copy() if library_of(values) in ("cupy", "distfft") else np.array(values)
+        return sys.modules["torch"].asarray(copy, device=x.device)
     return sys.modules[library or "numpy"].asarray(without_tangent(values))
 
 

@@ -94,7 +94,8 @@ class Update:
             self._end = Superblock(overlay).end
             self._unused = _read_trailer(stream.fileno(), self._end, size)
             in_use = self._end - sum(each.size for each in self._unused)
-            if sum(each.size for each in replaced.values()) < in_use / 2:
+            has_backup = os.fstat(stream.fileno()).st_nlink > 1  # by a hard link, which must keep the old contents
+            if sum(each.size for each in replaced.values()) < in_use / 2 and not has_backup:
                 return self._prepare_in_place(stream, addition, replaced)
         return self._prepare_copy(addition, replaced)
 

@@ -35,6 +35,8 @@ class ArrayName:
             suffix = path.suffix.lower()
             if suffix == ".npy" and not inner:
                 return cls(path, False, None)
+            if inner.endswith(".npy") and not inner.startswith("/") and suffix not in (".h5", ".hdf5"):
+                continue  # as in "ocean.nc:salt.npy", which is named after its source
             if suffix in HDF5_SUFFIXES or (suffix != ".npy" and path.is_file() and h5py.is_hdf5(path)):
                 return cls(path, True, inner or None)
         for path, inner in candidates:

@@ -1,5 +1,6 @@
 """netCDF's conventions: the attributes that pack a dataset's numbers, or mark some of them as missing."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,12 +30,16 @@ def conventions_of(dataset: Any) -> Conventions:
     rules = {rule: np.ravel(attributes[rule]) for rule in (*SCALING, *_MARKS) if rule in attributes}
     if (fill := DEFAULT_FILLS.get(dtype.str[1:])) and dataset.fillvalue == fill:
         rules.setdefault("_FillValue", np.array([fill], dtype))
-    is_unsigned = dtype.kind == "i" and np.ravel(attributes.get("_Unsigned", ""))[0].lower() in ("true", b"true")
-    for rule, given in rules.items():
-        if given.dtype.kind in "SUO":
-            given = given.astype(float)
-        if rule != "missing_value" and given.size != (2 if rule == "valid_range" else 1):
-            raise DistFFTError(f"{dataset.file.filename}:{dataset.name} has a {rule} of {given}, which has no meaning")
+    is_unsigned = dtype.kind == "i" and "true" in str(attributes.get("_Unsigned")).lower()
+    for rule, given in list(rules.items()):
+        with suppress(ValueError, TypeError):
+            given = given.astype(float) if given.dtype.kind in "SUO" else given
+        has_size = rule == "missing_value" or given.size == (2 if rule == "valid_range" else 1)
+        if given.dtype.kind in "SUO" or not has_size:
+            if rule in SCALING:
+                raise DistFFTError(f"{dataset.file.filename}:{dataset.name} has a meaningless {rule}, {given}")
+            del rules[rule]  # it marks nothing, as a missing_value of "none" does
+            continue
         if given.dtype.names:
             given = convert(given, np.dtype(complex))
         elif rule in _MARKS and dtype.kind == "f":

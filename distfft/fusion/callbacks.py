@@ -7,6 +7,7 @@ import numpy as np
 
 from distfft.callbacks.expression import INT64, Expression, Node, Place
 from distfft.callbacks.forms import Function
+from distfft.callbacks.sampling import sample_of
 from distfft.callbacks.symbols import Symbol, record
 from distfft.callbacks.tables import Data
 from distfft.callbacks.tracing import trace
@@ -30,10 +31,13 @@ def inlined(
 
     def with_stand_ins(element: Symbol, at: Any, data: Any) -> Any:
         # The run that checks for purity computes anew with the stand-ins, and must number them as the first did.
-        given[:] = [value.node]
+        if not (is_sample := type(element) is not Symbol):
+            given[:] = [value.node]
         numbers: dict[int, int] = {}  # their nodes, by slot
 
-        def own(node: int) -> Symbol:
+        def own(node: int) -> Any:
+            if is_sample:
+                return sample_of(whole.nodes[node].dtype)
             if node not in given:
                 given.append(node)
             return record(element.expression, "value", whole.nodes[node].dtype, (), given.index(node))
@@ -53,8 +57,9 @@ def inlined(
             if slot in recorder.graph.needs:
                 raise CallbackError(_ONLY_HERE)
             found = Data({"table": recorder.graph.values[slot]}, place)["table"][key]
-            table = element.expression.tables[-1]
-            slots[id(table)] = slot, table
+            if not is_sample:
+                table = element.expression.tables[-1]
+                slots[id(table)] = slot, table
             return found
 
         recorder.in_callback = read

@@ -5,6 +5,8 @@ runner for each step. Addresses and numbers reach the runners only as arguments,
 """
 
 import itertools
+import os
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -43,6 +45,18 @@ class Program:
     phases: list[list[str]]  # of the steps that each one runs
 
 
+_executors: "weakref.WeakSet[Executor]" = weakref.WeakSet()
+
+
+def _forget_calls() -> None:
+    """A forked child has none of the threads that were in a call."""
+    for each in _executors:
+        each.is_running = False
+
+
+os.register_at_fork(after_in_child=_forget_calls)
+
+
 class Executor:
     """One schedule on this rank. It takes memory only in `make_ready`, so a plan that is only inspected costs none."""
 
@@ -54,6 +68,7 @@ class Executor:
         self.resources, self._communicator, self._device = resources, communicator, device
         self.remarks: list[str] = []
         self._ready = self.is_running = False
+        _executors.add(self)
         self.supplied: Supplied = {}
         # The phases of each runner in the last call, and the times round them.
         self.clock: tuple[Sequence[list[str]], Sequence[float]] = (), ()

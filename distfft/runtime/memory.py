@@ -129,11 +129,14 @@ def span_of(array: Any) -> Any:
 
 
 def surroundings_of(array: Any) -> Any:
-    """The bytes of the whole array that it is a view of, unless that is another library's."""
+    """Its span, with a margin for ghost cells and other fields within the array that it is a view of."""
+    span = whole = span_of(array)
     if isinstance(array, ndarray):
-        return span_of(owner_of(array))
-    block = array.storage.block
-    return array.reinterpreted(block.address, (block.size,), np.dtype(np.uint8), (1,)) if block else span_of(array)
+        whole = span_of(owner_of(array))
+    elif block := array.storage.block:
+        whole = array.reinterpreted(block.address, (block.size,), np.dtype(np.uint8), (1,))
+    start, margin = address_of(span) - address_of(whole), 2 * span.size + 16 * max(map(abs, array.strides))
+    return whole[max(0, start - margin) : start + span.size + margin]
 
 
 def owner_of(array: Any) -> Any:

@@ -91,7 +91,8 @@ def test_a_report_to_redirected_output_keeps_the_log(tmp_path):
 
 def test_a_run_outlasts_its_standard_output(folder):
     command = ["sh", "-c", '"$@" > /dev/full', "sh", *DISTFFT, "run", "good.yaml", "--json", "out.json"]
-    assert "cannot write to standard output" in succeed(command, cwd=folder)
+    status, output = run(command, cwd=folder)
+    assert (status, "cannot write to standard output" in output) == (2, True)
     assert json.loads((folder / "out.json").read_text())[0]["status"] == "passed"
 
 

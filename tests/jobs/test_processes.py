@@ -103,6 +103,7 @@ def attempt(name):
     return "right" if np.allclose(result, np.fft.fftn(whole)[fft.spectrum.slices]) else "wrong"
 
 assert [attempt("shared"), attempt("alone")] == ["right"] * 2
+alone._executor.is_running = True  # as while another thread is in a call
 with multiprocessing.get_context("fork").Pool(2) as pool:
     outcomes = pool.map(attempt, ["alone", "new alone", "shared", "new shared"])
 assert outcomes == ["right"] * 2 + ["right" if distfft.world().size == 1 else "refused"] * 2, outcomes

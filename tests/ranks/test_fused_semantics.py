@@ -182,6 +182,16 @@ def test_a_method_may_be_fused(fft, static):
         assert_alike(solver.step(u), solver.rate * u)
 
 
+def test_a_callbacks_array_of_positions_is_checked(fft):
+    def function(u, t, shift):
+        return fft.forward(u, store=lambda v, at, data: v * t * np.linalg.norm(shift * np.array(at.k) + 1))
+
+    fused, u = fft.fuse(lambda u, t: function(u, t, 1)), random(fft.space)
+    assert_alike(np.asarray(fused(u, 2.0)), np.asarray(function(u, 2.0, 1)))
+    with pytest.raises(DistFFTError, match="Python's sum"):
+        fft.fuse(lambda u, t: function(u, t, 1j))(u, 2.0)
+
+
 class Noise:
     def __init__(self, shape):
         self.values = np.zeros(shape)

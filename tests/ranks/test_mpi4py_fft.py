@@ -284,3 +284,10 @@ def test_a_given_array_has_the_padded_shape():
 def test_a_planned_transform_converts_what_it_copies():
     planned, out = fftw.fftn(fftw.aligned((8,), dtype="F")), np.zeros(8, "D")
     assert planned(np.arange(8.0), out, implicit=False)[0] == out[0] == planned.output_array[0] == 28
+
+
+def test_a_file_that_was_opened_for_reading_is_not_written(comm, tmp_path):
+    name, u = comm.bcast(tmp_path / "u.h5"), DistArray((6, 4), val=1)
+    HDF5File(name, mode="w").write(0, {"u": [u]})
+    with pytest.raises(DistFFTError, match='mode="r"'):
+        HDF5File(name, mode="r").write(0, {"u": [u]})

@@ -231,6 +231,13 @@ def test_a_table_that_is_one_of_the_fields_in_place():
             assert_close(np.asarray(u), expected[:, *fft.spectrum.slices], expected)
 
 
+def test_a_callback_reads_the_fields_as_they_were_at_the_call():
+    u = draw_values(np.random.default_rng(0), (3, 6, 10), complex)
+    with distfft.plan((6, 10), complex, comm=distfft.NO_MPI) as fft:
+        expected = np.fft.fft2(u / u[0, 0, 0])
+        assert_close(fft.forward(u, u, load=lambda v, at, data: v / u[0, 0, 0]), expected, expected)
+
+
 def test_planar_fields_and_a_list_of_them():
     wholes = draw_values(np.random.default_rng(0), (2, 6, 10), complex)
     with distfft.plan((6, 10), complex) as fft:

@@ -44,6 +44,8 @@ def test_an_assertion_has_the_limits_of_the_side():
     whole = np.full((8, 6), 0.1)
     with distfft.plan(whole.shape, float) as fft, pytest.raises(AssertionError, match="L2 error"):
         assert_matches(fft.space, whole[fft.space.slices].astype(np.float32), whole)
+    with distfft.plan(whole.shape, np.float32) as fft, pytest.raises(distfft.DistFFTError, match="holds float64"):
+        assert_matches(fft.space, whole[fft.space.slices], whole)
 
 
 def test_an_assertion_names_the_worst_element_on_all_ranks(comm):

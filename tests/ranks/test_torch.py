@@ -154,6 +154,12 @@ def test_func_and_compile_round_functions_like_scipys(torch):
     torch.testing.assert_close(convolve(image, np.arange(2.0)[None, ::-1])[:, :-1], image)
 
 
+def test_a_kernel_of_jaxs_beside_a_tensor(torch):
+    kernel = pytest.importorskip("jax.numpy").ones((1, 2), "complex64")
+    result = distfft.fft.fftconvolve(torch.ones(1, 2), kernel)
+    torch.testing.assert_close(result, torch.asarray([[1, 2, 1 + 0j]]))
+
+
 def test_a_second_derivative_that_is_zero(torch):
     x = torch.rand(8, dtype=float, requires_grad=True)
     (first,) = torch.autograd.grad(distfft.fft.dct(x).abs().sum() + (x**2).sum(), x, create_graph=True)
@@ -167,7 +173,7 @@ def test_tracers_that_would_record_no_values_are_refused(torch):
     for function in lambda x: fft.forward(x), lambda x: distfft.fft.rfft2(x), lambda x: fused(x):
         for _ in range(6):
             function(x)
-        for trace in torch.jit.trace, lambda function, x: make_fx(function)(x):
+        for trace in torch.jit.trace, lambda f, x: make_fx(f)(x), lambda f, x: make_fx(f, pre_dispatch=True)(x):
             with pytest.raises(DistFFTError, match="cannot record"):
                 trace(function, x)
     with pytest.raises(DistFFTError, match="jacrev"):
@@ -181,7 +187,7 @@ def test_a_tangent_is_never_dropped(torch):
         for call in (
             lambda: fft.filter(np.ones(4), lambda value, at, data: value * dual[0]),
             lambda: distfft.fft.fftconvolve(np.ones(4), dual),
-            lambda: distfft.fft.fft([dual, dual]),
+            lambda: distfft.fft.fft([[np.ones(4), dual]]),
         ):
             with pytest.raises(DistFFTError, match="tangent"):
                 call()

@@ -52,6 +52,11 @@ def test_functions(name, dtype):
     check(FUNCTIONS[name], dtype, DATA)
 
 
+def test_minus_one_alternates_for_negative_powers_too():
+    got = run_along_row(traced(lambda v, at, d: v * (-1) ** at.freq[1], dtype=float), np.ones(12), PLACE.box.lower)
+    np.testing.assert_array_equal(got, (-1.0) ** AT.freq[1])
+
+
 def test_new_values_share_compiled_code():
     def make(captured):
         return lambda value, at, data: captured * value ** data["p"] + data["w"][at.index[1]]
@@ -90,6 +95,7 @@ CAPTURED = np.ones(14)
         (lambda v, at, d: np.linalg.norm(at.index, 4), "Python's sum"),
         (lambda v, at, d: np.sum((1j * np.array(at.index)).imag), "Python's sum"),
         (lambda v, at, d: np.linalg.norm(1j * np.array(at.index)).real, "Python's sum"),
+        (lambda v, at, d: np.where(v > 0, 1e-8 * np.linalg.norm(at.index, 3), 0), "Python's sum"),
         (lambda v, at, d: v[v > 0], "np.where"),
         (lambda v, at, d: np.float32(v), r"astype"),
         (lambda v, at, d: np.max(at.freq), "np.maximum"),

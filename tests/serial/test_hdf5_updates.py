@@ -209,3 +209,10 @@ def test_a_file_with_an_swmr_writer_is_refused(tmp_path):
         file["log"], file.swmr_mode = np.ones(4 * LENGTH), True
         with pytest.raises(DistFFTError, match="h5clear"):
             add(path, [], ["u"], 1)
+
+
+def test_a_backup_by_a_hard_link_keeps_its_contents(tmp_path):
+    add(path := tmp_path / "run.h5", [], list("abcd"), 1)
+    (tmp_path / "backup.h5").hardlink_to(path)
+    add(path, [], ["a"], 2)
+    assert (state(path)["a"], state(tmp_path / "backup.h5")["a"]) == (2, 1)

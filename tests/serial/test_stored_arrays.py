@@ -106,6 +106,16 @@ def test_a_missing_value_is_an_error_where_it_is_read(tmp_path, dtype, mark, att
     assert (read(tmp_path / "a.nc", index=1) == VALUES[1] * attrs.get("scale_factor", 1)).all()
 
 
+@pytest.mark.parametrize("attrs", [{"missing_value": "none"}, {"valid_max": [0, 0, 0]}, {"_Unsigned": False}])
+def test_a_mark_without_a_meaning_is_ignored(tmp_path, attrs):
+    assert (read(save(tmp_path / "a.h5", VALUES.astype(int), attrs)) == VALUES).all()
+
+
+def test_a_npy_file_may_be_named_after_a_netcdf_one(tmp_path):
+    np.save(tmp_path / "ocean.nc:salt.npy", VALUES)
+    assert (read(tmp_path / "ocean.nc:salt.npy") == VALUES).all()
+
+
 def virtual(path, names, shape=(6,)):
     layout = h5py.VirtualLayout((len(names), *shape), float)
     for row, name in enumerate(names):

@@ -51,7 +51,7 @@ class FileBase(ABC):
         comm: Any = None,
         **ignored: Any,
     ) -> None:
-        self.filename, self.domain, comm = filename, domain, comm or distfft.world()
+        self.filename, self.domain, self._mode, comm = filename, domain, mode, comm or distfft.world()
         with distfft.together(comm):
             if mode not in ("r", "r+", "w", "a"):
                 raise DistFFTError(f"mode must be r, r+, w or a, not {mode!r}")
@@ -77,6 +77,8 @@ class FileBase(ABC):
             for component in np.ndindex(array.shape[: array.rank] if as_scalar else ()):
                 field = array[component] if component else array
                 with distfft.together(array.pencil.comm):
+                    if self._mode == "r":
+                        raise DistFFTError(f'{self.filename} was opened with mode="r"; open it with "a" to write')
                     selection = _selected(field, index)
                     if self.domain is not None and len(self.domain) != field.dimensions:
                         raise DistFFTError(f"domain needs an entry for each of {field.dimensions} axes")
@@ -195,6 +197,8 @@ class NCFile(FileBase):
         variable = file.variables[name]
         if (variable.dimensions, variable.shape[1:]) != (dimensions, selection.shape):
             raise DistFFTError(f"in {self.filename}, {name} cannot hold an array of shape {selection.shape}")
+        if not np.can_cast(field.dtype, variable.dtype):
+            raise DistFFTError(f"in {self.filename}, {name} holds {variable.dtype}, not {field.dtype}")
         return variable
 
 
