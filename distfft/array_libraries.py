@@ -55,6 +55,13 @@ def host_address(array: NDArray[Any]) -> int:
     return _FIRST_FIELDS[id(array) >> 3]
 
 
+def allocation_of(array: Any) -> tuple[int, int] | None:
+    """Returns the address and the size of all the memory that CuPy's or PyTorch's array is a view of."""
+    if (library := namespace_of(array)) == "cupy":
+        return array.data.mem.ptr, array.data.mem.size
+    return (array.untyped_storage().data_ptr(), array.untyped_storage().nbytes()) if library == "torch" else None
+
+
 def in_device_memory(value: Any) -> bool:
     """Whether it is a `DeviceArray`, as other libraries' arrays are once a GPU back end has adopted them."""
     return getattr(value, "in_device_memory", False)

@@ -68,7 +68,7 @@ def as_input(name: str, given: Any) -> Array:
 def as_output(name: str, given: Any) -> Array:
     if not is_array(given):
         kind = f"{type(given).__module__}.{type(given).__name__}"
-        raise DistFFTError(f"{name} must be a NumPy array or, on a GPU back end, a device array, not {kind}")
+        raise DistFFTError(f"{name} must be a NumPy array, not {kind}; for arrays on a GPU, plan with its back end")
     _check_unmasked(name, given)
     return given if in_device_memory(given) else np.asarray(given)
 

@@ -1,6 +1,7 @@
 """JAX arrays in and out, and a call as a linear primitive whose runs keep their order in compiled code."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -59,7 +60,9 @@ def _check_representable(dtype: np.dtype[Any]) -> None:
 
 
 def _run_now(call: "PlanCall", arrays: Sequence[Any], out: Any = None) -> Any:
-    jax.effects_barrier()  # compiled calls may still be running
+    # Compiled calls may still be running. The error of one that has failed would be raised here again and again.
+    with suppress(jax.errors.JaxRuntimeError):
+        jax.effects_barrier()
     return call(call.source.nested(arrays), out)
 
 

@@ -11,8 +11,9 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from distfft.codegen.cpp import reads_files
+from distfft.errors import DistFFTError
 from distfft.gpu.releases import releaser
-from distfft.gpu.vendor import DEFAULT_STREAM, CopyKind, Grid, Runtime, compiled
+from distfft.gpu.vendor import DEFAULT_STREAM, CopyKind, GraphRuntime, Grid, Runtime, compiled
 from distfft.recent import recalled
 
 # For each device, beside those that open plans use.
@@ -62,6 +63,7 @@ class Device:
     def __init__(self, runtime: Runtime, number: int) -> None:
         self.runtime, self.number = runtime, number
         self.hardware = runtime.hardware(number)
+        self._graphs = runtime if isinstance(runtime, GraphRuntime) else None
         with self:
             self._link = runtime.new_event(timed=False)
         self._lock = threading.RLock()
@@ -121,6 +123,8 @@ class Device:
         """Makes distfft's later work wait for what is on those streams now."""
         with self as runtime, self._lock:
             for stream in streams:
+                if self._graphs and self._graphs.is_capturing(stream):
+                    raise DistFFTError("a call cannot be captured into a graph; make it between the graphs")
                 runtime.record(self._link, stream)
                 runtime.wait(DEFAULT_STREAM, self._link)
 
@@ -137,6 +141,8 @@ class Device:
 
     def _release(self, release: Callable[..., None], *arguments: Any) -> None:
         with self as runtime:
+            if self._graphs:
+                self._graphs.ignore_captures()
             runtime.finish_stream(DEFAULT_STREAM)
             release(*arguments)
 

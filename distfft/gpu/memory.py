@@ -15,6 +15,8 @@ from distfft.gpu.vendor import OutOfMemoryError
 from distfft.recent import recalled
 
 SPARE_SIZES, SPARES_OF_ONE_SIZE = 8, 2
+# When a plan first makes an array this large, other plans' spares go.
+LARGE_BYTES = 2**26
 
 
 class Block:
@@ -77,10 +79,13 @@ class Pool:
         self._spares: dict[tuple[Device, int], deque[_Spare]] = {}
         self._in_use: dict[tuple[Device, int], weakref.ref[Storage]] = {}  # by address
         self._lock, self._closed = threading.RLock(), False
+        _pools.add(self)
 
     def storage(self, device: Device, size: int) -> Storage:
         """Returns memory that comes back to the pool when it is dropped."""
         with self._lock:
+            if size >= LARGE_BYTES and (device, size) not in self._spares:  # the program has turned to other work
+                _drop_all_spares(but=self)
             spares = recalled(self._spares, (device, size), _no_spares, SPARE_SIZES)
             block = spares.pop().block if spares else self.allocate(device, size)
             if block.exported:
@@ -100,7 +105,7 @@ class Pool:
                 self._in_use = {key: storage for key, storage in self._in_use.items() if storage()}
             with suppress(OutOfMemoryError):
                 return Block(device, size)
-            self._drop_spares()
+            _drop_all_spares()
             finish_releases()
             return Block(device, size)
 
@@ -116,6 +121,19 @@ class Pool:
     def _drop_spares(self) -> None:
         for spares in self._spares.values():
             spares.clear()
+
+
+_pools = weakref.WeakSet[Pool]()
+
+
+def _drop_all_spares(*, but: Pool | None = None) -> None:
+    """It passes over a pool that another thread is in, which may be waiting for this thread's."""
+    for pool in list(_pools):
+        if pool is not but and pool._lock.acquire(blocking=False):
+            try:
+                pool._drop_spares()
+            finally:
+                pool._lock.release()
 
 
 class StreamOrder:

@@ -110,6 +110,9 @@ class Graph(Protocol):
 @runtime_checkable
 class GraphRuntime(Protocol):
     def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> Graph: ...
+    def is_capturing(self, stream: int) -> bool: ...
+    def ignore_captures(self) -> None:
+        """Lets the calling thread wait and free memory without spoiling another thread's capture of a graph."""
 
 
 @runtime_checkable

@@ -11,6 +11,7 @@ import numpy as np
 
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import DType, in_single
+from distfft.geometry.strides import c_strides
 from distfft.planner.problem import Operation
 
 SideName = Literal["space", "spectrum"]
@@ -191,8 +192,9 @@ class Message:
 
     @property
     def is_span(self) -> bool:
-        reach = sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
-        return reach + self.itemsize == self.size
+        """Whether its bytes lie as they travel: without gaps, and in the order of its axes."""
+        axes = zip(self.shape, self.strides, c_strides(self.shape, self.itemsize), strict=True)
+        return all(extent == 1 or stride == dense for extent, stride, dense in axes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from numpy import ndarray
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from distfft.array_libraries import host_address
+from distfft.array_libraries import allocation_of, host_address
 from distfft.geometry.box import Shape
 from distfft.geometry.dtypes import DType
 from distfft.geometry.strides import CACHE_LINE, Order, lay_out, round_up
@@ -117,26 +117,36 @@ def meeting_of(one: Any, other: Any) -> Distances:
 
 def span_of(array: Any) -> Any:
     """The bytes from an array's lowest address to its highest."""
-    layout = layout_of(array)
-    start, end = byte_bounds(layout) if array.size else (address_of(array),) * 2
-    if array is not layout:
-        return array.reinterpreted(start, (end - start,), np.dtype(np.uint8), (1,))
-    memory = (ctypes.c_uint8 * (end - start)).from_address(start)
-    vars(memory)["owner"] = array
-    span = np.frombuffer(memoryview(memory), np.uint8)
-    span.flags.writeable = layout.flags.writeable
-    return span
+    return _bytes_between(array, *_bounds_of(array))
 
 
 def surroundings_of(array: Any) -> Any:
     """Its span, with a margin for ghost cells and other fields within the array that it is a view of."""
-    span = whole = span_of(array)
+    start, end = _bounds_of(array)
     if isinstance(array, ndarray):
-        whole = span_of(owner_of(array))
+        low, high = _bounds_of(owner := owner_of(array))
+        low, size = allocation_of(owner.base) or (low, high - low)
     elif block := array.storage.block:
-        whole = array.reinterpreted(block.address, (block.size,), np.dtype(np.uint8), (1,))
-    start, margin = address_of(span) - address_of(whole), 2 * span.size + 16 * max(map(abs, array.strides))
-    return whole[max(0, start - margin) : start + span.size + margin]
+        low, size = block.address, block.size
+    else:
+        low, size = allocation_of(array.storage.owner) or (start, 0)
+    margin = 2 * (end - start) + 16 * max(map(abs, array.strides))
+    return _bytes_between(array, min(start, max(low, start - margin)), max(end, min(low + size, end + margin)))
+
+
+def _bounds_of(array: Any) -> tuple[int, int]:
+    return byte_bounds(layout_of(array)) if array.size else (address_of(array), address_of(array))
+
+
+def _bytes_between(array: Any, start: int, end: int) -> Any:
+    """They must lie in the memory that the array keeps alive."""
+    if not isinstance(array, ndarray):
+        return array.reinterpreted(start, (end - start,), np.dtype(np.uint8), (1,))
+    memory = (ctypes.c_uint8 * (end - start)).from_address(start)
+    vars(memory)["owner"] = array
+    span = np.frombuffer(memoryview(memory), np.uint8)
+    span.flags.writeable = array.flags.writeable
+    return span
 
 
 def owner_of(array: Any) -> Any:

@@ -1,5 +1,7 @@
 """CuPy, PyTorch and JAX, where they are installed."""
 
+import weakref
+
 import numpy as np
 import pytest
 from drawing import assert_close, draw_values
@@ -9,6 +11,8 @@ from stand_in import ACTIVE
 import distfft
 from distfft import Callback, DistFFTError
 from distfft.gpu.graphs import CALLS_BEFORE_GRAPH
+from distfft.gpu.memory import LARGE_BYTES
+from distfft.gpu.releases import finish_releases
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("gpu"), pytest.mark.skipif(ACTIVE, reason="needs a real GPU")]
 WHOLE = draw_values(np.random.default_rng(5), (32, 24, 20), np.complex64)
@@ -262,3 +266,37 @@ def test_more_elements_than_32_bits_can_count(comm, fft):
         spectrum = cupy.from_dlpack(large.forward(y, y, load=wave))
         spectrum[-1, -1, -1] -= 1
         assert max(float(abs(part).max()) for part in cupy.array_split(spectrum, 36)) <= 5e-7 * 32
+
+
+@pytest.mark.parametrize("kind", [Cupy, Torch])
+def test_a_load_reads_the_ghost_cells_of_a_view_in_place(kind):
+    library, source = kind(0), "__device__ Tdata above(Tdata* own, size_t at, void*, void*) { return (own + at)[-20]; }"
+    with distfft.plan((22, 20), np.complex64, comm=distfft.NO_MPI) as fft:
+        view = library.upload(WHOLE[0].copy())[1:-1]
+        fft.forward(view, view, load=distfft.SourceCallback(source, "above"))
+        assert_close(library.download(view), *[np.fft.fftn(WHOLE[0, :-2])] * 2)
+
+
+def test_beside_the_callers_capture_of_a_graph():
+    torch = pytest.importorskip("torch")
+    x, graph = torch.ones(8, 8, dtype=torch.complex64, device="cuda"), torch.cuda.CUDAGraph()
+    with distfft.plan((8, 8), np.complex64, comm=distfft.NO_MPI) as fft:
+        y = fft.forward(x + 0)
+        with distfft.plan((8, 8), np.complex64, comm=distfft.NO_MPI) as closed:
+            dropped = closed.space.zeros()
+        with torch.cuda.graph(graph):
+            del dropped
+            finish_releases()
+            with pytest.raises(DistFFTError, match="cannot be captured"):
+                fft.forward(x, y)
+            x *= 2
+    graph.replay()
+    assert x[0, 0] == 2
+
+
+def test_a_new_large_array_frees_other_plans_spares():
+    with distfft.plan((8,), complex) as first, distfft.plan((8,), complex) as second:
+        block = weakref.ref(first.buffer(LARGE_BYTES).storage.block)
+        assert block()
+        second.buffer(LARGE_BYTES)
+        assert not block()

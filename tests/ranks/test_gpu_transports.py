@@ -13,6 +13,7 @@ import distfft
 from distfft import Brick, DistFFTError, Grid
 from distfft.gpu import ipc, transports
 from distfft.gpu.cuda import CUDA
+from distfft.testing import random_bricks
 from distfft.transport import communicator
 
 pytestmark = [pytest.mark.mpi, pytest.mark.backends("cuda", "rocm")]
@@ -38,6 +39,14 @@ def transport(request, backend, monkeypatch):
 @pytest.mark.mpi(min_size=2)
 def test_a_forced_transport(transport):
     check_layouts(WORDS[transport], transport=transport)
+
+
+@pytest.mark.mpi(min_size=3)
+def test_a_piece_that_lies_transposed_at_one_end():
+    shape = 3, 67, 17
+    layouts = {"space": random_bricks(shape, 32), "spectrum": random_bricks(shape, 1031)}
+    with distfft.plan(shape, np.complex64, transport="mpi", **layouts) as fft:
+        check_both_ways(fft)
 
 
 @pytest.mark.parametrize("generated", [False, True])

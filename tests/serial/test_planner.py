@@ -26,7 +26,7 @@ from distfft.planner.layouts import default_partition
 from distfft.planner.problem import Problem
 from distfft.planner.route import find_route
 from distfft.planner.schedule import build_schedule
-from distfft.planner.steps import Barrier, Operand, Pass, Start, Wait
+from distfft.planner.steps import Barrier, Message, Operand, Pass, Start, Wait
 from distfft.planner.topology import Topology
 
 COMPLEX = np.dtype(complex)
@@ -276,3 +276,8 @@ def test_counts_past_32_bits():
 def test_many_dimensions_and_many_ranks():
     assert "on 16 ranks" in distfft.explain((2,) * 20, complex, ranks=16, ranks_per_node=4)
     assert "within each of 64 nodes" in distfft.explain((1024,) * 3, float, ranks=4096, ranks_per_node=64)
+
+
+def test_a_transposed_message_is_no_span_although_it_has_no_gaps():
+    message = Message(1, None, 0, (3, 1, 6, 23), (1104, 0, 184, 8), 8)
+    assert (message.is_span, replace(message, strides=(184, 0, 552, 8)).is_span) == (True, False)

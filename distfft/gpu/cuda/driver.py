@@ -15,7 +15,7 @@ from distfft.gpu.vendor import DLPACK_CUDA, Compiler, CopyKind, Grid, Hardware, 
 
 # Flags of cuda.h.
 _STREAM_NON_BLOCKING, _EVENT_DISABLE_TIMING, _HOST_ALLOC_PORTABLE, _IPC_LAZY_PEER_ACCESS = 1, 2, 1, 1
-_EVENT_INTERPROCESS, _IPC_HANDLE_BYTES = 4, 64
+_EVENT_INTERPROCESS, _IPC_HANDLE_BYTES, _CAPTURE_MODE_RELAXED = 4, 64, 2
 _HIGHEST_PRIORITY = -100  # the driver clamps it
 # The default stream of all threads. An environment variable can make cuda-bindings take 0 for the calling thread's own.
 _LEGACY_STREAM = 1
@@ -207,6 +207,12 @@ class CudaRuntime:
                 raise _failure("cuLaunchKernel", self._driver.CUresult(status))
 
         return launch
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(self._call("cuStreamIsCapturing", stream))
+
+    def ignore_captures(self) -> None:
+        self._library.cuThreadExchangeStreamCaptureMode(byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
 
     def new_graph(self, launches: Sequence[tuple[Grid, bytes]]) -> "CudaGraph":
         major = self._driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
