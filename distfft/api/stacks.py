@@ -1,23 +1,16 @@
 """Arrays with a leading axis of fields, which a plan transforms one field after another."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from operator import is_, methodcaller
-from types import FunctionType
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
 from distfft.api.arrays import Array, Planar, as_input, as_output, check_disjoint, check_input, check_output
 from distfft.api.bricks import LocalSide
-from distfft.array_libraries import in_device_memory
-from distfft.callbacks.cpp import CppCallback
-from distfft.callbacks.forms import Callback
-from distfft.callbacks.symbols import unmasked
-from distfft.callbacks.tables import is_array
+from distfft.api.stack_callbacks import has_cpp, may_have_data, meets, spared
 from distfft.errors import DistFFTError
-from distfft.fusion.trees import flatten, unflatten
 from distfft.geometry.box import Shape
 from distfft.recent import recalled
 from distfft.runtime.aliasing import copy_for_cpp
@@ -26,7 +19,6 @@ from distfft.runtime.memory import Distances, addresses_of, layout_of, meeting_o
 
 # One array, or the two of planar data.
 Planes = list[Array]
-_WITHOUT_DATA = frozenset({type(None), FunctionType})
 
 
 class Stacks:
@@ -61,10 +53,10 @@ class Stacks:
         with source.context.check_collectively(f"{call}, for {count} fields"):
             if out is None:
                 out = target.each(lambda brick: target.new_stack(brick, count))
-            elif type(load) not in _WITHOUT_DATA or type(store) not in _WITHOUT_DATA:
+            elif may_have_data(load) or may_have_data(store):
                 written = [plane for planes in _planes(target, "out", out, count) for plane in planes]
-                load, store = _spared((load, store), written, source.backend.adopt)
-            fields = self._fields(x, out, count, type(load) not in _WITHOUT_DATA and _has_cpp(load))
+                load, store = spared((load, store), written, source.backend.adopt)
+            fields = self._fields(x, out, count, has_cpp(load))
             if (load is not None or store is not None) and (traces := trace(load, store)):
                 load, store = traces[0], traces[-1]
         for field in fields:
@@ -83,7 +75,7 @@ class Stacks:
             recalled(self._meetings, facts, partial(meeting_of, inputs[0][0], outputs[0][0]))
         written = [plane for planes in outputs for plane in planes]
         check_disjoint("out", written)
-        is_at_risk, copy = (_meets, copy_for_cpp) if loads_by_cpp else (_is_overwritten, methodcaller("copy"))
+        is_at_risk, copy = (meets, copy_for_cpp) if loads_by_cpp else (_is_overwritten, methodcaller("copy"))
         inputs = [[copy(each) if is_at_risk(each, written) else each for each in planes] for planes in inputs]
         return [(_field(self._source, inputs, field), _field(self._target, outputs, field)) for field in range(count)]
 
@@ -132,33 +124,6 @@ def _is_overwritten(array: Array, outputs: Sequence[Array]) -> bool:
         if np.may_share_memory(layout, output)
         for field in range(1, len(layout))
     )
-
-
-def _meets(array: Any, outputs: Sequence[Array]) -> bool:
-    layout = layout_of(array) if in_device_memory(array) else np.asarray(array)
-    return any(np.may_share_memory(layout, layout_of(output)) for output in outputs)
-
-
-def _has_cpp(callbacks: Any) -> bool:
-    flatten(callbacks, leaves := list[Any]())
-    return any(isinstance(getattr(each, "function", each), CppCallback) for each in leaves)
-
-
-def _spared(given: Any, outputs: Sequence[Array], adopt: Callable[[Any], Any]) -> Any:
-    """Returns callbacks, or their data, with copies of the arrays that an earlier field's result would overwrite."""
-
-    def spared(leaf: Any) -> Any:
-        if isinstance(leaf, Callback | CppCallback):
-            return leaf if (data := _spared(leaf.data, outputs, adopt)) is leaf.data else replace(leaf, data=data)
-        if isinstance(leaf, Mapping):
-            return leaf if (data := _spared(plain := dict(leaf), outputs, adopt)) is plain else data
-        if is_array(leaf) and _meets(array := adopt(unmasked(leaf)), outputs):
-            return array.copy() if in_device_memory(array) else np.asarray(array).copy()
-        return leaf
-
-    tree = flatten(given, leaves := list[Any]())
-    entries = list(map(spared, leaves))
-    return given if all(map(is_, entries, leaves)) else unflatten(tree, iter(entries))
 
 
 def _field(side: LocalSide, bricks: Sequence[Planes], field: int) -> Any:
