@@ -69,13 +69,14 @@ class PlanSpec:
     choices: Choices = Choices()  # noqa: RUF009
     overlap_pays: bool = True
     auxiliary: bool = False  # its steps are run as they are, for a filter or a halo
+    may_spread: bool = True  # a long line
     fortran: bool = False  # several workers keep their stages in that order, as the first call's arrays were
     strict: bool = False  # only rocFFT's own plan and callbacks will do
 
     @cached_property
     def four_step(self) -> FourStep | None:
         """How a long line stays spread, if this is one."""
-        suitable = not self.topology.further and not self.borrows and not self.auxiliary
+        suitable = self.may_spread and not self.topology.further and not self.borrows and not self.auxiliary
         return FourStep.of(self.problem, self.routes, self.topology) if suitable else None
 
     @cached_property
@@ -87,7 +88,7 @@ class PlanSpec:
         if self.topology.groups == 1:
             return Delivery()
         moves = any(not stays(*stages) for route in self.stages for stages in itertools.pairwise(route))
-        narrow = self.single_on_wire and moves and not self.four_step and self.problem.spectrum_dtype.itemsize == 16
+        narrow = self.single_on_wire and moves and not self.four_step and self.problem.spectrum_dtype.char in "dD"
         if self.backend.dense:
             # Copies between a rank's own devices do not overlap.
             chunks = self.choices.chunks or (1 if self.topology.further else chunks_on_gpus(self.stages))
@@ -177,4 +178,6 @@ class PlanSpec:
             else route
             for route in self.routes
         )
-        return replace(self, routes=routes, topology=topology, links=replace(self.links, why_unshared=why))
+        links = replace(self.links, why_unshared=why)
+        # A filter has already chosen its way by whether the line is spread.
+        return replace(self, routes=routes, topology=topology, links=links, may_spread=bool(self.four_step))

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import scipy.fft
 from drawing import DTYPES, assert_close, draw, draw_axes, draw_shape, draw_values, numpy_forward
 from shrinking import shrink_thresholds
 
@@ -63,6 +64,14 @@ def test_single_precision_on_the_wire(seed, comm, backend, monkeypatch):
     fft, whole, axes = draw_plan(rng, comm, DTYPES[1::2], wire="single", transport="mpi")
     with fft:
         check(fft, whole, axes, comm, np.complex64 if "single precision" in fft.explain() else None)
+
+
+def test_single_precision_on_the_wire_with_a_real_spectrum(comm):
+    whole = draw_values(np.random.default_rng(0), (12, 10), float)
+    with distfft.plan(whole.shape, float, kinds=["dct2"] * 2, wire="single", transport="mpi") as fft:
+        got, expected = np.asarray(fft.forward(whole[fft.space.slices])), scipy.fft.dctn(whole)
+        np.testing.assert_allclose(got, expected[fft.spectrum.slices], rtol=0, atol=3e-7 * abs(expected).max())
+        assert ("single precision" in fft.explain()) == (comm.size > 1)
 
 
 def test_the_wire_halves_the_bytes_only_when_asked():

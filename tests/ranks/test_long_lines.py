@@ -93,6 +93,16 @@ def test_in_place_strided_and_filtered(length):
         assert_holds(fft.space, fft.filter(x, lambda value, at, data: 2 * value), 2 * whole)
 
 
+@pytest.mark.backends("cpu")
+@pytest.mark.mpi(min_size=2)
+def test_a_filter_on_lopsided_bricks_that_cannot_share_memory(comm, monkeypatch):
+    monkeypatch.setenv("DISTFFT_SHM_DIR", "/nowhere")
+    whole, cuts = draw_values(np.random.default_rng(0), (2**16, 3), complex), [0, 65000, *[2**16] * comm.size]
+    own = np.s_[cuts[comm.rank] : cuts[comm.rank + 1]]
+    with distfft.plan(whole.shape, complex, axes=[0], s=[70000], space=own, spectrum="any") as fft:
+        assert_holds(fft.space, fft.filter(whole[own], lambda value, at, data: 2 * value), 2 * whole)
+
+
 @pytest.mark.parametrize(
     ("length", "dtype", "shares"), [(2**30, complex, 2.2), (2**30, float, 1.2), (2**30 - 35, complex, 13)]
 )
