@@ -53,7 +53,8 @@ class GpuBackend:
     def policy(self) -> Policy:
         devices = [] if self._offline else range(self.device_count())
         limits = (self.vendor.runtime().hardware(device).shared_bytes for device in devices)
-        return Policy(self._generates, self.vendor.keeps_input, min(limits, default=self.vendor.usual_shared_bytes))
+        shared_bytes = min(limits, default=self.vendor.usual_shared_bytes)
+        return Policy(self._generates, self.vendor.keeps_input, shared_bytes, self.vendor.interleaves_any)
 
     def capabilities(self, devices: tuple[int, ...], transport: str, communicator: Communicator) -> Capabilities:
         aware = communicator.comm is not NO_MPI and mpi_takes_device_pointers(self.vendor)

@@ -6,13 +6,13 @@ is embedded in the transform of the line's even or odd extension. A truncated or
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.codegen.butterflies import roots_of_unity
+from distfft.codegen.butterflies import prime_factors, roots_of_unity
 from distfft.gpu.ends import End, Piece
 from distfft.gpu.kernels.copies import Picks
 from distfft.gpu.vendor import Transform
@@ -32,8 +32,13 @@ class LibraryCall(NamedTuple):
     target_step: int
 
 
-def library_call(operations: Sequence[Operation], source: End, target: End, *, in_place: bool) -> LibraryCall | None:
-    """Returns None if the library cannot go straight from the one array to the other."""
+def library_call(
+    operations: Sequence[Operation], source: End, target: End, *, in_place: bool, interleaves_any: bool
+) -> LibraryCall | None:
+    """Returns None if the library cannot go straight from the one array to the other.
+
+    `interleaves_any` is as for a `Vendor`.
+    """
     ends = (source, target)
     real = next((operation for operation in operations if operation.is_real), None)
     if not all(end.is_dense or (in_place and end.dtype.kind == "f") for end in ends):
@@ -57,7 +62,8 @@ def library_call(operations: Sequence[Operation], source: End, target: End, *, i
 
     outer, inner = batch(order[: places[0]]), batch(order[places[-1] + 1 :])
     # Neighbouring transforms of the inner batch share cache lines, so it goes to the library unless it is tiny.
-    (count, *distances), loop = (inner, outer) if inner[0] > 1 and 16 * inner[0] ** 2 >= outer[0] else (outer, inner)
+    interleaves = inner[0] > 1 and 16 * inner[0] ** 2 >= outer[0] and (interleaves_any or _is_usual(lengths.values()))
+    (count, *distances), loop = (inner, outer) if interleaves else (outer, inner)
     axes = [order[place] for place in places]
     pair_bytes = max(end.dtype.itemsize for end in ends)
     if any(end.main.offset % pair_bytes for end in ends):
@@ -77,6 +83,15 @@ def library_call(operations: Sequence[Operation], source: End, target: End, *, i
         in_place=in_place,
     )
     return LibraryCall(transform, source.main, target.main, *loop)
+
+
+def _is_usual(lengths: Collection[int]) -> bool:
+    """Whether rocFFT can take an inner batch of them.
+
+    It writes out of bounds where Bluestein's method needs several kernels, and refuses several axes if one is long.
+    """
+    is_convolved = any(length > 2048 and prime_factors(length)[-1] > 13 for length in lengths)
+    return not is_convolved and (len(lengths) == 1 or max(lengths) <= 4096)
 
 
 def _in_order(end: End, order: Sequence[int]) -> bool:

@@ -46,6 +46,7 @@ class Policy(NamedTuple):
     generates: Generates
     library_keeps_input: bool
     shared_bytes: int
+    library_interleaves_any: bool = True
 
 
 class Sweeps(NamedTuple):
@@ -132,6 +133,7 @@ class _LibraryPlanner:
         self.spectral = source if self.real and self.real.inverse else target
         self.dtype = operations[0].spectrum_dtype
         self.units = _grouped(operations)
+        self._call = partial(library_call, interleaves_any=policy.library_interleaves_any)
 
     def plan(self) -> Sweeps:
         source, target = self.source, self.target
@@ -153,7 +155,7 @@ class _LibraryPlanner:
             return None
         if self.real and (self.real.inverse or self.overlapping):
             return None
-        call = library_call(self.operations, self.source, self.target, in_place=self.overlapping)
+        call = self._call(self.operations, self.source, self.target, in_place=self.overlapping)
         return call if call and call.runs == 1 else None
 
     @property
@@ -166,7 +168,7 @@ class _LibraryPlanner:
     def _runs(self, work: End) -> float:
         runs = 0.0
         for unit in self.units:
-            call = library_call(unit, *self._views(unit, work), in_place=True)
+            call = self._call(unit, *self._views(unit, work), in_place=True)
             # A real line must lie in the place of its half spectrum.
             apart = any(op.is_real and work.main.strides[op.axis] != self.dtype.itemsize for op in unit)
             runs += math.inf if apart else 0 if unit[0].length == 1 else call.runs if call else math.inf
@@ -192,18 +194,18 @@ class _LibraryPlanner:
             to_real, trivial = after.dtype.kind == "f", unit[0].length == 1
             # The library may read the source or write the target itself, which saves a copy.
             reads = here != before and self._readable(here) and not (to_real or self.overlapping)
-            if reads and (call := library_call(unit, here, after, in_place=False)):
+            if reads and (call := self._call(unit, here, after, in_place=False)):
                 yield call
             else:
                 yield from _copy(here, before)
                 if to_real or trivial:
                     yield from _keep_real_modes(unit[0], work)
                 writes = unit is self.units[-1] and not (target.nodes or self.overlapping or target == after)
-                if writes and (call := library_call(unit, before, target, in_place=False)):
+                if writes and (call := self._call(unit, before, target, in_place=False)):
                     yield call
                     return
                 if not trivial:
-                    call = library_call(unit, before, after, in_place=True)
+                    call = self._call(unit, before, after, in_place=True)
                     assert call is not None
                     yield call
             here = after
@@ -253,7 +255,7 @@ def _embedded(operation: Operation, whole_source: End, whole_target: End) -> Swe
             for end, dtype in ((source, operation.dtype_in), (target, operation.dtype_out))
         )
         sweeps += [*_copy(source, reading), *pick_launches(reading, work, before)]
-        sweeps += filter(None, [library_call((transform,), work, work, in_place=True)])
+        sweeps += filter(None, [library_call((transform,), work, work, in_place=True, interleaves_any=False)])
         sweeps += [*pick_launches(work, writing, after), *_copy(writing, target)]
         size = max(size, start + max(end.box.volume * end.dtype.itemsize for end in (reading, writing)))
     return Sweeps(sweeps, size)

@@ -155,6 +155,8 @@ class Vendor:
     planner: Callable[[], Callable[[Transform], TransformPlan]]
     # Whether the library leaves its input alone, complex-to-real transforms aside.
     keeps_input: bool
+    # Whether it takes a batch that lies between the elements at any lengths.
+    interleaves_any: bool
     # Whether generated transforms and IPC are defaults, which takes having run them on this vendor's hardware.
     measured: bool
     usual_shared_bytes: int

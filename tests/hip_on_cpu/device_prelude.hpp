@@ -44,8 +44,10 @@ namespace hip_on_cpu {
 template <class T>
 __attribute__((no_sanitize_address, noinline)) T next_argument(const char* buffer, size_t size, size_t& offset) {
     offset = (offset + alignof(T) - 1) / alignof(T) * alignof(T) + sizeof(T);
-    if (offset > size) hip_on_cpu_fail("a kernel was given too few arguments");
     T value;
+    // rocFFT's Bluestein kernels declare a scale that they are not given. If one used it, it would get NaN.
+    if (offset > size && std::is_floating_point_v<T>) return memset((void*)&value, 0xFF, sizeof(T)), value;
+    if (offset > size) hip_on_cpu_fail("a kernel was given too few arguments");
     memcpy((void*)&value, buffer + offset - sizeof(T), sizeof(T));
     return value;
 }

@@ -155,6 +155,20 @@ def test_a_truncated_nyquist_mode_is_zero(generated, dtype, modes):
     assert not result[~kept].any()
 
 
+@pytest.mark.parametrize(("shape", "dtype", "axes"), [((2053, 4), complex, [0]), ((2, 8192, 2), np.complex64, [0, 1])])
+def test_a_long_axis_with_a_batch_between_its_elements(shape, dtype, axes):
+    whole = draw_values(np.random.default_rng(0), shape, dtype)
+    with distfft.plan(shape, dtype, axes=axes) as fft:
+        stack, expected = fft.spectrum.zeros(fields=3), np.fft.fftn(whole.astype(complex), axes=axes)
+        assert_close(np.asarray(fft.forward(whole, stack[0])), expected, expected)
+        assert not np.asarray(stack[1:]).any()
+
+
+def test_a_real_plane_with_long_prime_columns():
+    with distfft.plan((2053, 4), float) as fft:
+        check_both_ways(fft)
+
+
 def test_more_parameters_than_a_kernels_arguments_hold():
     whole = draw_values(np.random.default_rng(0), (6, 8), complex)
     with distfft.plan(whole.shape, complex) as fft:

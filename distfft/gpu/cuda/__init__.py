@@ -11,6 +11,7 @@ CUDA = Vendor(
     compiler=Nvrtc,
     planner=lambda: cufft().plan,
     keeps_input=True,
+    interleaves_any=True,
     measured=True,
     usual_shared_bytes=99 * 1024,
     mpi_queries=("MPIX_Query_cuda_support",),

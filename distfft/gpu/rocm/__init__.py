@@ -11,6 +11,7 @@ ROCM = Vendor(
     compiler=Hiprtc,
     planner=lambda: rocfft().plan,
     keeps_input=False,
+    interleaves_any=False,
     measured=False,
     usual_shared_bytes=2**16,
     mpi_queries=("MPIX_Query_rocm_support", "MPIX_Query_hip_support"),

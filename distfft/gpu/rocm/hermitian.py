@@ -15,6 +15,7 @@ from distfft.transport.mpi import mpi
 ROUNDING = 4
 
 
+@np.errstate(all="ignore")
 def keep_hermitian_part(
     plan: DistributedPlan, communicator: Communicator, load: Callable[[NDArray[Any]], NDArray[Any]] | None
 ) -> bool:
@@ -26,7 +27,14 @@ def keep_hermitian_part(
     shape, dtype, commutes = plan.problem.spectrum_shape, plan.problem.spectrum_dtype, True
 
     def hermitian(plane: NDArray[Any]) -> NDArray[Any]:
-        return (plane + np.roll(np.flip(plane, others), 1, others).conj()) / 2
+        def mirrored(array: NDArray[Any]) -> NDArray[Any]:
+            return np.roll(np.flip(array, others), 1, others)
+
+        # Part by part, so that no NaN spreads from one that is ignored.
+        places, kept = np.arange(plane.size).reshape(plane.shape), np.empty_like(plane)
+        kept.real = plane.real / 2 + mirrored(plane.real) / 2
+        kept.imag = np.where(places == mirrored(places), 0, plane.imag / 2 - mirrored(plane.imag) / 2)
+        return kept
 
     for mode in sorted({0, (shape[axis] - 1) * (plan.problem.shape[axis] % 2 == 0)}):
         plane = np.zeros(with_length(shape, axis, 1), dtype)
