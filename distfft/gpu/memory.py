@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from operator import call
 from typing import Any
 
 from distfft.array_libraries import in_device_memory
@@ -79,7 +80,7 @@ class Pool:
         self._spares: dict[tuple[Device, int], deque[_Spare]] = {}
         self._in_use: dict[tuple[Device, int], weakref.ref[Storage]] = {}  # by address
         self._lock, self._closed = threading.RLock(), False
-        _pools.add(self)
+        _pools[self] = None
 
     def storage(self, device: Device, size: int) -> Storage:
         """Returns memory that comes back to the pool when it is dropped."""
@@ -123,12 +124,13 @@ class Pool:
             spares.clear()
 
 
-_pools = weakref.WeakSet[Pool]()
+# Unlike a set's, its members can be listed while another thread adds one.
+_pools = weakref.WeakKeyDictionary[Pool, None]()
 
 
 def _drop_all_spares(*, but: Pool | None = None) -> None:
     """It passes over a pool that another thread is in, which may be waiting for this thread's."""
-    for pool in list(_pools):
+    for pool in filter(None, map(call, _pools.keyrefs())):
         if pool is not but and pool._lock.acquire(blocking=False):
             try:
                 pool._drop_spares()

@@ -46,7 +46,7 @@ class Policy(NamedTuple):
     generates: Generates
     library_keeps_input: bool
     shared_bytes: int
-    library_interleaves_any: bool = True
+    library_interleaves_any: bool = False
 
 
 class Sweeps(NamedTuple):
