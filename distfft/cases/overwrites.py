@@ -45,13 +45,13 @@ def check_outputs(
         reports: Each report's option and file.
     """
     cases, running = [case for case in saving if isinstance(case, Case)], set(map(id, saving))
-    idle = [case for case in found if isinstance(case, Case) and id(case) not in running]
+    not_run = [each for each in found if isinstance(each, Unreadable) or id(each) not in running]
+    idle = [case for case in not_run if isinstance(case, Case)]
     if not reports and not any(case.output.file for case in cases):
         return
     uses: _Uses = defaultdict(list)
     for path in {*sources, *(Path(case.file) for case in cases + idle)}:
         uses[_identity(path)].append(_Use(f"{path}, which this run reads", None))
-    not_run = [each for each in found if isinstance(each, Unreadable) or id(each) not in running]
     for number, reader in [*enumerate(cases), *((len(cases), each) for each in not_run)]:
         for path, part in _reads(reader):
             uses[_identity(path)].append(_Use(f"the input of {reader.name!r}, {path}", part, number))

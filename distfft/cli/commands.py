@@ -14,7 +14,6 @@ from distfft.cases.case import Case, Unreadable
 from distfft.cases.running import BAD_INPUT, FINE, Job, exit_status, located, run_case, time_case
 from distfft.cli import reports
 from distfft.cli.progress import Progress
-from distfft.cli.reports import show
 
 
 def run(options: Namespace) -> int:
@@ -64,9 +63,9 @@ def explain(options: Namespace) -> int:
                 latency=options.latency_us * 1e-6,
                 **case.plan_options(ranks, None),
             )
-            show(f"{reports.printable(case.name)}\n{text}")
+            reports.show(f"{reports.printable(case.name)}\n{text}")
         except DistFFTError as error:
-            show(reports.error_text(entry.name, located(entry, error)))
+            reports.show(reports.error_text(entry.name, located(entry, error)))
             status = BAD_INPUT
     return status
 
@@ -81,9 +80,9 @@ def convert(options: Namespace) -> int:
     for entry in [*read_cases(options.cases), *read_tokens(options.token, options.tokens)]:
         try:
             if isinstance(entry, Case | Unreadable):
-                show(token_of(_readable(entry)))
+                reports.show(token_of(_readable(entry)))
             else:
-                show(separator + token_text(*entry), end="")
+                reports.show(separator + token_text(*entry), end="")
                 separator = "---\n"
         except DistFFTError as error:
             print(f"distfft: {reports.printable(str(error))}", file=sys.stderr)
@@ -129,4 +128,4 @@ def _readable(case: Case | Unreadable) -> Case:
 
 def _say(comm: Any, text: str) -> None:
     if comm.rank == 0:
-        show(text)
+        reports.show(text)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distfft.callbacks.expression import CppCode
 from distfft.planner.steps import Operand, Pass
 from distfft.runtime.backend import Call
 from distfft.runtime.memory import address_of, layout_of, span_of, surroundings_of, twin
@@ -57,7 +58,7 @@ def protect_inputs(call: Call, hazards: Sequence[Hazard]) -> Pairs:
             if target in own_targets and _coincide(call, source, target):
                 in_place += ((source, target),)
                 continue
-            cpp = (expression := call.expressions[source]) and expression.cpp
+            cpp = _cpp_of(call, source)
             call.replace(source, copy_for_cpp(array, cpp.elementwise) if cpp else _copy(array))
             in_place = tuple(pair for pair in in_place if pair[0] != source)
             break
@@ -94,11 +95,11 @@ def protect_listed_tables(call: Call, hazards: Sequence[tuple[int, int, Sequence
 def _coincide(call: Call, source: int, target: int) -> bool:
     one, other = call.arrays[source], call.arrays[target]
     alike = one is other or (address_of(one), one.strides, one.dtype) == (address_of(other), other.strides, other.dtype)
-    return alike and not _is_cpp(call, source) and not _is_cpp(call, target)
+    return alike and not _cpp_of(call, source) and not _cpp_of(call, target)
 
 
-def _is_cpp(call: Call, number: int) -> bool:
-    return bool((expression := call.expressions[number]) and expression.cpp)
+def _cpp_of(call: Call, number: int) -> CppCode | None:
+    return expression.cpp if (expression := call.expressions[number]) else None
 
 
 def _copy(array: Any) -> Any:

@@ -38,7 +38,7 @@ MAY_IMPORT = {
     "fft": {PUBLIC, "scipy", "mpi4py"},
     "files": {PUBLIC, "geometry", "h5py"},
     "cases": {PUBLIC, "geometry", "testing", "files", "yaml", "mpi4py", "scipy"},
-    "compat": {PUBLIC, "fft", "files", "mpi4py"},
+    "compat": {PUBLIC, "files", "mpi4py"},
     "service": {PUBLIC, "files", "cases"},
     "cli": {PUBLIC, "transport", "testing", "files", "cases", "service", "mpi4py"},
 }

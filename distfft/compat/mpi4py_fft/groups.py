@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-import distfft.fft
+import distfft
 from distfft import DistFFTError, LayoutError
 from distfft.compat.mpi4py_fft import fftw
 from distfft.compat.mpi4py_fft.pencil import Pencil, Shape
