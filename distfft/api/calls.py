@@ -10,11 +10,12 @@ from numpy import complex64, complex128, float32, float64, int64, ndarray
 
 from distfft.api.arrays import Planar, check_disjoint, is_addressable
 from distfft.api.bricks import LocalBrick, LocalSide
+from distfft.api.stack_callbacks import Fixed, Traced, spared
 from distfft.api.stacks import Stacks
 from distfft.callbacks.cpp import CppCallback, PointerCallback, cpp_expression
 from distfft.callbacks.device_map import by_device
 from distfft.callbacks.expression import Expression, Place
-from distfft.callbacks.forms import Callback, Function
+from distfft.callbacks.forms import Callback, FixedFunction, Function
 from distfft.callbacks.reuse import traced
 from distfft.callbacks.tables import NUMBERS
 from distfft.errors import CallbackError
@@ -33,6 +34,8 @@ from distfft.runtime.replay import Packed, Replay
 Entries = Mapping[int, tuple[Any, Any]]
 # For each operand, its callback's expression or None.
 Traces = tuple[Expression | None, ...]
+# The types of `load` and `store` that are not the caller's, and do the same at every call.
+OWN_CALLBACKS = frozenset({type(None), FixedFunction})
 KEPT_REPLAYS = 64
 # A replay compares all pairs of arrays.
 MOST_REPLAYED_ARRAYS = 32
@@ -118,6 +121,21 @@ class Transform:
             store and _trace(store, target.place, self.target.computed_as, scale * self._norm_factor),
         )
 
+    def fixed(self, scale: float, load: Any, store: Any, written: Sequence[Any]) -> tuple[Any, Any]:
+        """Returns the callbacks in a form that no write to these arrays can change."""
+        if traces := self.traces(load, store, scale):
+            return spared(traces[0], written), spared(traces[-1], written)
+        if type(load) in OWN_CALLBACKS and type(store) in OWN_CALLBACKS:
+            return load, store
+        return self._fixed(*self._entries(load, store), scale, written)
+
+    def _fixed(self, loads: Entries, stores: Entries, scale: float, written: Sequence[Any]) -> tuple[Any, Any]:
+        load, store = (
+            Fixed(entries, _places_of(side), side.computed_as, factor, written) if entries else None
+            for side, entries, factor in ((self.source, loads, 1.0), (self.target, stores, scale * self._norm_factor))
+        )
+        return load, store
+
     def _task_for(self, arrays: Sequence[Any], *callbacks: Entries) -> Task:
         direction, spec = self._direction, self.executor.spec
         variant = variant_for(direction, *arrays) if len(arrays) == 2 and has_variants(spec) else Variant()
@@ -163,12 +181,10 @@ class Transform:
                 function, data = entries.get(brick.device, _NO_ENTRY)
                 if (function is None and factor == 1) or not brick.operand or (unit := units[len(expressions)]) < 0:
                     expressions.append(None)
-                elif type(function) is Expression:
-                    expressions.append(function)
                 elif isinstance(function, CppCallback):
                     expressions.append(_cpp_expression(direction, side, brick, unit, entries, factor))
                 else:
-                    expressions.append(traced(function, data, brick.place, side.computed_as, factor))
+                    expressions.append(_expression(function, data, brick.place, side.computed_as, factor))
         return expressions
 
 
@@ -197,14 +213,15 @@ class Filter(Transform):
 
     def _entries(self, load: Any, store: Any) -> tuple[Entries, Entries]:
         """`store` is the filter's callback."""
+        if type(store) is Fixed:
+            return _NO_ENTRIES, store
         return _NO_ENTRIES, {0: (store, None) if type(store) is Expression else filter_callback(store, self.source)}
 
+    def _fixed(self, loads: Entries, stores: Entries, scale: float, written: Sequence[Any]) -> tuple[Any, Any]:
+        return None, Fixed(stores, [(0, place) for place in self._places.values()], self._dtype, self._scale, written)
+
     def _traced(self, units: Sequence[int], loads: Entries, stores: Entries, scale: float) -> list[Expression | None]:
-        function, data = stores[0]
-        own = [
-            function if type(function) is Expression else traced(function, data, place, self._dtype, self._scale)
-            for place in self._places.values()
-        ]
+        own = [_expression(*stores[0], place, self._dtype, self._scale) for place in self._places.values()]
         return super()._traced(units, loads, _NO_ENTRIES, scale) + own
 
 
@@ -243,7 +260,20 @@ def filter_callback(callback: Any, side: LocalSide) -> tuple[Function, Any]:
 def _entries_of(side: LocalSide, direction: str, given: Any) -> Entries:
     if type(given) is Expression:
         return {side.bricks[0].device: (given, None)}
+    if type(given) is Fixed:
+        return given
     return _NO_ENTRIES if given is None else side.callbacks(direction, given)
+
+
+def _places_of(side: LocalSide) -> list[tuple[int, Place]]:
+    """The device and place of each brick that has elements."""
+    return [(brick.device, brick.place) for brick in side.bricks if brick.operand and brick.box.volume]
+
+
+def _expression(function: Any, data: Any, place: Place, dtype: DType, scale: float) -> Expression | None:
+    if type(function) is Traced:
+        return function[place]
+    return function if type(function) is Expression else traced(function, data, place, dtype, scale)
 
 
 def _is_plain(given: Any) -> bool:

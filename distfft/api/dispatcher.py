@@ -17,11 +17,10 @@ import numpy as np
 
 from distfft.api.arguments import checked_scale, scale_from
 from distfft.api.bricks import Context, LocalSide
-from distfft.api.calls import Filter, Traces, Transform, filter_callback, filter_executor, locator
+from distfft.api.calls import OWN_CALLBACKS, Filter, Traces, Transform, filter_callback, filter_executor, locator
 from distfft.api.packs import Pack
 from distfft.api.shortcuts import KEPT_CALLS, Calls, Recurring, Restarts, Shortcuts
 from distfft.api.stacks import stacked_fields
-from distfft.callbacks.forms import FixedFunction
 from distfft.errors import DistFFTError
 from distfft.fusion.active import TRACER
 from distfft.geometry.box import Shape
@@ -32,8 +31,6 @@ from distfft.runtime.memory import address_of
 from distfft.transport.checks import Span
 from distfft.transport.mpi import mpi, wait
 
-# The types of `load` and `store` that are not the caller's, and do the same at every call.
-_OWN = frozenset({type(None), FixedFunction})
 _dispatchers: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
 
@@ -84,7 +81,7 @@ class Dispatcher:
             return tracer.transform(self.sides(direction)[0], x, out, scale, load, store)
         if type(scale) is not float and (factor := scale_from(scale)) is not None:
             scale = factor
-        if type(scale) is not float or type(load) not in _OWN or type(store) not in _OWN:
+        if type(scale) is not float or type(load) not in OWN_CALLBACKS or type(store) not in OWN_CALLBACKS:
             if not (traces := self._traces(direction, x, scale, load, store)):
                 return self._prepare_and_run(direction, x, out, scale, load, store, is_field, None)
             if self.is_alone and type(self.shortcuts) is Shortcuts:
@@ -213,9 +210,9 @@ class Dispatcher:
                 transform = self._first_transform(direction, x, name, scale)
             if getattr(x, "ndim", None) != transform.source.plain_ndim and not is_field:
                 one_field = partial(self.transform, direction, scale=scale, is_field=True)
-                trace = partial(transform.traces, scale=factor or 0.0)
-                return transform.stacks.run(one_field, trace, x, out, load, store, name)
-            last = transform.executor, type(load) not in _OWN or type(store) not in _OWN
+                fix = partial(transform.fixed, factor or 0.0)
+                return transform.stacks.run(one_field, fix, x, out, load, store, name)
+            last = transform.executor, type(load) not in OWN_CALLBACKS or type(store) not in OWN_CALLBACKS
             with check:
                 out = transform.target.empty() if out is None else out
                 run = transform.prepare(x, out, factor or 0.0, load, store)

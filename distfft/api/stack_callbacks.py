@@ -1,25 +1,41 @@
 """Keeps the result of one field of a stack from changing what the callbacks of a later one read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from operator import is_
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from distfft.api.arrays import Array
-from distfft.array_libraries import in_device_memory
-from distfft.callbacks.cpp import CppCallback
-from distfft.callbacks.forms import Callback
-from distfft.callbacks.symbols import unmasked
-from distfft.callbacks.tables import is_array
-from distfft.fusion.trees import flatten, unflatten
+from distfft.callbacks.cpp import CppCallback, packed
+from distfft.callbacks.expression import Expression, Place, structure_for
+from distfft.callbacks.reuse import traced
+from distfft.geometry.dtypes import DType
 from distfft.runtime.memory import layout_of
 
 
-def may_have_data(callbacks: Any) -> bool:
-    return callbacks is not None and type(callbacks) is not FunctionType
+class Traced(dict[Place, Expression | None]):
+    """Stands for a Python function, with its expression at each place."""
+
+
+class Fixed(dict[int, tuple[Any, Any]]):
+    """Each device's callback as it was before the first field: `Traced`, or C++ with the bytes of its data."""
+
+    def __init__(
+        self,
+        entries: Mapping[int, tuple[Any, Any]],
+        places: Iterable[tuple[int, Place]],
+        dtype: DType,
+        scale: float,
+        written: Sequence[Array],
+    ) -> None:
+        for device, place in places:
+            function, data = entries.get(device, (None, None))
+            if isinstance(function, CppCallback):
+                self[device] = function, packed(data)
+            elif function is not None:
+                traces, _ = self.setdefault(device, (Traced(), None))
+                traces[place] = spared(traced(function, data, place, dtype, scale), written)
 
 
 def has_cpp(callbacks: Any) -> bool:
@@ -29,22 +45,13 @@ def has_cpp(callbacks: Any) -> bool:
 
 
 def meets(array: Any, outputs: Sequence[Array]) -> bool:
-    layout = layout_of(array) if in_device_memory(array) else np.asarray(array)
-    return any(np.may_share_memory(layout, layout_of(output)) for output in outputs)
+    return any(np.may_share_memory(layout_of(array), layout_of(output)) for output in outputs)
 
 
-def spared(given: Any, outputs: Sequence[Array], adopt: Callable[[Any], Any]) -> Any:
-    """Returns callbacks, or their data, with copies of the arrays that lie among the outputs."""
-
-    def of_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Callback | CppCallback):
-            return leaf if (data := spared(leaf.data, outputs, adopt)) is leaf.data else replace(leaf, data=data)
-        if isinstance(leaf, Mapping):
-            return leaf if (data := spared(plain := dict(leaf), outputs, adopt)) is plain else data
-        if leaf is not None and is_array(leaf) and meets(array := adopt(unmasked(leaf)), outputs):
-            return array.copy() if in_device_memory(array) else np.asarray(array).copy()
-        return leaf
-
-    tree = flatten(given, leaves := list[Any]())
-    entries = list(map(of_leaf, leaves))
-    return given if all(map(is_, entries, leaves)) else unflatten(tree, iter(entries))
+def spared(expression: Expression | None, outputs: Sequence[Array]) -> Expression | None:
+    """Returns the expression with copies of its tables that lie among the outputs."""
+    if not expression or not any(meets(table, outputs) for table in expression.tables):
+        return expression
+    copy = replace(expression, tables=[each.copy() if meets(each, outputs) else each for each in expression.tables])
+    copy.structure = structure_for(*copy.layout)
+    return copy

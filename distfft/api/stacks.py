@@ -9,7 +9,7 @@ import numpy as np
 
 from distfft.api.arrays import Array, Planar, as_input, as_output, check_disjoint, check_input, check_output
 from distfft.api.bricks import LocalSide
-from distfft.api.stack_callbacks import has_cpp, may_have_data, meets, spared
+from distfft.api.stack_callbacks import has_cpp, meets
 from distfft.errors import DistFFTError
 from distfft.geometry.box import Shape
 from distfft.recent import recalled
@@ -33,7 +33,7 @@ class Stacks:
     def run(
         self,
         transform: Callable[..., Any],
-        trace: Callable[..., Any],
+        fix: Callable[..., tuple[Any, Any]],
         x: Any,
         out: Any,
         load: Any,
@@ -42,7 +42,7 @@ class Stacks:
     ) -> Any:
         """Runs the transform once if there is no leading axis. It belongs within a collective call.
 
-        `trace` is `Transform.traces`. Traced once, a callback cannot see what an earlier field's result has changed.
+        `fix` is `Transform.fixed`.
         """
         source, target = self._source, self._target
         count = stacked_fields(source, x)
@@ -53,23 +53,20 @@ class Stacks:
         with source.context.check_collectively(f"{call}, for {count} fields"):
             if out is None:
                 out = target.each(lambda brick: target.new_stack(brick, count))
-            elif may_have_data(load) or may_have_data(store):
-                written = [plane for planes in _planes(target, "out", out, count) for plane in planes]
-                load, store = spared((load, store), written, source.backend.adopt)
-            fields = self._fields(x, out, count, has_cpp(load))
-            if (load is not None or store is not None) and (traces := trace(load, store)):
-                load, store = traces[0], traces[-1]
+            fields, written = self._fields(x, out, count, has_cpp(load))
+            if load is not None or store is not None:
+                load, store = fix(load, store, list(map(source.backend.adopt, written)))
         for field in fields:
             transform(*field, load=load, store=store)
         return out
 
-    def _fields(self, x: Any, out: Any, count: int, loads_by_cpp: bool) -> list[tuple[Any, Any]]:
-        """Checks the arrays, and returns each field's input and output."""
+    def _fields(self, x: Any, out: Any, count: int, loads_by_cpp: bool) -> tuple[list[tuple[Any, Any]], list[Array]]:
+        """Checks the arrays. Returns each field's input and output, and all arrays that will be written."""
         facts, addresses = self._locate((x, out))
         if (meeting := self._meetings.get(facts)) and (
             (x is out and not loads_by_cpp) or not meeting[0] < addresses[1] - addresses[0] < meeting[1]
         ):
-            return [(x[field], out[field]) for field in range(count)]
+            return [(x[field], out[field]) for field in range(count)], [out]
         inputs, outputs = _planes(self._source, "x", x, count), _planes(self._target, "out", out, count)
         if facts and addresses == addresses_of([*inputs[0], *outputs[0]]):
             recalled(self._meetings, facts, partial(meeting_of, inputs[0][0], outputs[0][0]))
@@ -77,7 +74,8 @@ class Stacks:
         check_disjoint("out", written)
         is_at_risk, copy = (meets, copy_for_cpp) if loads_by_cpp else (_is_overwritten, methodcaller("copy"))
         inputs = [[copy(each) if is_at_risk(each, written) else each for each in planes] for planes in inputs]
-        return [(_field(self._source, inputs, field), _field(self._target, outputs, field)) for field in range(count)]
+        fields = [(_field(self._source, inputs, field), _field(self._target, outputs, field)) for field in range(count)]
+        return fields, written
 
 
 def stacked_fields(side: LocalSide, x: Any) -> int | None:

@@ -16,12 +16,15 @@ from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.rulers import Ruler
 
+_POWERS = np.linspace(0, 0.95, 16)
+
 
 def check_samples(function: Any, data: Any, expression: Expression, place: Place) -> None:
     """Raises if several differ. One alone may lie on a threshold, where rounding decides."""
-    shape = np.array(place.box.shape)
-    # Those near the corners pass a filter that keeps only low wave numbers.
-    samples = [np.minimum(1, shape - 1), shape - 1, *((shape * share).astype(np.int64) for share in (0.3, 0.6, 0.85))]
+    last = np.array(place.box.shape) - 1
+    # They lie at every scale from both corners, so that some pass a filter that keeps only a band of wave numbers.
+    steps = [np.minimum(last**power * (1 + np.arange(len(last)) / 7), last).astype(np.int64) for power in _POWERS]
+    samples = np.unique([*steps, *(last - step for step in steps), last], axis=0)
     with np.errstate(all="ignore"):
         if sum(_differs(function, data, expression, place, local) for local in samples) > 1:
             raise CallbackError(

@@ -238,6 +238,20 @@ def test_a_callback_reads_the_fields_as_they_were_at_the_call():
         assert_close(fft.forward(u, u, load=lambda v, at, data: v / u[0, 0, 0]), expected, expected)
 
 
+@pytest.mark.parametrize("call", ["load", "store", "filter"])
+def test_so_it_does_on_several_bricks_and_with_any_data(call):
+    def divide(value, at, data):
+        return value * data["gains"][0] / u[0, 0, 0]
+
+    u = draw_values(np.random.default_rng(0), (3, 6, 10), complex)
+    callback, bricks = distfft.Callback(divide, {"gains": [2]}), [np.s_[:2], np.s_[2:]]
+    expected = (u if call == "filter" else np.fft.fft2(u)) * 2 / u[0, 0, 0]
+    with distfft.plan((6, 10), complex, space=bricks, spectrum=bricks, comm=distfft.NO_MPI) as fft:
+        views = [u[:, :2], u[:, 2:]]
+        fft.filter(views, callback, views) if call == "filter" else fft.forward(views, views, **{call: callback})
+    assert_close(u, expected, expected)
+
+
 def test_planar_fields_and_a_list_of_them():
     wholes = draw_values(np.random.default_rng(0), (2, 6, 10), complex)
     with distfft.plan((6, 10), complex) as fft:

@@ -96,6 +96,7 @@ CAPTURED = np.ones(14)
         (lambda v, at, d: np.sum((1j * np.array(at.index)).imag), "Python's sum"),
         (lambda v, at, d: np.linalg.norm(1j * np.array(at.index)).real, "Python's sum"),
         (lambda v, at, d: np.where(v > 0, 1e-8 * np.linalg.norm(at.index, 3), 0), "Python's sum"),
+        (lambda v, at, d: np.where(abs(at.freq[1] - 4) < 2, np.linalg.norm(at.index, 3), 0), "Python's sum"),
         (lambda v, at, d: v[v > 0], "np.where"),
         (lambda v, at, d: np.float32(v), r"astype"),
         (lambda v, at, d: np.max(at.freq), "np.maximum"),
