@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,30 @@ MOST_LISTED = 20
 
 @contextmanager
 def open_file(path: Path) -> Iterator[Any]:
+    """Opens a file for reading its present values, and those of the files that it refers to."""
+    may_be_stale = _holds_read_only_file()
+    with _opened(path, None) as file:
+        if file.mode != "r" or not may_be_stale:  # a handle for writing has the newest values
+            yield file
+            return
+    # Handles of one driver share a cache for each file, and links and virtual datasets pass their driver on.
+    with _opened(path, "stdio") as file:
+        yield file
+
+
+def _holds_read_only_file() -> bool:
+    """Whether this process has any file open whose cache a write would leave behind.
+
+    Any file counts, since an open virtual dataset keeps its sources open too, and HDF5 does not list those.
+    """
+    h5f = h5py.h5f
+    with h5py._objects.phil:  # h5py's lock, so that no other thread closes a handle meanwhile
+        handles = h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET | h5f.OBJ_ATTR)
+        return any((file.mode, file.driver) == ("r", "sec2") for file in map(h5py.File, handles))
+
+
+@contextmanager
+def _opened(path: Path, driver: str | None) -> Iterator[Any]:
     """Opens a file for reading, even without `flock`. It waits while another job publishes a dataset."""
     with path.open("rb") as stream:
         while (locked := try_lock(stream, fcntl.LOCK_SH)) is False and is_being_written(path):
@@ -28,13 +51,7 @@ def open_file(path: Path) -> Iterator[Any]:
         if stream.read(3) == b"CDF":
             raise DistFFTError(f"{path} is classic netCDF, which is not HDF5; convert it with `nccopy -k nc4`")
         # HDF5 refuses to open one file both with and without locking, and the caller may have it open.
-        opened = partial(h5py.File, path, "r", locking=False if locked is None else None)
-        with opened() as file:
-            if file.mode != "r" or h5py.h5f.get_obj_count(file.id) == 1:
-                yield file
-                return
-        # Handles of one driver share their cache, and the caller's may be older than the last write.
-        with opened(driver="stdio") as file:
+        with h5py.File(path, "r", driver=driver, locking=False if locked is None else None) as file:
             yield file
 
 
@@ -104,11 +121,13 @@ def sources_of(dataset: Any, index: int | None = None, *, above: tuple[Source, .
     title = f"{dataset.file.filename}:{dataset.name}"
     if (identity := (own[0].resolve(), own[1])) in above:
         raise DistFFTError(f"the virtual dataset {title} is made from itself")
+    if dataset.is_virtual and dataset.file.mode != "r":  # that handle may keep old sources, or fill in for locked ones
+        raise DistFFTError(f"the file of the virtual dataset {title} is open for writing; close it first")
     found: list[Source] = [own, *((file, None) for file in _external_files(dataset, title))]
     for file_name, name, target, selection in _mappings(dataset, index):
         path = _virtual_source(file_name, dataset)
         try:
-            with open_file(path) as file:
+            with _opened(path, dataset.file.driver) as file:  # as HDF5 will
                 source = dataset_in(file, name)
                 found += sources_of(source, above=(*above, identity))
                 if not _holds(source, target, selection):

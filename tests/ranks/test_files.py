@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import re
+import shutil
 import time
 from pathlib import Path
 
@@ -280,6 +281,40 @@ def test_a_read_gives_the_last_write_while_the_file_is_open(folder):
             files.write(fft.space, fft.space.scatter(WHOLE), folder / "open.h5:a", attrs={"t": 2})
             assert_matches(fft.space, files.read(fft.space, folder / "open.h5:a"), WHOLE, slack=0)
             assert (files.attrs(folder / "open.h5:a"), held.shape) == ({"t": 2}, WHOLE.shape)
+
+
+def write_view(comm, folder, side):
+    """Writes zeros to source.h5, and a view.h5 that leads to them by a link, a virtual dataset, and both."""
+    for name in "abcd":
+        files.write(side, side.zeros(), folder / f"source.h5:{name}")
+    if comm.rank == 0:
+        with h5py.File(folder / "view.h5", "w") as file:
+            file["link"] = h5py.ExternalLink("source.h5", "a")
+            for name, source in ("virtual", ("source.h5", "a")), ("both", (".", "link")):
+                layout = h5py.VirtualLayout(WHOLE.shape, complex)
+                layout[:] = h5py.VirtualSource(*source, WHOLE.shape)
+                file.create_virtual_dataset(name, layout)
+    comm.Barrier()
+
+
+@pytest.mark.parametrize(("held_file", "held_name"), [("source.h5", "a"), ("view.h5", "virtual")])
+def test_a_read_gives_the_last_write_while_a_source_is_open(comm, folder, held_file, held_name):
+    with distfft.plan(WHOLE.shape, complex) as fft:
+        write_view(comm, folder, fft.space)
+        with h5py.File(folder / held_file) as file:
+            held = file[held_name]
+            assert not held[:].any()
+            files.write(fft.space, fft.space.scatter(WHOLE), folder / "source.h5:a")
+            for name in "view.h5:link", "view.h5:virtual", "view.h5:both", "source.h5:a":
+                assert_matches(fft.space, files.read(fft.space, folder / name), WHOLE, slack=0)
+
+
+def test_a_virtual_dataset_is_refused_while_its_file_is_open_for_writing(comm, folder):
+    with distfft.plan(WHOLE.shape, complex) as fft:
+        write_view(comm, folder, fft.space)
+        own = shutil.copy(folder / "view.h5", folder / f"view{comm.rank}.h5")
+        with h5py.File(own, "r+"), pytest.raises(DistFFTError, match="open for writing; close it first"):
+            files.read(fft.space, f"{own}:virtual")
 
 
 def test_attributes_that_would_change_the_values_are_refused(folder):
