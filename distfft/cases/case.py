@@ -290,4 +290,5 @@ class Unreadable(NamedTuple):
 
     name: str
     message: str
-    input_file: ArrayName | None = None  # which no other case may overwrite
+    text: str = ""  # no other case may overwrite a file that this may name
+    folder: Path = Path()  # which such names are relative to

@@ -1,7 +1,6 @@
 """Turns one YAML document into a `Case`, and checks its keys. docs/cases.md describes them."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -101,15 +100,6 @@ def _check_axes(case: Case, keys: Keys) -> None:
             )
         if not axis.period:
             raise keys["kinds"].error(f"a dct1 needs a length of at least 2, but axis {axis.number} has 1")
-
-
-def input_file(document: Entry) -> ArrayName | None:
-    """The file that a case would read, even if its other keys are wrong."""
-    with suppress(DistFFTError, KeyError):
-        for key in "input", "file":
-            document = {spelling(name): entry for name, entry in document.mapping().items()}[key]
-        return _file(document)
-    return None
 
 
 def _file(entry: Entry) -> ArrayName:

@@ -1,9 +1,11 @@
 """Refuses a run whose outputs would overwrite one another, or anything that the run reads."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,8 @@ from distfft.files.storage import is_stream
 PROTECTED_SUFFIXES = (".yaml", ".yml", ".npy", *HDF5_SUFFIXES, ".py", ".hip", ".cu", ".cuh", ".cpp", ".h", ".hpp")
 # A file that cannot be looked into is its own case's error, once that runs. HDF5 raises all of these.
 _UNREADABLE = (OSError, ValueError, RuntimeError, DistFFTError)
+# In text that is not understood, a name may be any few words in a row, with the blanks and punctuation between them.
+_WORD, _MOST_WORDS = re.compile(r"""[^\s:=,#'"\[\]{}]+"""), 8
 
 
 class _Use(NamedTuple):
@@ -45,16 +49,20 @@ def check_outputs(
         reports: Each report's option and file.
     """
     cases, running = [case for case in saving if isinstance(case, Case)], set(map(id, saving))
-    not_run = [each for each in found if isinstance(each, Unreadable) or id(each) not in running]
-    idle = [case for case in not_run if isinstance(case, Case)]
+    idle = [case for case in found if isinstance(case, Case) and id(case) not in running]
+    unreadable = {(each.text, each.folder): each.name for each in found if isinstance(each, Unreadable)}
     if not reports and not any(case.output.file for case in cases):
         return
     uses: _Uses = defaultdict(list)
     for path in {*sources, *(Path(case.file) for case in cases + idle)}:
         uses[_identity(path)].append(_Use(f"{path}, which this run reads", None))
-    for number, reader in [*enumerate(cases), *((len(cases), each) for each in not_run)]:
+    for number, reader in [*enumerate(cases), *((len(cases), each) for each in idle)]:
         for path, part in _reads(reader):
             uses[_identity(path)].append(_Use(f"the input of {reader.name!r}, {path}", part, number))
+    for (text, folder), title in unreadable.items():
+        for path, part in chain.from_iterable(map(_sources, _names_in(text, folder))):
+            use = _Use(f"{path}, which the unreadable case {title!r} may read", part, len(cases))
+            uses[_identity(path)].append(use)
     for number, case in enumerate(cases):
         if case.output.file:
             _claim_output(uses, case, case.output.file, number)
@@ -113,15 +121,32 @@ def _part(name: ArrayName, default: str = "") -> Hashable:
     return tuple(parts)
 
 
-def _reads(case: Case | Unreadable) -> Iterator[tuple[Path, Hashable]]:
+def _reads(case: Case) -> Iterator[tuple[Path, Hashable]]:
     """Each file that a case reads, and which part of it."""
-    for callback in case.input.callbacks + case.output.callbacks if isinstance(case, Case) else ():
+    for callback in case.input.callbacks + case.output.callbacks:
         if isinstance(callback, PythonCallback):
             yield callback.file, None
         elif isinstance(callback, CppCallback):
             yield from ((file, None) for file in callback.files)
-    if name := case.input.file if isinstance(case, Case) else case.input_file:
-        yield name.path, _part(name)
-        if name.is_hdf5:
-            with suppress(*_UNREADABLE), hdf5.open_file(name.path) as file:
-                yield from hdf5.sources_of(hdf5.dataset_in(file, name.dataset))
+    if case.input.file:
+        yield from _sources(case.input.file)
+
+
+def _sources(name: ArrayName) -> Iterator[tuple[Path, Hashable]]:
+    """Each file that an array's values come from, and which part of it."""
+    yield name.path, _part(name)
+    if name.is_hdf5:
+        with suppress(*_UNREADABLE), hdf5.open_file(name.path) as file:
+            yield from hdf5.sources_of(hdf5.dataset_in(file, name.dataset))
+
+
+def _names_in(text: str, folder: Path) -> Iterator[ArrayName]:
+    """Each array that a text may name, whatever its keys and its syntax."""
+    phrases = set()
+    for line in text.splitlines():
+        words = list(_WORD.finditer(line))
+        for at, first in enumerate(words):
+            phrases |= {line[first.start() : last.end()] for last in words[at : at + _MOST_WORDS]}
+    for phrase in sorted(phrases):
+        with suppress(*_UNREADABLE):
+            yield ArrayName.parse(phrase, folder)

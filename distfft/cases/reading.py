@@ -1,5 +1,6 @@
 """Finds case files, and reads the cases in them. A bad case does not hide the others."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from distfft import CaseError
 from distfft.cases.case import Case, Unreadable
-from distfft.cases.keys import input_file, read_case
+from distfft.cases.keys import read_case
 from distfft.cases.matrix import combinations
 from distfft.cases.yaml_nodes import Entry, documents_in
 
@@ -71,16 +72,18 @@ def cases_in(file: Path, content: bytes) -> Iterator[Case | Unreadable]:
         try:
             variants = list(combinations(document))
         except CaseError as error:
-            yield Unreadable(name, str(error), input_file(document))
+            yield Unreadable(name, str(error), document.as_yaml(), file.parent)
             continue
         for variant, label in variants:
             try:
                 case = read_case(variant, name)
                 yield replace(case, name=case.name + label)
             except CaseError as error:
-                yield Unreadable(name + label, str(error), input_file(variant))
+                yield Unreadable(name + label, str(error), document.as_yaml(), file.parent)
     if failure or not documents:
-        yield Unreadable(file.stem, failure or f"{file}: the file holds no case; the least is `shape: [8, 8]`")
+        message = failure or f"{file}: the file holds no case; the least is `shape: [8, 8]`"
+        unread = content.splitlines(keepends=True)[documents[-1].node.end_mark.line if documents else 0 :]
+        yield Unreadable(file.stem, message, os.fsdecode(b"".join(unread)), file.parent)
 
 
 def content_of(file: Path) -> bytes:

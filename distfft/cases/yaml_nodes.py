@@ -6,6 +6,7 @@ A scalar is read by what its key needs, not by YAML's own guess, which takes 1e-
 import difflib
 import math
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -49,6 +50,10 @@ class Entry:
     @property
     def is_mapping(self) -> bool:
         return isinstance(self.node, yaml.MappingNode)
+
+    def as_yaml(self) -> str:
+        """The node as text, without comments, needless escapes or folded lines."""
+        return str(yaml.serialize(self.node, allow_unicode=True, width=sys.maxsize))
 
     def error(self, message: str) -> CaseError:
         return CaseError(f"{self.where}: {message}")

@@ -77,6 +77,32 @@ def test_outputs_of_their_own_are_allowed(check, documents):
 
 
 @pytest.mark.parametrize(
+    ("output", "bad"),
+    [
+        ("in.npy", "inptu: {file: in.npy}"),
+        ("in.npy", "input: {flie: soft.npy}"),
+        ("in.npy", "input: {file:in.npy}"),
+        ("in.npy", 'inptu: {file: "\\x69n.npy"}'),
+        ("in.npy", "input: {file: 'here/in.npy"),
+        ("in.npy", "input: ]\n---\n" + reads("in.npy")),
+        ("in.npy", "matrix: {input.file: [in.npy], norm: []}"),
+        ("in.npy", "input:\n\tfile: two words.npy"),
+        ("in.h5:g/u", "input: {file: view.h5:u"),
+    ],
+)
+def test_what_an_unreadable_case_may_name_is_kept(check, tmp_path, output, bad):
+    (tmp_path / "two words.npy").symlink_to("in.npy")
+    with pytest.raises(CaseError, match=r"would overwrite .*, which the unreadable case .* may read"):
+        check(writes(output), bad)
+
+
+@pytest.mark.parametrize("bad", ["inptu: {file: 'NAME'}", "input: {file: NAME"])
+@pytest.mark.parametrize(("output", "named"), [("in.npy", "in.h5"), ("new.npy", "new.npy"), ("in.h5:new", "in.h5")])
+def test_an_unreadable_case_stops_no_other_output(check, bad, output, named):
+    assert check(writes(output), bad.replace("NAME", named)) is None
+
+
+@pytest.mark.parametrize(
     ("document", "reports"),
     [
         (reads("in.npy"), ["hard.json"]),
