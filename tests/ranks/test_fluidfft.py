@@ -42,6 +42,14 @@ def test_transforms_wave_numbers_and_sums(module, shape):
     assert fft.run_tests() == 1
 
 
+@pytest.mark.parametrize(("module", "shape"), [(fft2d, (6, 8)), (fft3d, (5, 4, 7))])
+def test_the_transforms_are_also_named_by_their_dimensions(module, shape):
+    fft, field = module.FFTclass(*shape), np.random.default_rng(0).random(shape)
+    modes = getattr(fft, f"fft{len(shape)}d")(field)
+    np.testing.assert_allclose(modes, np.fft.rfftn(field, norm="forward"), atol=1e-14)
+    np.testing.assert_allclose(getattr(fft, f"ifft{len(shape)}d")(modes), field, atol=1e-14)
+
+
 @pytest.mark.slow
 def test_a_plane_is_repeated_along_the_first_axis():
     fft, plane = mpi_fft3d.FFTclass(6, 8, 10), np.random.default_rng(0).random((8, 10))

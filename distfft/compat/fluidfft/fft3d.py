@@ -11,6 +11,8 @@ from distfft.compat.fluidfft import Array, FluidFFT
 class FFT3DWithDistFFT(FluidFFT):
     """A transform of `n0` by `n1` by `n2` points on this process."""
 
+    fft3d, ifft3d = FluidFFT.fft, FluidFFT.ifft
+
     def __init__(self, n0: int, n1: int, n2: int) -> None:
         super().__init__(n0, n1, n2)
 
