@@ -29,6 +29,7 @@ from distfft.fusion.program import Binding
 from distfft.fusion.report import report
 from distfft.fusion.trees import Tree, flatten, positional
 from distfft.geometry.box import Shape
+from distfft.interruptions import ignoring_errors
 from distfft.recent import recalled
 from distfft.runtime.executor import Prepared
 from distfft.transport.checks import digest_of
@@ -139,7 +140,7 @@ class Fused:
         while True:
             tracer = self._tracer(self._static)
             # The trace that counts will raise any error that remains.
-            with self._context.check_collectively(self._name), suppress(Exception):
+            with self._context.check_collectively(self._name), ignoring_errors():
                 tracer.trace(self._function, *self._arguments(args, options)[:2])
             columns = itertools.zip_longest(*self._context.communicator.comm.allgather(tracer.leadings))
             told = [next((each for each in column if each is not None), ()) for column in columns]
@@ -208,7 +209,7 @@ class Fused:
             raise DistFFTError("a fused function needs a plan with its own workspace")
         traced = None
         if self._guard and key is not None:
-            with suppress(Exception):  # it may not do with stand-ins for numbers; a plain trace raises any other error
+            with ignoring_errors():  # it may not do with stand-ins for numbers; a plain trace raises any other error
                 traced = BoundTrace(self._tracer(static=True).trace(self._function, tree, leaves), key)
         if not traced:
             trace = self._tracer(self._static).trace(self._function, tree, leaves)
@@ -226,7 +227,7 @@ class Fused:
         if self._guard and self._guard.renew():
             return
         self._guard = None
-        with suppress(Exception):  # the trace will raise any error that counts
+        with ignoring_errors():  # the trace will raise any error that counts
             rebound = guard_of(self._tracer(static=True).rebound(self._function), _READABLE)
             if rebound and not rebound.arrays:
                 self._guard = guard_of(self._function, _READABLE)

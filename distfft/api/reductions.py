@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from distfft.fusion.active import TRACER
 from distfft.geometry.box import Box, Shape
 from distfft.geometry.dtypes import computed_as, name_of, parts_in, planes_of
 from distfft.geometry.portions import CACHED_PORTION, portions
+from distfft.interruptions import ignoring_errors
 from distfft.planner.steps import COMBINERS, IDENTITIES, Reduction
 from distfft.runtime.memory import layout_of
 from distfft.transport.communicator import Communicator
@@ -52,7 +52,7 @@ def shell_sum(side: LocalSide, given: Any, edges: Any) -> NDArray[Any]:
 
 def shell_bounds(edges: Any) -> Doubles | None:
     """Returns the bounds of half-open shells, of which the last takes in its edge; None for invalid edges."""
-    with suppress(Exception):  # another library's array may raise anything, on this rank alone
+    with ignoring_errors():  # another library's array may raise anything, on this rank alone
         bounds = np.asarray(on_host(edges)).astype(np.float64, casting="same_kind") + 0.0  # so all zeros are alike
         if bounds.ndim == 1 and len(bounds) > 1 and (bounds[:-1] <= bounds[1:]).all():
             return np.append(bounds[:-1], np.nextafter(bounds[-1], np.inf))

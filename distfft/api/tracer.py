@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from numbers import Number
@@ -72,8 +73,13 @@ class Tracer:
 
     def trace(self, function: Callable[..., Any], tree: Tree, leaves: Sequence[Any]) -> Trace:
         """Runs the function on stand-ins for the arrays among `leaves`, and in a static trace for the numbers too."""
-        recorder, graph, token = self._recorder, self._recorder.graph, TRACER.set(self)
+        # In a context of its own, so that not even Ctrl-C can leave this thread with a `TRACER`.
+        return copy_context().run(self._trace, function, tree, leaves)
+
+    def _trace(self, function: Callable[..., Any], tree: Tree, leaves: Sequence[Any]) -> Trace:
+        recorder, graph = self._recorder, self._recorder.graph
         try:
+            TRACER.set(self)
             graph.values += leaves
             given = [
                 recorder.argument(slot)
@@ -84,7 +90,7 @@ class Tracer:
             before = {slot: each.nodes for slot, each in enumerate(given) if type(each) is TracedArray}
             args, options = unflatten(tree, iter(given))
             self._captures.watch((args, options), "among its arguments")
-            with numpy_stacks():
+            with numpy_stacks(self):
                 returned_tree = flatten(self.inline(function, args, options), returned := list[Any]())
             self._captures.finish()
             slots = list(map(self._returned, returned))
@@ -97,7 +103,6 @@ class Tracer:
                 refuse_write()
             raise error.__cause__ if isinstance(error.__cause__, CallbackError) else error from None
         finally:
-            TRACER.reset(token)
             graph.expression.is_finished = True
             recorder.finish()
 

@@ -17,6 +17,7 @@ import numpy as np
 from distfft.callbacks.bytecode import names_in
 from distfft.callbacks.forms import Callback
 from distfft.callbacks.tables import NUMBERS, is_array
+from distfft.interruptions import ignoring_errors
 
 # Checking more would take about as long as tracing.
 MOST_WATCHED = 512
@@ -50,7 +51,7 @@ class _Unguardable(Exception):
 
 def guard_of(function: Any, readable: Mapping[type, frozenset[str]]) -> "Guard | None":
     """Returns a guard if there can be one. `readable` has types that it may use, with their constant attributes."""
-    with suppress(Exception):  # the function's objects may raise anything when they are looked at
+    with ignoring_errors():  # the function's objects may raise anything when they are looked at
         return Guard(function, readable)
     return None
 

@@ -3,7 +3,6 @@
 NumPy takes an array of symbols for one of objects, and gives no sign where it treats those otherwise than numbers.
 """
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from distfft.errors import CallbackError
 from distfft.geometry.dtypes import DType
 from distfft.geometry.partition import Integers
 from distfft.geometry.rulers import Ruler
+from distfft.interruptions import ignoring_errors
 
 _POWERS = np.linspace(0, 0.95, 16)
 
@@ -44,7 +44,7 @@ def _differs(function: Any, data: Any, expression: Expression, place: Place, loc
     x, k = map(Ruler.measure, place.rulers.x, index), map(Ruler.measure, place.rulers.k, freq)
     nodes = expression.nodes
     values = {number: sample_of(node.dtype) for number, node in enumerate(nodes) if node.op == "value"}
-    with suppress(Exception):  # the function need not work on plain numbers
+    with ignoring_errors():  # the function need not work on plain numbers
         expected = function(values[0], Position(tuple(index), tuple(freq), tuple(local), tuple(x), tuple(k)), data)
         needed = reach(nodes, [len(nodes) - 1], SCALED_VALUE.__eq__)
         traced = evaluate(expression, needed, values | {SCALED_VALUE: values[0]}, dict(enumerate(index)))[needed[-1]]

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -19,8 +20,8 @@ from distfft.errors import CallbackError
 from distfft.geometry.dtypes import computed_as, part_of, parts_in
 
 _OPTIONS = ("-std=c++17", "-O3", "-fPIC", "-fno-strict-aliasing", "-fno-semantic-interposition")
-# Libraries stay loaded, since their functions' addresses may have been handed out.
-_loaded: dict[bytes, ctypes.CDLL] = {}
+_loaded: weakref.WeakValueDictionary[bytes, ctypes.CDLL] = weakref.WeakValueDictionary()
+_unload = ctypes.CDLL(None).dlclose
 
 
 def cpp_kernel(code: CppCode) -> MachineCode:
@@ -48,7 +49,10 @@ def cpp_kernel(code: CppCode) -> MachineCode:
 
 
 def host_library(body: str) -> ctypes.CDLL:
-    """Compiles and loads source after the predefined names. What it includes is read again, so it is never stale."""
+    """Compiles source after the predefined names, and loads it for as long as the result lives.
+
+    What it includes is read again, so it is never stale.
+    """
     command = (*shlex.split(os.environ.get("CXX", "").strip() or "c++"), *_OPTIONS)
     if (compiler := shutil.which(command[0])) is None:
         raise CallbackError(
@@ -59,9 +63,10 @@ def host_library(body: str) -> ctypes.CDLL:
     toolchain = status.st_mtime, status.st_size, processor(), os.environ.get("LIBRARY_PATH")
     text = _run(command, ["-E", "-P"], source) if reads_files(" ".join([*command, body])) else source
     code = compiled((command, toolchain, text), partial(_build, command, source))
-    if (name := hashlib.sha256(code).digest()) not in _loaded:
-        _loaded[name] = _load(code, name.hex())
-    return _loaded[name]
+    if (library := _loaded.get(name := hashlib.sha256(code).digest())) is None:
+        library = _loaded[name] = _load(code, name.hex())
+        weakref.finalize(library, _unload, ctypes.c_void_p(library._handle)).atexit = False
+    return library
 
 
 def _load(code: bytes, name: str) -> ctypes.CDLL:

@@ -14,7 +14,7 @@ from distfft.callbacks.symbols import Symbol, apply
 from distfft.callbacks.tables import NUMBERS
 from distfft.errors import CallbackError
 from distfft.geometry.box import Shape
-from distfft.geometry.dtypes import DType, name_of
+from distfft.geometry.dtypes import DType, complex32, name_of
 
 if TYPE_CHECKING:
     from distfft.fusion.recorder import Recorder
@@ -251,6 +251,8 @@ class TracedArray(Traced):
     def astype(self, dtype: Any, *, copy: bool = True) -> "TracedArray":
         if not copy and dtype == self.dtype:
             return self
+        if complex32 == dtype:  # its parts are rounded only where they are stored
+            return TracedArray(self.recorder, self.astype(np.complex64).cells, self.grid, complex32)
         return self.recorder.mapped(lambda cell: cell.astype(dtype), self)
 
     def copy(self, order: str = "C") -> "TracedArray":

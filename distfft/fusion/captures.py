@@ -48,6 +48,10 @@ class Captures:
     def rebound(self, value: Any) -> Any:
         """Returns a value with stand-ins for its arrays, or the value itself if it has none."""
         kind = type(value)
+        if isinstance(value, np.ndarray) and kind not in (np.ndarray, np.memmap):
+            # A stand-in would lack its operators and attributes, so the trace may have seen its contents.
+            self._recorder.graph.single_use = f"it captures a {kind.__name__}, which is not a plain array"
+            return value
         if _is_grid_array(value):
             return self._recorder.captured(value)
         if kind is FunctionType:
@@ -109,7 +113,7 @@ class Captures:
         if function.__globals__ is not self._module or function in self._copies:
             return self._copies.get(function, function)
         code, names = function.__code__, names_in(function.__code__)
-        variables = function.__globals__ if names.writes_globals else _Globals(function.__globals__, self.rebound)
+        variables = function.__globals__ if names.writes_globals else _Globals(function.__globals__, self)
         originals = function.__closure__ or ()
         cells = [
             cell if name in names.written_cells or cell == CellType() or _is_plain(cell.cell_contents) else CellType()
@@ -131,16 +135,16 @@ class Captures:
 class _Globals(dict[str, Any]):
     """A copy of a module's variables, which follows those that another function assigns meanwhile."""
 
-    def __init__(self, live: dict[str, Any], rebound: Callable[[Any], Any]) -> None:
+    def __init__(self, live: dict[str, Any], captures: Captures) -> None:
         super().__init__(live)
         self._live, self._first = live, live.copy()
-        self._rebound = weakref.WeakMethod(rebound)  # since a cycle would keep the module's old arrays alive
+        self._captures = weakref.ref(captures)  # since a cycle would keep the module's old arrays alive
 
     def __getitem__(self, name: str) -> Any:
         value = self._live[name]
         if name in self._first and value is self._first[name]:
             return super().__getitem__(name)
-        return rebound(value) if (rebound := self._rebound()) else value
+        return captures.rebound(value) if (captures := self._captures()) else value
 
 
 def _is_plain(value: Any) -> bool:
@@ -148,7 +152,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_grid_array(value: Any) -> bool:
-    if type(value) is np.ndarray:
+    if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc" and value.dtype.char not in "gG"
     return in_device_memory(value) is True or hasattr(type(value), "__cuda_array_interface__")
 

@@ -4,6 +4,7 @@ NumPy has no protocol by which a list's entries could take such a call over, so 
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -44,21 +45,21 @@ _STACKING = {"array": _stacking(np.array, copies=True), "asarray": _stacking(np.
 _STACKING |= {name: _of_list(getattr(np, name)) for name in ("sum", "max", "min")}
 _ORIGINALS = {name: getattr(np, name) for name in _STACKING}
 _lock = threading.Lock()
-_traces = 0  # that are under way, in all threads
+# Of the traces under way in all threads. One that an interruption has left here goes once it is collected.
+_tracers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @contextmanager
-def numpy_stacks() -> Iterator[None]:
+def numpy_stacks(tracer: Any) -> Iterator[None]:
     """Wraps NumPy's functions until the last thread leaves this block."""
-    _count(1)
     try:
+        _note(_tracers.add, tracer)
         yield
     finally:
-        _count(-1)
+        _note(_tracers.discard, tracer)
 
 
-def _count(change: int) -> None:
-    global _traces
+def _note(change: Callable[[Any], None], tracer: Any) -> None:
     with _lock:
-        _traces += change
-        vars(np).update(_STACKING if _traces else _ORIGINALS)
+        change(tracer)
+        vars(np).update(_STACKING if _tracers else _ORIGINALS)

@@ -15,9 +15,10 @@ from threading import get_ident
 from typing import Any, NoReturn
 
 from distfft.errors import DistFFTError
+from distfft.interruptions import interruption
 from distfft.transport import aborting
 from distfft.transport.comparisons import DIGEST_BITS, Allreduction, NodeFlags
-from distfft.transport.failures import common_error, describe, interruption
+from distfft.transport.failures import common_error, describe
 from distfft.transport.mpi import end_job, forked, wait_until
 
 Span = AbstractContextManager[None]

@@ -1,9 +1,6 @@
-"""Turns the ranks' own failures into the one error that all of them raise, and tells them from requests to stop."""
+"""Turns the ranks' own failures into the one error that all of them raise."""
 
-import itertools
 import re
-import traceback
-from typing import Any
 
 from distfft import errors
 from distfft.errors import DistFFTError
@@ -27,26 +24,3 @@ def common_error(reports: list[tuple[str, tuple[str, str] | None]]) -> Exception
     if len(failures) > 1:
         text += f" ({len(failures)} of {len(reports)} ranks failed)"
     return getattr(errors, kind)(text)
-
-
-def interruption(error: BaseException | None) -> BaseException | None:
-    """The request to stop that is or caused this error: an exit, Ctrl-C, or whatever a signal handler raised."""
-    while error is not None:
-        if not isinstance(error, Exception) or _is_from_signal_handler(error):
-            return error
-        error = error.__cause__
-    return None
-
-
-def _is_from_signal_handler(error: BaseException) -> bool:
-    """Looks in the traceback for a handler's arguments: a signal's number, and then the frame of its own caller."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        code, variables = frame.f_code, frame.f_locals
-        arguments: list[Any] = []
-        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + 1]:
-            value = variables.get(name)
-            arguments += value if type(value) is tuple else [value]
-        pairs = itertools.pairwise(arguments)
-        if frame.f_back is not None and any(isinstance(one, int) and two is frame.f_back for one, two in pairs):
-            return True
-    return False

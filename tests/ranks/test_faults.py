@@ -115,6 +115,19 @@ def test_a_plan_past_32_bits(comm):
         assert sum(comm.allgather(fft.workspace_bytes)) >= 2**35 or (comm.size == 1 and fft.backend != "cpu")
 
 
+@pytest.mark.backends("cpu")
+def test_a_cpp_callback_is_unloaded_with_its_plan():
+    def libraries():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("memfd:distfft ")
+
+    source, before = "Tdata thrice(Tdata* buffer, size_t at, void*, void*) { return 3 * buffer[at]; }", libraries()
+    with distfft.plan((4, 4), float, comm=distfft.NO_MPI) as fft:
+        assert fft.forward(np.ones((4, 4)), load=distfft.SourceCallback(source, "thrice"))[0, 0] == 48
+        assert libraries() > before
+    assert libraries() == before
+
+
 @pytest.mark.slow
 def test_three_thousand_plans(comm, backend):
     if comm.size != 2:

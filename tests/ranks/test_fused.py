@@ -250,7 +250,13 @@ def test_numbers_adopt_single_precision_and_double_arrays_do_not(static):
 def test_half_precision(dtype):
     with distfft.plan(SHAPE, dtype, norm="ortho") as fft:
         x = random(fft.space)
-        spectrum, back = fft.fuse(lambda x: (y := fft.forward(x), fft.inverse(y)))(x)
+
+        def function(x):
+            spectrum = fft.forward(x)
+            doubled = fft.inverse(distfft.to_half(2 * distfft.from_half(spectrum)))
+            return spectrum, distfft.to_half(distfft.from_half(doubled) / 2)
+
+        spectrum, back = fft.fuse(function)(x)
         assert (spectrum.dtype, back.dtype) == (fft.spectrum.dtype, fft.space.dtype)
         for got, expected in (spectrum, fft.forward(x)), (back, x):
             np.testing.assert_allclose(*(np.array(each).view(np.float16) for each in (got, expected)), atol=4e-3)

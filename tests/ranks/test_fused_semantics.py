@@ -279,3 +279,12 @@ def test_views_of_another_librarys_small_argument(library):
 
     with distfft.plan((8, 8), float, comm=distfft.NO_MPI) as fft:
         assert fft.fuse(function)(library.ones((8, 8)), library.ones(8)).tolist() == [[4.0] * 8] * 8
+
+
+@pytest.mark.parametrize("read", [lambda w: w.max(), lambda w: w[0, 0], lambda w: w[:1, :1]])
+@pytest.mark.parametrize("kind", [np.memmap, np.ma.MaskedArray])
+def test_a_captured_array_of_a_subclass_is_never_stale(fft, tmp_path, kind, read):
+    w = np.memmap(tmp_path / "w", float, "w+", shape=(2, 2)) if kind is np.memmap else np.ma.zeros((2, 2))
+    fused, u = fft.fuse(lambda u: u * read(w), static=True), random(fft.space)
+    for w[...] in 1, 1, 1, 5:
+        assert_alike(np.asarray(fused(u)), u * w[0, 0])

@@ -11,6 +11,7 @@ import distfft
 
 PACKAGE = Path(distfft.__file__).parent
 PUBLIC = "distfft"
+EVERYWHERE = {"numpy", "array_libraries", "interruptions", "recent"}
 MAY_IMPORT = {
     "geometry": {"errors"},
     "planner": {"errors", "geometry"},
@@ -65,7 +66,10 @@ def test_imports(layer):
         for file in (PACKAGE / layer).rglob("*.py")
         for name in imports(file)
     }
-    assert used - sys.stdlib_module_names - {"numpy", "array_libraries", "recent", layer} <= MAY_IMPORT[layer]
+    assert (
+        used - sys.stdlib_module_names - EVERYWHERE - {layer}
+        <= MAY_IMPORT[layer]
+    )
 
 
 def test_importing_and_explaining_start_neither_mpi_nor_llvm():
