@@ -2,19 +2,18 @@
 
 import itertools
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 
-@contextmanager
-def ignoring_errors() -> Iterator[None]:
-    """Suppresses any exception but an interruption."""
-    try:
-        yield
-    except Exception as error:
-        if interruption(error):
-            raise
+class ignoring_errors(AbstractContextManager[None]):
+    """Suppresses any exception but an interruption. As a generator, it would leave a cycle through the traceback."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        return not interruption(error)
 
 
 def interruption(error: BaseException | None) -> BaseException | None:

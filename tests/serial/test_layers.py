@@ -66,10 +66,7 @@ def test_imports(layer):
         for file in (PACKAGE / layer).rglob("*.py")
         for name in imports(file)
     }
-    assert (
-        used - sys.stdlib_module_names - EVERYWHERE - {layer}
-        <= MAY_IMPORT[layer]
-    )
+    assert used - sys.stdlib_module_names - EVERYWHERE - {layer} <= MAY_IMPORT[layer]
 
 
 def test_importing_and_explaining_start_neither_mpi_nor_llvm():
