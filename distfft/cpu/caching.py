@@ -1,14 +1,17 @@
 """Fits a pass to the caches: which of its views are prefetched, stream or overflow, and how wide its tiles are."""
 
+import math
 from functools import cache
 from pathlib import Path
 
 from distfft.cpu import jit
 from distfft.cpu.jit import Processor
+from distfft.cpu.loops import CROWDING_STRIDE
 from distfft.cpu.sweeps import Sweep, View
 from distfft.cpu.tilings import Columns, Dimension
 from distfft.geometry.dtypes import parts_in
 from distfft.geometry.strides import CACHE_LINE, CACHE_WAY
+from distfft.planner.problem import Operation
 
 # An array is prefetched unless this many of its size fit in the caches that its cores have to themselves.
 ARRAYS_IN_CACHE = 5
@@ -42,6 +45,32 @@ def is_streamed(size: int, threads: int, ranks_on_node: int) -> bool:
     own, shared = cache_sizes()
     outgrows_own = size > STREAMS_FROM * own * threads and not jit.processor().is_early_zen
     return outgrows_own or size > shared // (2 * ranks_on_node)
+
+
+def with_rows_last(work: Sweep) -> Sweep:
+    """Sorts a pass's plain complex transforms, if the last would otherwise store columns that crowd the cache."""
+    places = [place for place, item in enumerate(work.body) if isinstance(item, Operation)]
+    operations = [item for item in work.body if isinstance(item, Operation) and item.kind == "fft" and item.is_plain]
+    if not (work.targets and places) or not len(operations) == len(work.axes) == places[-1] - places[0] + 1:
+        return work
+    target = work.targets[0]
+    # Columns that come from memory are prefetched a whole block ahead, which needs room.
+    size = math.prod(each.length for each in operations) * target.computed.itemsize
+    if target.main.strides[operations[-1].axis] % CROWDING_STRIDE or (target.streams and 2 * size >= cache_sizes()[0]):
+        return work
+    operations.sort(key=lambda each: target.order.index(each.axis))
+    return work._replace(body=(*work.body[: places[0]], *operations, *work.body[places[-1] + 1 :]))
+
+
+def streams_only_by_copy(view: View, axis: int) -> bool:
+    """Whether a block's columns along that axis start within cache lines, while its runs of whole rows do not."""
+    piece, run = view.main, view.stored.itemsize
+    if not view.streams or view.cpp or axis == view.order[-1] or piece.strides[axis] % CACHE_LINE == 0:
+        return False
+    for each in reversed(view.order):
+        run *= piece.box.shape[each] if piece.strides[each] == run else 1
+    between_runs = [stride for stride in piece.strides if stride >= run] or [run]
+    return piece.strides[axis] < run and not any(step % CACHE_LINE for step in between_runs)
 
 
 def marked_for_tiles(sweep: Sweep, columns: Columns, along: Dimension, processor: Processor) -> Sweep:

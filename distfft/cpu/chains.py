@@ -52,8 +52,8 @@ class Scatter(NamedTuple):
 class Chain:
     """Collects items into a sweep for as long as one tile can do them, and then ends it in a buffer."""
 
-    def __init__(self, sources: Sequence[View], box: Box, processor: Processor) -> None:
-        self.processor = processor
+    def __init__(self, sources: Sequence[View], box: Box, processor: Processor, *, padded: bool = True) -> None:
+        self.processor, self._padded = processor, padded
         self.links: list[Sweep | LibraryCall] = []
         self.buffer_sizes: list[int] = []
         self.held: list[View] = []  # buffers that a later sweep is still to read
@@ -136,7 +136,7 @@ class Chain:
         self, box: Box, dtype: DType, order: Order, *, padded: bool = True, avoiding: Sequence[View] = ()
     ) -> View:
         """Returns room that neither the sweep's sources nor the held views take."""
-        view, size = _unplaced(box, dtype, order, padded)
+        view, size = _unplaced(box, dtype, order, padded and self._padded)
         busy = {FIRST_BUFFER - piece.base for each in (*self.sources, *self.held, *avoiding) for piece in each.pieces}
         number = min(set(range(len(self.buffer_sizes) + 1)) - busy)
         self.buffer_sizes[number : number + 1] = [max(size, *self.buffer_sizes[number : number + 1], 0)]

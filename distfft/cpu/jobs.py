@@ -11,14 +11,14 @@ import numpy as np
 
 from distfft.array_libraries import host_address
 from distfft.cpu import records
-from distfft.cpu.caching import least_width, marked_for_tiles
+from distfft.cpu.caching import least_width, marked_for_tiles, streams_only_by_copy, with_rows_last
 from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall
 from distfft.cpu.folding import folds_alone, long_operations
 from distfft.cpu.jit import Processor
 from distfft.cpu.linking import LinkedRoutine
 from distfft.cpu.long_lines import transform_long_lines
 from distfft.cpu.loops import Geometry
-from distfft.cpu.prefetching import with_next_plane
+from distfft.cpu.prefetching import with_next_planes
 from distfft.cpu.records import HEADER_BYTES, JOB, OWN_SCRATCH, SCRATCH, TASK
 from distfft.cpu.sweeps import Mapping, Sweep, View, cells, evenly_divided
 from distfft.cpu.tilings import (
@@ -73,6 +73,7 @@ class Pass:
 
     def __init__(self, work: Sweep, processor: Processor, threads: int, by_library: bool) -> None:
         """`work` is the whole pass, as if one tile could do it."""
+        work = with_rows_last(work)
         self._processor, self._by_library, views = processor, by_library, work.views
         self._operations = [item for item in work.body if isinstance(item, Operation)]
         self._itemsize = max(view.computed.itemsize for view in views) * max(len(work.sources), len(work.targets))
@@ -145,7 +146,8 @@ class Pass:
         for operation in reversed(self._operations):
             box = box.resized(operation.axis, operation.length_in)
         in_flight = list(itertools.islice(sources, len(work.sources) - sum(item.loads for item in maps)))
-        chain, stores = Chain(in_flight, box, self._processor), iter(targets[kept:])
+        ends_in_copy = self._ends_in_copy(targets[:kept])
+        chain, stores = Chain(in_flight, box, self._processor, padded=not ends_in_copy), iter(targets[kept:])
         for item in work.body:
             if isinstance(item, Mapping):
                 chain.apply(
@@ -155,8 +157,16 @@ class Pass:
                 chain.call_library(item)
             elif isinstance(item, Operation):
                 transform_long_lines(chain, item) if item in self._long else chain.transform(item)
+        if ends_in_copy and chain.links:
+            chain.materialize(chain.order, overwrites=True)
         chain.finish(targets[:kept])
         return chain
+
+    def _ends_in_copy(self, targets: Sequence[View]) -> bool:
+        """Whether a block's last transform should stay in a dense buffer, from which its results can stream."""
+        if not (targets and self._operations) or self._long or self._by_library:
+            return False
+        return all(streams_only_by_copy(view, self._operations[-1].axis) for view in targets)
 
     def _as_one_sweep(self, work: Sweep) -> Sweep | None:
         lengths = {operation.axis: operation.length for operation in self._operations}
@@ -182,7 +192,7 @@ class Pass:
         base, offset = (SCRATCH, 0) if shared else (OWN_SCRATCH, -HEADER_BYTES - starts[-1])
         match chain.links:
             case [Sweep() as one, Sweep() as other, *_] if not shared and not self._long:
-                chain.links[1] = with_next_plane(one, other, steps)
+                chain.links[1] = with_next_planes(one, other, steps)
         place = partial(_placed, starts, base, offset)
         links = [
             link._replace(source=place(link.source), target=place(link.target))

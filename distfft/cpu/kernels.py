@@ -236,12 +236,45 @@ class Mapped:
             yield from enumerate(self.map.apply(turn, [element], turn.number * self.elements + place // parts), place)
 
 
+class Stage(NamedTuple):
+    """What one turn of a loop does, within a codelet."""
+
+    body: "Body"
+    # Each is the number of an earlier stage and a place among its results. The loads are stage -1, and None is zero.
+    inputs: tuple[tuple[int, int] | None, ...]
+    first_constant: int
+    first_result: int | None  # if its results are the codelet's
+
+
+@dataclass(frozen=True)
+class Codelet:
+    """Bodies that hand their results to each other in registers."""
+
+    stages: tuple[Stage, ...]
+
+    def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
+        zero = turn.frame.function.constant(scalar_type(turn.real).times(turn.lanes), 0)
+        values: dict[tuple[int, int] | None, Value] = {None: zero}
+
+        def take(source: tuple[int, int] | None) -> Value:
+            return inputs[source[1]]() if source and source[0] < 0 else values[source]
+
+        for number, stage in enumerate(self.stages):
+            own = turn._replace(constants=turn.constants + stage.first_constant * turn.real.itemsize)
+            for place, value in stage.body.emit(own, [partial(take, source) for source in stage.inputs]):
+                values[number, place] = value
+                if stage.first_result is not None:
+                    yield stage.first_result + place, value
+
+
 class Copy:
     def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
         return [(place, load()) for place, load in enumerate(inputs)]
 
 
-Body = Butterfly | LaneButterfly | RealButterfly | Rotation | Rotated | RealSplit | Elementwise | Mapped | Copy
+Body = (
+    Butterfly | LaneButterfly | RealButterfly | Rotation | Rotated | RealSplit | Elementwise | Mapped | Codelet | Copy
+)
 LANE_BUTTERFLY, ROTATION, COPY = LaneButterfly(), Rotation(), Copy()
 
 

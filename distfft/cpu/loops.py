@@ -69,6 +69,12 @@ class End(NamedTuple):
     table: Integers  # with a row for each turn
     group: Group | None = None
 
+    @property
+    def reals(self) -> int:
+        """How many vectors each turn takes."""
+        access = self.access
+        return access.reals if isinstance(access, Slots) else access.elements * parts_in(access.computed)
+
 
 class LaneTwiddles(NamedTuple):
     """Factors for a loop's complex results that differ from lane to lane."""
@@ -107,6 +113,4 @@ class Loop:
     @property
     def reals(self) -> int:
         """How many vectors it reads, as a measure of its time."""
-        access = self.reader.access
-        each = access.reals if isinstance(access, Slots) else access.elements * parts_in(access.computed)
-        return len(self.reader.table) * max(1, each)
+        return len(self.reader.table) * max(1, self.reader.reals)

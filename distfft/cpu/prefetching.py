@@ -1,10 +1,11 @@
 """Shares out the prefetching of the next tile, and of the next plane, so that memory is busy beside the arithmetic."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from distfft.cpu.kernels import Butterfly, Mapped, RealButterfly, Rotated
+from distfft.cpu.kernels import Butterfly, Codelet, Mapped, RealButterfly, Rotated
 from distfft.cpu.loops import Geometry, Group, Loop
 from distfft.cpu.sweeps import Piece, Sweep, View
 from distfft.geometry.box import Shape, with_length
@@ -14,24 +15,27 @@ from distfft.geometry.strides import CACHE_LINE
 _LINE = np.dtype((np.void, CACHE_LINE))
 
 
-def with_next_plane(first: Sweep, second: Sweep, steps: Shape) -> Sweep:
-    """Makes a block's second sweep prefetch the next block, if that is a plane which the first reads by columns.
+def with_next_planes(first: Sweep, second: Sweep, steps: Shape) -> Sweep:
+    """Makes a block's second sweep prefetch the next block, if that has planes which the first reads by columns.
 
     `steps` lead from block to block. Each line of the second sweep takes an equal run of each piece's memory.
     """
     if len(first.axes) != 1 or len(second.axes) != 1 or not any(steps):
         return second
-    (across,), (along,), batch = first.axes, second.axes, max(np.flatnonzero(steps))
+    (across,), (along,), batch = first.axes, second.axes, int(max(np.flatnonzero(steps)))
+    if steps[batch] > 1 and not any(view.streams for view in second.targets):
+        return second  # such small planes lose more while the array is in cache than they gain when it is not
     ahead = []
     for view in first.sources:
-        is_plane = view.box.volume == view.box.shape[across] * view.box.shape[along]
-        for piece in view.pieces if view.cold and is_plane and view.order[-2:] == (across, along) else ():
+        has_planes = view.box.volume == math.prod(view.box.shape[axis] for axis in {batch, across, along})
+        for piece in view.pieces if view.cold and has_planes and view.order[-2:] == (across, along) else ():
             span = piece.strides[across] * piece.box.shape[across]
-            if 0 < span <= 2 * piece.box.volume * view.stored.itemsize:
-                run = -(-span // (second.box.shape[across] * CACHE_LINE))
-                box = second.box.resized(along, run)
-                strides = with_length(with_length(piece.strides, across, run * CACHE_LINE), along, CACHE_LINE)
-                runs = Piece(box, piece.base, piece.offset + piece.strides[batch], strides)
+            if 0 < span <= 2 * piece.box.shape[across] * piece.box.shape[along] * view.stored.itemsize:
+                # Lines follow each other from plane to plane in one run of tiles, which this must not break.
+                run = -(-span // second.box.shape[across])
+                box = second.box.resized(along, -(-run // CACHE_LINE))
+                strides = with_length(with_length(piece.strides, across, run), along, CACHE_LINE)
+                runs = Piece(box, piece.base, piece.offset + piece.strides[batch] * steps[batch], strides)
                 ahead.append(View(box, (runs,), _LINE, _LINE, cold=True))
     return second._replace(ahead=tuple(ahead))
 
@@ -44,7 +48,7 @@ def add_prefetches(loops: Sequence[Loop], name: str, groups: Sequence[Group], ge
     # The processor follows a plain copy's two streams by itself, but not several that take turns.
     sources = {id(loop.reader.group.view) for loop in loops if loop.reader.group}
     able *= len(sources) > 1 or any(
-        isinstance(loop.body, Butterfly | RealButterfly | Rotated | Mapped) for loop in loops
+        isinstance(loop.body, Butterfly | RealButterfly | Rotated | Mapped | Codelet) for loop in loops
     )
     for place, group in enumerate(cold[: len(able)]):
         lines = _cache_lines(group, geometry)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from distfft.codegen.butterflies import roots_of_unity
 from distfft.cpu.access import Elements, Slots
+from distfft.cpu.codelets import as_codelet
 from distfft.cpu.jit import Processor
 from distfft.cpu.kernels import COPY, Elementwise, slots_access
 from distfft.cpu.lengthwise import Runs
@@ -43,7 +44,7 @@ class Routine:
         self._sweep, self._columns, self._geometry = sweep, columns, geometry
         self._real, self._lanes = sweep.real, processor.vector_bytes // sweep.real.itemsize
         self._axes = [*geometry.extents, *sweep.axes]
-        self._tile = Tile(processor.registers)
+        self._tile, self._registers = Tile(processor.registers), processor.registers
         self.loops = self._plan()
         self.slot_count = self._tile.slot_count
 
@@ -81,6 +82,9 @@ class Routine:
                 loops[place + 1 : place + 1] = stores
             for loop in stores:
                 loop.scale = scale
+        line = given[0].size // self._geometry.width // math.prod(self._geometry.extents.values()) if given else 0
+        if codelet := as_codelet(loops, line, self._registers):
+            loops = [codelet]
         unfetched = {
             id(end.group)
             for end in (loop.writer for loop in loops)

@@ -30,13 +30,13 @@ def padded(stride: int) -> int:
 
 
 @lru_cache(maxsize=1024)
-def lay_out(shape: Shape, order: Order, itemsize: int, *, pad: bool) -> tuple[Shape, int]:
-    """The strides, and the bytes that the array takes."""
+def lay_out(shape: Shape, order: Order, itemsize: int, *, pad: bool, dense_rows: bool = False) -> tuple[Shape, int]:
+    """The strides, and the bytes that the array takes. With `dense_rows`, no row is padded to whole cache lines."""
     strides, size = [0] * len(shape), itemsize
     for axis in reversed(order):
         strides[axis] = size
         size *= shape[axis]
-        if pad and shape[axis] > 1:
+        if pad and shape[axis] > 1 and not (dense_rows and axis == order[-1] and size % CACHE_LINE):
             size = padded(size)
     return tuple(strides), size
 

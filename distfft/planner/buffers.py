@@ -86,9 +86,11 @@ class StageBuffer:
     def _arrays(self, owner: int) -> Arrays:
         if owner not in self._laid_out:
             places, end, boxes = {}, 0, self.stage.after
+            # Vectors of lines can then run on from row to row, as they do in the caller's array.
+            dense_rows, pad = set(self.order[-2:]).isdisjoint(self.stage.axes), self.padding == "strides"
             for row in boxes.rows_of(owner):
                 room, itemsize = self._room(boxes.box(row)), self.itemsize(self.stage.dtype_out)
-                strides, size = lay_out(room, self.order, itemsize, pad=self.padding == "strides")
+                strides, size = lay_out(room, self.order, itemsize, pad=pad, dense_rows=dense_rows)
                 places[row] = end, strides
                 end += round_up(size)
             self._laid_out[owner] = places, end
