@@ -1,6 +1,7 @@
 """Fits a pass to the caches: which of its views are prefetched, stream or overflow, and how wide its tiles are."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +20,8 @@ ARRAYS_IN_CACHE = 5
 STREAMS_FROM = 6
 # Two vectors of longer lines overflow the first cache by too much, unless memory is what limits them.
 WIDE_ELEMENTS = 256
+# So many rows have left the first cache by the time that a tile stores over them.
+TALL_ROWS = 256
 # A smaller array stays in the shared cache, which delivers short runs well enough.
 FAR_BYTES = 12 * 2**20
 # About what each of a tile's rows takes of a core's cache, with the next tile's.
@@ -45,6 +48,12 @@ def is_streamed(size: int, threads: int, ranks_on_node: int) -> bool:
     own, shared = cache_sizes()
     outgrows_own = size > STREAMS_FROM * own * threads and not jit.processor().is_early_zen
     return outgrows_own or size > shared // (2 * ranks_on_node)
+
+
+def streams_in_place(operations: Sequence[Operation]) -> bool:
+    """Whether a pass with these transforms should stream over its own input, which only pays on Zen 5."""
+    is_tall = len({each.axis for each in operations}) == 1 and operations[0].length >= TALL_ROWS
+    return is_tall and jit.processor().name == "znver5"
 
 
 def with_rows_last(work: Sweep) -> Sweep:

@@ -9,8 +9,8 @@ from distfft.cpu.kernels import Codelet, Stage
 from distfft.cpu.loops import End, Loop
 from distfft.cpu.tiles import ZERO_SLOTS
 
-# The vectors that a codelet may load, for each register. Spilling the rest costs no more than slots do.
-LOADS_PER_REGISTER = 2
+# The vectors that a codelet may load, for each register. A longer one is slower than its loops on a Xeon.
+LOADS_PER_REGISTER = 1.5
 
 # A loop's number, and one of its turns.
 _Turn = tuple[int, int]

@@ -14,7 +14,7 @@ from distfft.array_libraries import BYTES_OFFSET, host_address
 from distfft.callbacks.expression import Expression, result_nodes
 from distfft.cpu import driver, jit, jobs
 from distfft.cpu.brick_tables import brick_tables
-from distfft.cpu.caching import is_cold, is_streamed
+from distfft.cpu.caching import is_cold, is_streamed, streams_in_place
 from distfft.cpu.chains import LibraryCall
 from distfft.cpu.expressions import pack_parameters
 from distfft.cpu.records import FIRST_OPERAND, WORKSPACE
@@ -205,7 +205,8 @@ class HostResources:
         overwrites = storing and bound.in_place and _is_read(port, bound)
         is_passed_on = self.spec.shares and not isinstance(port.memory, Operand)
         cold = not overwrites and (is_passed_on or is_cold(size, threads))
-        streams = storing and not overwrites and is_streamed(size, threads, self._communicator.node.size)
+        may_stream = not overwrites or streams_in_place([item for item in body if isinstance(item, Operation)])
+        streams = storing and may_stream and is_streamed(size, threads, self._communicator.node.size)
         if not isinstance(port.memory, Operand):
             pieces = (
                 Piece(each.box, WORKSPACE, self._offsets[each.arena] + each.offset, each.strides)
