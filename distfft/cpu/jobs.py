@@ -262,7 +262,7 @@ class Pass:
 
         elements = math.prod(tiling.extents.values()) * math.prod(target.box.shape[axis] for axis in sweep.axes)
         if way := tiling.lengthwise:
-            width = tile_width(way.rows, along.extent, way.lines)
+            width = tile_width(way.height, along.extent, way.lines)
             spans = [(*span, widest) for span in _wide_and_rest(0, along.extent, width, way.lines)]
         else:
             width = tile_width(elements, along.extent, widest.vector_bytes // sweep.real.itemsize)

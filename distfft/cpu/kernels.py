@@ -84,6 +84,44 @@ class LaneButterfly:
 
 
 @dataclass(frozen=True)
+class RealLaneButterfly:
+    """A `LaneButterfly` for a real line, or its inverse. Modes past the middle are their mirror images.
+
+    The inverse's last constant is zero in the lane whose first and middle modes have no imaginary parts.
+    """
+
+    inverse: bool
+
+    def emit(self, turn: Turn, inputs: Sequence[Load]) -> Results:
+        points = len(inputs) // 2
+
+        def mirrored(number: int, real: Value, imag: Value) -> Element:
+            backwards = [lane ^ (points - 1) for lane in range(turn.lanes)]
+            return (
+                (real, imag)
+                if 2 * number < points
+                else (real.shuffle(backwards), (imag.like(0) - imag).shuffle(backwards))
+            )
+
+        @cache
+        def mode(number: int) -> Element:
+            real, imag = mirrored(number, inputs[2 * number](), inputs[2 * number + 1]())
+            return real, imag if 2 * number % points else (turn.constant(2 * points - 2, points) > 0).select(imag, 0)
+
+        if not self.inverse:
+            for place, element in _in_elements(LANE_BUTTERFLY.emit(turn, inputs)):
+                yield from enumerate(mirrored(place // 2, *element), place)
+            return
+        loads = [partial(lambda place: mode(-(place // 2) % points)[place % 2], place) for place in range(2 * points)]
+        columns = {
+            place // 2: _twiddled(turn, place // 2, real, imag, points) if place else (real, imag)
+            for place, (real, imag) in _in_elements(Butterfly(points, twiddled=False).emit(turn, loads))
+        }
+        parts = (transposed([columns[number][part] for number in range(points)]) for part in range(2))
+        yield from enumerate(itertools.chain(*zip(*parts, strict=True)))
+
+
+@dataclass(frozen=True)
 class RealButterfly:
     """A butterfly of an odd number of reals, which gives the modes up to the middle.
 
@@ -273,7 +311,17 @@ class Copy:
 
 
 Body = (
-    Butterfly | LaneButterfly | RealButterfly | Rotation | Rotated | RealSplit | Elementwise | Mapped | Codelet | Copy
+    Butterfly
+    | LaneButterfly
+    | RealLaneButterfly
+    | RealButterfly
+    | Rotation
+    | Rotated
+    | RealSplit
+    | Elementwise
+    | Mapped
+    | Codelet
+    | Copy
 )
 LANE_BUTTERFLY, ROTATION, COPY = LaneButterfly(), Rotation(), Copy()
 

@@ -55,7 +55,7 @@ class Routine:
         if isinstance(last, Mapping) and last.nodes == only_scales:  # which is left to the step that stores
             scale, body = last, body[:-1]
         lengthwise = self._geometry.lengthwise
-        before, after = (lengthwise.inputs, lengthwise.outputs) if lengthwise else (None, None)
+        before, after = lengthwise.runs if lengthwise else (None, None)
         given = [
             self._tile.allocate((*self._shape(view.box.shape, before), parts_in(view.computed)))
             for view in sweep.sources
@@ -101,7 +101,7 @@ class Routine:
         count = len(given) - sum(item.loads for item in body if isinstance(item, Mapping))
         values, waiting, stored, loops = list(given[:count]), list(given[count:]), list[Integers](), list[Loop]()
         lengths, lengthwise = self._sweep.box.shape, self._geometry.lengthwise
-        runs = lengthwise.inputs if lengthwise else None
+        runs = lengthwise.runs[0] if lengthwise else None
         for item in reversed(body):
             lengths = with_length(lengths, item.axis, item.length_in) if isinstance(item, Operation) else lengths
         for item in body:
@@ -123,7 +123,7 @@ class Routine:
                 loops = [*loops[:-1], both] if both else [*loops, loop]
             else:
                 if lengthwise:
-                    values, runs = [lengthwise.transform(self._tile, values[0], item)], lengthwise.outputs
+                    values, runs = [lengthwise.transform(self._tile, values[0])], lengthwise.runs[1]
                 else:
                     values = [self._tile.transform(value, 1 + self._axes.index(item.axis), item) for value in values]
                 loops += [

@@ -16,6 +16,7 @@ from distfft.codegen import lowering
 from distfft.codegen.butterflies import divisors, operations_in, prime_factors, roots_of_unity, smooth_lengths
 from distfft.cpu.kernels import ROTATION, Body, Butterfly, RealButterfly, RealSplit
 from distfft.cpu.steps import Step, with_rotations_joined
+from distfft.geometry.dtypes import parts_in
 from distfft.geometry.partition import Integers
 from distfft.planner.problem import Operation
 
@@ -205,6 +206,19 @@ def _has_repeats(slots: Integers) -> bool:
 def _reversed(lines: Integers) -> Integers:
     """The inverse transform is the forward one, read at the negative wave numbers."""
     return lines[:, -np.arange(lines.shape[1])]
+
+
+def operation_cost(operation: Operation, registers: int) -> float:
+    """For each element."""
+    if operation.kind == "fft":
+        return best_method(operation.length, registers).cost
+    # A cosine or sine transform is a real one and a rotation, of each part.
+    others = 0.0 if operation.is_real else STEP_COST / 2
+    if operation.length % 2:
+        cost = best_real_method(operation.length, registers).cost
+    else:
+        cost = (best_method(operation.length // 2, registers).cost + STEP_COST + PRODUCT_COST) / 2
+    return (cost + others) * parts_in(operation.dtype)
 
 
 @lru_cache(maxsize=4096)

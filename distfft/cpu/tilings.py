@@ -9,7 +9,7 @@ import numpy as np
 from distfft.cpu.jit import Processor
 from distfft.cpu.lengthwise import Lengthwise, lengthwise_ways
 from distfft.cpu.sweeps import Item, Mapping, Piece, Sweep, View, evenly_divided
-from distfft.cpu.tiles import PRODUCT_COST, STEP_COST, best_method, best_real_method
+from distfft.cpu.tiles import operation_cost
 from distfft.geometry.box import Shape, with_length
 from distfft.geometry.dtypes import parts_in
 from distfft.geometry.partition import Integers
@@ -126,18 +126,18 @@ def best_across(sweep: Sweep, processor: Processor, extents: dict[int, int] | No
 
 
 def lengthwise_options(sweep: Sweep, lanes: int) -> list[Lengthwise]:
-    """There are none unless it is one value's plain complex transform between contiguous lines, with simple maps."""
+    """There are none unless it is one value's plain transform between contiguous lines, with simple maps."""
     maps = sweep.maps
     match [item for item in sweep.body if not isinstance(item, Mapping)]:
-        case [Operation(kind="fft", is_plain=True) as operation] if (
+        case [Operation(is_plain=True) as operation] if (
             len(sweep.views) == 2
-            and all(view.has_dense_lines(operation.axis) and view.stored.kind == "c" for view in sweep.views)
+            and all(view.has_dense_lines(operation.axis) for view in sweep.views)
             and not any(each.loads or each.stores or each.reductions or each.twiddles for each in maps)
             and all(table.strides[operation.axis] == table.dtype.itemsize for each in maps for table in each.tables)
         ):
             # An index moves evenly from lane to lane.
             has_indices = any(each.axes for each in maps)
-            return [way for way in lengthwise_ways(operation.length, lanes) if way.lines == 1 or not has_indices]
+            return [way for way in lengthwise_ways(operation, lanes) if way.lines == 1 or not has_indices]
     return []
 
 
@@ -148,11 +148,11 @@ def _lengthwise_tilings(sweep: Sweep, processor: Processor) -> Iterator[Tiling]:
     along, *outer = _dimensions(sweep, columns, {}) or [Dimension(1, columns.along(0, 0))]
     for way in ways:
         work = way.cost(processor.registers) + way.rows * MAP_COST * (len(sweep.body) - 1)
-        calls = 2 * CALL_COST / tile_width(way.rows, along.extent, way.lines)
+        calls = 2 * CALL_COST / tile_width(way.height, along.extent, way.lines)
         vectors = -(-along.extent // way.lines) * math.prod(each.extent for each in outer)
-        crowding = _crowding(3 * way.rows, processor)  # with its results and its twiddles
+        crowding = _crowding(3 * way.height, processor)  # with its results and its twiddles
         cost = LENGTHWISE_SHARE * (work * crowding + calls) * vectors
-        fills_cache_lines = math.gcd(way.rows, way.columns) * target.stored.itemsize >= CACHE_LINE
+        fills_cache_lines = np.gcd.reduce(way.runs[1].starts) * target.stored.itemsize % CACHE_LINE == 0
         forgoes_streaming = target.streams and (target.misalignment or not fills_cache_lines)
         yield Tiling(cost * (UNSTREAMED_COST if forgoes_streaming else 1), {}, along, outer, way)
 
@@ -255,14 +255,6 @@ def _access_cost(view: View, lane_stride: int, run: int, lanes: int) -> float:
 
 
 def _cost_of(item: Item, processor: Processor) -> float:
-    if not isinstance(item, Operation):
-        return MAP_COST * isinstance(item, Mapping)
-    if item.kind == "fft":
-        return best_method(item.length, processor.registers).cost
-    # A cosine or sine transform is a real one and a rotation, of each part.
-    others = 0.0 if item.is_real else STEP_COST / 2
-    if item.length % 2:
-        cost = best_real_method(item.length, processor.registers).cost
-    else:
-        cost = (best_method(item.length // 2, processor.registers).cost + STEP_COST + PRODUCT_COST) / 2
-    return (cost + others) * parts_in(item.dtype)
+    if isinstance(item, Operation):
+        return operation_cost(item, processor.registers)
+    return MAP_COST * isinstance(item, Mapping)

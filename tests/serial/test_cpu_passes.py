@@ -222,6 +222,19 @@ def test_lengthwise_tiles_with_overlapping_squares_and_missing_lines(columns, dt
         assert_close(x, expected)
 
 
+@pytest.mark.parametrize("dtype", "fd")
+def test_real_lengthwise_tiles_mirror_their_modes_and_ignore_the_ends_imaginary_parts(columns, dtype):
+    for lines, rows in (1, 2 * columns - 2), (27, 2 * columns), (7, 2 * columns + 1), (5, 74):
+        x = draw_values(np.random.default_rng(rows), (lines, rows * columns), np.dtype(dtype))
+        with distfft.plan(x.shape, dtype, axes=[1], comm=distfft.NO_MPI) as fft:
+            y = fft.forward(between_guards(x), store=lambda value, at, data: value * (at.index[1] + 1))
+            assert_close(y, np.fft.rfft(x.astype(float)) * np.arange(1, y.shape[1] + 1))
+            y = between_guards(fft.forward(x))
+            assert not y.imag[:, [0, -1]].any()
+            y.imag[:, [0, -1]] = np.nan
+            assert_close(fft.inverse(y), x)
+
+
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
 def test_lengthwise_tiles_stream_only_to_whole_cache_lines(columns, dtype):
     for rows, gap, skipped in (16, 0, 0), (16, 0, 1), (16, 1, 0), (17, 0, 0):
@@ -230,6 +243,17 @@ def test_lengthwise_tiles_stream_only_to_whole_cache_lines(columns, dtype):
         y = memory[skipped:].reshape(21, -1)[:, : rows * columns]
         run_pass(x, y, Problem(x.shape, dtype, (1,), "none").operations, jit.processor(), cold=True, streams=True)
         assert_close(y, np.fft.fft(x.astype(complex)))
+
+
+@pytest.mark.parametrize("dtype", "fd")
+def test_real_lengthwise_tiles_stream_only_to_whole_cache_lines(columns, dtype):
+    for gap, skipped in (0, 0), (0, 1), (1, 0):
+        x = draw_values(np.random.default_rng(gap), (21, 32 * columns), np.dtype(dtype))
+        y = np.fft.rfft(x)
+        back = aligned_empty((skipped + 21 * (32 * columns + gap),), x.dtype, (0,))[skipped:].reshape(21, -1)
+        operations = [each.reversed() for each in Problem(x.shape, x.dtype, (1,), "none").operations]
+        run_pass(y, back[:, : x.shape[1]], operations, jit.processor(), cold=True, streams=True)
+        assert_close(back[:, : x.shape[1]], x * x.shape[1])
 
 
 @pytest.mark.parametrize("dtype", COMPLEX, ids=str)
