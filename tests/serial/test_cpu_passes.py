@@ -147,6 +147,29 @@ def test_arrangements_with_threads_and_streaming_stores(shape, axes, order, proc
     check(shape, dtype, axes, processor, order=order, threads=3, cold=True, streams=True)
 
 
+@pytest.mark.parametrize("skipped", [0, 1])
+@pytest.mark.parametrize(("shape", "dtype"), [((9, 48, 50), "d"), ((9, 64, 62), "f"), ((9, 48, 45), "D")])
+def test_planes_whose_rows_start_within_cache_lines_stream_by_a_copy(shape, dtype, skipped):
+    problem, x = Problem(shape, np.dtype(dtype), (1, 2), "none"), draw_values(np.random.default_rng(0), shape, dtype)
+    expected = spectral(x, shape, x.dtype, (1, 2), "none", ("fft",) * 2, shape[1:], False, ())
+    y = aligned_empty((skipped + expected.size,), problem.spectrum_dtype, (0,))[skipped:].reshape(expected.shape)
+    assert caching.streams_only_by_copy(view_of(y[:1], 1, streams=True), 1)
+    run_pass(x, y, problem.operations, jit.processor(), cold=True, streams=True)
+    assert_close(y, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_short_lines_in_place_load_before_they_store(dtype, processor):
+    for lines, length in (64, 4), (35, 6), (19, 14):
+        room = between_guards(np.zeros((lines, length + 2), dtype))
+        problem, x = Problem((lines, length), dtype, (1,), "none"), room[:, :length]
+        x[...] = draw_values(np.random.default_rng(length), x.shape, dtype)
+        expected = spectral(x, x.shape, dtype, (1,), "none", ("fft",), (length,), False, ())
+        y = room.view(problem.spectrum_dtype)[:, : expected.shape[1]]
+        run_pass(x, y, problem.operations, processor)
+        assert_close(y, expected)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_rows_that_overflow_the_cache(dtype, processor, monkeypatch):
     monkeypatch.setattr(jit, "EARLY_ZENS", [processor.name])
