@@ -148,7 +148,7 @@ def test_arrangements_with_threads_and_streaming_stores(shape, axes, order, proc
 
 
 @pytest.mark.parametrize("skipped", [0, 1])
-@pytest.mark.parametrize(("shape", "dtype"), [((9, 48, 50), "d"), ((9, 64, 62), "f"), ((9, 48, 45), "D")])
+@pytest.mark.parametrize(("shape", "dtype"), [((9, 48, 50), "d"), ((9, 64, 60), "f"), ((9, 48, 45), "D")])
 def test_planes_whose_rows_start_within_cache_lines_stream_by_a_copy(shape, dtype, skipped):
     problem, x = Problem(shape, np.dtype(dtype), (1, 2), "none"), draw_values(np.random.default_rng(0), shape, dtype)
     expected = spectral(x, shape, x.dtype, (1, 2), "none", ("fft",) * 2, shape[1:], False, ())
