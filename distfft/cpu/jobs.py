@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -233,7 +233,7 @@ class Pass:
         found: list[_Tasks] = []
         for cell in cells(sweep.box, sweep.views, sweep.axes):
             for part, tiling in tiled_parts(sweep.within(cell), self._processor):
-                found += self._tiled(part, tiling, block_steps, item_bytes, self._narrowed(part, tiling, shared))
+                found.append(self._tiled(part, tiling, block_steps, item_bytes, self._narrowed(part, tiling, shared)))
         return found
 
     def _narrowed(self, sweep: Sweep, tiling: Tiling, shared: bool) -> Processor:
@@ -246,7 +246,7 @@ class Pass:
 
     def _tiled(
         self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int, widest: Processor
-    ) -> Iterator[_Tasks]:
+    ) -> _Tasks:
         columns, along = Columns(sweep), tiling.lanes
         sweep = sweep if tiling.lengthwise else marked_for_tiles(sweep, columns, along, widest)
         target = (sweep.targets or sweep.sources)[0]
@@ -270,6 +270,8 @@ class Pass:
                 least = least_width(sweep, columns, along, elements, self.lanes)
                 width = max(width, min(least, along.extent // self.lanes))
             spans = _spans(sweep, columns, along, width, widest, on_cache_lines)
+        lines = max(1, item_bytes // (elements * self._itemsize))
+        rows_each, tasks = min(max(1, lines // along.extent), rows.extent), []
         for first, count, vectors, processor in spans:
             lanes = way.lines if way else processor.vector_bytes // sweep.real.itemsize
             tile_lanes = vectors * lanes
@@ -280,9 +282,7 @@ class Pass:
             )
             self._owned.append(routine := LinkedRoutine(sweep, columns, geometry, processor))
             self._tile_bytes = max(self._tile_bytes, routine.scratch_bytes)
-            lines = max(1, item_bytes // (elements * self._itemsize))
             lanes_each = min(round_up(lines, tile_lanes), count)
-            rows_each = min(max(1, lines // count), rows.extent)
             counts = [*(each.extent for each in reversed(outer)), -(-rows.extent // rows_each), -(-count // lanes_each)]
             steps = np.zeros((len(counts), 2 + len(along.strides)), np.int64)
             steps[:, 2:] = [*(each.strides for each in reversed(outer)), rows.strides, along.strides]
@@ -296,7 +296,9 @@ class Pass:
             words[:, TASK["lanes"] // 8] = np.minimum(lanes_each, count - places[:, 0])
             words[:, TASK["rows"] // 8] = np.minimum(rows_each, rows.extent - places[:, 1])
             words[:, len(TASK) :] = places[:, 2:] + np.multiply(first, along.strides)
-            yield _Tasks(words, np.pad(moves, [(0, 0), (len(TASK), 0)]))
+            tasks.append(words.reshape(-1, counts[-1], size))
+        # The spans of the same rows follow each other, while the cache lines that they share are still at hand.
+        return _Tasks(np.hstack(tasks).reshape(-1, size), np.pad(moves, [(0, 0), (len(TASK), 0)]))
 
 
 def _spans(
@@ -318,6 +320,7 @@ def _spans(
         head = next(
             (lane for lane in heads if on_cache_lines(lane, column, target.main.offset + target.misalignment)), 0
         )
+        width = min(width, (along.extent - head) // lanes)
         width = max(width, CACHE_LINE // (lanes * target.stored.itemsize))
     last = last_lines(along.extent, sweep, processor)
     rest = along.extent - head - last
