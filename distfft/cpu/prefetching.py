@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distfft.cpu.kernels import Butterfly, Codelet, Mapped, RealButterfly, Rotated
 from distfft.cpu.loops import Geometry, Group, Loop
 from distfft.cpu.sweeps import Piece, Sweep, View
 from distfft.geometry.box import Shape, with_length
@@ -45,11 +44,6 @@ def add_prefetches(loops: Sequence[Loop], name: str, groups: Sequence[Group], ge
     cold = sorted((group for group in groups if group.view.cold), key=lambda group: -len(group.offsets))
     ends = [end for loop in loops for end in (loop.reader, loop.writer) if end.group]
     able = [loop for loop in loops if not any(end.group and end.group.view.cpp for end in (loop.reader, loop.writer))]
-    # The processor follows a plain copy's two streams by itself, but not several that take turns.
-    sources = {id(loop.reader.group.view) for loop in loops if loop.reader.group}
-    able *= len(sources) > 1 or any(
-        isinstance(loop.body, Butterfly | RealButterfly | Rotated | Mapped | Codelet) for loop in loops
-    )
     for place, group in enumerate(cold[: len(able)]):
         lines = _cache_lines(group, geometry)
         for end in ends:
