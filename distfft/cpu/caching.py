@@ -52,7 +52,7 @@ def is_streamed(size: int, threads: int, ranks_on_node: int) -> bool:
 
 def streams_in_place(operations: Sequence[Operation]) -> bool:
     """Whether a pass with these transforms should stream over its own input, which only pays on Zen 5."""
-    is_tall = len({each.axis for each in operations}) == 1 and operations[0].length >= TALL_ROWS
+    is_tall = len(operations) == 1 and operations[0].length >= TALL_ROWS
     return is_tall and jit.processor().name == "znver5"
 
 

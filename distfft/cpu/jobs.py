@@ -244,9 +244,7 @@ class Pass:
         is_faster = shared and threads > 1 and half * HALF_COST < whole
         return processor.halved() if is_faster and can_halve(sweep, processor) and not tiling.lengthwise else processor
 
-    def _tiled(
-        self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int, widest: Processor
-    ) -> _Tasks:
+    def _tiled(self, sweep: Sweep, tiling: Tiling, block_steps: Shape, item_bytes: int, widest: Processor) -> _Tasks:
         columns, along = Columns(sweep), tiling.lanes
         sweep = sweep if tiling.lengthwise else marked_for_tiles(sweep, columns, along, widest)
         target = (sweep.targets or sweep.sources)[0]

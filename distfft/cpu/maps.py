@@ -14,11 +14,6 @@ from distfft.cpu.tilings import Columns
 from distfft.geometry.box import Shape, with_length
 from distfft.geometry.partition import Integers
 
-# A butterfly has a copy of the map for each of its results, so it takes only a few operations, of these kinds.
-MOST_JOINED_OPERATIONS = 16
-_SHORT = {"scale", "add", "subtract", "multiply", "negative", "conjugate", "square", "frequency"}
-_FREE = {"value", "constant", "literal", "index", "cast", "real", "imag"}
-
 
 class Positions:
     """Where the turns of a map lie in the first tile of a sweep."""
@@ -72,7 +67,7 @@ def joined(loop: Loop, own: Loop) -> Loop | None:
     body, elements, slots = own.body, own.reader.table, loop.writer.table
     assert isinstance(body, Elementwise) and own.mapping
     is_in_place = len(body.parts) == 1 and not body.reductions and np.array_equal(elements, own.writer.table)
-    if not (is_in_place and _is_short(own.mapping) and all(are_neighbours for _, are_neighbours in body.tables)):
+    if not (is_in_place and own.mapping.is_short and all(are_neighbours for _, are_neighbours in body.tables)):
         return None
     if loop.mapping or loop.twiddles or slots.shape[1] % elements.shape[1]:
         return None
@@ -83,8 +78,3 @@ def joined(loop: Loop, own: Loop) -> Loop | None:
     indices = None if own.indices is None else own.indices[turns].reshape(len(turns), -1)
     mapped = Mapped(loop.body, body, turns.shape[1])
     return replace(loop, body=mapped, mapping=own.mapping, indices=indices, columns=own.columns)
-
-
-def _is_short(mapping: Mapping) -> bool:
-    operations = [node.op for node in mapping.computed if node.op not in _FREE]
-    return len(operations) <= MOST_JOINED_OPERATIONS and _SHORT.issuperset(operations)

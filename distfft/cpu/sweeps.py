@@ -18,6 +18,11 @@ from distfft.geometry.strides import Order
 from distfft.planner.problem import Operation
 from distfft.planner.steps import Folding, Reduction
 
+# A short map has only a few operations, of these kinds. A butterfly can have a copy of it for each of its results.
+MOST_SHORT_OPERATIONS = 16
+_SHORT = {"scale", "add", "subtract", "multiply", "negative", "conjugate", "square", "frequency"}
+_FREE = {"value", "constant", "literal", "index", "cast", "real", "imag"}
+
 
 class Piece(NamedTuple):
     """A box in one strided array. Its lower corner lies `offset` bytes after the address in argument `base`.
@@ -69,6 +74,11 @@ class Mapping(NamedTuple):
         located = [table.slot for table in self.tables]
         nodes = map(self.nodes.__getitem__, used_nodes(self.nodes, located))
         return [node for node in nodes if not (node.op == "lookup" and node.slot in located)]
+
+    @property
+    def is_short(self) -> bool:
+        operations = [node.op for node in self.computed if node.op not in _FREE]
+        return len(operations) <= MOST_SHORT_OPERATIONS and _SHORT.issuperset(operations)
 
     @property
     def axes(self) -> list[int]:

@@ -134,6 +134,8 @@ def lengthwise_options(sweep: Sweep, lanes: int) -> list[Lengthwise]:
             and all(view.has_dense_lines(operation.axis) for view in sweep.views)
             and not any(each.loads or each.stores or each.reductions or each.twiddles for each in maps)
             and all(table.strides[operation.axis] == table.dtype.itemsize for each in maps for table in each.tables)
+            # A real line's overlapping squares take many of its modes through a map twice.
+            and (not operation.is_real or all(each.is_short and not each.axes for each in maps))
         ):
             # An index moves evenly from lane to lane.
             has_indices = any(each.axes for each in maps)

@@ -70,6 +70,12 @@ class StageBuffer:
         )
         return row == whole_row and all(map(operator.ge, row, room))
 
+    @property
+    def _has_dense_rows(self) -> bool:
+        """Vectors of lines then run on from row to row, as in the caller's spectrum. A convolution seldom has one."""
+        is_convolution = any(operation.padding for operation in self.stage.operations)
+        return set(self.order[-2:]).isdisjoint(self.stage.axes) and not is_convolution
+
     def _room(self, box: Box) -> Shape:
         shape = self.stage.room(box)
         if self.is_even:
@@ -86,11 +92,11 @@ class StageBuffer:
     def _arrays(self, owner: int) -> Arrays:
         if owner not in self._laid_out:
             places, end, boxes = {}, 0, self.stage.after
-            # Vectors of lines can then run on from row to row, as they do in the caller's array.
-            dense_rows, pad = set(self.order[-2:]).isdisjoint(self.stage.axes), self.padding == "strides"
             for row in boxes.rows_of(owner):
                 room, itemsize = self._room(boxes.box(row)), self.itemsize(self.stage.dtype_out)
-                strides, size = lay_out(room, self.order, itemsize, pad=pad, dense_rows=dense_rows)
+                strides, size = lay_out(
+                    room, self.order, itemsize, pad=self.padding == "strides", dense_rows=self._has_dense_rows
+                )
                 places[row] = end, strides
                 end += round_up(size)
             self._laid_out[owner] = places, end

@@ -250,8 +250,9 @@ def test_real_lengthwise_tiles_mirror_their_modes_and_ignore_the_ends_imaginary_
     for lines, rows in (1, 2 * columns - 2), (27, 2 * columns), (7, 2 * columns + 1), (5, 74):
         x = draw_values(np.random.default_rng(rows), (lines, rows * columns), np.dtype(dtype))
         with distfft.plan(x.shape, dtype, axes=[1], comm=distfft.NO_MPI) as fft:
-            y = fft.forward(between_guards(x), store=lambda value, at, data: value * (at.index[1] + 1))
-            assert_close(y, np.fft.rfft(x.astype(float)) * np.arange(1, y.shape[1] + 1))
+            table = draw_values(np.random.default_rng(0), fft.spectrum.shape, fft.spectrum.dtype)
+            weigh = distfft.Callback(lambda value, at, data: value * data["table"][at.local], {"table": table})
+            assert_close(fft.forward(between_guards(x), store=weigh), np.fft.rfft(x.astype(float)) * table)
             y = between_guards(fft.forward(x))
             assert not y.imag[:, [0, -1]].any()
             y.imag[:, [0, -1]] = np.nan
