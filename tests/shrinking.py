@@ -10,6 +10,7 @@ def shrink_thresholds(monkeypatch, rng):
     monkeypatch.setattr(caching, "cache_sizes", lambda: (4000, 0))
     monkeypatch.setattr(jit, "EARLY_ZENS", draw(rng, [[], [jit.processor().name]]))
     monkeypatch.setattr(caching, "FAR_BYTES", 1000)
+    monkeypatch.setattr(caching, "COPIED_FROM_BYTES", 1000)
     monkeypatch.setattr(resources, "ALIGNMENT_MATTERS_FROM", 0)
     monkeypatch.setattr(resources, "POLL_BYTES", 500)
     monkeypatch.setattr(backend, "ALIGNMENT_MATTERS_FROM", 0)

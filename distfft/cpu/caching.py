@@ -22,6 +22,8 @@ STREAMS_FROM = 6
 WIDE_ELEMENTS = 256
 # So many rows have left the first cache by the time that a tile stores over them.
 TALL_ROWS = 256
+# The next pass may find a smaller array in the shared cache, and a block of longer rows leaves a core's own.
+COPIED_FROM_BYTES, MOST_COPIED_ROW_BYTES = 20 * 2**20, 2**14
 # A smaller array stays in the shared cache, which delivers short runs well enough.
 FAR_BYTES = 12 * 2**20
 # About what each of a tile's rows takes of a core's cache, with the next tile's.
@@ -71,7 +73,7 @@ def with_rows_last(work: Sweep) -> Sweep:
     return work._replace(body=(*work.body[: places[0]], *operations, *work.body[places[-1] + 1 :]))
 
 
-def streams_only_by_copy(view: View, axis: int) -> bool:
+def columns_stream_by_copy(view: View, axis: int) -> bool:
     """Whether a block's columns along that axis start within cache lines, while its runs of whole rows do not."""
     piece, run = view.main, view.stored.itemsize
     if not view.streams or view.cpp or axis == view.order[-1] or piece.strides[axis] % CACHE_LINE == 0:
@@ -80,6 +82,20 @@ def streams_only_by_copy(view: View, axis: int) -> bool:
         run *= piece.box.shape[each] if piece.strides[each] == run else 1
     between_runs = [stride for stride in piece.strides if stride >= run] or [run]
     return piece.strides[axis] < run and not any(step % CACHE_LINE for step in between_runs)
+
+
+def rows_stream_by_copy(work: Sweep) -> bool:
+    """Whether a pass only transforms rows, into a large dense array in which they start within cache lines."""
+    match [item for item in work.body if isinstance(item, Operation)], work.targets:
+        case [Operation(is_fourier=True) as operation], [view] if view.streams and not view.cpp:
+            size = view.stored.itemsize
+            row = view.box.shape[operation.axis] * size
+            pitches = [stride for stride in view.main.strides if stride > size and stride % CACHE_LINE]
+            suits = view.has_dense_lines(operation.axis) and pitches == [row] and row <= MOST_COPIED_ROW_BYTES
+            # Other transforms take so long that reading the target first costs nothing.
+            is_quick = (operation.is_real and not operation.inverse) or view.stored.char == "D"
+            return suits and is_quick and view.box.volume * size > COPIED_FROM_BYTES
+    return False
 
 
 def marked_for_tiles(sweep: Sweep, columns: Columns, along: Dimension, processor: Processor) -> Sweep:

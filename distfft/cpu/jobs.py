@@ -11,7 +11,13 @@ import numpy as np
 
 from distfft.array_libraries import host_address
 from distfft.cpu import records
-from distfft.cpu.caching import least_width, marked_for_tiles, streams_only_by_copy, with_rows_last
+from distfft.cpu.caching import (
+    columns_stream_by_copy,
+    least_width,
+    marked_for_tiles,
+    rows_stream_by_copy,
+    with_rows_last,
+)
 from distfft.cpu.chains import FIRST_BUFFER, Chain, LibraryCall
 from distfft.cpu.folding import folds_alone, long_operations
 from distfft.cpu.jit import Processor
@@ -88,6 +94,7 @@ class Pass:
             self._long = {each for each in self._operations if folds_alone(each, work, processor, self.threads)}
         else:
             self._long = long_operations(box, self._operations, self.lanes, self.threads) if folds else set()
+        self._copies_rows = not (self._long or by_library) and rows_stream_by_copy(work)
         self._owned: list[Any] = []
         self._tile_bytes = self._own_buffer_bytes = self._shared_bytes = self._items = 0
         self.actions: list[Job | LibraryCall] = []
@@ -102,6 +109,11 @@ class Pass:
             extents = block_extents(
                 cell, self._operations, self._long, views[0].order, self._itemsize, self.lanes, least
             )
+            if self._copies_rows:  # so that each block starts on a cache line
+                extents = {
+                    axis: round_up(each, self.lanes) if 1 < each < cell.shape[axis] else each
+                    for axis, each in extents.items()
+                }
             for region, block in evenly_divided(cell, extents):
                 independent += self._in_blocks(part, region, block)
         if independent:
@@ -157,7 +169,7 @@ class Pass:
                 chain.call_library(item)
             elif isinstance(item, Operation):
                 transform_long_lines(chain, item) if item in self._long else chain.transform(item)
-        if ends_in_copy and chain.links:
+        if ends_in_copy and (chain.links or self._copies_rows):
             chain.materialize(chain.order, overwrites=True)
         chain.finish(targets[:kept])
         return chain
@@ -166,7 +178,7 @@ class Pass:
         """Whether a block's last transform should stay in a dense buffer, from which its results can stream."""
         if not (targets and self._operations) or self._long or self._by_library:
             return False
-        return all(streams_only_by_copy(view, self._operations[-1].axis) for view in targets)
+        return self._copies_rows or all(columns_stream_by_copy(view, self._operations[-1].axis) for view in targets)
 
     def _as_one_sweep(self, work: Sweep) -> Sweep | None:
         lengths = {operation.axis: operation.length for operation in self._operations}

@@ -153,8 +153,20 @@ def test_planes_whose_rows_start_within_cache_lines_stream_by_a_copy(shape, dtyp
     problem, x = Problem(shape, np.dtype(dtype), (1, 2), "none"), draw_values(np.random.default_rng(0), shape, dtype)
     expected = spectral(x, shape, x.dtype, (1, 2), "none", ("fft",) * 2, shape[1:], False, ())
     y = aligned_empty((skipped + expected.size,), problem.spectrum_dtype, (0,))[skipped:].reshape(expected.shape)
-    assert caching.streams_only_by_copy(view_of(y[:1], 1, streams=True), 1)
+    assert caching.columns_stream_by_copy(view_of(y[:1], 1, streams=True), 1)
     run_pass(x, y, problem.operations, jit.processor(), cold=True, streams=True)
+    assert_close(y, expected)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((401, 64), "d"), ((3, 328, 100), "f"), ((301, 45), "D")])
+def test_rows_that_start_within_cache_lines_stream_by_a_copy(shape, dtype, monkeypatch):
+    monkeypatch.setattr(caching, "COPIED_FROM_BYTES", 0)
+    operations = Problem(shape, np.dtype(dtype), (len(shape) - 1,), "none").operations
+    x = draw_values(np.random.default_rng(0), shape, np.dtype(dtype))
+    expected = np.fft.fft(x) if dtype == "D" else np.fft.rfft(x.astype(float))
+    y = between_guards(np.zeros(expected.shape, operations[0].dtype_out))
+    assert caching.rows_stream_by_copy(Sweep((view_of(x, 0),), operations, (view_of(y, 1, streams=True),)))
+    run_pass(x, y, operations, jit.processor(), threads=2, cold=True, streams=True)
     assert_close(y, expected)
 
 
