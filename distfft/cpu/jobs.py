@@ -110,10 +110,7 @@ class Pass:
                 cell, self._operations, self._long, views[0].order, self._itemsize, self.lanes, least
             )
             if self._copies_rows:  # so that each block starts on a cache line
-                extents = {
-                    axis: round_up(each, self.lanes) if 1 < each < cell.shape[axis] else each
-                    for axis, each in extents.items()
-                }
+                extents = {axis: round_up(each, self.lanes) if each > 1 else 1 for axis, each in extents.items()}
             for region, block in evenly_divided(cell, extents):
                 independent += self._in_blocks(part, region, block)
         if independent:
