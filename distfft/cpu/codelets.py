@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distfft.cpu.access import Elements
-from distfft.cpu.kernels import Codelet, Stage
+from distfft.cpu.bodies import Codelet, Stage
 from distfft.cpu.loops import End, Loop
 from distfft.cpu.tiles import ZERO_SLOTS
 
@@ -50,13 +50,11 @@ def _is_plain_chain(loops: Sequence[Loop]) -> bool:
 def _sources(loops: Sequence[Loop]) -> _Sources:
     sources, makers = _Sources(), dict[int, tuple[_Turn, int] | None].fromkeys(range(ZERO_SLOTS))
     for at, loop in enumerate(loops):
-        for turn, (reads, writes) in enumerate(
-            zip(loop.reader.table.tolist(), loop.writer.table.tolist(), strict=True)
-        ):
+        for turn in range(len(loop.reader.table)):
             if not loop.reader.group:
-                sources[at, turn] = [makers[slot] for slot in reads]
+                sources[at, turn] = [makers[slot] for slot in loop.reader.table[turn].tolist()]
             if not loop.writer.group:
-                makers |= {slot: ((at, turn), place) for place, slot in enumerate(writes)}
+                makers |= {slot: ((at, turn), place) for place, slot in enumerate(loop.writer.table[turn].tolist())}
     return sources
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.codegen.butterflies import roots_of_unity
-from distfft.cpu.kernels import LANE_BUTTERFLY, RealLaneButterfly
+from distfft.cpu.bodies import LANE_BUTTERFLY, RealLaneButterfly
 from distfft.cpu.steps import Step
 from distfft.cpu.tiles import PRODUCT_COST, Tile, butterfly_cost, operation_cost
 from distfft.geometry.partition import Integers

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distfft.cpu.access import Access, Slots
-from distfft.cpu.kernels import Body
+from distfft.cpu.bodies import Body
 from distfft.cpu.lengthwise import Lengthwise
 from distfft.cpu.sweeps import Mapping, View
 from distfft.cpu.tilings import Dimension

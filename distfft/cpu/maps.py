@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from distfft.cpu.bodies import Elementwise, Mapped
 from distfft.cpu.brick_tables import BrickTable
-from distfft.cpu.kernels import Elementwise, Mapped
 from distfft.cpu.lengthwise import Runs
 from distfft.cpu.loops import End, Geometry, Loop
 from distfft.cpu.steps import rows_of

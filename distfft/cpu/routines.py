@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from distfft.codegen.butterflies import roots_of_unity
 from distfft.cpu.access import Elements, Slots
+from distfft.cpu.bodies import COPY, Elementwise
 from distfft.cpu.codelets import as_codelet
 from distfft.cpu.jit import Processor
-from distfft.cpu.kernels import COPY, Elementwise, slots_access
+from distfft.cpu.kernels import slots_access
 from distfft.cpu.lengthwise import Runs
 from distfft.cpu.loops import GATHERED, End, Geometry, Group, LaneTwiddles, Loop
 from distfft.cpu.maps import Positions, joined

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distfft.cpu.kernels import ROTATION, Body, Butterfly, RealSplit, Rotated
+from distfft.cpu.bodies import ROTATION, Body, Butterfly, RealSplit, Rotated
 from distfft.geometry.partition import Integers
 
 # A step rotates all of its pairs, so at least this share of them must need it.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from distfft.codegen import lowering
 from distfft.codegen.butterflies import divisors, operations_in, prime_factors, roots_of_unity, smooth_lengths
-from distfft.cpu.kernels import ROTATION, Body, Butterfly, RealButterfly, RealSplit
+from distfft.cpu.bodies import ROTATION, Body, Butterfly, RealButterfly, RealSplit
 from distfft.cpu.steps import Step, with_rotations_joined
 from distfft.geometry.dtypes import parts_in
 from distfft.geometry.partition import Integers

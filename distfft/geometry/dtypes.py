@@ -53,7 +53,7 @@ def converts_safely(given: DType, wanted: DType) -> bool:
 def from_half(values: ArrayLike) -> NDArray[Any]:
     """A host array in single precision, if it was in half."""
     array = np.asarray(values)
-    if array.dtype.names != complex32.names or hasattr(array, "is_traced"):  # a fused function's stand-in
+    if array.dtype.newbyteorder("=") != complex32 or hasattr(array, "is_traced"):  # a fused function's stand-in
         return array.astype(computed_as(array.dtype), copy=False)
     result = np.empty(array.shape, np.complex64)
     result.real, result.imag = array["real"], array["imag"]

@@ -94,9 +94,8 @@ class StageBuffer:
             places, end, boxes = {}, 0, self.stage.after
             for row in boxes.rows_of(owner):
                 room, itemsize = self._room(boxes.box(row)), self.itemsize(self.stage.dtype_out)
-                strides, size = lay_out(
-                    room, self.order, itemsize, pad=self.padding == "strides", dense_rows=self._has_dense_rows
-                )
+                pad = self.padding == "strides"
+                strides, size = lay_out(room, self.order, itemsize, pad=pad, dense_rows=self._has_dense_rows)
                 places[row] = end, strides
                 end += round_up(size)
             self._laid_out[owner] = places, end

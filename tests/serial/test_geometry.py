@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from drawing import draw_boxes, draw_shape
 
+import distfft
 from distfft import Brick, Grid, LayoutError
 from distfft.geometry.box import Box, with_length
 from distfft.geometry.partition import Partition, grid, spread
@@ -98,3 +99,8 @@ def test_elements_overlap_where_listing_them_says_so(seed):
         strides = tuple(rng.integers(-20 * itemsize, 20 * itemsize, len(shape)).tolist())
         offsets = np.sort(np.tensordot(strides, np.indices(shape), 1), axis=None)
         assert elements_overlap(shape, strides, itemsize) == (np.diff(offsets) < itemsize).any()
+
+
+def test_half_precision_widens_in_either_byte_order():
+    halves = distfft.to_half(np.array([1.5 - 2j]))
+    assert distfft.from_half(halves.astype(halves.dtype.newbyteorder())).tolist() == [1.5 - 2j]
