@@ -9,7 +9,6 @@ from mpi4py import MPI
 
 import distfft
 from distfft import DistFFTError, LayoutError
-from distfft.compat.mpi4py_fft.fftw import aligned
 from distfft.compat.mpi4py_fft.io import file_for
 from distfft.compat.mpi4py_fft.mpifft import PFFT
 from distfft.compat.mpi4py_fft.pencil import Pencil, Shape, Subcomm, Transfer, axis_number
@@ -46,9 +45,7 @@ class DistArray(np.ndarray[Any, Any]):
     ) -> Self:
         tensor, field = tuple(global_shape[:rank]), tuple(global_shape[rank:])
         pencil = _pencil_of(field, subcomm, alignment) if len(field) > 1 else None
-        shape = tensor + (pencil.subshape if pencil else field)
-        memory = aligned(shape, dtype=dtype) if buffer is None else buffer
-        array = super().__new__(cls, shape, dtype, memory, strides=strides)
+        array = super().__new__(cls, tensor + (pencil.subshape if pencil else field), dtype, buffer, strides=strides)
         if buffer is None and val is not None:
             array.fill(val)
         array._pencil, array._rank = pencil, rank
